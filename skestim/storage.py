@@ -1,0 +1,162 @@
+"""The stored form of an estimator, and the one loader that reads it.
+
+Pickling an estimator writes a call of `load` on a plain, versioned record. Inside the record,
+skestim's classes go by a registered name and not by their module, so they are free to move.
+Tensors are bytes with no device. Users' classes are stored by name if they can be imported, and
+by value if not.
+
+The module-level functions here are named in stored files: they must keep their names.
+"""
+
+import copy
+import io
+import pickle
+import sys
+from types import CodeType
+from typing import Any, Self, SupportsIndex, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.nn.utils import parametrize
+
+FORMAT_VERSION = 1
+
+_PROTOCOL = 5
+_CLASSES: dict[str, type] = {}
+_Class = TypeVar("_Class", bound=type)
+
+
+def storable(cls: _Class) -> _Class:
+    """Register a class of skestim's under its name, so that it may appear in stored models."""
+    _CLASSES[cls.__name__] = cls
+    return cls
+
+
+class Stored:
+    """Mixin that sends `pickle` and `joblib` through the stored form."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return load, (_dump(self),)
+
+    # Copies would otherwise go through `__reduce_ex__`, and lose their device.
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state: Any = self.__getstate__()
+        vars(twin).update(copy.deepcopy(state or {}, memo))
+        return twin
+
+
+def load(record: dict[str, Any]) -> Any:
+    """Rebuild an estimator from its stored form."""
+    if record["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"This model has format version {record['version']}, and this skestim reads up to "
+            f"version {FORMAT_VERSION}. Upgrade skestim to load it."
+        )
+    if record["python"] not in (None, _python_version()):
+        raise ValueError(
+            f"This model holds classes or functions that were defined in a notebook or script, "
+            f"as Python {record['python']} bytecode, and this is Python {_python_version()}. Load "
+            f"it with Python {record['python']}. Models whose classes can be imported from a "
+            f"module load with any version."
+        )
+    return pickle.loads(record["graph"], buffers=[np.array(b) for b in record["buffers"]])
+
+
+def _python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def _dump(estimator: Stored) -> dict[str, Any]:
+    graph = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
+    pickler.dump(estimator)
+    return {
+        "version": FORMAT_VERSION,
+        "python": _python_version() if pickler.holds_bytecode else None,
+        "graph": graph.getvalue(),
+        "buffers": [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers],
+    }
+
+
+class _Pickler(cloudpickle.Pickler):
+    holds_bytecode = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__.startswith("skestim."):
+            if _CLASSES.get(obj.__name__) is not obj:
+                raise pickle.PicklingError(f"{obj.__name__} cannot be part of a stored model.")
+            return _class, (obj.__name__,)
+        if isinstance(obj, Stored):
+            return object.__reduce_ex__(obj, _PROTOCOL)
+        if isinstance(obj, torch.Tensor):
+            return _reduce_tensor(obj)
+        if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
+            base = parametrize.type_before_parametrizations(obj)
+            return _parametrized, (base, list(obj.parametrizations)), vars(obj)  # type: ignore[arg-type]
+        if isinstance(obj, CodeType):
+            self.holds_bytecode = True
+        return super().reducer_override(obj)
+
+
+def _class(name: str) -> type:
+    return _CLASSES[name]
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not plain or tensor.is_meta or tensor.is_quantized:
+        return NotImplemented if tensor.is_cpu or tensor.is_meta else tensor.cpu().__reduce_ex__(2)
+    values = tensor.detach().cpu()
+    strides = torch.empty_like(values, device="meta").stride()
+    data = torch.empty(values.numel(), dtype=values.dtype).copy_(values.reshape(-1))
+    arguments = (
+        data.view(torch.uint8).numpy(),
+        str(values.dtype).removeprefix("torch."),
+        tuple(values.shape),
+        strides,
+        isinstance(tensor, torch.nn.Parameter),
+        tensor.requires_grad,
+    )
+    return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
+
+
+def _tensor(
+    data: np.ndarray,
+    dtype: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    is_parameter: bool,
+    requires_grad: bool,
+) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
+    if tensor.numel():
+        tensor.copy_(torch.from_numpy(data).view(tensor.dtype).view(shape))
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)
+
+
+def _parametrized(base: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
+    """Make an empty module of the class that torch generates for, say, `weight_norm`.
+
+    torch refuses to pickle those. Registering a stand-in parametrization generates the class
+    again, and the stored attributes then replace the stand-in.
+    """
+    module = object.__new__(base)
+    torch.nn.Module.__init__(module)
+    for name in names:
+        module.register_buffer(name, torch.zeros(()))
+        parametrize.register_parametrization(module, name, torch.nn.Identity())
+    return module
