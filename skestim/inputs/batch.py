@@ -1,0 +1,85 @@
+"""A batch, and the format in which a model wants it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from skestim.inputs.nested import Key, Tree
+from skestim.inputs.parts import Part, Ragged
+
+
+class Batch(NamedTuple):
+    """Some rows, as tensors on the model's device.
+
+    Attributes
+    ----------
+    size : int
+        The number of rows.
+    features : tree of tensors
+    labels : dict of tensors
+        By output; a lone output has the key `None`. Empty for prediction.
+    weights : dict of tensors
+        By output, for those that have any. Ragged labels always have weights per step, which
+        are zero on padding, and boolean if they are nothing but that mask.
+    lengths : tree of tensors, or None
+        For each ragged feature, the lengths before padding.
+    positions : array or None
+        Where the rows stood in the input, if bucketing took them out of order.
+    """
+
+    size: int
+    features: Tree
+    labels: dict[Key, torch.Tensor]
+    weights: dict[Key, torch.Tensor]
+    lengths: Tree = None
+    positions: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a model takes its batches.
+
+    Attributes
+    ----------
+    device : torch.device
+    dtype : torch.dtype
+        The dtype of floating-point features.
+    keep_integers : bool
+        Whether integer features stay int64. Ragged ones always do.
+    input_dtypes : dict
+        Dtypes that the user chose, by the name of the part.
+    keep_sparse : bool
+        Whether sparse rows stay sparse. Otherwise each batch is made dense.
+    min_rows : int
+        A last batch with fewer rows joins the one before it.
+    allow_padding : bool
+        Whether sequences of different lengths may share a batch.
+    conform : callable or None
+        Brings features to the structure that the model was built for.
+    encode_labels : callable or None
+        Turns labels into numbers, by output. `None` drops them, for prediction.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    keep_integers: bool = True
+    input_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    keep_sparse: bool = False
+    min_rows: int = 1
+    allow_padding: bool = True
+    conform: Callable[[Tree], Tree] | None = None
+    encode_labels: Callable[[Tree], dict[Key, Part]] | None = None
+
+    def feature_dtype(self, part: Part) -> torch.dtype:
+        if part.name in self.input_dtypes:
+            return self.input_dtypes[part.name]
+        keep = part.is_integer and (self.keep_integers or isinstance(part, Ragged))
+        return torch.int64 if keep else self.dtype
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Return float64, where the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64

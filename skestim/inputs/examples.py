@@ -1,0 +1,105 @@
+"""Features, labels and weights that belong together, row by row."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from skestim.inputs.named import check_same_rows
+from skestim.inputs.nested import Tree, children, leaves
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.reading import read_tree
+from skestim.inputs.weights import read_weights, row_totals
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Three trees of parts with the same rows.
+
+    Attributes
+    ----------
+    features, labels, weights : tree of Part
+        Labels and weights may be `None`.
+    rows : array or None
+        The rows in use, if not all. Splitting off rows this way copies no data.
+    """
+
+    features: Tree
+    labels: Tree = None
+    weights: Tree = None
+    rows: np.ndarray | None = None
+
+    @classmethod
+    def read(cls, X: Any, y: Any = None, sample_weight: Any = None, suffix: str = "") -> Self:
+        """Read the user's containers. `suffix` is added to their names, as in ``X_val``."""
+        if X is None:
+            raise ValueError(f"X{suffix} is None.")
+        features = read_tree(X, f"X{suffix}")
+        if np.isscalar(sample_weight):
+            sample_weight = np.full(len(next(leaves(features))), sample_weight)
+        weights = read_tree(sample_weight, f"sample_weight{suffix}", read_weights)
+        examples = cls(features, read_tree(y, f"y{suffix}"), weights)
+        check_same_rows({part.name: len(part) for part in examples.parts()})
+        if not len(examples):
+            raise ValueError(f"X{suffix} has no rows: found 0 sample(s), and at least 1 is needed.")
+        return examples
+
+    def __len__(self) -> int:
+        return len(next(leaves(self.features)) if self.rows is None else self.rows)
+
+    def parts(self) -> list[Part]:
+        return list(leaves((self.features, self.labels, self.weights)))
+
+    def row_numbers(self) -> np.ndarray:
+        return np.arange(len(self)) if self.rows is None else self.rows
+
+    def subset(self, rows: np.ndarray) -> Self:
+        return replace(self, rows=rows)
+
+    def row_weights(self) -> np.ndarray | None:
+        """Say how much each stored row counts, or `None` if all count once."""
+        weights = None
+        if isinstance(self.weights, Part):
+            weights = row_totals(self.weights)
+        elif self.weights is not None and all(
+            children(self.weights).get(key) is not None for key in children(self.labels)
+        ):
+            weights = np.sum([row_totals(part) for part in leaves(self.weights)], axis=0)
+        if self.rows is None:
+            return weights
+        in_use = np.zeros(len(next(leaves(self.features))))
+        in_use[self.rows] = 1 if weights is None else weights[self.rows]
+        return in_use
+
+    def check_some_weight(self) -> None:
+        """Refuse weights that leave nothing to learn from or to score."""
+        weights = None if self.weights is None else self.row_weights()
+        if weights is not None and not weights.any():
+            raise ValueError("All sample weights are zero. At least one weight must be positive.")
+
+    def digest(self) -> str:
+        """Fingerprint the data, whatever its container and memory layout."""
+        digest = hashlib.blake2b(self.row_numbers().tobytes(), digest_size=16)
+        for part in sorted(self.parts(), key=lambda part: part.name):
+            digest.update(repr(part.shape).encode())
+            for values in _stored_arrays(part):
+                step = max(1, (1 << 20) // max(values[:1].size, 1))
+                for start in range(0, len(values), step):
+                    block = values[start : start + step]
+                    numeric = block.dtype.kind in "biuf"
+                    digest.update(
+                        block.astype(np.float64).tobytes()
+                        if numeric
+                        else repr(block.tolist()).encode()
+                    )
+        return digest.hexdigest()
+
+
+def _stored_arrays(part: Part) -> list[np.ndarray]:
+    if isinstance(part, Sparse):
+        return [part.values, part.matrix.indices, part.matrix.indptr]
+    if isinstance(part, Ragged):
+        return [part.values, part.offsets]
+    assert isinstance(part, Dense)
+    return [to_numpy(part.values)]

@@ -1,0 +1,185 @@
+"""Gather rows of data in memory into batches on a device."""
+
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from skestim.inputs import ordering
+from skestim.inputs.batch import Batch, Format, widest_float
+from skestim.inputs.examples import Examples
+from skestim.inputs.nested import Key, Tree, children, from_children, leaves, map_leaves
+from skestim.inputs.parts import Dense, Part, Ragged, to_tensor
+from skestim.inputs.reading import check_numeric
+from skestim.inputs.weights import check_same_lengths, weights_by_output
+
+# Dense rows are gathered for many batches at once. On the CPU the chunk should stay in the cache.
+_CHUNK_VALUES_CPU = 1 << 17
+_CHUNK_VALUES_DEVICE = 1 << 23
+# The share of a GPU's free memory that the data may take. The rest is for the model.
+_RESIDENT_SHARE = 0.4
+
+
+class Gatherer:
+    """Makes batches of `examples` in `format`. It never casts or pads the data as a whole."""
+
+    def __init__(self, examples: Examples, format: Format) -> None:
+        self.format = format
+        self.rows = examples.row_numbers()
+        self.features = format.conform(examples.features) if format.conform else examples.features
+        for part in leaves(self.features):
+            check_numeric(part, "Encode it first, with TableEncoder or TokenEncoder.")
+
+        self.labels: dict[Key, Part] = {}
+        self.weights: dict[Key, Part] = {}
+        if format.encode_labels is not None:
+            if examples.labels is None:
+                raise ValueError("Training and evaluation need labels, and the input has none.")
+            self.labels = format.encode_labels(examples.labels)
+            self.weights = weights_by_output(examples.weights, self.labels)
+
+        inputs = [part for part in leaves(self.features) if isinstance(part, Ragged)]
+        sequences = [part for part in self.labels.values() if isinstance(part, Ragged)]
+        for labels in sequences:
+            if inputs:
+                check_same_lengths(inputs[0], labels)
+        ragged = inputs or sequences
+        self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None
+
+    def _parts(self) -> list[Part]:
+        return list(leaves((self.features, self.labels, self.weights)))
+
+    def settle(self) -> None:
+        """Prepare for many passes: move dense data to the device, once, if it fits."""
+        device = self.format.device
+        dense = [part for part in self._parts() if isinstance(part, Dense)]
+        resident = _fits(device, sum(part.values.nbytes for part in dense))
+
+        def settled(part: Part) -> Part:
+            if not isinstance(part, Dense) or isinstance(part.values, np.memmap):
+                return part
+            if resident:
+                return part.with_values(_moved(part.values, device))
+            if isinstance(part.values, np.ndarray):
+                # A frame keeps columns together, and gathering wants rows together.
+                return part.with_values(np.ascontiguousarray(part.values))
+            return part
+
+        self.features, self.labels, self.weights = map_leaves(
+            settled, (self.features, self.labels, self.weights)
+        )
+
+    def batches(
+        self,
+        sizes: list[int],
+        rng: np.random.Generator | None,
+        *,
+        training: bool,
+        first_row: int = 0,
+    ) -> Iterator[Batch]:
+        """Yield each row once, in batches of the given sizes, shuffled if there is an `rng`.
+
+        `first_row` is where these rows begin in a longer stream.
+        """
+        order = self.rows if rng is None else rng.permutation(self.rows)
+        if self.lengths is not None:
+            for rows in self.plan_ragged(order, sizes, rng, training=training):
+                yield self.gather(rows)._replace(positions=first_row + rows)
+        elif len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
+            yield from self._in_chunks(order, sizes)
+        else:
+            yield from map(self.gather, ordering.cut(order, sizes))
+
+    def plan_ragged(
+        self,
+        order: np.ndarray,
+        sizes: list[int],
+        rng: np.random.Generator | None,
+        *,
+        training: bool,
+    ) -> list[np.ndarray]:
+        """Return the rows of each batch of sequences."""
+        assert self.lengths is not None
+        if training and rng is None:
+            batches = ordering.cut(order, sizes)
+        else:
+            batches = ordering.bucketed(order, sizes, self.lengths, rng)
+        padding = self.format.allow_padding
+        split = ordering.without_wasteful_padding if padding else ordering.without_padding
+        return [rows for batch in batches for rows in split(batch, self.lengths)]
+
+    def _in_chunks(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
+        on_cpu = self.format.device.type == "cpu"
+        batch_values = sizes[0] * sum(part.row_size for part in self._parts())
+        per_chunk = max(1, (_CHUNK_VALUES_CPU if on_cpu else _CHUNK_VALUES_DEVICE) // batch_values)
+        start = 0
+        for first in range(0, len(sizes), per_chunk):
+            chunk_sizes = sizes[first : first + per_chunk]
+            chunk = self.gather(order[start : start + sum(chunk_sizes)])
+            start += chunk.size
+            trees = (chunk.features, chunk.labels, chunk.weights)
+            yield from map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees))
+
+    def gather(self, rows: np.ndarray) -> Batch:
+        """Make one batch of the given rows."""
+        device = self.format.device
+        wide = widest_float(device)
+
+        def feature(part: Part) -> torch.Tensor:
+            values = part.take(rows).to(device, self.format.feature_dtype(part))
+            return values.to_dense() if values.is_sparse and not self.format.keep_sparse else values
+
+        def lengths(part: Part) -> torch.Tensor | None:
+            return to_tensor(part.lengths(rows)).to(device) if isinstance(part, Ragged) else None
+
+        labels, weights = {}, {}
+        for key, part in self.labels.items():
+            weight = self.weights[key].take(rows).to(device, wide) if key in self.weights else None
+            if isinstance(part, Ragged):
+                # Padding repeats a real label, on which every loss is finite.
+                values = part.take(rows, fill=part.values[0] if len(part.values) else 0)
+                mask = to_tensor(part.mask(rows)).to(device)
+                weight = mask if weight is None else mask * weight.view(len(rows), -1)
+            else:
+                values = part.take(rows).to_dense()
+            labels[key] = values.to(device, wide if values.dtype == torch.float64 else None)
+            if weight is not None:
+                weights[key] = weight
+        return Batch(
+            len(rows),
+            map_leaves(feature, self.features),
+            labels,
+            weights,
+            None if self.lengths is None else map_leaves(lengths, self.features),
+        )
+
+
+def _split(tree: Tree, sizes: list[int]) -> Iterator[Tree]:
+    if isinstance(tree, torch.Tensor):
+        # Detached, so that a module may change its input in place.
+        return map(torch.Tensor.detach, tree.split_with_sizes(sizes))
+    branches = children(tree)
+    if not branches:
+        return repeat(tree)
+    pieces = zip(*(_split(branch, sizes) for branch in branches.values()), strict=True)
+    return (from_children(dict(zip(branches, piece, strict=True)), tree) for piece in pieces)
+
+
+def _fits(device: torch.device, n_bytes: int) -> bool:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return n_bytes < _RESIDENT_SHARE * (torch.cuda.mem_get_info(device)[0] + cached)
+    if device.type == "mps":
+        return n_bytes < _RESIDENT_SHARE * torch.mps.recommended_max_memory()
+    return device.type == "meta"
+
+
+def _moved(values: Any, device: torch.device) -> torch.Tensor:
+    if isinstance(values, np.ndarray):
+        values = to_tensor(np.require(values, requirements=["C", "W"]))
+    moved: torch.Tensor = values.to(
+        device, widest_float(device) if values.dtype == torch.float64 else None
+    )
+    return moved

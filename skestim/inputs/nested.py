@@ -1,0 +1,63 @@
+"""Work on trees: dicts and tuples, nested to any depth, with data at the leaves."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Tree = Any
+Key = str | int | None
+
+
+def children(tree: Tree) -> dict[Any, Tree]:
+    """Return the branches by name or position. A leaf is its own only branch, under `None`."""
+    if isinstance(tree, dict):
+        return tree
+    return dict(enumerate(tree)) if isinstance(tree, tuple) else {None: tree}
+
+
+def from_children(branches: dict[Any, Tree], like: Tree) -> Tree:
+    """Undo `children`."""
+    if isinstance(like, dict):
+        return branches
+    return tuple(branches.values()) if isinstance(like, tuple) else branches[None]
+
+
+def child_name(name: str, key: Key) -> str:
+    """Name a branch as the user would index it, such as ``X['ids']``."""
+    return name if key is None else f"{name}[{key!r}]"
+
+
+def leaves(tree: Tree) -> Iterator[Any]:
+    """Yield the leaves in order. `None` is no leaf."""
+    if isinstance(tree, dict | tuple):
+        for branch in children(tree).values():
+            yield from leaves(branch)
+    elif tree is not None:
+        yield tree
+
+
+def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `fn` to each leaf, with the matching leaves of `others`."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(fn, tree[key], *(o[key] for o in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(fn, *branches) for branches in zip(tree, *others, strict=True))
+    return None if tree is None else fn(tree, *others)
+
+
+def describe(tree: Tree) -> str:
+    """Say what structure a tree has, for an error message."""
+    if isinstance(tree, dict):
+        return f"named parts {list(tree)}"
+    return f"a tuple of {len(tree)} parts" if isinstance(tree, tuple) else "a single array"
+
+
+def matched(tree: Tree, like: Tree, name: str) -> Tree:
+    """Return `tree` with its names in the order of `like`, whose structure it must have."""
+    if children(tree).keys() != children(like).keys():
+        raise ValueError(f"{name} is {describe(tree)}, but the model takes {describe(like)}.")
+    if not isinstance(like, dict | tuple):
+        return tree
+    branches = children(tree)
+    return from_children(
+        {k: matched(branches[k], v, child_name(name, k)) for k, v in children(like).items()}, like
+    )

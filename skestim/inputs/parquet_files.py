@@ -1,0 +1,117 @@
+"""Read Parquet files as a stream of Arrow tables, in bounded memory."""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skestim.checks import import_extra, listing
+
+_READ_ROWS = 2048
+_READ_BYTES = 1 << 18
+# When shuffling, this many row groups are read side by side, so that sorted files mix.
+_OPEN_GROUPS = 8
+
+
+class ParquetFiles:
+    """Some columns of some files, all checked to be there."""
+
+    def __init__(self, paths: Any, columns: list[str]) -> None:
+        self._pa = import_extra("pyarrow", "parquet")
+        self._pq = import_extra("pyarrow.parquet", "parquet")
+        self.paths = _find_files(paths)
+        self.columns = list(dict.fromkeys(columns))
+        self.n_rows = 0
+        self._groups: list[tuple[Path, int]] = []
+        for path in self.paths:
+            with self._open(path) as file:
+                names, metadata = file.schema_arrow.names, file.metadata
+            if missing := [column for column in self.columns if column not in names]:
+                raise ValueError(
+                    f"{path} has no column {listing(missing)}. It has {listing(names, limit=20)}."
+                )
+            self.n_rows += metadata.num_rows
+            self._groups += [(path, group) for group in range(metadata.num_row_groups)]
+        if not self.n_rows:
+            raise ValueError(f"There are no rows in {listing(map(str, self.paths))}.")
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        try:
+            with self._pq.ParquetFile(
+                path, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+            ) as file:
+                yield file
+        except (self._pa.ArrowException, OSError) as error:
+            raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from error
+
+    def _read_group(self, path: Path, group: int) -> Iterator[Any]:
+        with self._open(path) as file:
+            for piece in file.iter_batches(_READ_ROWS, [group], self.columns, use_threads=False):
+                yield self._pa.Table.from_batches([piece])
+
+    def _pieces(self, rng: np.random.Generator | None) -> Iterator[Any]:
+        order = range(len(self._groups)) if rng is None else rng.permutation(len(self._groups))
+        waiting = (self._read_group(*self._groups[i]) for i in order)
+        readers = list(islice(waiting, 1 if rng is None else _OPEN_GROUPS))
+        while readers:
+            reader = readers.pop(0)
+            if (piece := next(reader, None)) is not None:
+                yield piece
+                readers.append(reader)
+            else:
+                readers.extend(islice(waiting, 1))
+
+    def tables(
+        self, n_rows: int, keep: int = 0, rng: np.random.Generator | None = None
+    ) -> Iterator[Any]:
+        """Yield every row once, in tables of `n_rows` and a last one of what is left.
+
+        With an `rng`, each table is drawn at random, and `keep` more rows stay behind to be mixed
+        with those that are read next.
+        """
+        pieces, held = [], 0
+        for piece in self._pieces(rng):
+            pieces.append(piece)
+            held += len(piece)
+            # Two rows more, so that the last table is never a single row.
+            while held >= n_rows + keep + 2:
+                buffer = self._joined(pieces, rng)
+                yield buffer.slice(0, n_rows)
+                pieces, held = [buffer.slice(n_rows)], held - n_rows
+        yield self._joined(pieces, rng)
+
+    def _joined(self, pieces: list[Any], rng: np.random.Generator | None) -> Any:
+        try:
+            table = self._pa.concat_tables(pieces, promote_options="permissive")
+        except self._pa.ArrowException as error:
+            raise ValueError(f"The files disagree on the type of a column: {error}") from error
+        return table if rng is None else table.take(rng.permutation(len(table)))
+
+
+def _find_files(paths: Any) -> list[Path]:
+    files: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given)
+        if path.is_dir():
+            # Names that start so mark bookkeeping, such as Spark's _SUCCESS.
+            found = [
+                file
+                for file in path.rglob("*")
+                if file.is_file() and all(p[0] not in "._" for p in file.relative_to(path).parts)
+            ]
+        else:
+            found = (
+                [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
+            )
+        if not found:
+            raise FileNotFoundError(f"There is no Parquet file at {path}.")
+        files += sorted(found)
+    if not files:
+        raise ValueError("paths is empty.")
+    return files

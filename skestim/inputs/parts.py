@@ -1,0 +1,186 @@
+"""One array's worth of data: dense, ragged or sparse. Each kind knows how to hand out rows."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from skestim.inputs.frames import in_column_order
+
+Shape = tuple[int | None, ...]
+
+
+def to_tensor(values: np.ndarray) -> torch.Tensor:
+    """Wrap an array that is ours, in a dtype that torch can compute with."""
+    if values.dtype.kind == "u" and values.itemsize > 1:
+        values = values.astype(np.int64)
+    elif values.itemsize > 8:
+        values = values.astype(np.float64)
+    elif not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    return torch.from_numpy(values)
+
+
+def to_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
+    """Bring values to the host."""
+    if not isinstance(values, torch.Tensor):
+        return values
+    values = values.detach().cpu()
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class Part(ABC):
+    """Data with one entry per row.
+
+    Attributes
+    ----------
+    name : str
+        What the user calls it, such as ``X['ids']``.
+    values : array or tensor
+        Every stored value, with no padding.
+    """
+
+    name: str
+    values: Any
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape:
+        """The shape of one row, with `None` for a length that varies."""
+
+    @abstractmethod
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        """Copy some rows into a tensor."""
+
+    @property
+    def is_integer(self) -> bool:
+        if isinstance(self.values, torch.Tensor):
+            return not self.values.is_floating_point() and self.values.dtype != torch.bool
+        return self.values.dtype.kind in "iu"
+
+    @property
+    def is_numeric(self) -> bool:
+        return isinstance(self.values, torch.Tensor) or self.values.dtype.kind in "biuf"
+
+    @property
+    def row_size(self) -> int:
+        """The number of values in one row, or in one step of a sequence."""
+        return math.prod(size for size in self.shape if size is not None)
+
+    @property
+    def columns(self) -> tuple[Any, ...] | None:
+        """The names of the columns, if the data came as a frame."""
+        return None
+
+    def with_values(self, values: Any) -> Self:
+        return replace(self, values=values)
+
+    def column_name(self, index: int) -> str:
+        """Name one column for an error message."""
+        return f"column {index} of {self.name}" if len(self.shape) == 1 else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Part):
+    """An array or tensor, with the frame that it came from, if any."""
+
+    frame: pd.DataFrame | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.values.shape[1:])
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        if isinstance(self.values, torch.Tensor):
+            return self.values.index_select(0, torch.from_numpy(rows).to(self.values.device))
+        if self.values.flags.c_contiguous:
+            return to_tensor(self.values.take(rows, axis=0))
+        # `take` would first copy all of a strided array.
+        return to_tensor(np.ascontiguousarray(self.values[rows]))
+
+    def column_name(self, index: int) -> str:
+        if self.frame is None:
+            return super().column_name(index)
+        return f"column {self.frame.columns[index]!r} of {self.name}"
+
+    @property
+    def columns(self) -> tuple[Any, ...] | None:
+        return None if self.frame is None else tuple(self.frame.columns)
+
+    def with_columns(self, columns: tuple[Any, ...] | None) -> "Dense":
+        """Put the columns in the given order, if both they and these have names."""
+        if columns is None or self.frame is None or self.columns == columns:
+            return self
+        frame = in_column_order(self.frame, columns, self.name)
+        return Dense(
+            self.name, self.values[:, self.frame.columns.get_indexer(frame.columns)], frame
+        )
+
+    def as_ragged(self) -> "Ragged":
+        """Read the rows as sequences that happen to have one length."""
+        n_rows, length, *step_shape = self.values.shape
+        steps = to_numpy(self.values).reshape(n_rows * length, *step_shape)
+        return Ragged(self.name, steps, np.arange(n_rows + 1) * length)
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged(Part):
+    """Sequences laid end to end. Row ``i`` is ``values[offsets[i]:offsets[i + 1]]``."""
+
+    offsets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def shape(self) -> Shape:
+        return (None, *self.values.shape[1:])
+
+    def lengths(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return np.asarray(self.offsets[1:][rows] - self.offsets[:-1][rows])
+
+    def mask(self, rows: np.ndarray) -> np.ndarray:
+        """Mark the steps of `take` that are not padding."""
+        lengths = self.lengths(rows)
+        return np.asarray(np.arange(max(lengths.max(), 1)) < lengths[:, None])
+
+    def take(self, rows: np.ndarray, fill: Any = 0) -> torch.Tensor:
+        mask = self.mask(rows)
+        padded = np.full(mask.shape + self.values.shape[1:], fill, self.values.dtype)
+        padded[mask] = self.values[(self.offsets[rows, None] + np.arange(mask.shape[1]))[mask]]
+        return to_tensor(padded)
+
+    def column_name(self, index: int) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(Part):
+    """A scipy matrix in canonical CSR form. Rows come out as a sparse tensor."""
+
+    matrix: Any
+
+    def __len__(self) -> int:
+        return int(self.matrix.shape[0])
+
+    @property
+    def shape(self) -> Shape:
+        return (self.matrix.shape[1],)
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        block = self.matrix[rows].tocoo()
+        indices = torch.from_numpy(np.stack([block.row, block.col], dtype=np.int64))
+        return torch.sparse_coo_tensor(
+            indices, to_tensor(block.data), block.shape, is_coalesced=True, check_invariants=False
+        )

@@ -1,0 +1,89 @@
+"""What a module is told about its input before it is built."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from skestim.inputs.nested import Tree, map_leaves, matched
+from skestim.inputs.parts import Dense, Part, Shape, Sparse
+from skestim.storage import storable
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded(Dense):
+    """A table after encoding: scaled numbers first, and then zeros and ones."""
+
+    n_numbers: int = 0
+
+
+@storable
+@dataclass(frozen=True)
+class Schema:
+    """The layout of one input. Nested inputs have a dict or tuple of these.
+
+    Attributes
+    ----------
+    shape : tuple
+        The shape of one row, with `None` for a length that varies.
+    integer : bool
+        Whether the input holds integers.
+    n_ids : int or None
+        For integers, the largest plus one: the size of an embedding that covers them. `None`
+        for other data, and for streams, which cannot be looked at in advance.
+    sparse : bool
+        Whether the input is a sparse matrix.
+    columns : tuple or None
+        The names of the columns, if the module gets a frame's columns as they are.
+    n_numbers : int or None
+        For an encoded table, how many of its first columns are numbers. The rest are 0 or 1.
+    labels_per_step : bool
+        Whether the labels are sequences, with one label for each step of the input.
+    """
+
+    shape: Shape
+    integer: bool = False
+    n_ids: int | None = None
+    sparse: bool = False
+    columns: tuple[Any, ...] | None = None
+    n_numbers: int | None = None
+    labels_per_step: bool = False
+
+    @property
+    def n_features(self) -> int | None:
+        """The width of a first layer.
+
+        That is the columns of a table, the values per step of a sequence, the channels of an
+        image, or the number of ids in ragged sequences of ids.
+        """
+        if self.shape == (None,):
+            return self.n_ids if self.integer else 1
+        if len(self.shape) > 2:
+            return self.shape[0]
+        return self.shape[-1] if self.shape else 1
+
+
+def schema_of(part: Part, *, complete: bool, labels_per_step: bool) -> Schema:
+    """Describe a part, which is either `complete` or the first batch of a stream."""
+    known = complete and part.is_integer and len(part.values)
+    n_ids = int(part.values.max()) + 1 if known else None
+    n_numbers = part.n_numbers if isinstance(part, Encoded) else None
+    return Schema(
+        part.shape,
+        part.is_integer,
+        n_ids,
+        isinstance(part, Sparse),
+        part.columns,
+        n_numbers,
+        labels_per_step,
+    )
+
+
+def conformed(features: Tree, schema: Tree) -> Tree:
+    """Match names with those of the schema, and read sequences of one length as sequences."""
+
+    def conform(part: Part, schema: Schema) -> Part:
+        if not isinstance(part, Dense):
+            return part
+        is_ragged = schema.shape[:1] == (None,) and part.shape
+        return part.as_ragged() if is_ragged else part.with_columns(schema.columns)
+
+    return map_leaves(conform, matched(features, schema, "X"), schema)

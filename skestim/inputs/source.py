@@ -1,0 +1,101 @@
+"""The `input_fn` as the training loop sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from skestim.inputs.batch import Batch, Format
+from skestim.inputs.examples import Examples
+from skestim.inputs.nested import Tree, children, from_children
+
+DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A source, opened for one model.
+
+    Attributes
+    ----------
+    batches : callable
+        Takes a seed and makes one pass over the data.
+    n_batches : int or None
+        The length of a pass, if it is known.
+    """
+
+    batches: Callable[[int], Generator[Batch, None, None]]
+    n_batches: int | None
+
+
+class Source(ABC):
+    """An `input_fn` that can be told the device, the dtypes and the seed of each pass."""
+
+    complete = False
+    """Whether `sample` returns all the data, and not just its first rows."""
+
+    label_shapes: Any = None
+    """The shapes that were declared for the labels, if any."""
+
+    @abstractmethod
+    def sample(self) -> Examples:
+        """Return data to size a model by. No row is lost to the next pass."""
+
+    @abstractmethod
+    def open(self, format: Format, *, training: bool) -> Feed:
+        """Prepare passes over the data."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Describe the data and its batching, to tell whether a checkpoint belongs to them."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever `sample` has opened."""
+
+
+class InputFn(Source):
+    """A source of skestim's own making, which can also be called like any other `input_fn`."""
+
+    def __init__(self, shuffle: bool, random_state: int | None) -> None:
+        self.shuffle = shuffle
+        self.random_state = random_state
+        self._calls = 0
+
+    def rng(self, seed: int, training: bool) -> np.random.Generator | None:
+        """Return the generator that orders one pass. Only training is ever shuffled."""
+        own = [] if self.random_state is None else [self.random_state]
+        return np.random.default_rng([seed, *own]) if self.shuffle and training else None
+
+    def __call__(self) -> Iterator[tuple[Tree, ...]]:
+        """Yield ``(features, labels, weights)`` on the CPU, less what was not given."""
+        self._calls += 1
+        seed = self._calls
+        if self.random_state is None:
+            seed = int(np.random.default_rng().integers(1 << 62))
+        like = self.sample().labels
+        format = Format(
+            torch.device("cpu"),
+            torch.get_default_dtype(),
+            encode_labels=None if like is None else _numeric_labels,
+        )
+        for batch in self.open(format, training=True).batches(seed):
+            yield _plain(batch, like, format.dtype)
+
+
+def _numeric_labels(labels: Tree) -> Any:
+    if not all(part.is_numeric for part in children(labels).values()):
+        raise ValueError("Labels that are not numbers need a head: pass this to an Estimator.")
+    return children(labels)
+
+
+def _plain(batch: Batch, like: Tree, dtype: torch.dtype) -> tuple[Tree, ...]:
+    if like is None:
+        return (batch.features,)
+    labels = {k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.labels.items()}
+    if not batch.weights:
+        return batch.features, from_children(labels, like)
+    weights = {key: batch.weights.get(key, torch.ones(batch.size)).to(dtype) for key in labels}
+    return batch.features, from_children(labels, like), from_children(weights, like)

@@ -1,0 +1,124 @@
+"""Any callable that yields batches, as a source."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from skestim.inputs.batch import Batch, Format
+from skestim.inputs.examples import Examples
+from skestim.inputs.gathering import Gatherer
+from skestim.inputs.nested import leaves, map_leaves
+from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Source
+
+_END = object()
+
+
+def as_source(input_fn: Any, *, training: bool) -> Source:
+    """Accept an `input_fn`, a ``DataLoader`` or a ``Dataset``."""
+    if isinstance(input_fn, Source):
+        return input_fn
+    if isinstance(input_fn, Dataset):
+        shuffle = training and not isinstance(input_fn, IterableDataset)
+        input_fn = DataLoader(input_fn, DEFAULT_BATCH_SIZE, shuffle=shuffle)
+    if isinstance(input_fn, DataLoader):
+        return Stream(lambda: input_fn)
+    if not callable(input_fn):
+        raise TypeError(
+            f"input_fn must be a callable that returns batches, got {type(input_fn).__name__}. "
+            f"For data in memory, use array_input_fn(X, y)."
+        )
+    return Stream(input_fn)
+
+
+class Stream(Source):
+    """The user's own `input_fn`. It is called once for each pass."""
+
+    def __init__(self, input_fn: Callable[[], Iterable[Any]]) -> None:
+        self.input_fn = input_fn
+        self._n_batches: int | None = None
+        self._first: Any = _END
+        self._rest: Iterator[Any] | None = None
+
+    def _start(self) -> None:
+        """Begin a pass, unless `sample` has: an iterator may not be able to start again."""
+        if self._rest is not None:
+            return
+        batches = self.input_fn()
+        try:
+            self._n_batches = len(batches)  # type: ignore[arg-type]
+        except TypeError:
+            self._n_batches = None
+        rest = iter(batches)
+        self._first = next(rest, _END)
+        if self._first is _END:
+            raise ValueError(
+                "input_fn gave no batches. It is called again for every pass, and must return "
+                "the data anew each time, not an iterator that is used up."
+            )
+        self._rest = rest
+
+    def sample(self) -> Examples:
+        self._start()
+        return _read_batch(self._first)
+
+    def identity(self) -> dict[str, Any]:
+        # A stream may be random by design, so its values say nothing.
+        names = [part.name for part in self.sample().parts()]
+        return {"data": [names, self._n_batches]}
+
+    def close(self) -> None:
+        self._first, self._rest = _END, None
+
+    def open(self, format: Format, *, training: bool) -> Feed:
+        def gathered() -> Iterator[Batch]:
+            self._start()
+            assert self._rest is not None
+            batches = chain([self._first], self._rest)
+            self.close()
+            n_rows = 0
+            for examples in map(_read_batch, batches):
+                gatherer, size = Gatherer(examples, format), len(examples)
+                yield from gatherer.batches([size], None, training=training, first_row=n_rows)
+                n_rows += size
+
+        def batches(seed: int) -> Generator[Batch, None, None]:
+            yield from _last_row_joined(gathered()) if format.min_rows > 1 else gathered()
+
+        return Feed(batches, self._n_batches)
+
+
+def _read_batch(batch: Any) -> Examples:
+    if not isinstance(batch, tuple | list) or not 1 <= len(batch) <= 3:
+        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+        raise TypeError(
+            f"input_fn must yield (features, labels), (features, labels, weights) or, for "
+            f"prediction, (features,), but it gave a {type(batch).__name__}{size}."
+        )
+    return Examples.read(*map(_uncollated, batch))
+
+
+def _uncollated(data: Any) -> Any:
+    """Read a list of tensors as a tuple of inputs, which is what a ``DataLoader`` means by it."""
+    if isinstance(data, Mapping) and not hasattr(data, "shape"):
+        return {key: _uncollated(value) for key, value in data.items()}
+    is_collated = isinstance(data, list) and data and isinstance(data[0], torch.Tensor)
+    if is_collated and len({part.shape[:1] for part in data}) == 1 and data[0].ndim:
+        return tuple(data)
+    return data
+
+
+def _last_row_joined(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Join each batch of a single row with the batch before it, if their shapes allow."""
+    held = next(batches)
+    for batch in batches:
+        pair = [(b.features, b.labels, b.weights) for b in (held, batch)]
+        shapes = [[leaf.shape[1:] for leaf in leaves(trees)] for trees in pair]
+        if batch.size == 1 and batch.lengths is None and shapes[0] == shapes[1]:
+            held = Batch(held.size + 1, *map_leaves(lambda a, b: torch.cat([a, b]), *pair))
+        else:
+            yield held
+            held = batch
+    yield held

@@ -1,0 +1,90 @@
+"""Read sample weights, and match them with labels."""
+
+from typing import Any
+
+import numpy as np
+
+from skestim.inputs.nested import Key, Tree, children
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.reading import check_finite, check_numeric, read_part
+
+
+def read_weights(data: Any, name: str) -> Part:
+    """Read one array of weights, as float64."""
+    part = read_part(data, name)
+    if isinstance(part, Sparse):
+        raise ValueError(f"{name} cannot be sparse.")
+    remedy = "Weights must be finite and not negative."
+    check_numeric(part, remedy)
+    part = part.with_values(np.asarray(to_numpy(part.values), np.float64))
+    check_finite(part, remedy)
+    if (part.values < 0).any():
+        raise ValueError(f"Negative values in {name}. {remedy}")
+    return part.with_values(part.values[:, 0]) if part.shape == (1,) else part
+
+
+def given_by_output(weights: Tree, keys: list[Key]) -> dict[Key, Part]:
+    """Give each output its weights. One array serves all; outputs not named have none."""
+    if weights is None:
+        return {}
+    given = dict.fromkeys(keys, weights) if isinstance(weights, Part) else children(weights)
+    if unknown := [key for key in given if key not in keys]:
+        outputs = "a single output" if None in keys else f"the outputs {keys}"
+        raise ValueError(f"sample_weight has entries for {unknown}, but the model has {outputs}.")
+    return {key: part for key, part in given.items() if part is not None}
+
+
+def weights_by_output(weights: Tree, labels: dict[Key, Part]) -> dict[Key, Part]:
+    """Give each output its weights, checked against its labels."""
+    given = given_by_output(weights, list(labels))
+    return {key: _fitted_to(part, labels[key]) for key, part in given.items()}
+
+
+def _fitted_to(weights: Part, labels: Part) -> Part:
+    if not weights.shape:
+        return weights
+    if isinstance(labels, Ragged):
+        steps = weights.as_ragged() if isinstance(weights, Dense) else weights
+        if isinstance(steps, Ragged) and len(steps.shape) == 1:
+            check_same_lengths(steps, labels)
+            return steps
+    elif isinstance(weights, Ragged) and labels.shape[:1] == (weights.lengths().min(),):
+        if len(weights.values) == len(labels) * weights.lengths().min():
+            return Dense(weights.name, weights.values.reshape(len(labels), -1))
+    elif weights.shape == labels.shape[: len(weights.shape)]:
+        return weights
+    raise ValueError(
+        f"{weights.name} has shape {weights.shape} per row, and {labels.name} has shape "
+        f"{labels.shape}. Give one weight per row, or one per step of the labels."
+    )
+
+
+def check_same_lengths(first: Ragged, second: Ragged) -> None:
+    """Refuse two sets of sequences that do not run in step."""
+    if not np.array_equal(first.offsets, second.offsets):
+        row = int(np.flatnonzero(first.lengths() != second.lengths())[0])
+        raise ValueError(
+            f"Row {row} has {first.lengths()[row]} steps in {first.name} and "
+            f"{second.lengths()[row]} in {second.name}. They must have the same lengths."
+        )
+
+
+def value_weights(labels: Part, weights: Part | None, rows: np.ndarray | None) -> np.ndarray:
+    """Return a weight for each stored label value. Rows that are not in `rows` weigh nothing."""
+    by_row = np.ones(len(labels))
+    if rows is not None:
+        by_row = np.bincount(rows, minlength=len(labels)).astype(np.float64)
+    if weights is not None and not weights.shape:
+        by_row = by_row * weights.values
+    leading = np.repeat(by_row, labels.lengths()) if isinstance(labels, Ragged) else by_row
+    if weights is not None and weights.shape:
+        leading = (weights.values.T * leading).T
+    return np.broadcast_to(leading.T, labels.values.shape[::-1]).T
+
+
+def row_totals(weights: Part) -> np.ndarray:
+    """Add up the weights within each row."""
+    if isinstance(weights, Ragged):
+        rows = np.repeat(np.arange(len(weights)), weights.lengths())
+        return np.bincount(rows, weights.values, len(weights))
+    return np.asarray(weights.values.reshape(len(weights), -1).sum(axis=1))
