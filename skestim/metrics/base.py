@@ -1,0 +1,162 @@
+"""The metric protocol."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import torch
+from sklearn.utils.metadata_routing import MetadataRequest
+
+from skestim.metrics.responses import responses_of
+from skestim.metrics.states import State
+from skestim.metrics.values import Coded, Values, flat_if_column, numbers, read, shape_of
+from skestim.storage import Stored, storable
+
+_CPU = torch.device("cpu")
+
+
+@storable
+class Metric(Stored, ABC):
+    """A number computed over batches of labels and predictions. Make one with `get` or `custom`.
+
+    The result is exact over all rows, however they were batched or merged. A scalar metric is
+    also a scikit-learn scorer: ``GridSearchCV(model, grid, scoring=metrics.get("rmse"))``.
+
+    Attributes
+    ----------
+    name : str
+        Its key in ``history_`` and in the result of ``evaluate``.
+    greater_is_better : bool
+    response_method : str or tuple of str
+        What it takes from an estimator: ``"predict"``, ``"predict_proba"`` or
+        ``"decision_function"``. Of several, the first that the estimator has.
+    keep_on_cpu : bool
+        Whether the state is kept on the CPU, and not on the device of the predictions.
+    """
+
+    name = "metric"
+    greater_is_better = True
+    response_method: str | tuple[str, ...] = "predict"
+    keep_on_cpu = False
+    _state: Any = None
+
+    def update(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Self:
+        """Add a batch. After an error, the metric is as it was.
+
+        Parameters
+        ----------
+        y_true, y_pred : array-like or tensor
+            As scikit-learn's function of the same name takes them.
+        sample_weight : array-like or tensor, optional
+            One weight per row.
+
+        Returns
+        -------
+        self
+        """
+        device = self._device_for(y_pred) if self._state is None else self._state.device
+        true, pred = read(y_true, "y_true", device), read(y_pred, "y_pred", device)
+        sizes = {"y_true": shape_of(true)[0], "y_pred": shape_of(pred)[0]}
+        weights = None
+        if sample_weight is not None:
+            given = flat_if_column(read(sample_weight, "sample_weight", device))
+            weights = numbers(given, "sample_weight")
+            sizes["sample_weight"] = len(weights)
+            if not weights.is_meta and (weights < 0).any():
+                raise ValueError("sample_weight has negative values.")
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"The numbers of rows differ: {sizes}.")
+        if sizes["y_true"]:
+            self._absorb(self._summarise(true, pred, weights))
+        return self
+
+    def merge(self, other: "Metric") -> Self:
+        """Add the rows that `other`, a metric with the same options, has seen.
+
+        Returns
+        -------
+        self
+        """
+        if type(other) is not type(self) or other._options() != self._options():
+            raise ValueError(f"Cannot merge {other!r} into {self!r}: they are different metrics.")
+        if other._state is not None:
+            device = (self._state or other._state).device
+            self._absorb(other._state.to(_CPU if self.keep_on_cpu else device))
+        return self
+
+    def compute(self) -> Any:
+        """Return the value over all rows so far: a float, or an array where options ask for one."""
+        if self._state is None:
+            raise ValueError(f"{self.name} has seen no rows. Call update first.")
+        value = self._finish(self._state)
+        if isinstance(value, torch.Tensor):
+            value = value.cpu().numpy()
+        return float(value) if getattr(value, "ndim", 0) == 0 else value
+
+    def reset(self) -> Self:
+        """Forget all rows."""
+        vars(self).pop("_state", None)
+        return self
+
+    def fresh(self) -> Self:
+        """Return a copy that has seen no rows."""
+        return copy.copy(self).reset()
+
+    def score(self) -> float:
+        """Return the value as a float for which greater is better."""
+        value = self.compute()
+        if not isinstance(value, float):
+            raise ValueError(f"{self.name} is not a single number, so it cannot be a score.")
+        return value if self.greater_is_better else -value
+
+    def __call__(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Score any fitted estimator, as a scikit-learn scorer does."""
+        responses = responses_of(estimator, self.response_method, X, y, sample_weight)
+        return self.fresh().update(*responses).score()
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        """Ask scikit-learn's metadata routing for ``sample_weight``."""
+        request = MetadataRequest(owner=repr(self))
+        request.score.add_request(param="sample_weight", alias=True)
+        return request
+
+    def __repr__(self) -> str:
+        options = [f"{key}={value!r}" for key, value in self._options().items() if key[0] != "_"]
+        return f"{self.name}({', '.join(options)})"
+
+    def _options(self) -> dict[str, Any]:
+        skipped = ("_state", "name", "keep_on_cpu")
+        return {key: value for key, value in vars(self).items() if key not in skipped}
+
+    def _device_for(self, y_pred: Any) -> torch.device:
+        tensor = y_pred.codes if isinstance(y_pred, Coded) else y_pred
+        # MPS has no float64.
+        if self.keep_on_cpu or not isinstance(tensor, torch.Tensor) or tensor.is_mps:
+            return _CPU
+        return tensor.device
+
+    def _absorb(self, state: State) -> None:
+        self._state = state if self._state is None else self._state.merged(state)
+
+    @abstractmethod
+    def _summarise(self, y_true: Values, y_pred: Values, weights: torch.Tensor | None) -> State:
+        """Reduce one batch to a state."""
+
+    @abstractmethod
+    def _finish(self, state: Any) -> Any:
+        """Turn the state into the value."""
+
+    def _positive(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return the total weight, unless there is none to divide by."""
+        if not weight > 0:
+            raise ValueError(f"{self.name} is undefined: all the weights are zero.")
+        return weight
+
+
+def row_weights(weights: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
+    """Return one weight for each row of `like`."""
+    if weights is None:
+        return like.new_ones(len(like), dtype=torch.float64)
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight must have one value per row, got {tuple(weights.shape)}.")
+    return weights

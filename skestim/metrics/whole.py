@@ -1,0 +1,127 @@
+"""Metrics that need all rows at once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.metrics import average_precision_score, roc_auc_score
+from torch import Tensor
+
+from skestim.checks import check_choice
+from skestim.metrics.base import Metric, row_weights
+from skestim.metrics.probabilities import column_of_each, in_column_order
+from skestim.metrics.states import Rows, State
+from skestim.metrics.values import Coded, Values, flat_if_column, positive_label, tensor_of
+from skestim.storage import storable
+
+
+class AllRows(NamedTuple):
+    """Every row that a metric has seen. `classes` names the columns, if they are known."""
+
+    y_true: np.ndarray
+    y_pred: np.ndarray
+    weights: np.ndarray | None
+    classes: Sequence[Any] | None
+
+
+@storable
+class OfAllRows(Metric):
+    """Keeps the rows, and hands them over together."""
+
+    def _of_all(self, rows: AllRows) -> Any:
+        raise NotImplementedError
+
+    def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
+        like = tensor_of(y_true)
+        weights = None if weights is None else row_weights(weights, like)
+        return Rows([(y_true, y_pred, weights)]).to(like.device)
+
+    def _finish(self, state: Rows) -> Any:
+        trues, preds, weights = zip(*state.blocks, strict=True)
+        y_true = [_on_host(block) for block in trues]
+        all_weights = None
+        if any(block is not None for block in weights):
+            pairs = zip(weights, y_true, strict=True)
+            all_weights = np.concatenate(
+                [np.ones(len(y)) if w is None else _on_host(w) for w, y in pairs]
+            )
+        first = trues[0]
+        classes = first.labels if isinstance(first, Coded) and first.are_columns else None
+        y_pred = np.concatenate([_on_host(block) for block in preds])
+        return self._of_all(AllRows(np.concatenate(y_true), y_pred, all_weights, classes))
+
+
+def _on_host(values: Values) -> np.ndarray:
+    if isinstance(values, Coded):
+        return values.decode()
+    return (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
+
+
+@storable
+class Ranking(OfAllRows):
+    """A metric of how well scores put the positive rows first.
+
+    With more than two classes, each class that occurs is taken against the rest.
+    """
+
+    response_method = ("predict_proba", "decision_function")
+
+    def __init__(
+        self,
+        *,
+        average: str | None = "macro",
+        labels: Sequence[Any] | None = None,
+        pos_label: Any = None,
+    ) -> None:
+        self.average = check_choice(
+            "average", average, ["micro", "macro", "weighted", "samples", None]
+        )
+        self.labels = None if labels is None else np.asarray(labels).tolist()
+        self.pos_label = pos_label
+
+    def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
+        raise NotImplementedError
+
+    def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
+        y_true = in_column_order(flat_if_column(y_true), self.labels)
+        return super()._summarise(y_true, flat_if_column(y_pred), weights)
+
+    def _of_all(self, rows: AllRows) -> Any:
+        y_true, scores, weights, classes = rows
+        if y_true.ndim > 1:
+            return self._of_indicators(y_true, scores, weights)
+        seen, codes = np.unique(y_true, return_inverse=True)
+        if scores.ndim == 1 and classes is None:
+            positive = max(seen) if self.pos_label is None and len(seen) == 2 else self.pos_label
+            truth = y_true == positive_label(seen.tolist(), positive)
+            return self._of_indicators(truth, scores, weights)
+        scores = np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
+        if classes is None:
+            columns = np.array(column_of_each(seen.tolist(), scores.shape[1]))
+        else:
+            columns = np.array([list(classes).index(label) for label in seen.tolist()])
+        if scores.shape[1] == 2:
+            column = 1
+            if self.pos_label is not None:
+                labels = list(classes or seen.tolist())
+                column = labels.index(positive_label(labels, self.pos_label))
+            return self._of_indicators(columns[codes] == column, scores[:, column], weights)
+        kept = np.arange(scores.shape[1]) if self.average == "micro" else np.sort(columns)
+        return self._of_indicators(columns[codes][:, None] == kept, scores[:, kept], weights)
+
+
+@storable
+class RocAuc(Ranking):
+    """The area under the ROC curve."""
+
+    def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
+        return roc_auc_score(truth, scores, average=self.average, sample_weight=weights)
+
+
+@storable
+class AveragePrecision(Ranking):
+    """The area under the curve of precision against recall."""
+
+    def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
+        return average_precision_score(truth, scores, average=self.average, sample_weight=weights)
