@@ -1,0 +1,12 @@
+"""What a task means: its loss, its predictions and its default metric.
+
+A head only holds settings. The estimator fits a copy of it to the labels.
+"""
+
+from skestim.heads.base import Head
+from skestim.heads.classification import Classification
+from skestim.heads.multi import Multi
+from skestim.heads.multilabel import Multilabel
+from skestim.heads.regression import Poisson, Quantile, Regression
+
+__all__ = ["Classification", "Head", "Multi", "Multilabel", "Poisson", "Quantile", "Regression"]

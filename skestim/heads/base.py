@@ -1,0 +1,87 @@
+"""What the estimator asks of any head."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator
+from torch import Tensor
+
+from skestim.inputs.examples import Examples
+from skestim.inputs.nested import Key, Tree
+from skestim.inputs.parts import Part
+from skestim.storage import Stored, storable
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a head is fitted to.
+
+    Attributes
+    ----------
+    examples : Examples
+    complete : bool
+        Whether these are all the training data, and not the first batch of a stream.
+    label_shapes : shape, list, dict or None
+        As the user declared them.
+    """
+
+    examples: Examples
+    complete: bool
+    label_shapes: Any = None
+
+
+@storable
+class Head(Stored, BaseEstimator, ABC):
+    """Base class of the heads. It is public for type checks; its methods are internal."""
+
+    @property
+    @abstractmethod
+    def estimator_type(self) -> str | None:
+        """What scikit-learn should take the estimator for: "classifier" or "regressor"."""
+
+    @property
+    @abstractmethod
+    def n_outputs_(self) -> Tree:
+        """The width of the module's last layer; by output if there are several."""
+
+    @abstractmethod
+    def _fitted(self, survey: Survey, previous: "Head | None") -> Self:
+        """Return a copy that knows the labels. What `previous` has learnt of them still holds."""
+
+    @abstractmethod
+    def _outputs(self) -> dict[Key, Any]:
+        """Return the head of each output. A lone output has the key `None`."""
+
+    @abstractmethod
+    def _labels_by_output(self, labels: Tree) -> dict[Key, Part]:
+        """Give each output its labels, shaped as the head expects them."""
+
+    @abstractmethod
+    def _pick(self, output: Any) -> dict[Key, Tensor]:
+        """Take each head's tensor from whatever the module returned."""
+
+    def _join(self, by_output: dict[Key, Any]) -> Tree:
+        """Give results the structure of the labels."""
+        return by_output[None]
+
+    def _loss_weight(self, key: Key) -> float:
+        return 1.0
+
+    @abstractmethod
+    def _covering(self, labels: Tree) -> Self:
+        """Return a head that can evaluate `labels`, with classes that training did not see."""
+
+    def _adopt_units(self, donor: "Head") -> None:
+        """Scale targets as `donor` does, where it can be done: its weights mean them so."""
+        for key, head in self._outputs().items():
+            other = donor._outputs().get(key, head)
+            scales = [getattr(owner, "scale_", None) for owner in (head, other)]
+            shapes = {getattr(scale, "shape", None) for scale in scales}
+            if type(other) is type(head) and len(shapes) == 1 and None not in shapes:
+                head.offset_, head.scale_ = other.offset_, other.scale_
+
+    def _encode(self, labels: Tree) -> dict[Key, Part]:
+        """Check the labels, and turn them into numbers."""
+        heads = self._outputs()
+        return {k: heads[k]._numbers(part) for k, part in self._labels_by_output(labels).items()}

@@ -1,0 +1,239 @@
+"""One class for each row, or for each step of a sequence."""
+
+import copy
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from skestim.checks import check_count, listing
+from skestim.heads.classes import class_numbers, class_weights, distinct_labels
+from skestim.heads.single import SingleHead
+from skestim.inputs.nested import Tree
+from skestim.inputs.parts import Part
+from skestim.metrics.values import Coded, Values
+from skestim.storage import storable
+
+_BINARY_LOSSES = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
+
+
+@storable
+class Classification(SingleHead):
+    """Binary or multiclass classification, of rows or of the steps of sequences.
+
+    The module returns logits, with the classes on the last axis. For two classes, one logit (that
+    of the second class) is accepted too. The default metric is accuracy.
+
+    Parameters
+    ----------
+    n_classes : int, optional
+        Integer labels are then the numbers from 0 to ``n_classes - 1``. By default the classes
+        are the labels that occur, which only data in memory can tell.
+    classes : array-like, optional
+        The classes themselves, of any type.
+    loss : "cross_entropy", torch loss or callable, optional
+        A function is called as ``fn(output, target)`` with class numbers, and returns a loss
+        per row or per step.
+    class_weight : dict or "balanced", optional
+        Weights of the classes in the loss. They do not enter metrics.
+    metrics : list, optional
+        What else to record for this output.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+    """
+
+    estimator_type = "classifier"
+    _named_losses: ClassVar = {"cross_entropy": F.cross_entropy}
+    _response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
+    # Labels that are being evaluated and that training did not see. They are never predicted.
+    _unseen: tuple[Any, ...] = ()
+
+    def __init__(
+        self,
+        n_classes: int | None = None,
+        *,
+        classes: Any = None,
+        loss: Any = None,
+        class_weight: Any = None,
+        metrics: Any = None,
+    ) -> None:
+        self.n_classes = n_classes
+        self.classes = classes
+        self.loss = loss
+        self.class_weight = class_weight
+        self.metrics = metrics
+
+    @property
+    def n_outputs_(self) -> int:
+        return len(self.classes_)
+
+    def _learn_layout(self, labels: Part, features: Tree) -> None:
+        super()._learn_layout(labels, features)
+        if self.label_shape_[-1:] == (1,):
+            self.label_shape_ = self.label_shape_[:-1]
+        self.per_step_ = bool(self.label_shape_)
+
+    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        if previous is None:
+            self.classes_ = self._find_classes(labels, complete)
+        else:
+            self.classes_ = previous.classes_
+            if self.classes is not None and set(self.classes) != set(self.classes_):
+                raise ValueError(
+                    f"classes={listing(self.classes)} is not the same as the classes that the "
+                    f"model was trained with, {listing(self.classes_)}."
+                )
+        self.class_weight_ = None
+        if self.class_weight is not None:
+            if self.class_weight == "balanced" and not complete:
+                raise ValueError('class_weight="balanced" needs all the data. Give a dict.')
+            numbers = self._numbers(labels).values
+            self.class_weight_ = class_weights(self.class_weight, self.classes_, numbers, weights)
+        self._check_loss()
+
+    def _find_classes(self, labels: Part, complete: bool) -> np.ndarray:
+        found = distinct_labels(labels.values, labels.name)
+        n_classes = None if self.n_classes is None else check_count("n_classes", self.n_classes)
+        if self.classes is not None:
+            found = distinct_labels(np.asarray(self.classes), "classes")
+        elif (
+            n_classes and found.dtype.kind in "biuf" and not (complete and len(found) == n_classes)
+        ):
+            found = np.arange(n_classes).astype(found.dtype)
+        elif not complete:
+            raise ValueError(
+                "A stream does not show its classes in advance. Give them to the head, as in "
+                "Classification(n_classes=3) or Classification(classes=['cat', 'dog'])."
+            )
+        if n_classes not in (None, len(found)):
+            raise ValueError(f"n_classes={n_classes}, but the classes are {listing(found)}.")
+        return found
+
+    def _check_loss(self) -> None:
+        name = self._loss.torch_name
+        if name in ("BCELoss", "binary_cross_entropy"):
+            raise ValueError(f"{name} takes probabilities. Return logits, and leave loss unset.")
+        if name in _BINARY_LOSSES and len(self.classes_) != 2:
+            raise ValueError(f"{name} is for two classes, and there are {len(self.classes_)}.")
+        ignored = getattr(self._loss.fn, "ignore_index", None)
+        labels = self.classes_.tolist()
+        if ignored in labels and labels.index(ignored) != ignored:
+            raise ValueError(
+                f"The loss sees class numbers, so its ignore_index={ignored} would not match the "
+                f"label {ignored}. Give those steps a weight of zero, or pass ragged labels."
+            )
+
+    def _covering(self, labels: Tree) -> Self:
+        labels = self._labels_by_output(labels)[None]
+        found = distinct_labels(labels.values, labels.name)
+        unseen = found[class_numbers(found, self.classes_) < 0].tolist()
+        if not unseen or isinstance(unseen[0], str) != isinstance(self.classes_[0], str):
+            return self
+        head = copy.copy(self)
+        head._unseen = tuple(unseen)
+        return head
+
+    def _numbers(self, labels: Part) -> Part:
+        classes = np.append(self.classes_, self._unseen) if self._unseen else self.classes_
+        numbers = class_numbers(labels.values, classes)
+        if (numbers < 0).any():
+            unknown = distinct_labels(labels.values[numbers < 0], labels.name)
+            raise ValueError(
+                f"{labels.name} has the labels {listing(unknown)}, which are not among the model's "
+                f"classes, {listing(self.classes_)}. Name all classes from the start, with "
+                f"classes= in the head or in the first partial_fit."
+            )
+        return labels.with_values(numbers)
+
+    def _logits(self, output: Tensor) -> Tensor:
+        """Return the output with a last axis of classes."""
+        n_classes, rank = len(self.classes_), len(self.label_shape_) + 2
+        logits = output.unsqueeze(-1) if output.ndim == rank - 1 else output
+        if logits.ndim == rank:
+            if logits.shape[-1] == n_classes:
+                return logits
+            if logits.shape[-1] == 1 and n_classes == 2:
+                return F.pad(logits, (1, 0))
+        expected = ", ".join(["rows", *["steps"] * len(self.label_shape_), str(n_classes)])
+        raise ValueError(
+            f"There are {n_classes} classes and labels of shape {self.label_shape_} per row, so "
+            f"{self._output_name} must have shape ({expected}), but it has {tuple(output.shape)}. "
+            f"A module that takes n_outputs is told the number of classes."
+        )
+
+    def _rows_of_logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._logits(output)
+        if logits.shape[:-1] != target.shape:
+            raise self._size_error(output, target, "Return logits for each label")
+        return (logits, target) if target.ndim == 1 else (logits.flatten(0, -2), target.flatten())
+
+    def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if self._loss.name is None or self._unseen:
+            return super()._mean_loss(output, target)
+        return self._loss.mean(*self._rows_of_logits(output, target))
+
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        if not self._unseen:
+            return self._known_losses(output, target)
+        is_known = target < len(self.classes_)
+        losses = self._known_losses(output, target * is_known)
+        return torch.where(is_known.reshape(*losses.shape, -1).all(dim=-1), losses, torch.inf)
+
+    def _known_losses(self, output: Tensor, target: Tensor) -> Tensor:
+        if self._loss.is_users_own and self.declared_shape_ is not None:
+            return self._loss(output, target)
+        logits, numbers = self._rows_of_logits(output, target)
+        if self._loss.is_users_own:
+            one_logit = output.numel() == target.numel() and len(self.classes_) == 2
+            return self._loss(
+                output, target.view_as(output).to(output.dtype) if one_logit else target
+            )
+        if self._loss.torch_name in _BINARY_LOSSES:
+            logits, numbers = logits[:, 1] - logits[:, 0], numbers.to(logits.dtype)
+        elif self._loss.torch_name in ("NLLLoss", "nll_loss"):
+            logits = logits.log_softmax(dim=1)
+        return self._loss(logits, numbers).reshape(target.shape)
+
+    def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
+        if self.class_weight_ is None:
+            return weights
+        dtype = torch.float32 if target.is_mps else torch.float64
+        by_class = self._constant("class_weight_", target, dtype)
+        own = (F.pad(by_class, (0, len(self._unseen)), value=1) if self._unseen else by_class)[
+            target
+        ]
+        if weights is None:
+            return own
+        return own * weights.reshape(weights.shape + (1,) * (own.ndim - weights.ndim))
+
+    def _response(self, output: Tensor, method: str) -> Tensor:
+        logits = self._logits(output)
+        if method == "predict":
+            return logits.argmax(dim=-1)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self._unseen:
+            logits = F.pad(logits, (0, len(self._unseen)), value=torch.finfo(logits.dtype).min)
+        if method == "predict_proba":
+            return logits.softmax(dim=-1)
+        return logits[..., 1] - logits[..., 0] if logits.shape[-1] == 2 else logits
+
+    def _decode(self, predictions: np.ndarray) -> np.ndarray:
+        return np.asarray(self.classes_[predictions])
+
+    def _for_metrics(
+        self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
+    ) -> tuple[Values, Values, Tensor | None]:
+        self._rows_of_logits(output, target)
+        if target.ndim > 1:
+            weights = torch.ones_like(target, dtype=torch.bool) if weights is None else weights
+            weights = weights.reshape(weights.shape + (1,) * (target.ndim - weights.ndim))
+            weights = weights.expand_as(target)
+        true, response, weights = super()._for_metrics(output, target, weights, method)
+        assert isinstance(true, Tensor) and isinstance(response, Tensor)  # noqa: PT018
+        labels = [*self.classes_.tolist(), *self._unseen]
+        pred = Coded(response, labels) if method == "predict" else response
+        return Coded(true, labels, are_columns=True), pred, weights

@@ -1,0 +1,105 @@
+"""Read the `loss` argument: a name, a torch loss or a function."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from skestim.checks import check_choice
+
+
+class Loss:
+    """A loss that is not reduced over rows.
+
+    Attributes
+    ----------
+    name : str or None
+        Its name among the head's own losses, if it is one.
+    torch_name : str or None
+        The name of its class or function, if it is torch's.
+    """
+
+    def __init__(self, loss: Any, named: Mapping[str, Callable[..., Tensor]]) -> None:
+        self.name = self.torch_name = None
+        self._placed: dict[Any, nn.Module] = {}
+        if loss is None or isinstance(loss, str):
+            self.name = check_choice("loss", loss or next(iter(named)), named)
+            self.mean = named[self.name]
+            self.fn: Any = partial(self.mean, reduction="none")
+            return
+        loss = loss() if isinstance(loss, type) else loss
+        if not callable(loss):
+            raise TypeError(f"loss must be a name, a torch loss or a function, got {loss!r}.")
+        origin = type(loss) if isinstance(loss, nn.Module) else getattr(loss, "func", loss)
+        if getattr(origin, "__module__", "").startswith("torch.nn."):
+            self.torch_name = origin.__name__
+        self.fn = _unreduced(loss)
+
+    @property
+    def is_users_own(self) -> bool:
+        return self.name is None and self.torch_name is None
+
+    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        losses = self._beside(output)(output, target)
+        if self.name is None:
+            _check_per_row(losses, output, target)
+        return losses  # type: ignore[no-any-return]
+
+    def _beside(self, output: Tensor) -> Any:
+        """Return the loss with its buffers, such as class weights, where the output is."""
+        if not isinstance(self.fn, nn.Module):
+            return self.fn
+        place = (output.device, output.dtype)
+        if place not in self._placed:
+            self._placed[place] = copy.deepcopy(self.fn).to(*place)
+        return self._placed[place]
+
+
+def _unreduced(loss: Any) -> Any:
+    if isinstance(loss, nn.Module):
+        if any(parameter.requires_grad for parameter in loss.parameters()):
+            raise ValueError(
+                f"The loss {type(loss).__name__} has parameters, which would not be trained. Move "
+                f"them into the module, or turn their requires_grad off."
+            )
+        if hasattr(loss, "reduction"):
+            loss = copy.deepcopy(loss)
+            loss.reduction = "none"
+        return loss
+    try:
+        reduces = "reduction" in inspect.signature(loss).parameters
+    except ValueError:
+        reduces = False
+    return partial(loss, reduction="none") if reduces else loss
+
+
+def _check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:
+    if not isinstance(losses, Tensor) or losses.ndim == 0:
+        raise ValueError(
+            "The loss function must return a tensor with a loss per row, so that rows can be "
+            "weighted and masked. Leave out the final mean() or sum()."
+        )
+    shape = losses.shape[:-1] if losses.ndim > 1 and losses.shape[-1] == 1 else losses.shape
+    if shape not in (output.shape[: len(shape)], target.shape[: len(shape)]):
+        raise ValueError(
+            f"The loss function returned shape {tuple(losses.shape)} for an output of shape "
+            f"{tuple(output.shape)} and a label of shape {tuple(target.shape)}. It must return a "
+            f"loss per row; check it for tensors that broadcast against each other."
+        )
+
+
+def check_logits(output: Tensor, name: str) -> None:
+    """Refuse an output whose last operation made probabilities of it."""
+    node = output.grad_fn
+    reshapes = ("View", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy", "Permute", "Clone")
+    while node is not None and node.name().startswith(reshapes):
+        node = node.next_functions[0][0]
+    if node is not None and node.name().startswith(("Softmax", "Sigmoid")):
+        last = node.name().partition("Backward")[0].lower()
+        raise ValueError(
+            f"{name.capitalize()} ends in a {last}. Remove it and return logits: the head turns "
+            f"them into probabilities, and would do so twice."
+        )

@@ -1,0 +1,136 @@
+"""Several outputs, each with its own head."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import Tensor
+
+from skestim.checks import check_number
+from skestim.heads.base import Head, Survey
+from skestim.heads.single import SingleHead
+from skestim.inputs.label_shapes import shapes_by_label
+from skestim.inputs.nested import Key, Tree, child_name, children, describe
+from skestim.inputs.parts import Dense, Part
+from skestim.inputs.reading import read_part
+from skestim.inputs.weights import given_by_output
+from skestim.storage import storable
+
+
+@storable
+class Multi(Head):
+    """Several outputs, matched with their labels by name.
+
+    The module returns a dict, and the labels are a dict, an `Inputs` or a frame with a column
+    for each output. Results are dicts, and metrics are named like ``"price_mae"``. The score is
+    the mean of the outputs' scores. With a list of heads, all of these go by position, as tuples.
+
+    Parameters
+    ----------
+    heads : dict or list of Head
+    loss_weights : dict or list of float, optional
+        The share of each output in the loss. Those not named count once.
+
+    Examples
+    --------
+    >>> from skestim import heads
+    >>> head = heads.Multi(
+    ...     {"kind": heads.Classification(), "price": heads.Regression(loss="huber")},
+    ...     loss_weights={"price": 0.5},
+    ... )
+    """
+
+    def __init__(
+        self, heads: Mapping[str, Head] | Sequence[Head], *, loss_weights: Any = None
+    ) -> None:
+        self.heads = heads
+        self.loss_weights = loss_weights
+
+    @property
+    def estimator_type(self) -> str | None:
+        kinds = {head.estimator_type for head in self._outputs().values()}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    @property
+    def n_outputs_(self) -> Tree:
+        return self._join({key: head.n_outputs_ for key, head in self._outputs().items()})
+
+    def _outputs(self) -> dict[Key, Any]:
+        return _by_key(self.heads)
+
+    def _join(self, by_output: dict[Key, Any]) -> Tree:
+        if isinstance(self.heads, Mapping):
+            return by_output
+        return tuple(by_output.get(key) for key in self._outputs())
+
+    def _loss_weight(self, key: Key) -> float:
+        return float(self.loss_weights_[key])
+
+    def _fitted(self, survey: Survey, previous: Head | None) -> Self:
+        heads = self._outputs()
+        if not heads or not all(isinstance(head, SingleHead) for head in heads.values()):
+            raise TypeError(f"Multi takes heads of one output each, got {self.heads!r}.")
+        before = dict.fromkeys(heads) if previous is None else previous._outputs()
+        if before.keys() != heads.keys():
+            raise ValueError(
+                f"The model was trained with the outputs {list(before)}. Fit it afresh."
+            )
+        labels = self._split_labels(survey.examples.labels)
+        weights = given_by_output(survey.examples.weights, list(heads))
+        shapes = shapes_by_label(survey.label_shapes, list(heads))
+
+        fitted = {}
+        for key, head in heads.items():
+            own = replace(survey.examples, labels=labels[key], weights=weights.get(key))
+            fitted[key] = head._fitted(
+                Survey(own, survey.complete, shapes.get(key)), before[key], key
+            )
+        result = copy.copy(self)
+        result.heads = self._join(fitted)
+        result.loss_weights_ = self._checked_loss_weights()
+        return result
+
+    def _checked_loss_weights(self) -> dict[Key, float]:
+        given = _by_key({} if self.loss_weights is None else self.loss_weights)
+        if unknown := [key for key in given if key not in self._outputs()]:
+            raise ValueError(
+                f"loss_weights has entries for {unknown}, but the outputs are "
+                f"{list(self._outputs())}."
+            )
+        return {key: check_number("A loss weight", given.get(key, 1)) for key in self._outputs()}
+
+    def _split_labels(self, labels: Tree) -> dict[Key, Part]:
+        if isinstance(labels, Dense) and labels.frame is not None:
+            columns = labels.frame.items()
+            labels = {name: read_part(c, child_name(labels.name, name)) for name, c in columns}
+        if children(labels).keys() != self._outputs().keys():
+            raise ValueError(
+                f"y is {describe(labels)}, but the outputs are {list(self._outputs())}."
+            )
+        return {key: children(labels)[key] for key in self._outputs()}
+
+    def _labels_by_output(self, labels: Tree) -> dict[Key, Part]:
+        parts = self._split_labels(labels)
+        return {k: head._labels_by_output(parts[k])[None] for k, head in self._outputs().items()}
+
+    def _covering(self, labels: Tree) -> Self:
+        parts, result = self._split_labels(labels), copy.copy(self)
+        result.heads = self._join({k: h._covering(parts[k]) for k, h in self._outputs().items()})
+        return result
+
+    def _pick(self, output: Any) -> dict[Key, Tensor]:
+        if hasattr(output, "_asdict") and isinstance(self.heads, Mapping):
+            output = output._asdict()
+        found = _by_key(output) if isinstance(output, Mapping | tuple | list) else {}
+        if any(key not in found for key in self._outputs()):
+            kind = "a dict with the keys" if isinstance(self.heads, Mapping) else "a tuple of parts"
+            raise ValueError(
+                f"The module must return {kind} {list(self._outputs())}, but it returned "
+                f"{list(found) or 'a single ' + type(output).__name__}."
+            )
+        return {key: found[key] for key in self._outputs()}
+
+
+def _by_key(items: Any) -> dict[Key, Any]:
+    return dict(items.items() if isinstance(items, Mapping) else enumerate(items))

@@ -1,0 +1,91 @@
+"""Any number of labels for each row."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from skestim.heads.single import SingleHead
+from skestim.inputs.batch import widest_float
+from skestim.inputs.parts import Part, Sparse
+from skestim.inputs.reading import check_finite, check_numeric
+from skestim.storage import storable
+
+
+@storable
+class Multilabel(SingleHead):
+    """Independent yes-or-no labels, given as a dense or sparse matrix of zeros and ones.
+
+    The module returns a logit for each label. The default metric is accuracy, which counts a row
+    only if all its labels are right.
+
+    Parameters
+    ----------
+    n_labels : int, optional
+        Checked against the labels, which tell it anyway.
+    loss : "binary_cross_entropy", torch loss or callable, optional
+    metrics : list, optional
+        What else to record for this output.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The column numbers.
+    """
+
+    estimator_type = "classifier"
+    _named_losses: ClassVar = {"binary_cross_entropy": F.binary_cross_entropy_with_logits}
+    _response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
+
+    def __init__(
+        self, n_labels: int | None = None, *, loss: Any = None, metrics: Any = None
+    ) -> None:
+        self.n_labels = n_labels
+        self.loss = loss
+        self.metrics = metrics
+
+    @property
+    def n_outputs_(self) -> int:
+        return len(self.classes_)
+
+    def _shaped(self, labels: Part) -> Part:
+        if isinstance(labels, Sparse) and labels.shape == self.label_shape_:
+            return labels
+        return super()._shaped(labels)
+
+    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        if self._loss.torch_name in ("BCELoss", "binary_cross_entropy"):
+            raise ValueError("BCELoss takes probabilities. Return logits, and leave loss unset.")
+        self.per_step_ = self.per_step_ and (len(self.label_shape_) > 1 or self._is_ragged)
+        self.classes_ = np.arange((self.label_shape_ or (1,))[-1] or 1)
+        if self.n_labels not in (None, len(self.classes_)):
+            raise ValueError(
+                f"n_labels={self.n_labels}, but {labels.name} has {len(self.classes_)}."
+            )
+        self.label_dtype_: np.dtype[Any] = (
+            labels.values.dtype if previous is None else previous.label_dtype_
+        )
+
+    def _numbers(self, labels: Part) -> Part:
+        remedy = "Several labels per row are a matrix of zeros and ones: see MultiLabelBinarizer."
+        check_numeric(labels, remedy)
+        check_finite(labels, remedy)
+        if ((labels.values != 0) & (labels.values != 1)).any():
+            raise ValueError(f"{labels.name} has values other than 0 and 1. {remedy}")
+        return labels
+
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        return self._valuewise_losses(output, target.to(output.dtype))
+
+    def _response(self, output: Tensor, method: str) -> Tensor:
+        logits = self._like_label(output).to(widest_float(output.device))
+        if method == "predict_proba":
+            # Rounding would otherwise claim certainty.
+            limits = torch.finfo(logits.dtype)
+            return logits.sigmoid().clamp(limits.tiny, 1 - limits.eps / 2)
+        return logits > 0 if method == "predict" else logits
+
+    def _decode(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions.astype(self.label_dtype_)

@@ -1,0 +1,256 @@
+"""Heads that predict numbers."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from skestim.heads.single import SingleHead
+from skestim.inputs.batch import widest_float
+from skestim.inputs.parts import Part, Ragged
+from skestim.inputs.reading import check_finite, check_numeric
+from skestim.metrics import Metric
+from skestim.metrics import get as get_metric
+from skestim.storage import storable
+
+# torch's losses whose best prediction does not depend on the unit of the target.
+_UNITLESS_TORCH_LOSSES = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
+
+
+@storable
+class Numeric(SingleHead):
+    """What the regression heads share: labels in float64, and their scaling.
+
+    Attributes
+    ----------
+    offset_, scale_ : ndarray or None
+        The loss sees ``(label - offset_) / scale_``. `None` if targets are not scaled.
+    """
+
+    estimator_type = "regressor"
+    scale: bool = False
+    _default_metric = "r2"
+
+    @property
+    def n_outputs_(self) -> int:
+        return math.prod(size or 1 for size in self.label_shape_[self.per_step_ :])
+
+    @property
+    def _allows_scaling(self) -> bool:
+        return self._loss.name is not None or self._loss.torch_name in _UNITLESS_TORCH_LOSSES
+
+    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        if self.scale and not self._allows_scaling:
+            raise ValueError(
+                "Targets cannot be scaled for this loss, which would then see other values than "
+                "it was written for. Scale them yourself, or use TransformedTargetRegressor."
+            )
+        self.offset_: np.ndarray | None = None
+        self.scale_: np.ndarray | None = None
+        if previous is not None:
+            if bool(self.scale) != (previous.scale_ is not None):
+                raise ValueError(
+                    "The scaling of targets cannot be turned on or off in a trained model, by "
+                    "scale_target or by another loss. Fit it afresh."
+                )
+            self.offset_, self.scale_ = previous.offset_, previous.scale_
+        elif self.scale:
+            values = self._numbers(labels).values
+            # Each target has its own unit, and all the steps of a sequence share one.
+            by_target = len(self.label_shape_) == 1 + self.per_step_
+            shape = (-1, values.shape[-1]) if by_target else (-1,)
+            self._learn_scaling(values.reshape(shape), weights.reshape(shape))
+
+    def _learn_scaling(self, values: np.ndarray, weights: np.ndarray) -> None:
+        total = weights.sum(axis=0)
+        shares = weights / np.where(total > 0, total, 1)
+        pivot = np.take_along_axis(values, shares.argmax(axis=0)[None], axis=0)[0]
+        # About a real value, and in units of the largest distance, so that no digits are lost.
+        distances = np.where(shares > 0, values - pivot, 0)
+        unit = np.maximum(np.abs(distances).max(axis=0), np.finfo(np.float64).tiny)
+        distances /= unit
+        mean = (shares * distances).sum(axis=0)
+        deviation = unit * np.sqrt((shares * (distances - mean) ** 2).sum(axis=0))
+        self.offset_ = np.asarray(pivot + unit * mean)
+        self.scale_ = np.where(deviation > 0, deviation, np.where(pivot != 0, np.abs(pivot), 1))
+
+    def _numbers(self, labels: Part) -> Part:
+        check_numeric(labels, "Use a classifier to predict categories.")
+        check_finite(labels, "Drop those rows.")
+        return labels.with_values(np.asarray(labels.values, np.float64))
+
+    def _scaled(self, target: Tensor, output: Tensor) -> Tensor:
+        if self.scale_ is not None:
+            if self.scale_.ndim and target.shape[-1:] != self.scale_.shape:
+                raise self._size_error(output, target, f"The model has {self.scale_.size} targets")
+            target = (target - self._constant("offset_", target)) / self._constant("scale_", target)
+        return target.to(output.dtype)
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        values = values.to(widest_float(values.device))
+        if self.scale_ is None:
+            return values
+        return values * self._constant("scale_", values) + self._constant("offset_", values)
+
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        return self._valuewise_losses(output, self._scaled(target, output))
+
+    def _response(self, output: Tensor, method: str) -> Tensor:
+        return self._unscaled(self._like_label(output))
+
+
+@storable
+class Regression(Numeric):
+    """Regression of one or several targets. The default metric is R².
+
+    Parameters
+    ----------
+    n_targets : int, optional
+        Checked against the labels, which tell it anyway.
+    loss : {"mse", "mae", "huber"}, torch loss or callable, default="mse"
+        A function is called as ``fn(output, target)``, and returns a loss per row.
+    scale : bool, default=False
+        Whether the loss sees standardised targets. Predictions are scaled back. `SKCompat`
+        turns this on where the loss allows it.
+    metrics : list, optional
+        What else to record for this output.
+    """
+
+    _named_losses: ClassVar = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.huber_loss}
+
+    def __init__(
+        self,
+        n_targets: int | None = None,
+        *,
+        loss: Any = None,
+        scale: bool = False,
+        metrics: Any = None,
+    ) -> None:
+        self.n_targets = n_targets
+        self.loss = loss
+        self.scale = scale
+        self.metrics = metrics
+
+    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        if self.n_targets == self._label_size and not isinstance(labels, Ragged):
+            self.per_step_ = False
+        if self.n_targets not in (None, self.n_outputs_):
+            raise ValueError(
+                f"n_targets={self.n_targets}, but {labels.name} has {self.n_outputs_}."
+            )
+        super()._learn(labels, weights, complete, previous)
+
+    def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if self._loss.name is None:
+            return super()._mean_loss(output, target)
+        return self._loss.mean(output, self._like_output(self._scaled(target, output), output))
+
+
+@storable
+class Poisson(Numeric):
+    """Regression of counts or rates. The module returns their logarithm; R² is the metric.
+
+    Parameters
+    ----------
+    scale : bool, default=False
+        Whether the loss sees targets as multiples of their mean.
+    metrics : list, optional
+        What else to record for this output.
+    """
+
+    _named_losses: ClassVar = {"poisson": partial(F.poisson_nll_loss, log_input=True)}
+
+    def __init__(self, *, scale: bool = False, metrics: Any = None) -> None:
+        self.scale = scale
+        self.metrics = metrics
+
+    def _learn_scaling(self, values: np.ndarray, weights: np.ndarray) -> None:
+        super()._learn_scaling(values, weights)
+        mean = np.asarray(self.offset_)
+        self.offset_, self.scale_ = np.zeros_like(mean), np.where(mean > 0, mean, 1)
+
+    def _numbers(self, labels: Part) -> Part:
+        labels = super()._numbers(labels)
+        if (labels.values < 0).any():
+            raise ValueError(f"{labels.name} has negative values, which a count cannot have.")
+        return labels
+
+    def _response(self, output: Tensor, method: str) -> Tensor:
+        return super()._response(output.to(widest_float(output.device)).exp(), method)
+
+
+@storable
+class Quantile(Numeric):
+    """Regression of several quantiles at once, by the pinball loss, which is also the metric.
+
+    The module returns a value for each target and quantile. Predictions have a last axis of
+    quantiles, and are sorted along it so that they never cross.
+
+    Parameters
+    ----------
+    quantiles : float or sequence of float, default=(0.1, 0.5, 0.9)
+        In ascending order. With a single float, predictions have the shape of the labels.
+    scale : bool, default=False
+        Whether the loss sees standardised targets.
+    metrics : list, optional
+        What else to record for this output.
+    """
+
+    _named_losses: ClassVar = {"pinball": F.l1_loss}
+    _default_metric = "pinball"
+
+    def __init__(
+        self,
+        quantiles: float | Sequence[float] = (0.1, 0.5, 0.9),
+        *,
+        scale: bool = False,
+        metrics: Any = None,
+    ) -> None:
+        self.quantiles = quantiles
+        self.scale = scale
+        self.metrics = metrics
+
+    @property
+    def n_outputs_(self) -> int:
+        return super().n_outputs_ * len(self.levels_)
+
+    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        self.levels_ = np.ravel(self.quantiles).astype(np.float64)
+        if not len(self.levels_) or not (np.diff([0, *self.levels_, 1]) > 0).all():
+            raise ValueError(f"quantiles must ascend between 0 and 1, got {self.quantiles!r}.")
+        super()._learn(labels, weights, complete, previous)
+
+    def _by_level(self, output: Tensor) -> Tensor:
+        """Give the output the labels' shape, and a last axis of quantiles."""
+        leading = output.shape[: 1 + self.per_step_]
+        if output.numel() != math.prod(leading) * self.n_outputs_:
+            raise ValueError(
+                f"With {len(self.levels_)} quantiles, {self._output_name} must have size "
+                f"{self.n_outputs_} per row or step, but it has shape {tuple(output.shape)}."
+            )
+        return output.reshape(*leading, *self.label_shape_[self.per_step_ :], -1)  # type: ignore[arg-type]
+
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        predicted = self._by_level(output)
+        if predicted.shape[:-1] != target.shape:
+            raise self._size_error(output, target, "Return every quantile for each label")
+        error = self._scaled(target, output)[..., None] - predicted
+        levels = self._constant("levels_", error)
+        return torch.maximum(levels * error, (levels - 1) * error)
+
+    def _response(self, output: Tensor, method: str) -> Tensor:
+        ordered = self._by_level(output).sort(dim=-1).values
+        values = self._unscaled(ordered.movedim(-1, 0)).movedim(0, -1)
+        if self.label_shape_ == (1,):
+            values = values[:, 0]
+        return values if np.ndim(self.quantiles) else values.reshape(ordered.shape[:-1])
+
+    def _metric(self, metric: Any) -> Metric:
+        if isinstance(metric, str) and metric == "pinball":
+            return get_metric(metric, alpha=self.quantiles)
+        return get_metric(metric)

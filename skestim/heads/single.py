@@ -1,0 +1,254 @@
+"""What the heads of one output have in common."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from torch import Tensor
+
+from skestim.heads.base import Head, Survey
+from skestim.heads.losses import Loss, check_logits
+from skestim.inputs.label_shapes import shapes_by_label
+from skestim.inputs.nested import Key, Tree, describe, leaves
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.weights import value_weights, weights_by_output
+from skestim.metrics import Metric
+from skestim.metrics import get as get_metric
+from skestim.metrics.values import Values, tensor_of
+from skestim.storage import storable
+
+
+@storable
+class SingleHead(Head):
+    """A head of one output.
+
+    A *label* is what the user gave, a *target* is a batch of labels as numbers, and a *response*
+    is what ``predict``, ``predict_proba`` or ``decision_function`` makes of an output.
+
+    Attributes
+    ----------
+    label_shape_ : tuple
+        The shape of one row's label, with `None` for a length that varies.
+    per_step_ : bool
+        Whether the label's first axis runs along the steps of a sequence.
+    predicts_labels_ : bool
+        False if the output is something else, such as a mixture's parameters. The loss is then
+        the only default metric.
+    """
+
+    predicts_labels_ = True
+    loss: Any = None
+    metrics: Any = None
+    _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]]
+    _response_methods: ClassVar[list[str]] = ["predict"]
+    _default_metric = "accuracy"
+
+    @abstractmethod
+    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        """Set what depends on the labels' values. `weights` has one for each."""
+
+    @abstractmethod
+    def _numbers(self, labels: Part) -> Part:
+        """Check the labels' values, and turn them into numbers."""
+
+    @abstractmethod
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of each row, or of each value within it."""
+
+    @abstractmethod
+    def _response(self, output: Tensor, method: str) -> Tensor:
+        """Return a response, with classes still as numbers."""
+
+    def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return self._losses(output, target).mean()
+
+    def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
+        return weights
+
+    def _inspect(self, output: Tensor, target: Tensor) -> None:
+        """Look once at the module's output, before anything is learnt from it."""
+        if self._loss.is_users_own and self.declared_shape_ is not None:
+            try:
+                true, pred, _ = self._for_metrics(output.detach(), target, None, "predict")
+                self.predicts_labels_ = tensor_of(true).shape == tensor_of(pred).shape
+            except ValueError:
+                self.predicts_labels_ = False
+        if self.estimator_type == "classifier":
+            check_logits(output, self._output_name)
+
+    def _decode(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
+
+    def _metric(self, metric: Any) -> Metric:
+        return get_metric(metric)
+
+    def _covering(self, labels: Tree) -> Self:
+        return self
+
+    def _for_metrics(
+        self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
+    ) -> tuple[Values, Values, Tensor | None]:
+        """Return the arguments of `Metric.update`, with each step of a sequence as a row."""
+        response = self._response(output, method)
+        if weights is not None and weights.ndim > 1:
+            kept = weights > 0
+            target, response, weights = target[kept], response[kept], weights[kept]
+        return target, response, None if weights is None or weights.dtype == torch.bool else weights
+
+    def _fitted(self, survey: Survey, previous: Head | None, key: Key = None) -> Self:
+        head: Self = clone(self)
+        head.key_ = key
+        examples = survey.examples
+        labels = _lone_part(examples.labels)
+        head.declared_shape_ = shapes_by_label(survey.label_shapes, [None]).get(None)
+        if previous is None:
+            head._learn_layout(labels, examples.features)
+        elif type(previous) is type(self):
+            for name in ("label_shape_", "per_step_", "label_columns_", "predicts_labels_"):
+                setattr(head, name, getattr(previous, name))
+        else:
+            raise ValueError(
+                f"The model was trained with a {type(previous).__name__} head, and cannot go on "
+                f"with a {type(self).__name__} head. Fit it afresh."
+            )
+        labels = head._shaped(labels)
+        weights = weights_by_output(examples.weights, {None: labels}).get(None)
+        if isinstance(labels, Sparse):
+            by_value = np.ones(0)
+        else:
+            by_value = value_weights(labels, weights, examples.rows)
+        head._learn(labels, by_value, survey.complete, previous)
+        return head
+
+    def _learn_layout(self, labels: Part, features: Tree) -> None:
+        shape = labels.shape
+        if self.declared_shape_ is not None:
+            shape = (None,) * isinstance(labels, Ragged) + self.declared_shape_
+        self.label_shape_ = shape
+        steps = {part.shape[0] for part in leaves(features) if len(part.shape) == 2}
+        self.per_step_ = bool(shape) and (shape[0] is None or (shape[0] in steps and shape[0] > 1))
+        self.label_columns_ = labels.columns
+
+    def _shaped(self, labels: Part) -> Part:
+        """Bring labels to the layout of the first ones, or to the declared one."""
+        if isinstance(labels, Sparse):
+            labels = Dense(labels.name, labels.matrix.toarray())
+        labels = labels.with_values(to_numpy(labels.values))
+        if isinstance(labels, Dense) and len(self.label_columns_ or ()) > 1:
+            labels = labels.with_columns(self.label_columns_)
+        if self._is_ragged and isinstance(labels, Dense) and labels.shape:
+            labels = labels.as_ragged()
+        if self._is_ragged != isinstance(labels, Ragged):
+            raise ValueError(
+                f"{labels.name} has shape {labels.shape} per row, but the model was built for "
+                f"labels of shape {self.label_shape_}."
+            )
+        shape = self.label_shape_[self._is_ragged :]
+        if labels.row_size == self._label_size:
+            return labels.with_values(labels.values.reshape(len(labels.values), *shape))
+        if self.declared_shape_ is not None:
+            raise ValueError(
+                f"{labels.name} has {labels.row_size} values per row, but label_shapes gives it "
+                f"the shape {self.declared_shape_}, which has {self._label_size}."
+            )
+        return labels
+
+    @property
+    def _is_ragged(self) -> bool:
+        return self.label_shape_[:1] == (None,)
+
+    @property
+    def _label_size(self) -> int:
+        return math.prod(size for size in self.label_shape_ if size is not None)
+
+    @property
+    def _output_name(self) -> str:
+        return "the module's output" + ("" if self.key_ is None else f" {self.key_!r}")
+
+    def _outputs(self) -> dict[Key, Any]:
+        return {None: self}
+
+    def _labels_by_output(self, labels: Tree) -> dict[Key, Part]:
+        return {None: self._shaped(_lone_part(labels))}
+
+    def _pick(self, output: Any) -> dict[Key, Tensor]:
+        if isinstance(output, Mapping) and ("logits" in output or len(output) == 1):
+            output = output["logits"] if "logits" in output else next(iter(output.values()))
+        elif isinstance(output, tuple | list) and output:
+            output = output[0]
+        if not isinstance(output, Tensor):
+            found = list(output) if isinstance(output, Mapping) else type(output).__name__
+            raise ValueError(
+                f"The module returned {found}. With one head it must return a tensor, a tuple that "
+                f'starts with one, or a dict with "logits". For several outputs use heads.Multi.'
+            )
+        return {None: output}
+
+    def _like_output(self, target: Tensor, output: Tensor) -> Tensor:
+        """Reshape a target to the output, which must have as many values."""
+        if target.shape == output.shape:
+            return target
+        if target.numel() != output.numel() or target.shape[:1] != output.shape[:1]:
+            remedy = "Make the module return n_outputs values for each row"
+            if self._loss.is_users_own:
+                remedy += ", or declare the label's own shape with label_shapes"
+            raise self._size_error(output, target, remedy)
+        return target.reshape(output.shape)
+
+    def _valuewise_losses(self, output: Tensor, target: Tensor) -> Tensor:
+        """Apply a loss that compares each value of the output with one of the target."""
+        if self._loss.is_users_own and self.declared_shape_ is not None:
+            return self._loss(output, target)
+        losses = self._loss(output, self._like_output(target, output))
+        return losses.reshape(target.shape) if losses.shape == output.shape else losses
+
+    def _size_error(self, output: Tensor, target: Tensor, remedy: str) -> ValueError:
+        label = "y" if self.key_ is None else f"The label {self.key_!r}"
+        if self.key_ is None and len(self.label_columns_ or []) == 1:
+            label = f"The label {(self.label_columns_ or [])[0]!r}"
+        return ValueError(
+            f"{label} has size {math.prod(target.shape[1:])} per row, and {self._output_name} has "
+            f"size {math.prod(output.shape[1:])} (shapes {tuple(target.shape)} and "
+            f"{tuple(output.shape)} in this batch). {remedy}."
+        )
+
+    def _like_label(self, output: Tensor) -> Tensor:
+        """Reshape an output to the labels, where their sizes allow it."""
+        if not self._is_ragged and output.numel() == len(output) * self._label_size:
+            return output.reshape(len(output), *self.label_shape_)  # type: ignore[arg-type]
+        extra_axis = output.ndim == len(self.label_shape_) + 2
+        return output.squeeze(-1) if extra_axis else output
+
+    @cached_property
+    def _loss(self) -> Loss:
+        return Loss(self.loss, self._named_losses)
+
+    @cached_property
+    def _constants(self) -> dict[Any, Tensor]:
+        return {}
+
+    def _constant(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Return an attribute as a tensor beside `like`. It is sent to a device only once."""
+        key = (name, like.device, dtype or like.dtype)
+        if key not in self._constants:
+            self._constants[key] = torch.tensor(getattr(self, name), device=key[1], dtype=key[2])
+        return self._constants[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_loss", "_constants")}
+
+
+def _lone_part(labels: Tree) -> Part:
+    if labels is None:
+        raise ValueError("Training needs labels, and the input has none.")
+    if not isinstance(labels, Part):
+        raise ValueError(
+            f"y is {describe(labels)}, but there is one head. For several outputs use "
+            f"heads.Multi, or give TorchClassifier or TorchRegressor a dict of labels."
+        )
+    return labels

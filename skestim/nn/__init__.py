@@ -1,0 +1,8 @@
+"""Ready modules. The estimators fill in their sizes, and they bring their own training defaults."""
+
+from skestim.nn.image import ImageCNN
+from skestim.nn.mlp import MLP
+from skestim.nn.recurrent import Recurrent
+from skestim.nn.text_cnn import TextCNN
+
+__all__ = ["MLP", "ImageCNN", "Recurrent", "TextCNN"]

@@ -1,0 +1,71 @@
+"""A plain multilayer perceptron."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from skestim.checks import check_count
+from skestim.inputs.nested import Tree, leaves
+from skestim.nn.layers import Outputs, SparseLinear, side_by_side
+from skestim.nn.recipe import Recipe
+from skestim.storage import storable
+
+
+@storable
+class MLP(nn.Module):
+    """Linear layers with ReLU between them, for tables and sparse matrices.
+
+    Several inputs are laid side by side. Sparse rows are multiplied sparsely; from 20,000
+    columns on, a step also updates only the weights of the columns in its batch.
+
+    Parameters
+    ----------
+    n_features, n_outputs : int, or dict or tuple of int
+    hidden : int or sequence of int, default=(128, 128)
+        The width of each hidden layer.
+    dropout : float, default=0.0
+    schema : Schema, optional
+        Filled in by the estimator.
+    """
+
+    accepts_sparse = True
+    _recipe = Recipe(lr=3e-3, weight_decay=0.01, min_steps=400, max_epochs=200, tabular=True)
+
+    def __init__(
+        self,
+        n_features: Tree,
+        n_outputs: Tree,
+        *,
+        hidden: int | Sequence[int] = (128, 128),
+        dropout: float = 0.0,
+        schema: Any = None,
+    ) -> None:
+        super().__init__()
+        schemas = list(leaves(schema))
+        if any(None in part.shape for part in schemas):
+            raise ValueError(
+                "The rows of X differ in length, and a tabular network needs the same columns in "
+                "each. For sequences use skestim.nn.TextCNN or skestim.nn.Recurrent."
+            )
+        n_columns = sum([math.prod(part.shape) for part in schemas] or leaves(n_features))
+        sizes = hidden if isinstance(hidden, Sequence) else [hidden]
+        widths = [n_columns, *(check_count("Each hidden width", size) for size in sizes)]
+        if len(widths) == 1:
+            raise ValueError("hidden needs at least one width.")
+        self.layers = nn.Sequential()
+        for n_in, n_out in pairwise(widths):
+            sparse = not self.layers and any(part.sparse for part in schemas)
+            self.layers.extend([(SparseLinear if sparse else nn.Linear)(n_in, n_out), nn.ReLU()])
+            if dropout:
+                self.layers.append(nn.Dropout(dropout))
+        self.output = Outputs(widths[-1], n_outputs)
+
+    def embed(self, /, *inputs: Tree, **named: Tree) -> Tensor:
+        """Return the last hidden layer."""
+        return self.layers(side_by_side(inputs, named))  # type: ignore[no-any-return]
+
+    def forward(self, /, *inputs: Tree, **named: Tree) -> Tree:
+        return self.output(self.embed(*inputs, **named))
