@@ -1,0 +1,158 @@
+"""Descriptions of the parameters that several estimators share."""
+
+import inspect
+from collections.abc import Callable
+from typing import TypeVar
+
+_Class = TypeVar("_Class", bound=type)
+
+MODULE = """\
+module : class, factory or torch.nn.Module
+    A class or factory is called at each fresh fit, with those of ``n_features``, ``n_outputs``
+    and ``schema`` that its signature names. An instance is copied with its weights. Modules
+    return logits, not probabilities."""
+
+CORE = """\
+module_params : dict, optional
+    More arguments for the class or factory. In grids they are ``module__name``.
+input_dtypes : dtype, or dict or tuple of dtypes, optional
+    What the module gets. By default floats and booleans take the module's dtype, and so do
+    integers, unless they are ragged or the module holds an embedding.
+label_shapes : shape, or list or dict of shapes, optional
+    The shape of each label, with or without a leading -1. Labels are reshaped to it, and a loss
+    function of your own gets them so, whatever the size of the output. Without it a label is
+    reshaped to its output, whose size it must have.
+optimizer : {"adamw", "adam", "sgd"} or torch optimizer class, default="adamw"
+optimizer_params : dict, optional
+    More arguments for it. In grids they are ``optimizer__name``.
+lr, weight_decay : float or "auto", default="auto"
+    Ready modules bring their own. For others there is no decay, and the rate is 0.03 over the
+    root of the widest layer's fan-in, but at least 0.001; for SGD it is 0.05.
+param_groups : dict, optional
+    Optimizer settings by pattern of parameter names, as in ``{"encoder.*": {"lr": 1e-5}}``.
+    The first pattern that fits a name wins.
+schedule : {"auto", "constant", "cosine", "one_cycle", "step", "plateau"} or callable
+    How the learning rate changes over a call. A function takes the share of the call that is
+    done, and returns a factor. "auto" is warm-up and cosine in ``fit``, and constant in
+    ``partial_fit`` and ``train``.
+schedule_params : dict, optional
+    The schedule's settings. In grids they are ``schedule__name``.
+clip_norm : float, None or "auto", default="auto"
+    The largest norm of all gradients together. For your own modules, "auto" is no clipping.
+accumulate_steps : int, default=1
+    How many batches make one optimizer step, with the gradient of all their rows.
+average_decay : float, optional
+    Validate and predict with a moving average of the weights that decays so at each step.
+freeze : str or list of str, optional
+    Patterns of parameters, or of submodules, not to train. Frozen normalisation layers keep
+    their running statistics too.
+warm_start_from : state dict, checkpoint path, module or fitted estimator, optional
+    Weights for a new module. A fitted estimator survives ``clone`` only inside
+    ``sklearn.frozen.FrozenEstimator``.
+warm_start_skip : {"extra", "missing", "both"}, optional
+    Allow that source to have weights that the module lacks, or to lack some of the module's.
+    A weight of another shape counts as missing.
+max_time : float, optional
+    Stop a call after this many seconds of training.
+metrics : metric, list or dict, optional
+    What else to record in ``history_``; anything that `metrics.get` takes. A dict gives the
+    metrics names or, with several outputs, lists them by output.
+hooks : Hook, function or list, optional
+    Each fit works on copies, which are in ``hooks_``.
+model_dir : path, optional
+    Where to write checkpoints. Each fit makes its own folder there.
+checkpoint_steps : int, optional
+    The steps between checkpoints. By default there is one after each epoch.
+keep_checkpoints : int, default=3
+device : str or torch.device, default="auto"
+    "auto" takes CUDA, then MPS, then the CPU.
+precision : {"auto", "float32", "float64"}, default="auto"
+    "auto" leaves the module in its own dtype.
+verbose : bool, default=False
+    Show a progress bar or, if stderr is not a terminal, a line for each epoch."""
+
+RANDOM_STATE = """\
+random_state : int, RandomState or Generator, optional
+    Fixes the initial weights, the order of rows, dropout and the validation split. The global
+    generators are left as they are."""
+
+FITTING = """\
+batch_size : int or "auto", default="auto"
+    "auto" grows with the data, from 16 to 128 for your own modules.
+steps_per_epoch : int, optional
+    Derive the batch size from this number of batches.
+max_epochs : int or "auto", default="auto"
+    "auto" is 50 for your own modules; more for small data, and fewer for very large.
+shuffle : bool, default=True
+    Whether training takes the rows in a new order in each epoch.
+early_stopping : bool or "auto", default="auto"
+    Whether to stop when validation no longer improves, and restore the best weights. "auto"
+    does if there is an ``X_val``, if one of the next three arguments is set, or if there are
+    1,000 rows or more. With `False`, all rows are trained on and ``X_val`` is only recorded.
+validation_fraction : float or "auto", default="auto"
+    The share of rows held out if there is no ``X_val``; "auto" is 0.1.
+patience : int or "auto", default="auto"
+    How many epochs to go on without improvement; "auto" is 10 for your own modules.
+monitor : metric, "loss" or "auto", default="auto"
+    What early stopping and the "plateau" schedule watch. "auto" is `scoring` if that is set,
+    and otherwise the loss.
+scoring : metric, "loss", or dict by output, optional
+    What `score` returns, negated if less is better. By default accuracy or R².
+encode : bool, "auto" or TableEncoder, default="auto"
+    Whether X passes through a `TableEncoder`. With "auto" it does for the ready tabular modules,
+    and for tables that hold anything but numbers.
+warm_start : bool, default=False
+    Whether `fit` goes on from the last fit, with a new schedule."""
+
+LOSS_WEIGHTS = """\
+loss_weights : dict, optional
+    With several outputs, the share of each in the loss."""
+
+CLASS_WEIGHT = """\
+class_weight : dict or "balanced", optional
+    Weights of the classes in the loss; with several outputs, a dict of these by output."""
+
+SCALE_TARGET = """\
+scale_target : bool or "auto", default="auto"
+    Whether to train on standardised targets, and scale predictions back. "auto" does where the
+    loss allows it: a loss function of your own sees the labels as given."""
+
+FITTED = """\
+module_ : torch.nn.Module
+    The trained module, in evaluation mode.
+history_ : list of dict
+    A row for each epoch, for ``pandas.DataFrame``: ``epoch``, ``global_step``, ``lr``, ``loss``,
+    the metrics, and with validation their ``val_`` twins.
+global_step_ : int
+    The optimizer steps made so far.
+best_epoch_ : int or None
+    The epoch whose weights early stopping restored.
+hooks_ : list
+    The copies of `hooks` that were called.
+warm_start_report_ : dict or None
+    The names of the weights that were "loaded", "missing", "extra" or "reshaped".
+checkpoint_dir_ : path or None
+    This fit's folder in `model_dir`."""
+
+FITTED_COMPAT = """\
+estimator_ : Estimator
+    The trained core.
+encoder_ : TableEncoder or None
+    How X is encoded; for nested X, a dict or tuple of these.
+n_features_in_ : int
+    If X is a single array or table.
+feature_names_in_ : ndarray of str
+    If X is a table with named columns."""
+
+
+def documented(**sections: str) -> Callable[[_Class], _Class]:
+    """Fill a class docstring's ``{name}`` lines with shared descriptions."""
+
+    def fill(cls: _Class) -> _Class:
+        text = inspect.cleandoc(cls.__doc__ or "")
+        for name, section in sections.items():
+            text = text.replace(f"{{{name}}}", section)
+        cls.__doc__ = text
+        return cls
+
+    return fill

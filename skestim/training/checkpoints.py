@@ -1,0 +1,211 @@
+"""Write checkpoints, and find the one to resume from.
+
+Each run has a folder of its own in ``model_dir``, which it locks while it writes there:
+
+    model_dir/20260101-120000-k3j2h1/run.json         what was trained on what, and how
+                                     step-000000500.pt
+"""
+
+import json
+import os
+import re
+import tempfile
+import time
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+import torch
+from sklearn.base import BaseEstimator
+from torch import nn
+
+from skestim.checks import check_count
+from skestim.storage import FORMAT_VERSION
+from skestim.training.progress import Progress
+
+
+class Checkpoints:
+    """The checkpoints of one run. Close it to let go of the folder.
+
+    Parameters
+    ----------
+    model_dir : path
+    identity : dict
+        All that must be the same for a checkpoint to belong to this run.
+    budget : dict
+        How long the run is. That may change, but a run of the same length is preferred.
+    every : int or None
+        The steps between checkpoints; `None` for one after each epoch.
+    keep : int
+    """
+
+    def __init__(
+        self, model_dir: Any, identity: dict[str, Any], budget: Any, every: Any, keep: Any
+    ) -> None:
+        self.root = Path(model_dir)
+        self.every = None if every is None else check_count("checkpoint_steps", every)
+        self.keep = check_count("keep_checkpoints", keep)
+        self.folder: Path | None = None
+        self._run = {"identity": {k: _described(v) for k, v in identity.items()}, "budget": budget}
+        self._locks = ExitStack()
+        self._run_is_written = False
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def claim(self, folder: Path) -> None:
+        """Go on writing to `folder`, unless it is gone or another fit is at work there."""
+        if folder.parent.resolve() == self.root.resolve() and folder.is_dir():
+            try:
+                self._locks.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                self.folder = folder
+            except filelock.Timeout:
+                pass
+
+    def save(self, module: nn.Module, progress: Progress) -> None:
+        content = {"version": FORMAT_VERSION, "module": module.state_dict(), **vars(progress)}
+        try:
+            if self.folder is None:
+                self.root.mkdir(parents=True, exist_ok=True)
+                self.claim(
+                    Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.root))
+                )
+            assert self.folder is not None
+            if not self._run_is_written:
+                _write_whole(
+                    self.folder / "run.json",
+                    lambda f: f.write(json.dumps(self._run, indent=1).encode()),
+                )
+                self._run_is_written = True
+            path = self.folder / f"step-{progress.step:09d}.pt"
+            _write_whole(path, lambda file: torch.save(content, file))
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise OSError(
+                f"Could not write a checkpoint in {self.root}: {cause}. If the disk is full, make "
+                f"room. Earlier checkpoints are whole, and resume=True goes on from the newest."
+            ) from error
+        # Later ones are damaged files that a resumed run had to pass over.
+        files = _newest_first(self.folder)
+        for stale in files[: files.index(path)] + files[files.index(path) + self.keep :]:
+            stale.unlink()
+
+    def resume(self, module: nn.Module) -> Progress | None:
+        """Load the newest whole checkpoint of this run, if ``model_dir`` has any checkpoint."""
+        runs = {folder: _read_run(folder) for folder in _run_folders(self.root)}
+        ours = [folder for folder, run in runs.items() if not self._differences(run)]
+        if runs and not ours:
+            differences = min(map(self._differences, runs.values()), key=len)
+            raise ValueError(
+                f"Cannot resume: the checkpoints in {self.root} were made with other "
+                f"{', '.join(differences)}. Use another model_dir, or resume=False to start "
+                f"afresh; warm_start_from takes just their weights."
+            )
+        ours.sort(key=lambda folder: runs[folder]["budget"] != self._run["budget"])
+        for path, content in _whole_checkpoints(ours):
+            del content["version"]
+            module.load_state_dict(content.pop("module"))
+            self.claim(path.parent)
+            return Progress(**content)
+        if ours:
+            raise ValueError(
+                f"Cannot resume: every checkpoint of this run in {self.root} is damaged."
+            )
+        return None
+
+    def _differences(self, run: dict[str, Any]) -> list[str]:
+        ours, theirs = self._run["identity"], run["identity"]
+        return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+
+def read_checkpoint(path: Path) -> Any:
+    """Load a file of tensors and plain values, which runs no code, after checking its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum is wrong")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise DamagedCheckpointError(
+            f"{path} is damaged, or is not a checkpoint: {reason}"
+        ) from error
+    if isinstance(content, dict) and isinstance(version := content.get("version"), int):  # noqa: SIM102
+        if version > FORMAT_VERSION:
+            raise ValueError(f"{path} has format version {version}. Upgrade skestim to read it.")
+    return content
+
+
+class DamagedCheckpointError(ValueError):
+    """A file cannot be read as a checkpoint."""
+
+
+def newest_checkpoint(folder: Path) -> Any:
+    """Load the newest whole checkpoint of a run's folder, or of a ``model_dir`` with one run."""
+    folders = [folder] if _newest_first(folder) else _run_folders(folder)
+    if len(folders) > 1:
+        raise ValueError(f"{folder} holds {len(folders)} runs. Name the folder of one of them.")
+    for _, content in _whole_checkpoints(folders):
+        return content
+    raise FileNotFoundError(f"There is no whole checkpoint in {folder}.")
+
+
+def _whole_checkpoints(folders: list[Path]) -> Iterator[tuple[Path, Any]]:
+    for path in (path for folder in folders for path in _newest_first(folder)):
+        try:
+            yield path, read_checkpoint(path)
+        except DamagedCheckpointError as error:
+            warnings.warn(f"{error}. Trying the one before it.", stacklevel=2)
+        except FileNotFoundError:  # A fit that is still running has just replaced it.
+            continue
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.pt"), key=lambda path: (len(path.name), path.name))[::-1]
+
+
+def _run_folders(root: Path) -> list[Path]:
+    """Return the folders that have checkpoints, the one written last first."""
+    folders = [run.parent for run in root.glob("*/run.json") if _newest_first(run.parent)]
+    return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+
+def _read_run(folder: Path) -> Any:
+    try:
+        return json.loads((folder / "run.json").read_text())
+    except ValueError as error:
+        raise ValueError(f"Cannot resume: {folder / 'run.json'} is damaged.") from error
+
+
+def _write_whole(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
+    """Write so that `path` is, at every moment, either absent, as it was, or complete."""
+    partial = path.with_name("writing.partial")
+    try:
+        with open(partial, "wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _described(value: Any) -> str:
+    """Spell a setting out in a way that is the same in every process."""
+    if isinstance(value, BaseEstimator):
+        return type(value).__name__ + _described(value.get_params(deep=False))
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{k}: {_described(v)}" for k, v in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_described, value)) + "]"
+    if isinstance(value, type):
+        return value.__name__
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -1,0 +1,301 @@
+"""The training loop."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import leaves
+from skestim.inputs.source import Feed
+from skestim.nn.recipe import Recipe
+from skestim.training import randomness
+from skestim.training.averaging import Averaging
+from skestim.training.checkpoints import Checkpoints
+from skestim.training.hooks import Hook, listeners
+from skestim.training.inference import Inference
+from skestim.training.interrupts import Uninterrupted
+from skestim.training.model import Model
+from skestim.training.optimizers import Optimizer
+from skestim.training.progress import Progress
+from skestim.training.randomness import Purpose, borrowed_generators, derive
+from skestim.training.schedules import Schedule
+from skestim.training.scorecard import Goal, Scorecard, Watched, evaluate, with_defaults
+from skestim.training.settings import Settings
+from skestim.training.step import Step
+from skestim.training.stopping import Budget, EarlyStopping
+
+_STEPS_BETWEEN_CHECKS = 1000
+# No trained weight is this large, and the product of two that are overflows float32.
+_ABSURD_WEIGHT = 1e15
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one call of ``train`` is to do.
+
+    Attributes
+    ----------
+    goal : Goal
+        What early stopping and the "plateau" schedule watch.
+    still : list of torch.nn.Module
+        Layers that stay in evaluation mode.
+    """
+
+    feed: Feed
+    validation: Feed | None
+    budget: Budget
+    settings: Settings
+    recipe: Recipe
+    metrics: Watched
+    goal: Goal
+    patience: int | None
+    hooks: list[Any]
+    still: list[torch.nn.Module]
+    checkpoints: Checkpoints | None
+
+
+class Loop:
+    """Trains `model`, and moves `progress` on. Hooks see it as a `hooks.Run`."""
+
+    def __init__(self, model: Model, progress: Progress, plan: Plan) -> None:
+        self.module = model.module
+        self.epoch = progress.epoch
+        self.error: BaseException | None = None
+        self._model, self._progress, self._plan = model, progress, plan
+        self._device = model.device
+        settings, budget, first = plan.settings, plan.budget, progress.call
+
+        self._step_limit = math.inf
+        if (n_steps := budget.n_steps(first["step"])) is not None:
+            self._step_limit = first["step"] + n_steps
+        self.last_epoch = None if budget.epochs is None else first["epoch"] + budget.epochs
+        if budget.epochs is not None and plan.feed.n_batches is not None:
+            in_epochs = budget.epochs * math.ceil(plan.feed.n_batches / settings.accumulate_steps)
+            n_steps = in_epochs if n_steps is None else min(n_steps, in_epochs)
+        self.last_step = None if n_steps is None else first["step"] + n_steps
+
+        self._optimizer = Optimizer(model.module, settings, plan.recipe, progress.optimizer)
+        self._step = Step(model, self._optimizer, progress.mean_weights)
+        self._schedule = Schedule(
+            settings.schedule, settings.schedule_params, n_steps, progress.schedule
+        )
+        self._averaging = Averaging(model.module, settings.average_decay, progress.averaging)
+        self._stopping = None
+        if plan.patience is not None:
+            self._stopping = EarlyStopping(model.module, plan.patience, progress.best)
+        self._listeners = {e: listeners(plan.hooks, e) for e in vars(Hook) if e.startswith("on_")}
+        self._uninterrupted = Uninterrupted()
+        self._stopped = False
+
+    @property
+    def global_step(self) -> int:
+        return self._progress.step
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return self._progress.history
+
+    @property
+    def lr(self) -> float:
+        return self._optimizer.current_lr
+
+    @property
+    def loss(self) -> float:
+        return self._step.loss.item() if hasattr(self._step, "loss") else math.nan
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def run(self) -> None:
+        """Train until the budget, the patience or a hook says to stop."""
+        try:
+            self._notify("on_train_begin")
+            with self._uninterrupted.watching():
+                while not self._is_done():
+                    self._run_epoch()
+            self._check_weights()
+            if self._stopping is not None:
+                self._progress.best_epoch = self._stopping.restore_best(self.epoch)
+        except BaseException as error:
+            self.error = error
+            if isinstance(error, KeyboardInterrupt) and self._progress.step:
+                self._save_checkpoint()
+            raise
+        finally:
+            self._optimizer.clear_gradients()
+            self.module.eval()
+            self._notify("on_train_end")
+            self.error = None  # Its traceback holds the data.
+
+    def _is_done(self) -> bool:
+        return (
+            self._stopped
+            or self._progress.step >= self._step_limit
+            or (self.last_epoch is not None and self._progress.epoch >= self.last_epoch)
+            or (self._stopping is not None and self._stopping.is_out_of_patience)
+        )
+
+    def _run_epoch(self) -> None:
+        progress = self._progress
+        self.epoch = progress.epoch + 1
+        self._notify("on_epoch_begin")
+        if self._stopped:
+            return
+        seed = progress.order_seed()
+        with (
+            borrowed_generators(self._device, seed),
+            closing(self._plan.feed.batches(seed)) as batches,
+            self._averaging.raw_weights(),
+        ):
+            rest = self._rest_of_epoch(batches, seed)
+            sums = progress.open_epoch.get("sums")
+            card = Scorecard(self._model.head, self._plan.metrics, self._device, sums)
+            progress.open_epoch["sums"] = card.sums
+            try:
+                whole = self._run_steps(rest, card)
+            finally:
+                progress.open_epoch["generators"] = randomness.generator_states(self._device)
+        self._end_epoch(card, whole)
+
+    def _rest_of_epoch(self, batches: Iterator[Batch], seed: int) -> Iterator[Batch]:
+        """Skip the batches that an open epoch has used, if the input is the same as it was."""
+        progress = self._progress
+        first = next(batches)
+        digest = _digest(first, self._plan.feed.n_batches)
+        batches = chain([first], batches)
+        if progress.open_epoch and progress.open_epoch["digest"] != digest:
+            progress.close_epoch()
+            self.epoch = progress.epoch + 1
+        if not progress.open_epoch:
+            progress.open_epoch = {"seed": seed, "digest": digest, "used": 0}
+        for _ in islice(batches, progress.open_epoch["used"]):
+            pass
+        randomness.seed_generators(
+            self._device, derive(progress.seed, Purpose.DROPOUT, progress.epoch)
+        )
+        if "generators" in progress.open_epoch:
+            randomness.set_generator_states(self._device, progress.open_epoch["generators"])
+        return batches
+
+    def _run_steps(self, batches: Iterator[Batch], card: Scorecard) -> bool:
+        """Step through an epoch, and tell whether its end was reached."""
+        progress, plan = self._progress, self._plan
+        before, after = self._listeners["on_batch_begin"], self._listeners["on_batch_end"]
+        first_step, accumulate = progress.call["step"], plan.settings.accumulate_steps
+        save_every = plan.checkpoints and plan.checkpoints.every
+        self._enter_training_mode()
+
+        while group := list(islice(batches, accumulate)):
+            if before:
+                self._notify_within_epoch(before)
+                if self._stopped:
+                    return False
+            with self._uninterrupted:
+                self._optimizer.set_lr_factor(self._schedule.factor(progress.step - first_step))
+                self._step(group, card)
+                self._averaging.update()
+                progress.step += 1
+                progress.open_epoch["used"] += len(group)
+            card.flush()
+            if not progress.step % _STEPS_BETWEEN_CHECKS:
+                self._check_loss(card)
+            if save_every and not progress.step % save_every and progress.step < self._step_limit:
+                self._check_loss(card)
+                progress.open_epoch["generators"] = randomness.generator_states(self._device)
+                self._save_checkpoint()
+            if after:
+                self._notify_within_epoch(after)
+            if self._stopped or progress.step >= self._step_limit:
+                # Look ahead only where the end is due: a stream cannot take a batch back.
+                is_due = progress.open_epoch["used"] == plan.feed.n_batches
+                return is_due and next(batches, None) is None
+        return True
+
+    def _end_epoch(self, card: Scorecard, whole: bool) -> None:
+        progress, plan = self._progress, self._plan
+        row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
+        row |= self._check_loss(card) | card.metric_values()
+        self.module.eval()
+        watched = row
+        if plan.validation is not None:
+            with borrowed_generators(self._device, derive(progress.seed, Purpose.VALIDATION)):
+                metrics = with_defaults(self._model.head, plan.metrics)
+                watched = evaluate(Inference(self._model, precise=False), plan.validation, metrics)
+            row |= {f"val_{name}": value for name, value in watched.items()}
+
+        with self._uninterrupted:
+            # Arrays become lists, which a checkpoint can hold.
+            progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
+            if self._stopping is not None:
+                self._stopping.observe(plan.goal.score(watched), self.epoch, whole=whole)
+            if whole:
+                if (
+                    plan.settings.schedule == "plateau"
+                    and plan.goal.metrics.keys() <= watched.keys()
+                ):
+                    self._schedule.observe(plan.goal.score(watched))
+                progress.close_epoch()
+        self._notify("on_epoch_end")
+        if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
+            self._save_checkpoint()
+
+    def _enter_training_mode(self) -> None:
+        self.module.train()
+        for layer in self._plan.still:
+            layer.eval()
+
+    def _notify(self, event: str) -> None:
+        for listener in self._listeners[event]:
+            listener(self)
+
+    def _notify_within_epoch(self, listeners: list[Callable[[Any], Any]]) -> None:
+        states = randomness.generator_states(self._device)
+        try:
+            for listener in listeners:
+                listener(self)
+        finally:
+            randomness.set_generator_states(self._device, states)
+        if not self.module.training:  # A hook has made predictions.
+            self._enter_training_mode()
+
+    def _save_checkpoint(self) -> None:
+        if self._plan.checkpoints is not None:
+            self._check_weights()
+            self._plan.checkpoints.save(self.module, self._progress)
+
+    def _check_loss(self, card: Scorecard) -> dict[str, Any]:
+        losses = card.losses()
+        if not math.isfinite(losses["loss"]) and self._device.type != "meta":
+            raise self._diverged(f"the loss is {losses['loss']}")
+        return losses
+
+    def _check_weights(self) -> None:
+        for weight in self._optimizer.parameters if self._device.type != "meta" else ():
+            if (
+                weight.numel()
+                and not torch.linalg.vector_norm(weight.detach(), math.inf).item() < _ABSURD_WEIGHT
+            ):
+                raise self._diverged("the weights have blown up")
+
+    def _diverged(self, sign: str) -> ValueError:
+        return ValueError(
+            f"Training diverged: {sign} by step {self._progress.step}. Lower lr (now "
+            f"{self._optimizer.lr:g}), set clip_norm, or scale the features; and check that the "
+            f"data has no NaN or infinity."
+        )
+
+
+def _digest(batch: Batch, n_batches: int | None) -> int:
+    """Fingerprint a pass by its length and by the start of its first batch."""
+    digest = n_batches or 0
+    for tensor in leaves((batch.features, batch.labels)):
+        if not tensor.is_meta:
+            values = tensor.values() if tensor.is_sparse else tensor
+            digest = zlib.crc32(values.flatten()[:4096].cpu().float().numpy().tobytes(), digest)
+    return digest

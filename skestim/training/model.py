@@ -1,0 +1,140 @@
+"""A module with its head, and all that it takes to feed it."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm  # The only common base of the batch norms.
+
+from skestim.heads import Head
+from skestim.heads.base import Survey
+from skestim.inputs.batch import Batch, Format
+from skestim.inputs.gathering import Gatherer
+from skestim.inputs.nested import Key, Tree, child_name, children, leaves, map_leaves
+from skestim.inputs.schema import conformed, schema_of
+from skestim.storage import storable
+from skestim.training.calling import Call
+from skestim.training.modules import build_module, copy_module
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What training and prediction work on.
+
+    Attributes
+    ----------
+    module : torch.nn.Module
+    head : Head
+        Fitted to the labels.
+    schema : tree of Schema
+    input_dtypes : any
+        The user's argument.
+    """
+
+    module: nn.Module
+    head: Head
+    schema: Tree
+    input_dtypes: Any = None
+
+    @classmethod
+    def build(cls, module: Any, params: Any, head: Head, survey: Survey, input_dtypes: Any) -> Self:
+        """Size a new module by the data. This draws from torch's generator."""
+        if not isinstance(head, Head):
+            raise TypeError(f"head must be an object such as heads.Regression(), got {head!r}.")
+        head = head._fitted(survey, None)
+        per_step = any(output.per_step_ for output in head._outputs().values())
+        describe = partial(schema_of, complete=survey.complete, labels_per_step=per_step)
+        schema = map_leaves(describe, survey.examples.features)
+        n_features = map_leaves(lambda part: part.n_features, schema)
+        sizes = {"n_features": n_features, "n_outputs": head.n_outputs_, "schema": schema}
+        model = cls(build_module(module, params, sizes), head, schema, input_dtypes)
+
+        if any(nn.parameter.is_lazy(tensor) for tensor in model._tensors()):
+            gatherer = Gatherer(survey.examples, model.format(labelled=False))
+            with torch.no_grad():
+                model.call(model.module.eval(), gatherer.gather(gatherer.rows[:2]))
+        return model
+
+    def covering(self, labels: Tree) -> Self:
+        """Return a model that can be evaluated on `labels`, with classes that it has not seen."""
+        return replace(self, head=self.head._covering(labels))
+
+    def _tensors(self) -> chain[Tensor]:
+        return chain(self.module.parameters(), self.module.buffers())
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        floats = (tensor.dtype for tensor in self._tensors() if tensor.is_floating_point())
+        return next(floats, torch.get_default_dtype())
+
+    @cached_property
+    def call(self) -> Call:
+        return Call(self.module.forward, self.schema)
+
+    def outputs(self, batch: Batch) -> dict[Key, Tensor]:
+        """Run the module, and return each head's tensor."""
+        return self.head._pick(self.call(self.module, batch))
+
+    def format(self, *, labelled: bool = True, training: bool = False) -> Format:
+        """Say how batches should come."""
+        layers = list(self.module.modules())
+        needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
+        return Format(
+            device=self.device,
+            dtype=self.dtype,
+            keep_integers=any(
+                isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers
+            ),
+            input_dtypes=_dtypes_by_name(self.input_dtypes, self.schema, "X"),
+            keep_sparse=bool(getattr(self.module, "accepts_sparse", False)),
+            min_rows=2 if needs_pairs else 1,
+            # A module that cannot tell padding from data must not get any with its predictions.
+            allow_padding=training or self.call.knows_padding,
+            conform=partial(conformed, schema=self.schema),
+            encode_labels=self.head._encode if labelled else None,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return replace(self, module=copy_module(self.module), head=copy.deepcopy(self.head, memo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "call"}
+
+
+def _dtypes_by_name(dtypes: Any, schema: Tree, name: str) -> dict[str, torch.dtype]:
+    """Read `input_dtypes`: one dtype for all inputs, or a dict or tuple with some of theirs."""
+    if dtypes is None:
+        return {}
+    if schema is next(leaves(schema)) and not isinstance(dtypes, dict | tuple | list):
+        return {name: _torch_dtype(dtypes)}
+    inputs = children(schema)
+    if isinstance(dtypes, dict | tuple | list):
+        given = children(tuple(dtypes) if isinstance(dtypes, list) else dtypes)
+    else:
+        given = dict.fromkeys(inputs, dtypes)
+    result = {}
+    for key, dtype in given.items():
+        if key not in inputs:
+            raise ValueError(
+                f"input_dtypes has an entry for {child_name(name, key)}, and X has none."
+            )
+        result.update(_dtypes_by_name(dtype, inputs[key], child_name(name, key)))
+    return result
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    name = dtype if isinstance(dtype, str | torch.dtype) else np.dtype(dtype).name
+    result = getattr(torch, str(name).removeprefix("torch."), None)
+    if not isinstance(result, torch.dtype):
+        raise ValueError(f"input_dtypes must hold dtypes such as torch.int64, got {dtype!r}.")
+    return result

@@ -1,0 +1,93 @@
+"""Build a module of our own from the `module` argument."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from skestim.checks import listing
+from skestim.nn.recipe import unwrapped
+
+
+def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, Any]) -> nn.Module:
+    """Return a module that shares no weights with anything of the caller's.
+
+    `sizes` are passed to a class or factory that names them, unless the user has set them.
+    """
+    if isinstance(module, nn.Module):
+        if params:
+            raise ValueError(
+                f"The module is already built, so its parameters {listing(params)} would be "
+                f"ignored. Pass its class instead: module={type(module).__name__}."
+            )
+        return copy_module(module)
+    if not callable(module):
+        raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
+
+    arguments = _arguments(module, copy.deepcopy(params or {}), sizes)
+    made: set[int] = set()
+    with register_module_parameter_registration_hook(lambda _, __, p: made.add(id(p))):
+        built = module(**arguments)
+    if not isinstance(built, nn.Module):
+        raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
+    if any(id(parameter) not in made for parameter in built.parameters()):
+        return copy_module(built)  # It holds a module that was there before.
+    for parameter in built.parameters():
+        if not nn.parameter.is_lazy(parameter):
+            parameter.data = parameter.data.clone()  # It may wrap a tensor of the caller's.
+    return built
+
+
+def _name(module: Any) -> str:
+    return str(getattr(unwrapped(module), "__name__", module))
+
+
+def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(module)
+    taken = {**getattr(module, "keywords", {}), **params}
+    wanted = {k: v for k, v in sizes.items() if k in signature.parameters and k not in taken}
+    arguments = {**{k: v for k, v in wanted.items() if v is not None}, **params}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise TypeError(
+            f"Cannot build {_name(module)}, which takes {listing(signature.parameters, 20)}: "
+            f"{error}. skestim fills in n_features, n_outputs and schema where the data tell them; "
+            f"give the rest in module_params."
+        ) from None
+    return arguments
+
+
+def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """Copy a module with its weights, cast to `dtype` if one is given."""
+    # Results that a module has kept from a forward pass refuse `deepcopy`.
+    memo: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    twin = copy.deepcopy(module, memo)
+    return twin if dtype is None else twin.to(dtype)
+
+
+def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:
+    """Return the parameters and buffers themselves; tied ones once, unless with `aliases`."""
+    parameters = module.named_parameters(remove_duplicate=not aliases)
+    return dict((*parameters, *module.named_buffers(remove_duplicate=not aliases)))
+
+
+def copy_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return a copy of the parameters and buffers, for `put_weights`."""
+    copies = {tensor: tensor.detach().clone() for tensor in named_tensors(module).values()}
+    return {name: copies[tensor] for name, tensor in named_tensors(module, aliases=True).items()}
+
+
+def put_weights(module: nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    """Overwrite the parameters and buffers that `weights` names, and give `weights` up."""
+    for name, tensor in named_tensors(module).items():
+        if name in weights:
+            tensor.data = weights[name].to(tensor.device, tensor.dtype)

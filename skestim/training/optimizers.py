@@ -1,0 +1,214 @@
+"""Build the optimizer from its settings and from what it remembers of earlier steps."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skestim.checks import check_choice, check_number, is_auto, listing
+from skestim.nn.recipe import Recipe
+from skestim.training.fused import FusedGroup, can_fuse
+from skestim.training.patterns import matching
+from skestim.training.settings import Settings
+
+_NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_SGD_LR = 0.05
+
+
+class Optimizer:
+    """Updates the trainable parameters of a module.
+
+    It is built anew for each call of ``train``, so that changed settings take effect. Its state
+    lives in `memory`, by parameter name, which it changes in place.
+    """
+
+    def __init__(
+        self, module: nn.Module, settings: Settings, recipe: Recipe, memory: dict[str, Any]
+    ) -> None:
+        kind = _optimizer_class(settings.optimizer)
+        options = _options(kind, settings, recipe.learning_rate(module), recipe.weight_decay)
+        if memory.get("kind") != kind.__name__:
+            memory.update(kind=kind.__name__, states={})
+        named: dict[str, Tensor] = {
+            name: p for name, p in module.named_parameters() if p.requires_grad
+        }
+        if not named:
+            raise ValueError("There is nothing to train: the module has no parameter that is free.")
+        self.parameters = list(named.values())
+        self.lr = options["lr"]
+        self.clip_norm = settings.clip_norm
+        states = {p: _placed(memory["states"].setdefault(n, {}), p) for n, p in named.items()}
+        groups = _groups(module, kind, options, settings.param_groups)
+
+        self._fused: list[FusedGroup] = []
+        self._torch: list[torch.optim.Optimizer] = []
+        self._sparse: set[Tensor] = set()
+        if kind in (torch.optim.AdamW, torch.optim.Adam):
+            self._sparse = _sparse_tables(module)
+            if tables := _restricted(groups, self._sparse.__contains__):
+                lazy = [
+                    {k: g[k] for k in g.keys() & {"params", "lr", "betas", "eps"}} for g in tables
+                ]
+                # SparseAdam refuses to start from a rate of zero, though its groups may have one.
+                self._torch.append(torch.optim.SparseAdam(lazy, lr=1.0))
+                groups = _restricted(groups, lambda p: p not in self._sparse)
+        elif kind in (torch.optim.SparseAdam, torch.optim.Adagrad):
+            self._sparse = set(self.parameters)
+
+        split = [(group.pop("params"), group) for group in map(dict, groups)]
+        if all(can_fuse(kind, own, parameters) for parameters, own in split):
+            self._fused = [FusedGroup(kind, own, ps, [states[p] for p in ps]) for ps, own in split]
+        else:
+            self._torch.insert(0, kind(groups, **options))
+        for optimizer in self._torch:
+            _share_states(optimizer, states)
+        self._base_lrs = [(g, g["lr"]) for optimizer in self._torch for g in optimizer.param_groups]
+        self._factor = 1.0
+
+    @property
+    def current_lr(self) -> float:
+        return float(self.lr * self._factor)
+
+    def set_lr_factor(self, factor: float) -> None:
+        """Scale every group's learning rate."""
+        if factor != self._factor:
+            self._factor = factor
+            for fused in self._fused:
+                fused.set_lr_factor(factor)
+            for group, lr in self._base_lrs:
+                group["lr"] = lr * factor
+
+    def step(self, backward: Callable[[], Tensor]) -> None:
+        """Make one update. `backward` computes the gradients, and L-BFGS calls it many times."""
+        if self._fused:
+            self._gradients(backward)
+            for group in self._fused:
+                group.step()
+        else:
+            self._torch[0].step(lambda: self._gradients(backward))  # type: ignore[arg-type,return-value]
+        for optimizer in self._torch[0 if self._fused else 1 :]:
+            optimizer.step()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _gradients(self, backward: Callable[[], Tensor]) -> Tensor:
+        self.clear_gradients()
+        loss = backward()
+        if self._torch or self.clip_norm is not None:
+            gradients = []
+            for parameter in self.parameters:
+                if (gradient := parameter.grad) is not None:
+                    if gradient.is_sparse:
+                        lazy = parameter in self._sparse
+                        parameter.grad = gradient = (
+                            gradient.coalesce() if lazy else gradient.to_dense()
+                        )
+                    gradients.append(gradient.values() if gradient.is_sparse else gradient)
+            if self.clip_norm is not None:
+                norm = nn.utils.get_total_norm(gradients)
+                nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
+        return loss
+
+
+def _optimizer_class(optimizer: Any) -> Any:
+    if isinstance(optimizer, str):
+        return _NAMED[check_choice("optimizer", optimizer.lower(), _NAMED)]
+    if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
+        raise TypeError(
+            f"optimizer must be {listing(_NAMED)} or a class such as torch.optim.RMSprop, "
+            f"got {optimizer!r}."
+        )
+    return optimizer
+
+
+def _options(kind: Any, settings: Settings, lr: float, weight_decay: float) -> dict[str, Any]:
+    accepted = inspect.signature(kind).parameters
+    options = dict(settings.optimizer_params or {})
+    for name in ("lr", "weight_decay"):
+        if not is_auto(value := getattr(settings, name)):
+            if name in options:
+                raise ValueError(f"{name} is set twice: on the estimator and in optimizer_params.")
+            options[name] = value
+
+    # A recipe's values are for the Adam family, and its decay is the decoupled kind.
+    if kind in _NAMED.values():
+        options.setdefault("lr", _SGD_LR if kind is torch.optim.SGD else lr)
+        options.setdefault("weight_decay", weight_decay if kind is torch.optim.AdamW else 0)
+    elif "lr" not in options:
+        options["lr"] = accepted["lr"].default if "lr" in accepted else lr
+    if options.get("weight_decay") == 0 and "weight_decay" not in accepted:
+        del options["weight_decay"]
+    return _checked(kind, options)
+
+
+def _checked(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
+    accepted = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    if not takes_any and (unknown := [name for name in options if name not in accepted]):
+        raise ValueError(
+            f"{kind.__name__} has no setting {listing(unknown)}. It has "
+            f"{listing(list(accepted)[1:], limit=20)}."
+        )
+    rates = {
+        name: check_number(name, options[name]) for name in options.keys() & {"lr", "weight_decay"}
+    }
+    return {**options, **rates}
+
+
+def _groups(
+    module: nn.Module, kind: Any, options: dict[str, Any], param_groups: Any
+) -> list[dict[str, Any]]:
+    """Sort the trainable parameters into groups. The first pattern that fits a name wins."""
+    if not isinstance(param_groups or {}, Mapping):
+        raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
+    named = dict(module.named_parameters(remove_duplicate=False))
+    left = dict.fromkeys(p for p in module.parameters() if p.requires_grad)
+    groups = []
+    for pattern, own in (param_groups or {}).items():
+        chosen = {named[name] for name in matching(pattern, named, "param_groups")}
+        groups.append(
+            {**options, **_checked(kind, own), "params": [p for p in left if p in chosen]}
+        )
+        left = {p: None for p in left if p not in chosen}
+    return [group for group in (*groups, {**options, "params": list(left)}) if group["params"]]
+
+
+def _restricted(
+    groups: list[dict[str, Any]], keep: Callable[[Tensor], bool]
+) -> list[dict[str, Any]]:
+    groups = [{**group, "params": list(filter(keep, group["params"]))} for group in groups]
+    return [group for group in groups if group["params"]]
+
+
+def _sparse_tables(module: nn.Module) -> set[Tensor]:
+    """Return the weights whose gradients are sparse, such as ``nn.Embedding(sparse=True)``'s."""
+    layers = [layer for layer in module.modules() if getattr(layer, "sparse", False) is True]
+    return {layer.weight for layer in layers if isinstance(getattr(layer, "weight", None), Tensor)}  # type: ignore[misc]
+
+
+def _placed(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """Bring a parameter's state to its device and dtype, in place."""
+    for name, value in state.items():
+        if isinstance(value, Tensor) and name == "step":
+            state[name] = value.to("cpu", copy=True)
+        elif isinstance(value, Tensor) and value.shape == parameter.shape:
+            state[name] = value.to(parameter.device, parameter.dtype)
+    return state
+
+
+def _share_states(optimizer: torch.optim.Optimizer, states: dict[Tensor, dict[str, Any]]) -> None:
+    """Make a torch optimizer keep its state in ours."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = states[parameter]
+            for name, value in optimizer.state.get(parameter, {}).items():
+                state.setdefault(name, value)
+            if "step" in state and (group.get("fused") or group.get("capturable")):
+                state["step"] = state["step"].to(parameter.device)
+            if "exp_avg_sq" in state and group.get("amsgrad"):
+                state.setdefault("max_exp_avg_sq", state["exp_avg_sq"].clone())
+            optimizer.state[parameter] = state

@@ -1,0 +1,111 @@
+"""One step of training. Nothing here reads a value back from the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skestim.inputs.batch import Batch, widest_float
+from skestim.inputs.nested import Key
+from skestim.training.inference import with_row_axis
+from skestim.training.model import Model
+from skestim.training.optimizers import Optimizer
+from skestim.training.scorecard import Scorecard, weighted_total
+
+
+class Step:
+    """Updates a model from one batch, or from several whose gradients are accumulated.
+
+    A weighted loss is divided by the weight that a batch of its size has *on average*, over all
+    rows so far, and not by its own weight. Otherwise a heavy row could outweigh only the rest of
+    its batch, and with one row a batch the weights would cancel out.
+    """
+
+    def __init__(
+        self, model: Model, optimizer: Optimizer, mean_weights: dict[Key, list[Any]]
+    ) -> None:
+        self._model, self._optimizer, self._mean_weights = model, optimizer, mean_weights
+        self._heads = model.head._outputs()
+        self._shares = {key: model.head._loss_weight(key) for key in self._heads}
+        self._inspected = False
+        device = model.device
+        for sums in mean_weights.values():
+            sums[0] = sums[0].to(device, widest_float(device))
+
+    def __call__(self, batches: Sequence[Batch], card: Scorecard) -> None:
+        n_rows = sum(batch.size for batch in batches)
+        weights = [self._weights(batch) for batch in batches]
+        # An optimizer may ask for the gradients again; the batches are recorded once.
+        cards = [card]
+
+        def backward() -> Tensor:
+            record = cards.pop() if cards else None
+            total = None
+            for batch, own in zip(batches, weights, strict=True):
+                loss = self._loss(batch, own, n_rows, record)
+                loss.backward()
+                total = loss if total is None else total + loss
+            assert total is not None
+            self.loss = total
+            return total
+
+        self._optimizer.step(backward)
+
+    def _weights(self, batch: Batch) -> dict[Key, tuple[Tensor, Tensor]]:
+        """Return the weights and their sum, for the outputs that have any."""
+        result = {}
+        for key, head in self._heads.items():
+            weights = head._weights_in_loss(batch.labels[key], batch.weights.get(key))
+            if weights is not None:
+                total = weights.sum(dtype=widest_float(weights.device))
+                so_far, n_rows = self._mean_weights.get(key, (0, 0))
+                self._mean_weights[key] = [so_far + total, n_rows + batch.size]
+                result[key] = (weights, total)
+        return result
+
+    def _loss(
+        self,
+        batch: Batch,
+        weights: dict[Key, tuple[Tensor, Tensor]],
+        n_rows: int,
+        card: Scorecard | None,
+    ) -> Tensor:
+        """Return this batch's part of the loss of a step with `n_rows` rows."""
+        outputs = self._model.outputs(batch)
+        if batch.size == 1:
+            outputs = {key: with_row_axis(output, batch) for key, output in outputs.items()}
+        if not self._inspected:
+            self._inspect(outputs, batch)
+
+        total = None
+        for key, head in self._heads.items():
+            if key in weights:
+                own, weight = weights[key]
+                loss = weighted_total(head._losses(outputs[key], batch.labels[key]), own)
+                if card is not None:
+                    card.add_weighted_loss(key, loss, weight)
+                so_far, rows_so_far = self._mean_weights[key]
+                loss = loss / torch.where(so_far > 0, so_far, 1)
+                share = self._shares[key] * rows_so_far / n_rows
+            else:
+                loss = head._mean_loss(outputs[key], batch.labels[key])
+                if card is not None:
+                    card.add_mean_loss(key, loss, batch.size)
+                share = self._shares[key] * batch.size / n_rows
+            loss = loss if share == 1 else loss * share
+            total = loss if total is None else total + loss
+        if card is not None:
+            card.add_outputs(outputs, batch)
+        assert total is not None
+        return total
+
+    def _inspect(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
+        self._inspected = True
+        if not any(output.requires_grad for output in outputs.values()):
+            raise ValueError(
+                "The module's output does not depend on any parameter that is being trained. "
+                "Look for detach(), no_grad(), argmax() or numpy in its forward."
+            )
+        for key, head in self._heads.items():
+            head._inspect(outputs[key], batch.labels[key])
