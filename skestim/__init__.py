@@ -1,0 +1,30 @@
+"""PyTorch models as scikit-learn estimators."""
+
+from skestim import heads, hooks, metrics, nn, plot
+from skestim.compat.flat import TorchClassifier, TorchRegressor
+from skestim.compat.skcompat import SKCompat
+from skestim.compat.tables.encoder import TableEncoder
+from skestim.compat.tokens import TokenEncoder
+from skestim.estimator import Estimator
+from skestim.inputs.arrays import array_input_fn
+from skestim.inputs.named import Inputs
+from skestim.inputs.parquet import parquet_input_fn
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Estimator",
+    "Inputs",
+    "SKCompat",
+    "TableEncoder",
+    "TokenEncoder",
+    "TorchClassifier",
+    "TorchRegressor",
+    "array_input_fn",
+    "heads",
+    "hooks",
+    "metrics",
+    "nn",
+    "parquet_input_fn",
+    "plot",
+]

@@ -1,0 +1,1 @@
+"""scikit-learn's way of working, on top of the core."""

@@ -1,0 +1,247 @@
+"""One call of `fit` or `partial_fit`: from X and y to a trained core."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from skestim.checks import check_choice, check_count, check_number, is_auto, is_same, unless_auto
+from skestim.compat.features import Input, prepared, read_features
+from skestim.compat.labels import (
+    classes_to_stratify,
+    configured_head,
+    read_labels,
+    without_weightless_rows,
+)
+from skestim.compat.splitting import split_rows
+from skestim.compat.tables.encoder import TableEncoder
+from skestim.estimator import Estimator
+from skestim.inputs.arrays import ArrayInput
+from skestim.inputs.examples import Examples
+from skestim.inputs.nested import Tree, leaves, map_leaves
+from skestim.inputs.parts import Dense
+from skestim.nn.recipe import recipe_of
+from skestim.storage import storable
+from skestim.training.devices import resolve_precision
+from skestim.training.randomness import Purpose, derive, resolve_seed
+from skestim.training.warm_start import unfrozen
+
+_VALIDATION_FRACTION = 0.1
+
+
+def read_examples(X: Any, y: Any, sample_weight: Any, owner: str, suffix: str = "") -> Examples:
+    """Read labelled data, with its tables not yet encoded."""
+    features = read_features(X, f"X{suffix}")
+    labels = read_labels(y, f"y{suffix}", features, owner)
+    return without_weightless_rows(Examples.read(features, labels, sample_weight, suffix))
+
+
+@storable
+@dataclass(frozen=True)
+class Fitted:
+    """All that a fit leaves behind.
+
+    Attributes
+    ----------
+    core : Estimator
+    inputs : tree of Input
+    encode : any
+        The argument that `inputs` were fitted with.
+    split_seed : int
+        It lasts, so that a warm fit validates on the rows that the first one held out.
+    batch_size : int
+    """
+
+    core: Estimator
+    inputs: Tree
+    encode: Any
+    split_seed: int
+    batch_size: int = 1
+
+
+class Fit:
+    """Works on objects of its own, so that `settings`, the `SKCompat`, is safe until the end."""
+
+    result: Fitted
+
+    def __init__(
+        self,
+        settings: Any,
+        core_params: dict[str, Any],
+        examples: Examples,
+        validation: Examples | None,
+        previous: Fitted | None,
+        partial: bool,
+        classes: Any,
+    ) -> None:
+        self._settings, self._previous, self._partial = settings, previous, partial
+        self._examples, self._validation = examples, validation
+        self._owner = type(settings).__name__
+        self._recipe = recipe_of(core_params["module"])
+        self._core = self._make_core(core_params, classes)
+        self._first_step = 0 if previous is None else previous.core.global_step_
+
+    @property
+    def has_stepped(self) -> bool:
+        return getattr(self._core, "global_step_", 0) > self._first_step
+
+    def run(
+        self, hooks: list[Any], *, batch_size: int | None, steps: int | None, resume: bool
+    ) -> None:
+        settings, previous = self._settings, self._previous
+        split_seed = self._split_seed() if previous is None else previous.split_seed
+        stops_early = self._stops_early(steps)
+        training, validation = self._examples, self._validation
+        if stops_early and validation is None:
+            training, validation = self._split(split_seed)
+
+        inputs = self._inputs(training)
+        features = prepared(training.features, inputs, self._owner)
+        training = replace(training, features=features)
+        if self._validation is not None:
+            features = prepared(self._validation.features, inputs, self._owner, "X_val")
+        source = self._training_source(training, batch_size)
+        size = source.batch_size
+        if source.steps_per_epoch is not None:
+            size = math.ceil(len(training) / source.steps_per_epoch)
+        self.result = Fitted(self._core, inputs, settings.encode, split_seed, size)
+
+        monitor = unless_auto(
+            settings.monitor, "loss" if settings.scoring is None else settings.scoring
+        )
+        self._core.train(
+            source,
+            epochs=self._n_epochs(math.ceil(len(training) / size)) if steps is None else None,
+            steps=steps,
+            eval_input_fn=validation
+            and ArrayInput(replace(validation, features=features), size, enlarge=True),
+            patience=unless_auto(settings.patience, self._recipe.patience) if stops_early else None,
+            monitor=monitor,
+            hooks=hooks,
+            resume=resume,
+        )
+
+    def _make_core(self, params: dict[str, Any], classes: Any) -> Estimator:
+        settings = self._settings
+        class_weight = getattr(settings, "class_weight", None)
+        if self._partial and isinstance(class_weight, str):
+            raise ValueError(
+                f"class_weight={class_weight!r} needs all the data, and partial_fit sees a part. "
+                f"Give a dict, such as sklearn.utils.class_weight.compute_class_weight finds."
+            )
+        scale_target = getattr(settings, "scale_target", "auto")
+        params["head"] = configured_head(params["head"], class_weight, scale_target, classes)
+        if not self._partial:
+            params["schedule"] = unless_auto(params["schedule"], self._recipe.schedule)
+        if self._previous is None:
+            return Estimator(**params)
+        core = copy.copy(self._previous.core)
+        core.__dict__.update(params)
+        if not self._partial:
+            core._progress = replace(core._progress, schedule={}, mean_weights={})
+        return core
+
+    def _split_seed(self) -> int:
+        random_state = self._core.random_state
+        if random_state is None and self._core.model_dir is not None:
+            random_state = 0  # A resumed fit must find the same split before it finds its seed.
+        return derive(resolve_seed(random_state), Purpose.SPLIT)
+
+    def _stops_early(self, steps: int | None) -> bool:
+        settings = self._settings
+        choice = check_choice("early_stopping", settings.early_stopping, ["auto", True, False])
+        if not is_auto(settings.patience):
+            check_count("patience", settings.patience)
+        if not is_auto(settings.validation_fraction):
+            check_number("validation_fraction", settings.validation_fraction, high=1, above=True)
+        if not is_auto(choice):
+            if choice and self._partial:
+                raise ValueError(
+                    "partial_fit trains for one epoch, so early_stopping=True would be ignored. "
+                    "Use fit, or watch the val_ entries of history_ yourself."
+                )
+            return bool(choice)
+        asked = not all(
+            map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))
+        )
+        worth_it = (
+            self._validation is not None or len(self._examples) >= self._recipe.rows_to_validate
+        )
+        return not self._partial and (asked or (worth_it and steps is None))
+
+    def _split(self, seed: int) -> tuple[Examples, Examples]:
+        examples = self._examples
+        fraction = unless_auto(self._settings.validation_fraction, _VALIDATION_FRACTION)
+        classes = classes_to_stratify(self._core.head, examples.labels)
+        kept, held = split_rows(examples.row_numbers(), fraction, seed, classes)
+        return examples.subset(kept), examples.subset(held)
+
+    def _inputs(self, training: Examples) -> Tree:
+        encode = self._settings.encode
+        if self._previous is not None:
+            if not is_same(encode, self._previous.encode):
+                raise ValueError(
+                    "encode has changed, and a trained model cannot follow. Fit afresh."
+                )
+            return self._previous.inputs
+
+        is_custom = isinstance(encode, TableEncoder)
+        if not is_custom:
+            check_choice("encode", encode, ["auto", True, False])
+        if (
+            not is_auto(encode)
+            and encode
+            and not any(isinstance(p, Dense) for p in leaves(training.features))
+        ):
+            raise ValueError(
+                "encode would be ignored: X is sparse or ragged, and not a dense table."
+            )
+        encoder = copy.copy(encode) if is_custom else TableEncoder(keep_constant=self._partial)
+        encoder.dtype = np.float64 if self._is_float64() else np.float32
+        always, weights = unless_auto(encode, self._recipe.tabular), training.row_weights()
+        inputs = map_leaves(
+            lambda part: Input.fit(part, weights, encoder if encode else None, bool(always)),
+            training.features,
+        )
+        return self._inherited(inputs)
+
+    def _inherited(self, inputs: Tree) -> Tree:
+        """Encode as `warm_start_from` does, if it read the same table: its weights mean X so."""
+        donor = getattr(unfrozen(self._core.warm_start_from), "_fitted", None)
+
+        def outline(known: Input) -> Any:
+            layout = known.layout
+            return [layout.shape, set(layout.columns or ()), known.encoder is None]
+
+        alike = donor is not None and map_leaves(outline, donor.inputs) == map_leaves(
+            outline, inputs
+        )
+        return copy.deepcopy(donor.inputs) if donor is not None and alike else inputs
+
+    def _is_float64(self) -> bool:
+        module, dtype = self._core.module, resolve_precision(self._core.precision)
+        if dtype is None and isinstance(module, torch.nn.Module):
+            dtype = next((weight.dtype for weight in module.parameters()), None)
+        return (dtype or torch.get_default_dtype()) == torch.float64
+
+    def _training_source(self, training: Examples, batch_size: int | None) -> ArrayInput:
+        settings = self._settings
+        shuffle = check_choice("shuffle", settings.shuffle, [True, False])
+        if batch_size is not None:
+            return ArrayInput(training, batch_size, shuffle=shuffle)
+        default = (
+            self._recipe.batch_size(len(training)) if settings.steps_per_epoch is None else None
+        )
+        return ArrayInput(
+            training, unless_auto(settings.batch_size, default), settings.steps_per_epoch, shuffle
+        )
+
+    def _n_epochs(self, n_batches: int) -> int:
+        if self._partial:
+            return 1
+        return check_count(
+            "max_epochs", unless_auto(self._settings.max_epochs, self._recipe.n_epochs(n_batches))
+        )

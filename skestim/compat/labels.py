@@ -1,0 +1,97 @@
+"""Read y as scikit-learn users give it, and set a head up for it."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.exceptions import DataConversionWarning
+
+from skestim.checks import check_choice, is_auto
+from skestim.heads import Classification, Head, Multi
+from skestim.heads.regression import Numeric
+from skestim.inputs.examples import Examples
+from skestim.inputs.nested import Tree, leaves
+from skestim.inputs.parts import Dense, Part, Ragged, to_numpy
+from skestim.inputs.reading import read_part, read_tree
+
+
+def read_labels(y: Any, name: str, features: Tree, owner: str) -> Tree:
+    """Read y. Lists that are each as long as their ragged input are sequences too."""
+    if y is None:
+        raise ValueError(f"{owner} requires {name} to be passed, but the target {name} is None.")
+    inputs = next((part for part in leaves(features) if isinstance(part, Ragged)), None)
+
+    def read(data: Any, name: str) -> Part:
+        part = read_part(data, name)
+        if isinstance(data, list) and isinstance(part, Dense) and part.shape and inputs is not None:  # noqa: SIM102
+            if (inputs.lengths() == part.shape[0]).all():
+                return part.as_ragged()
+        return part
+
+    return read_tree(y, name, read)
+
+
+def warn_of_column(labels: Tree) -> None:
+    """Warn as scikit-learn's estimators of one output do."""
+    if isinstance(labels, Dense) and labels.shape == (1,):
+        warnings.warn(
+            "A column-vector y was passed when a 1d array was expected. Use y.ravel().",
+            DataConversionWarning,
+            stacklevel=4,
+        )
+
+
+def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:
+    """Return a copy of `head` with the arguments that `SKCompat` keeps for it."""
+    if not isinstance(head, Head):
+        raise TypeError(f"head must be an object such as heads.Regression(), got {head!r}.")
+    outputs = {key: clone(own) for key, own in head._outputs().items()}
+    classifiers = {key: own for key, own in outputs.items() if isinstance(own, Classification)}
+    regressors = [own for own in outputs.values() if isinstance(own, Numeric)]
+
+    for name, value in {"class_weight": class_weight, "classes": classes}.items():
+        if value is None or (
+            name == "classes" and not classifiers and head.estimator_type == "classifier"
+        ):
+            continue
+        by_output = isinstance(head, Multi) and isinstance(value, dict)
+        given = value if by_output else dict.fromkeys(classifiers, value)
+        if not given or not given.keys() <= classifiers.keys():
+            raise ValueError(
+                f"{name} would be ignored: it is for outputs with one class per row or step"
+                + (f", which here are {list(classifiers)}." if by_output else ".")
+            )
+        for key, own in given.items():
+            setattr(classifiers[key], name, own)
+
+    check_choice("scale_target", scale_target, ["auto", True, False])
+    if not is_auto(scale_target) and scale_target and not regressors:
+        raise ValueError("scale_target would be ignored: there is no regression output.")
+    for own in regressors:
+        own.scale = (
+            own.scale or own._allows_scaling if is_auto(scale_target) else bool(scale_target)
+        )
+    if isinstance(head, Multi):
+        return Multi(head._join(outputs), loss_weights=head.loss_weights)
+    return outputs[None]  # type: ignore[no-any-return]
+
+
+def without_weightless_rows(examples: Examples) -> Examples:
+    """Leave out the rows of weight zero, so that not even batch statistics see them."""
+    examples.check_some_weight()
+    weights = examples.row_weights()
+    return (
+        examples
+        if weights is None or weights.all()
+        else replace(examples, rows=np.flatnonzero(weights))
+    )
+
+
+def classes_to_stratify(head: Head, labels: Tree) -> np.ndarray | None:
+    """Number each row's class, if there is one class per row."""
+    if isinstance(head, Classification) and isinstance(labels, Dense) and labels.row_size == 1:
+        return np.asarray(pd.factorize(to_numpy(labels.values).ravel())[0])
+    return None

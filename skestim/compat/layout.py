@@ -1,0 +1,107 @@
+"""Check that X is laid out at prediction as it was in `fit`."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from skestim.inputs.frames import as_frame, has_names, in_column_order
+from skestim.inputs.parts import Dense, Part, Ragged, Shape, to_numpy
+from skestim.inputs.reading import read_part
+from skestim.storage import storable
+
+_Part = TypeVar("_Part", bound=Part)
+
+
+def read_table(data: Any, name: str) -> Part:
+    """Read one input. A frame stays a frame, in place of its values, until its fate is settled."""
+    frame = None if isinstance(data, Part) else as_frame(data, name)
+    return read_part(data, name) if frame is None else Dense(name, frame, frame)
+
+
+def on_host(part: Dense) -> Dense:
+    """Return a part that numpy or pandas holds."""
+    return part if part.frame is not None else part.with_values(to_numpy(part.values))
+
+
+@storable
+@dataclass(frozen=True)
+class Layout:
+    """The shape of one row of an input, and its column names if it has any."""
+
+    shape: Shape
+    columns: tuple[Any, ...] | None
+
+    @classmethod
+    def of(cls, part: Part) -> Self:
+        if 0 in part.shape:
+            raise ValueError(
+                f"{part.name} has 0 feature(s) (shape={(len(part), *part.shape)}) while a "
+                f"minimum of 1 is required."
+            )
+        return cls(part.shape, part.columns)
+
+    @staticmethod
+    def check_matrix(part: Part) -> None:
+        """Refuse one dimension, which could be one row as well as one column."""
+        if part.shape:
+            return
+        if not part.is_numeric:
+            raise ValueError(
+                f"{part.name} has one dimension, and is not numbers. For texts, put TokenEncoder "
+                f"or TfidfVectorizer in front. Reshape your data to a table if it is one column."
+            )
+        raise ValueError(
+            f"Expected a 2D array, and {part.name} is a 1D array. Reshape your data with "
+            f"reshape(-1, 1) if it is one column, or reshape(1, -1) if it is one row."
+        )
+
+    def match(self, part: _Part, owner: str) -> _Part:
+        """Return `part` with its columns in this layout's order, or say how it differs."""
+        if isinstance(part, Dense) and part.frame is not None and self.columns is not None:
+            frame = in_column_order(part.frame, self.columns, part.name)
+            part = Dense(part.name, frame, frame)  # type: ignore[assignment]
+        shape = part.shape
+        if self.shape[:1] == (None,) and shape:
+            shape = (None, *shape[1:])
+        if len(self.shape) == 1 == len(shape) and None not in shape and shape != self.shape:
+            raise ValueError(
+                f"{part.name} has {shape[0]} features, but {owner} is expecting {self.shape[0]} "
+                f"features as input."
+            )
+        # The module alone knows whether it takes longer sequences or larger images.
+        varies = isinstance(part, Ragged) and len(shape) == 1 and self.shape != shape
+        if len(shape) != len(self.shape) or varies:
+            raise ValueError(
+                f"Each row of {part.name} has shape {shape}, but {owner} was fitted on rows of "
+                f"shape {self.shape}."
+            )
+        if has_names(self.columns) and not has_names(part.columns):
+            warnings.warn(
+                f"{part.name} does not have valid feature names, but {owner} was fitted with "
+                f"feature names. Its columns are taken by position.",
+                stacklevel=4,
+            )
+        return part
+
+    def annotate(self, estimator: Any) -> None:
+        """Set the attributes by which scikit-learn knows an estimator's input."""
+        for name in ("n_features_in_", "feature_names_in_"):
+            vars(estimator).pop(name, None)
+        if self.shape and self.shape[0] is not None:
+            estimator.n_features_in_ = self.shape[0]
+        if has_names(self.columns):
+            estimator.feature_names_in_ = np.array(self.columns, dtype=object)
+
+    def feature_names(self, given: Any) -> list[str]:
+        """Return the input's names for ``get_feature_names_out``, checking any that are `given`."""
+        n_columns = self.shape[0] or 0
+        own = list(self.columns or ()) if has_names(self.columns) else None
+        if given is None:
+            return own or [f"x{index}" for index in range(n_columns)]
+        if own is not None and list(given) != own:
+            raise ValueError("input_features is not equal to feature_names_in_.")
+        if len(given) != n_columns:
+            raise ValueError(f"input_features should have length equal to {n_columns}.")
+        return list(given)

@@ -1,0 +1,1 @@
+"""Turn a table, as people load it, into a matrix of numbers."""

@@ -1,0 +1,45 @@
+"""Bring numbers of any size and with any outliers to a range that a network can learn from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from skestim.storage import storable
+
+_CLIP = 3.0
+
+
+@storable
+@dataclass(frozen=True)
+class Scaling:
+    """Subtracts the median, divides by the interquartile range, and clips smoothly."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def fit(cls, values: np.ndarray, weights: np.ndarray, ranges: np.ndarray) -> Self:
+        """Learn from a sample of rows. `ranges` is each column's maximum less its minimum."""
+        lower, centre, upper = weighted_quantiles(values, weights, [0.25, 0.5, 0.75])
+        # Where most values are the same, the range is the only scale there is.
+        scale = np.where(upper > lower, upper - lower, ranges / 2)
+        return cls(np.nan_to_num(centre), np.where(scale > 0, scale, np.fmax(np.abs(centre), 1)))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """Scale values. Missing ones become 0, the median."""
+        with np.errstate(over="ignore"):
+            scaled = np.clip((values - self.centre) / self.scale, -1e9, 1e9)
+        scaled /= np.sqrt(1 + np.square(scaled / _CLIP))
+        scaled[np.isnan(scaled)] = 0
+        return np.asarray(scaled)
+
+
+def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:
+    """Return quantiles by column, as if each row stood as often as its weight says; NaN aside."""
+    order = np.argsort(values, axis=0)
+    ordered = np.take_along_axis(values, order, axis=0)
+    passed = np.cumsum(weights[order] * ~np.isnan(ordered), axis=0)
+    # The margin keeps rounding from choosing between two neighbours.
+    rows = [(passed < level * passed[-1] * (1 - 1e-10)).sum(axis=0) for level in levels]
+    return np.take_along_axis(ordered, np.array(rows), axis=0)

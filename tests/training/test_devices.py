@@ -1,0 +1,121 @@
+"""The step on other devices.
+
+A step that runs on the meta device reads no value back and uses no stray CPU tensor.
+"""
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+
+from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads, metrics, nn
+from tests.support import Net, assert_same_weights, blobs, plane, run_python, sequences
+
+X, Y = blobs()
+TOKENS = sequences(120)
+SCALED = heads.Regression(scale=True)
+TASKS = {
+    "classes": (Net, heads.Classification(), X, Y, None),
+    "weighted": (Net, heads.Classification(class_weight="balanced"), X, Y, X[:, 0] ** 2),
+    "torch loss": (
+        Net,
+        heads.Classification(loss=torch.nn.CrossEntropyLoss(torch.ones(3))),
+        X,
+        Y,
+        None,
+    ),
+    "multilabel": (Net, heads.Multilabel(), X, X > 1, None),
+    "targets": (nn.MLP, SCALED, X, X[:, :2], None),
+    "quantiles": (nn.MLP, heads.Quantile(scale=True), X, Y, None),
+    "outputs": (nn.MLP, heads.Multi([heads.Classification(), heads.Poisson()]), X, (Y, Y), None),
+    "text": (nn.TextCNN, heads.Classification(), TOKENS, Y, None),
+    "tags": (nn.Recurrent, heads.Classification(), TOKENS, TOKENS, None),
+    "images": (nn.ImageCNN, SCALED, X.reshape(-1, 1, 2, 2), Y, None),
+}
+
+
+def train(task, device, **arguments):
+    module, head, *data = TASKS[task]
+    core = Estimator(module, head, device=device, random_state=0, **arguments)
+    return core.train(array_input_fn(*data, batch_size=32, shuffle=True), steps=6)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_step_runs_on_the_meta_device(task):
+    core = train(
+        task, "meta", clip_norm=1.0, accumulate_steps=2, schedule="cosine", average_decay=0.9
+    )
+    assert core.global_step_ == 6
+    assert all(weight.is_meta for weight in core.module_.parameters())
+
+
+def test_the_meta_device_does_catch_a_value_read_back():
+    class Reading(Net):
+        def forward(self, x):
+            return super().forward(x) * x.max().item()
+
+    with pytest.raises(RuntimeError, match="meta"):
+        Estimator(Reading, heads.Classification(), device="meta").train(array_input_fn(X, Y))
+
+
+def test_auto_takes_the_best_device_there_is():
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    assert next(train("classes", "auto").module_.parameters()).device.type == best
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "task", ["classes", "weighted", "multilabel", "targets", "quantiles", "outputs"]
+)
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_the_gpu_gives_the_cpus_weights(task, optimizer):
+    settings = {"optimizer": optimizer, "precision": "float64", "schedule": "cosine"}
+    assert_same_weights(train(task, "cuda", **settings), train(task, "cpu", **settings), atol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_evaluates_on_the_gpu_as_on_the_cpu(task):
+    core, data = train(task, "cuda"), array_input_fn(*TASKS[task][2:])
+    on_gpu = core.evaluate(data)["loss"]
+    assert core.set_params(device="cpu").evaluate(data)["loss"] == pytest.approx(on_gpu, rel=1e-2)
+
+
+@pytest.mark.gpu
+def test_data_in_any_place_gives_the_same_model(tmp_path):
+    np.save(tmp_path / "X.npy", X)
+    places = [X, torch.tensor(X).cuda(), np.load(tmp_path / "X.npy", "r"), sparse.csr_array(X)]
+    model = TorchClassifier(Net, module_params={"dropout": 0.2}, max_epochs=2, random_state=0)
+    state = torch.cuda.get_rng_state()
+    results = [model.fit(data, Y).predict_proba(data) for data in places]
+    np.testing.assert_allclose(results[1:], [results[0]] * 3, atol=1e-6)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.gpu
+def test_a_model_from_the_gpu_loads_where_there_is_none(tmp_path):
+    import joblib
+
+    features, y = plane()
+    model = TorchRegressor(max_epochs=3).fit(features, y)
+    joblib.dump(model, tmp_path / "model")
+    code = """
+        import sys, joblib
+        from tests.support import plane
+        model = joblib.load(sys.argv[1])
+        print(model.score(*plane()))
+        model.partial_fit(*plane())
+    """
+    score = run_python(code, tmp_path / "model", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert float(score) == pytest.approx(model.score(features, y), abs=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["accuracy", "f1", "roc_auc", "log_loss", "r2"])
+@pytest.mark.parametrize("keep_on_cpu", [False, True])
+def test_metrics_of_tensors_on_the_gpu(name, keep_on_cpu):
+    y, p = torch.tensor([0, 1, 1, 0]), torch.tensor([0.0, 1, 0, 0])
+    before = torch.cuda.memory_allocated()
+    metric = metrics.get(name, keep_on_cpu=keep_on_cpu).update(y.cuda(), p.cuda())
+    assert (torch.cuda.memory_allocated() == before) == keep_on_cpu
+    assert metric.compute() == pytest.approx(metrics.get(name).update(y, p).compute())
