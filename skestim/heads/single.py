@@ -105,6 +105,7 @@ class SingleHead(Head):
         head.key_ = key
         examples = survey.examples
         labels = _lone_part(examples.labels)
+        head.label_name_ = labels.column_name(0) if len(labels.columns or ()) == 1 else labels.name
         head.declared_shape_ = shapes_by_label(survey.label_shapes, [None]).get(None)
         if previous is None:
             head._learn_layout(labels, examples.features)
@@ -208,13 +209,10 @@ class SingleHead(Head):
         return losses.reshape(target.shape) if losses.shape == output.shape else losses
 
     def _size_error(self, output: Tensor, target: Tensor, remedy: str) -> ValueError:
-        label = "y" if self.key_ is None else f"The label {self.key_!r}"
-        if self.key_ is None and len(self.label_columns_ or []) == 1:
-            label = f"The label {(self.label_columns_ or [])[0]!r}"
         return ValueError(
-            f"{label} has size {math.prod(target.shape[1:])} per row, and {self._output_name} has "
-            f"size {math.prod(output.shape[1:])} (shapes {tuple(target.shape)} and "
-            f"{tuple(output.shape)} in this batch). {remedy}."
+            f"The label in {self.label_name_} has size {math.prod(target.shape[1:])} per row, and "
+            f"{self._output_name} has size {math.prod(output.shape[1:])} (shapes "
+            f"{tuple(target.shape)} and {tuple(output.shape)} in this batch). {remedy}."
         )
 
     def _like_label(self, output: Tensor) -> Tensor:

@@ -141,8 +141,8 @@ class ArrayInput(InputFn):
         if any(
             len(part.shape) > 1
             or isinstance(part, Ragged)
-            or (part.row_size > 1 and not format.feature_dtype(part).is_floating_point)
-            for part in parts
+            or (part.row_size > 1 and not dtype.is_floating_point)
+            for part, dtype in zip(parts, leaves(gatherer.dtypes), strict=True)
         ):
             # Activations dwarf images and ids. Training showed that half of this fits.
             return 2 * self.batch_size

@@ -1,14 +1,14 @@
 """A batch, and the format in which a model wants it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from skestim.inputs.nested import Key, Tree
-from skestim.inputs.parts import Part, Ragged
+from skestim.inputs.parts import Part
 
 
 class Batch(NamedTuple):
@@ -47,10 +47,8 @@ class Format:
     device : torch.device
     dtype : torch.dtype
         The dtype of floating-point features.
-    keep_integers : bool
-        Whether integer features stay int64. Ragged ones always do.
-    input_dtypes : dict
-        Dtypes that the user chose, by the name of the part.
+    dtypes : tree of torch.dtype, or None
+        The dtype of each feature. By default integers are int64, and the rest `dtype`.
     keep_sparse : bool
         Whether sparse rows stay sparse. Otherwise each batch is made dense.
     min_rows : int
@@ -65,19 +63,12 @@ class Format:
 
     device: torch.device
     dtype: torch.dtype
-    keep_integers: bool = True
-    input_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    dtypes: Tree = None
     keep_sparse: bool = False
     min_rows: int = 1
     allow_padding: bool = True
     conform: Callable[[Tree], Tree] | None = None
     encode_labels: Callable[[Tree], dict[Key, Part]] | None = None
-
-    def feature_dtype(self, part: Part) -> torch.dtype:
-        if part.name in self.input_dtypes:
-            return self.input_dtypes[part.name]
-        keep = part.is_integer and (self.keep_integers or isinstance(part, Ragged))
-        return torch.int64 if keep else self.dtype
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -11,7 +11,7 @@ from skestim.inputs import ordering
 from skestim.inputs.batch import Batch, Format, widest_float
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, from_children, leaves, map_leaves
-from skestim.inputs.parts import Dense, Part, Ragged, to_tensor
+from skestim.inputs.parts import Dense, Part, Ragged, to_numpy, to_tensor
 from skestim.inputs.reading import check_numeric
 from skestim.inputs.weights import check_same_lengths, weights_by_output
 
@@ -29,8 +29,10 @@ class Gatherer:
         self.format = format
         self.rows = examples.row_numbers()
         self.features = format.conform(examples.features) if format.conform else examples.features
-        for part in leaves(self.features):
-            check_numeric(part, "Encode it first, with TableEncoder or TokenEncoder.")
+        self.dtypes = format.dtypes or map_leaves(
+            lambda part: torch.int64 if part.is_integer else format.dtype, self.features
+        )
+        map_leaves(_check_feature, self.features, self.dtypes)
 
         self.labels: dict[Key, Part] = {}
         self.weights: dict[Key, Part] = {}
@@ -127,8 +129,8 @@ class Gatherer:
         device = self.format.device
         wide = widest_float(device)
 
-        def feature(part: Part) -> torch.Tensor:
-            values = part.take(rows).to(device, self.format.feature_dtype(part))
+        def feature(part: Part, dtype: torch.dtype) -> torch.Tensor:
+            values = part.take(rows).to(device, dtype)
             return values.to_dense() if values.is_sparse and not self.format.keep_sparse else values
 
         def lengths(part: Part) -> torch.Tensor | None:
@@ -149,10 +151,19 @@ class Gatherer:
                 weights[key] = weight
         return Batch(
             len(rows),
-            map_leaves(feature, self.features),
+            map_leaves(feature, self.features, self.dtypes),
             labels,
             weights,
             None if self.lengths is None else map_leaves(lengths, self.features),
+        )
+
+
+def _check_feature(part: Part, dtype: torch.dtype) -> None:
+    check_numeric(part, "Encode it first, with TableEncoder or TokenEncoder.")
+    if not dtype.is_floating_point and not part.is_integer and (to_numpy(part.values) % 1).any():
+        raise ValueError(
+            f"The module takes {part.name} as {dtype}, and it has values that are not whole. To "
+            f"pass it as floats, fit with input_dtypes."
         )
 
 

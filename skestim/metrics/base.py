@@ -77,7 +77,7 @@ class Metric(Stored, ABC):
         -------
         self
         """
-        if type(other) is not type(self) or other._options() != self._options():
+        if type(other) is not type(self) or repr(other._options()) != repr(self._options()):
             raise ValueError(f"Cannot merge {other!r} into {self!r}: they are different metrics.")
         if other._state is not None:
             device = (self._state or other._state).device

@@ -69,6 +69,13 @@ class Custom(OfAllRows):
         self.name, self.fn = name, fn
         self.greater_is_better, self.response_method = greater_is_better, response_method
 
+    def _options(self) -> dict[str, Any]:
+        # By name, so that a copy from another process still merges.
+        return {
+            **super()._options(),
+            "fn": getattr(self.fn, "__qualname__", type(self.fn).__name__),
+        }
+
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
         if weights is not None and not _takes_weights(self.fn):
             raise ValueError(
@@ -95,7 +102,7 @@ def _second_of_two(y_true: Values, y_pred: Values) -> Values:
 
 
 class _Asked(Exception):
-    """Carries the name of the method that a scorer called."""
+    """Carries the name of the method that a scorer looked for."""
 
 
 class _Replay(BaseEstimator):
@@ -110,19 +117,17 @@ class _Replay(BaseEstimator):
         tags.estimator_type = None if self.classes is None else "classifier"
         return tags
 
-    def _answer(self, method: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[[Any], Any]:
+        if name not in RESPONSE_METHODS:
+            raise AttributeError(name)
         if self.response is None:
-            raise _Asked(method)
-        return self.response
+            raise _Asked(name)
 
-    def predict(self, X: Any) -> Any:
-        return self._answer("predict")
+        def method(X: Any) -> Any:
+            return self.response
 
-    def predict_proba(self, X: Any) -> Any:
-        return self._answer("predict_proba")
-
-    def decision_function(self, X: Any) -> Any:
-        return self._answer("decision_function")
+        method.__name__ = name
+        return method
 
 
 @storable
@@ -198,8 +203,12 @@ class TorchMetric(Metric):
         if not hasattr(self._template, "num_classes"):
             y_pred = _second_of_two(y_true, y_pred)
         true, pred = tensor_of(y_true), tensor_of(y_pred)
-        state = _TorchMetricState(self._template).to(true.device)
+        # Not every such object can merge, so the batch goes into a copy of what there is.
+        state: _TorchMetricState = (self._state or _TorchMetricState(self._template)).to(
+            true.device
+        )
         state.metric.update(pred.contiguous(), true.contiguous())
+        self.reset()
         return state
 
     def _finish(self, state: _TorchMetricState) -> Any:

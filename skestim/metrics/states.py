@@ -53,7 +53,11 @@ class Mean(State):
 
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
-        return cls(weights.sum(), _shares(weights) @ values.double())
+        # Scaling by a power of two and dividing last keeps a ratio of counts exact.
+        largest = weights.max()
+        relative = weights / torch.where(largest > 0, largest, 1).log2().floor().exp2()
+        weighted = values.movedim(0, -1) * relative
+        return cls(weights.sum(), weighted.sum(dim=-1) / relative.sum().clamp(min=0.5))
 
     def merged(self, other: Self) -> Self:
         _check_same_width(self.value, other.value)

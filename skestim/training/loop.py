@@ -85,6 +85,9 @@ class Loop:
         self._schedule = Schedule(
             settings.schedule, settings.schedule_params, n_steps, progress.schedule
         )
+        self._optimizer.set_lr_factor(
+            self._schedule.factor(max(progress.step - first["step"] - 1, 0))
+        )
         self._averaging = Averaging(model.module, settings.average_decay, progress.averaging)
         self._stopping = None
         if plan.patience is not None:

@@ -15,8 +15,8 @@ from skestim.heads import Head
 from skestim.heads.base import Survey
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.nested import Key, Tree, child_name, children, leaves, map_leaves
-from skestim.inputs.schema import conformed, schema_of
+from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
+from skestim.inputs.schema import Schema, conformed, schema_of
 from skestim.storage import storable
 from skestim.training.calling import Call
 from skestim.training.modules import build_module, copy_module
@@ -89,13 +89,16 @@ class Model:
         """Say how batches should come."""
         layers = list(self.module.modules())
         needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
+        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+        dtype = self.dtype
+
+        def default_dtype(part: Schema) -> torch.dtype:
+            return torch.int64 if part.integer and (embeds or None in part.shape) else dtype
+
         return Format(
             device=self.device,
-            dtype=self.dtype,
-            keep_integers=any(
-                isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers
-            ),
-            input_dtypes=_dtypes_by_name(self.input_dtypes, self.schema, "X"),
+            dtype=dtype,
+            dtypes=_overridden(map_leaves(default_dtype, self.schema), self.input_dtypes, "X"),
             keep_sparse=bool(getattr(self.module, "accepts_sparse", False)),
             min_rows=2 if needs_pairs else 1,
             # A module that cannot tell padding from data must not get any with its predictions.
@@ -111,25 +114,17 @@ class Model:
         return {name: value for name, value in vars(self).items() if name != "call"}
 
 
-def _dtypes_by_name(dtypes: Any, schema: Tree, name: str) -> dict[str, torch.dtype]:
-    """Read `input_dtypes`: one dtype for all inputs, or a dict or tuple with some of theirs."""
-    if dtypes is None:
-        return {}
-    if schema is next(leaves(schema)) and not isinstance(dtypes, dict | tuple | list):
-        return {name: _torch_dtype(dtypes)}
-    inputs = children(schema)
-    if isinstance(dtypes, dict | tuple | list):
-        given = children(tuple(dtypes) if isinstance(dtypes, list) else dtypes)
-    else:
-        given = dict.fromkeys(inputs, dtypes)
-    result = {}
-    for key, dtype in given.items():
-        if key not in inputs:
-            raise ValueError(
-                f"input_dtypes has an entry for {child_name(name, key)}, and X has none."
-            )
-        result.update(_dtypes_by_name(dtype, inputs[key], child_name(name, key)))
-    return result
+def _overridden(defaults: Tree, given: Any, name: str) -> Tree:
+    """Apply `input_dtypes`: one dtype for all inputs, or a dict or tuple with some of theirs."""
+    if given is None:
+        return defaults
+    if not isinstance(given, dict | tuple | list):
+        return map_leaves(lambda _: _torch_dtype(given), defaults)
+    own, inputs = children(tuple(given) if isinstance(given, list) else given), children(defaults)
+    if unknown := [child_name(name, key) for key in own if key not in inputs]:
+        raise ValueError(f"input_dtypes has an entry for {unknown[0]}, and there is no such input.")
+    result = {k: _overridden(v, own.get(k), child_name(name, k)) for k, v in inputs.items()}
+    return from_children(result, defaults)
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:

@@ -1,0 +1,169 @@
+"""A whole fit of a user's own module, beside the peers.
+
+All train the same ReLU network with two hidden layers on 7 classes: Adam at a constant rate,
+float32, shuffled, no validation, the same batch size and epochs.
+"""
+
+import common  # isort: skip
+
+import argparse
+import warnings
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import skorch
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPClassifier
+from torch import nn
+
+from skestim import TorchClassifier
+
+N_CLASSES, LR = 7, 1e-3
+
+
+class Workload(NamedTuple):
+    rows: int
+    features: int
+    hidden: int
+    batch: int
+    epochs: int
+
+
+WORKLOADS = {
+    "small": Workload(8192, 20, 64, 32, epochs=10),
+    "medium": Workload(32768, 54, 256, 256, epochs=5),
+    "large": Workload(32768, 256, 1024, 1024, epochs=2),
+}
+
+
+class Net(nn.Module):
+    def __init__(self, n_features, hidden):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(n_features, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, N_CLASSES),
+        )
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def with_skestim(work, X, y, device, metrics=None):
+    TorchClassifier(
+        Net,
+        module_params={"hidden": work.hidden},
+        optimizer="adam",
+        lr=LR,
+        schedule="constant",
+        batch_size=work.batch,
+        max_epochs=work.epochs,
+        early_stopping=False,
+        metrics=metrics,
+        device=device,
+    ).fit(X, y)
+
+
+def with_skorch(work, X, y, device):
+    skorch.NeuralNetClassifier(
+        Net(work.features, work.hidden),
+        criterion=nn.CrossEntropyLoss,
+        optimizer=torch.optim.Adam,
+        lr=LR,
+        batch_size=work.batch,
+        max_epochs=work.epochs,
+        train_split=None,
+        iterator_train__shuffle=True,
+        verbose=0,
+        device=device,
+    ).fit(X, y)
+
+
+def with_sklearn(work, X, y, device):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        MLPClassifier(
+            (work.hidden, work.hidden),
+            alpha=0,
+            learning_rate_init=LR,
+            batch_size=work.batch,
+            max_iter=work.epochs,
+            n_iter_no_change=work.epochs,
+        ).fit(X, y)
+
+
+def plain_loop(work, X, y, device):
+    X, y = torch.from_numpy(X).to(device), torch.from_numpy(y).to(device)
+    module = Net(work.features, work.hidden).to(device)
+    optimizer = torch.optim.Adam(module.parameters(), LR)
+    for _ in range(work.epochs):
+        order = torch.randperm(len(X), device=device)
+        for features, labels in zip(
+            X[order].split(work.batch), y[order].split(work.batch), strict=True
+        ):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(module(features), labels)
+            loss.backward()
+            optimizer.step()
+    loss.item()
+
+
+def products_alone(work, X, y, device):
+    """The matrix products of the forward and backward passes: the floor."""
+    layers = [
+        [torch.randn(shape, device=device) for shape in [(work.batch, m), (n, m), (work.batch, n)]]
+        for m, n in pairwise([work.features, work.hidden, work.hidden, N_CLASSES])
+    ]
+    for _ in range(work.epochs * work.rows // work.batch):
+        for depth, (inputs, weight, gradient) in enumerate(layers):
+            torch.mm(inputs, weight.T)
+            last = torch.mm(gradient.T, inputs)
+            if depth:
+                torch.mm(gradient, weight)
+    last.sum().item()
+
+
+CONTENDERS = {
+    "skestim": with_skestim,
+    "skestim, 3 metrics": partial(with_skestim, metrics=["accuracy", "f1_macro", "log_loss"]),
+    "skorch": with_skorch,
+    "scikit-learn MLP": with_sklearn,
+    "plain torch loop": plain_loop,
+    "matrix products alone": products_alone,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    common.print_machine("skorch")
+    if arguments.device.startswith("cuda"):
+        print(torch.cuda.get_device_name(arguments.device), "\n")
+
+    rows = {name: [name] for name in CONTENDERS}
+    for work in map(WORKLOADS.get, arguments.workloads):
+        rng = np.random.default_rng(0)
+        X = rng.normal(size=(work.rows, work.features)).astype(np.float32)
+        y = (X @ rng.normal(size=(work.features, N_CLASSES))).argmax(axis=1)
+        for fit in CONTENDERS.values():  # First calls import and allocate.
+            fit(work._replace(rows=1024, epochs=1), X[:1024], y[:1024], arguments.device)
+        fits = {
+            name: partial(fit, work, X, y, arguments.device) for name, fit in CONTENDERS.items()
+        }
+        seconds = common.best_times(fits, arguments.rounds)
+        for name, own in seconds.items():
+            per_step = own / (work.epochs * work.rows / work.batch) * 1e6
+            rows[name].append(f"{per_step:,.0f} ({own / seconds['skestim']:.2f}x)")
+    print("Microseconds per step of a whole fit, and its time as a multiple of skestim's:\n")
+    common.print_table(["", *arguments.workloads], rows.values())
+
+
+if __name__ == "__main__":
+    main()
