@@ -1,6 +1,6 @@
 """The ready text models at their defaults, beside simple baselines; and what bucketing saves.
 
-DATA is a folder with mr_polarity.parquet (columns text, target) and ewt_upos.parquet (tokens, tags).
+DATA is a folder with mr_polarity.parquet (text, target) and ewt_upos.parquet (tokens, tags).
 """
 
 import common  # isort: skip

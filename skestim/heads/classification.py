@@ -174,6 +174,8 @@ class Classification(SingleHead):
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
         if self._loss.name is None or self._unseen:
             return super()._mean_loss(output, target)
+        if target.ndim == 1 and output.shape == (*target.shape, len(self.classes_)):
+            return self._loss.mean(output, target)
         return self._loss.mean(*self._rows_of_logits(output, target))
 
     def _losses(self, output: Tensor, target: Tensor) -> Tensor:

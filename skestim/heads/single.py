@@ -42,6 +42,7 @@ class SingleHead(Head):
     """
 
     predicts_labels_ = True
+    class_weight_: np.ndarray | None = None
     loss: Any = None
     metrics: Any = None
     _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]]
@@ -178,6 +179,8 @@ class SingleHead(Head):
         return {None: self._shaped(_lone_part(labels))}
 
     def _pick(self, output: Any) -> dict[Key, Tensor]:
+        if type(output) is Tensor:
+            return {None: output}
         if isinstance(output, Mapping) and ("logits" in output or len(output) == 1):
             output = output["logits"] if "logits" in output else next(iter(output.values()))
         elif isinstance(output, tuple | list) and output:

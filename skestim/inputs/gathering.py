@@ -10,7 +10,7 @@ import torch
 from skestim.inputs import ordering
 from skestim.inputs.batch import Batch, Format, widest_float
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import Key, Tree, children, from_children, leaves, map_leaves
+from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, to_numpy, to_tensor
 from skestim.inputs.reading import check_numeric
 from skestim.inputs.weights import check_same_lengths, weights_by_output
@@ -122,7 +122,8 @@ class Gatherer:
             chunk = self.gather(order[start : start + sum(chunk_sizes)])
             start += chunk.size
             trees = (chunk.features, chunk.labels, chunk.weights)
-            yield from map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees))
+            # All at once: between steps, the same work would find the processor's caches cold.
+            yield from list(map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees)))
 
     def gather(self, rows: np.ndarray) -> Batch:
         """Make one batch of the given rows."""
@@ -175,7 +176,7 @@ def _split(tree: Tree, sizes: list[int]) -> Iterator[Tree]:
     if not branches:
         return repeat(tree)
     pieces = zip(*(_split(branch, sizes) for branch in branches.values()), strict=True)
-    return (from_children(dict(zip(branches, piece, strict=True)), tree) for piece in pieces)
+    return pieces if isinstance(tree, tuple) else map(dict, map(zip, repeat(tree), pieces))
 
 
 def _fits(device: torch.device, n_bytes: int) -> bool:

@@ -55,8 +55,7 @@ class Averaging:
 
     def update(self) -> None:
         """Take in the weights after a step."""
-        if self._decay is None:
-            return
+        assert self._decay is not None
         self._memory["count"] += 1
         # As in Adam, the correction keeps the untrained weights out of the average.
         newest = min((1 - self._decay) / (1 - self._decay ** self._memory["count"]), 1)

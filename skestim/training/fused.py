@@ -52,7 +52,7 @@ def _kernel_works(kind: type, device: torch.device) -> bool:
     except (AttributeError, RuntimeError, TypeError):
         return False
     # With a gradient of one, the first step of all three is as long as the learning rate.
-    return abs(weight.item() - 0.75) < 1e-6
+    return weight.is_leaf and abs(weight.item() - 0.75) < 1e-6
 
 
 class FusedGroup:
@@ -80,7 +80,7 @@ class FusedGroup:
                     state[name] = torch.zeros_like(parameter)
             return [state[name] for state in states]
 
-        self.steps: Tensor | None = None
+        self.steps: Any = None
         if kind is torch.optim.SGD:
             self.kernel: Any = torch._fused_sgd_
             self.slots = [slot("momentum_buffer") if options["momentum"] else []]
@@ -93,6 +93,8 @@ class FusedGroup:
             self.steps = torch.tensor(counts, dtype=torch.float32, device=device)
             for state, step in zip(states, self.steps.unbind(), strict=True):
                 state["step"] = step
+            if device.type == "cpu":
+                self.steps = self.steps.numpy()  # The same memory, and quicker to add to.
             self.slots = [slot("exp_avg"), slot("exp_avg_sq"), [], slot("step")]
             self.arguments |= dict(zip(("beta1", "beta2"), options["betas"], strict=True))
             self.arguments |= {"eps": options["eps"], "amsgrad": False}
@@ -102,11 +104,14 @@ class FusedGroup:
 
     def step(self) -> None:
         gradients = [parameter.grad for parameter in self.parameters]
-        if all(gradient is not None and not gradient.is_sparse for gradient in gradients):
-            if self.steps is not None:
-                self.steps.add_(1)
-            self._run(self.parameters, gradients, *self.slots)
-            return
+        for gradient in gradients:
+            if gradient is None or gradient.is_sparse:
+                return self._step_some(gradients)
+        if self.steps is not None:
+            self.steps += 1
+        self.kernel(self.parameters, gradients, *self.slots, **self.arguments)
+
+    def _step_some(self, gradients: list[Tensor | None]) -> None:
         # As in `torch.optim`, a parameter that took no part in the loss stays as it is.
         used = {
             i: gradient.to_dense() for i, gradient in enumerate(gradients) if gradient is not None
@@ -115,8 +120,5 @@ class FusedGroup:
             slots = [[slot[i] for i in used] if slot else [] for slot in self.slots]
             for step in slots[-1] if self.steps is not None else ():
                 step.add_(1)
-            self._run([self.parameters[i] for i in used], list(used.values()), *slots)
-
-    def _run(self, *tensors: Any) -> None:
-        with torch.no_grad():
-            self.kernel(*tensors, **self.arguments)
+            parameters = [self.parameters[i] for i in used]
+            self.kernel(parameters, list(used.values()), *slots, **self.arguments)

@@ -159,11 +159,10 @@ class Loop:
             rest = self._rest_of_epoch(batches, seed)
             sums = progress.open_epoch.get("sums")
             card = Scorecard(self._model.head, self._plan.metrics, self._device, sums)
-            progress.open_epoch["sums"] = card.sums
             try:
                 whole = self._run_steps(rest, card)
             finally:
-                progress.open_epoch["generators"] = randomness.generator_states(self._device)
+                self._mark_place(card)
         self._end_epoch(card, whole)
 
     def _rest_of_epoch(self, batches: Iterator[Batch], seed: int) -> Iterator[Batch]:
@@ -191,6 +190,7 @@ class Loop:
         progress, plan = self._progress, self._plan
         before, after = self._listeners["on_batch_begin"], self._listeners["on_batch_end"]
         first_step, accumulate = progress.call["step"], plan.settings.accumulate_steps
+        averages = plan.settings.average_decay is not None
         save_every = plan.checkpoints and plan.checkpoints.every
         self._enter_training_mode()
 
@@ -202,15 +202,17 @@ class Loop:
             with self._uninterrupted:
                 self._optimizer.set_lr_factor(self._schedule.factor(progress.step - first_step))
                 self._step(group, card)
-                self._averaging.update()
+                if averages:
+                    self._averaging.update()
                 progress.step += 1
                 progress.open_epoch["used"] += len(group)
-            card.flush()
+            if card.metrics:
+                card.flush()
             if not progress.step % _STEPS_BETWEEN_CHECKS:
                 self._check_loss(card)
             if save_every and not progress.step % save_every and progress.step < self._step_limit:
                 self._check_loss(card)
-                progress.open_epoch["generators"] = randomness.generator_states(self._device)
+                self._mark_place(card)
                 self._save_checkpoint()
             if after:
                 self._notify_within_epoch(after)
@@ -219,6 +221,11 @@ class Loop:
                 is_due = progress.open_epoch["used"] == plan.feed.n_batches
                 return is_due and next(batches, None) is None
         return True
+
+    def _mark_place(self, card: Scorecard) -> None:
+        """Note what it takes to go on from here, within the epoch."""
+        generators = randomness.generator_states(self._device)
+        self._progress.open_epoch.update(generators=generators, sums=card.sums())
 
     def _end_epoch(self, card: Scorecard, whole: bool) -> None:
         progress, plan = self._progress, self._plan

@@ -44,6 +44,7 @@ class Optimizer:
 
         self._fused: list[FusedGroup] = []
         self._torch: list[torch.optim.Optimizer] = []
+        self._main: torch.optim.Optimizer | None = None
         self._sparse: set[Tensor] = set()
         if kind in (torch.optim.AdamW, torch.optim.Adam):
             self._sparse = _sparse_tables(module)
@@ -61,7 +62,9 @@ class Optimizer:
         if all(can_fuse(kind, own, parameters) for parameters, own in split):
             self._fused = [FusedGroup(kind, own, ps, [states[p] for p in ps]) for ps, own in split]
         else:
-            self._torch.insert(0, kind(groups, **options))
+            self._main = kind(groups, **options)
+        self._others: list[Any] = [*self._fused, *self._torch]
+        self._torch += [] if self._main is None else [self._main]
         for optimizer in self._torch:
             _share_states(optimizer, states)
         self._base_lrs = [(g, g["lr"]) for optimizer in self._torch for g in optimizer.param_groups]
@@ -80,38 +83,40 @@ class Optimizer:
             for group, lr in self._base_lrs:
                 group["lr"] = lr * factor
 
-    def step(self, backward: Callable[[], Tensor]) -> None:
-        """Make one update. `backward` computes the gradients, and L-BFGS calls it many times."""
-        if self._fused:
-            self._gradients(backward)
-            for group in self._fused:
-                group.step()
+    def step(self, differentiate: Callable[..., Tensor], *arguments: Any) -> None:
+        """Make one update. `differentiate` computes the gradients; L-BFGS calls it many times."""
+        if self._main is not None:
+            self._main.step(lambda: self._gradients(differentiate, arguments))  # type: ignore[arg-type,return-value]
         else:
-            self._torch[0].step(lambda: self._gradients(backward))  # type: ignore[arg-type,return-value]
-        for optimizer in self._torch[0 if self._fused else 1 :]:
-            optimizer.step()
+            self._gradients(differentiate, arguments)
+        for updater in self._others:
+            updater.step()
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _gradients(self, backward: Callable[[], Tensor]) -> Tensor:
+    def _gradients(
+        self, differentiate: Callable[..., Tensor], arguments: tuple[Any, ...]
+    ) -> Tensor:
         self.clear_gradients()
-        loss = backward()
+        loss = differentiate(*arguments)
         if self._torch or self.clip_norm is not None:
-            gradients = []
-            for parameter in self.parameters:
-                if (gradient := parameter.grad) is not None:
-                    if gradient.is_sparse:
-                        lazy = parameter in self._sparse
-                        parameter.grad = gradient = (
-                            gradient.coalesce() if lazy else gradient.to_dense()
-                        )
-                    gradients.append(gradient.values() if gradient.is_sparse else gradient)
-            if self.clip_norm is not None:
-                norm = nn.utils.get_total_norm(gradients)
-                nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
+            self._tidy_gradients()
         return loss
+
+    def _tidy_gradients(self) -> None:
+        """Make sparse gradients dense where the optimizer needs that, and clip."""
+        values = []
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    lazy = parameter in self._sparse
+                    parameter.grad = gradient = gradient.coalesce() if lazy else gradient.to_dense()
+                values.append(gradient.values() if gradient.is_sparse else gradient)
+        if self.clip_norm is not None:
+            norm = nn.utils.get_total_norm(values)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
 
 
 def _optimizer_class(optimizer: Any) -> Any:

@@ -1,6 +1,7 @@
 """Add up the loss and the metrics of one pass over data."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -127,23 +128,17 @@ def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
 
 
 class Scorecard:
-    """Running totals on the device. Adding a batch reads nothing back.
-
-    Attributes
-    ----------
-    sums : dict
-        For each output: the total loss, the weight of its weighted rows, and the number of others.
-    """
+    """Running totals on the device. Adding a batch reads nothing back."""
 
     def __init__(
         self, head: Head, metrics: Watched, device: torch.device, sums: dict[Key, Any] | None = None
     ) -> None:
         self.head = head
         self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
-        self.sums = {}
+        self._sums: dict[Key, list[Any]] = {}
         for key in head._outputs():
             *totals, n_rows = (sums or {}).get(key, (torch.zeros(()), torch.zeros(()), 0))
-            self.sums[key] = [
+            self._sums[key] = [
                 *(x.to(device, widest_float(device), copy=True) for x in totals),
                 n_rows,
             ]
@@ -152,14 +147,23 @@ class Scorecard:
         }
         self._buffered = 0
         self._has_rows = False
+        self._means: dict[tuple[Key, int], list[Tensor]] = defaultdict(list)
+
+    def sums(self) -> dict[Key, list[Any]]:
+        """Return, by output: the total loss, the weight of weighted rows, and the other rows."""
+        for (key, n_rows), means in self._means.items():
+            sums = self._sums[key]
+            sums[0] += torch.stack(means).sum(dtype=sums[0].dtype) * n_rows
+            sums[2] += len(means) * n_rows
+        self._means.clear()
+        return self._sums
 
     def add_mean_loss(self, key: Key, mean: Tensor, n_rows: int) -> None:
-        sums = self.sums[key]
-        sums[0].add_(mean.detach(), alpha=n_rows)
-        sums[2] += n_rows
+        # Even one addition per step is felt, so these are added up later, many at a time.
+        self._means[key, n_rows].append(mean.detach())
 
     def add_weighted_loss(self, key: Key, total: Tensor, weight: Tensor) -> None:
-        sums = self.sums[key]
+        sums = self._sums[key]
         sums[0].add_(total.detach())
         sums[1].add_(weight)
 
@@ -191,7 +195,7 @@ class Scorecard:
     def losses(self) -> dict[str, float]:
         """Read back the mean loss, and each output's if there are several."""
         means = {}
-        for key, (total, weight, n_rows) in self.sums.items():
+        for key, (total, weight, n_rows) in self.sums().items():
             if total.is_meta:
                 means[key] = math.nan
             else:

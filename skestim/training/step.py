@@ -8,10 +8,14 @@ from torch import Tensor
 
 from skestim.inputs.batch import Batch, widest_float
 from skestim.inputs.nested import Key
+from skestim.training.backward import Backward
 from skestim.training.inference import with_row_axis
 from skestim.training.model import Model
 from skestim.training.optimizers import Optimizer
 from skestim.training.scorecard import Scorecard, weighted_total
+
+# For the outputs that have any: the weights, and their sum.
+_Weights = dict[Key, tuple[Tensor, Tensor]]
 
 
 class Step:
@@ -26,36 +30,29 @@ class Step:
         self, model: Model, optimizer: Optimizer, mean_weights: dict[Key, list[Any]]
     ) -> None:
         self._model, self._optimizer, self._mean_weights = model, optimizer, mean_weights
-        self._heads = model.head._outputs()
-        self._shares = {key: model.head._loss_weight(key) for key in self._heads}
+        self._outputs = [
+            (key, head, model.head._loss_weight(key)) for key, head in model.head._outputs().items()
+        ]
+        self._class_weighted = any(head.class_weight_ is not None for _, head, _ in self._outputs)
+        self._backward = Backward(model.device, model.dtype)
         self._inspected = False
         device = model.device
         for sums in mean_weights.values():
             sums[0] = sums[0].to(device, widest_float(device))
 
     def __call__(self, batches: Sequence[Batch], card: Scorecard) -> None:
-        n_rows = sum(batch.size for batch in batches)
-        weights = [self._weights(batch) for batch in batches]
-        # An optimizer may ask for the gradients again; the batches are recorded once.
-        cards = [card]
+        n_rows = 0
+        weighted = []
+        for batch in batches:
+            n_rows += batch.size
+            has_weights = batch.weights or self._class_weighted
+            weighted.append((batch, self._weights(batch) if has_weights else {}))
+        self._card: Scorecard | None = card
+        self._optimizer.step(self._differentiate, weighted, n_rows)
 
-        def backward() -> Tensor:
-            record = cards.pop() if cards else None
-            total = None
-            for batch, own in zip(batches, weights, strict=True):
-                loss = self._loss(batch, own, n_rows, record)
-                loss.backward()
-                total = loss if total is None else total + loss
-            assert total is not None
-            self.loss = total
-            return total
-
-        self._optimizer.step(backward)
-
-    def _weights(self, batch: Batch) -> dict[Key, tuple[Tensor, Tensor]]:
-        """Return the weights and their sum, for the outputs that have any."""
+    def _weights(self, batch: Batch) -> _Weights:
         result = {}
-        for key, head in self._heads.items():
+        for key, head, _ in self._outputs:
             weights = head._weights_in_loss(batch.labels[key], batch.weights.get(key))
             if weights is not None:
                 total = weights.sum(dtype=widest_float(weights.device))
@@ -64,22 +61,27 @@ class Step:
                 result[key] = (weights, total)
         return result
 
-    def _loss(
-        self,
-        batch: Batch,
-        weights: dict[Key, tuple[Tensor, Tensor]],
-        n_rows: int,
-        card: Scorecard | None,
-    ) -> Tensor:
-        """Return this batch's part of the loss of a step with `n_rows` rows."""
+    def _differentiate(self, batches: list[tuple[Batch, _Weights]], n_rows: int) -> Tensor:
+        """Compute the gradients of a step with `n_rows` rows in all, and return its loss."""
+        # An optimizer may ask for the gradients again; the batches are recorded once.
+        card, self._card = self._card, None
+        total: Any = None
+        for batch, weights in batches:
+            loss = self._loss(batch, weights, n_rows, card)
+            self._backward(loss)
+            total = loss if total is None else total + loss
+        self.loss: Tensor = total
+        return self.loss
+
+    def _loss(self, batch: Batch, weights: _Weights, n_rows: int, card: Scorecard | None) -> Tensor:
         outputs = self._model.outputs(batch)
         if batch.size == 1:
             outputs = {key: with_row_axis(output, batch) for key, output in outputs.items()}
         if not self._inspected:
             self._inspect(outputs, batch)
 
-        total = None
-        for key, head in self._heads.items():
+        total: Any = None
+        for key, head, share in self._outputs:
             if key in weights:
                 own, weight = weights[key]
                 loss = weighted_total(head._losses(outputs[key], batch.labels[key]), own)
@@ -87,18 +89,17 @@ class Step:
                     card.add_weighted_loss(key, loss, weight)
                 so_far, rows_so_far = self._mean_weights[key]
                 loss = loss / torch.where(so_far > 0, so_far, 1)
-                share = self._shares[key] * rows_so_far / n_rows
+                share *= rows_so_far / n_rows
             else:
                 loss = head._mean_loss(outputs[key], batch.labels[key])
                 if card is not None:
                     card.add_mean_loss(key, loss, batch.size)
-                share = self._shares[key] * batch.size / n_rows
+                share *= batch.size / n_rows
             loss = loss if share == 1 else loss * share
             total = loss if total is None else total + loss
-        if card is not None:
+        if card is not None and card.metrics:
             card.add_outputs(outputs, batch)
-        assert total is not None
-        return total
+        return total  # type: ignore[no-any-return]
 
     def _inspect(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
         self._inspected = True
@@ -107,5 +108,5 @@ class Step:
                 "The module's output does not depend on any parameter that is being trained. "
                 "Look for detach(), no_grad(), argmax() or numpy in its forward."
             )
-        for key, head in self._heads.items():
+        for key, head, _ in self._outputs:
             head._inspect(outputs[key], batch.labels[key])
