@@ -17,12 +17,12 @@ from skestim import docstrings
 from skestim.checks import is_same
 from skestim.heads import Head
 from skestim.heads.base import Survey
-from skestim.inputs.source import Source
+from skestim.inputs.source import Feed, Source
 from skestim.inputs.streams import as_source
 from skestim.nn.recipe import recipe_of
 from skestim.params import Parametrised
 from skestim.storage import storable
-from skestim.training import inference, scorecard
+from skestim.training import evaluation, goals, inference
 from skestim.training.checkpoints import Checkpoints
 from skestim.training.devices import DeviceAbsentError, resolve_device, resolve_precision
 from skestim.training.hooks import TimeLimit, as_list
@@ -247,15 +247,16 @@ class Estimator(Parametrised):
                     source.close()  # It was opened for the first epoch.
 
             model = self._model
-            metrics = scorecard.recorded_metrics(model.head, self.metrics)
-            goal = scorecard.Goal.of(model.head, monitor, metrics)
+            metrics = goals.recorded_metrics(model.head, self.metrics)
+            goal = goals.Goal.of(model.head, monitor, metrics)
             plan = Plan(
                 feed=source.open(model.format(training=True), training=True),
-                validation=validation.open(model.format(), training=False) if validation else None,
+                validation=_validation_feed(validation, model),
+                validates_members=validation is not None and validation.by_member,
                 budget=budget,
                 settings=settings,
                 recipe=recipe,
-                metrics=scorecard.add_watched(metrics, goal.metrics),
+                metrics=goals.add_watched(metrics, goal.metrics),
                 goal=goal,
                 patience=patience,
                 hooks=self._hooks_for_call(hooks),
@@ -278,7 +279,7 @@ class Estimator(Parametrised):
         -------
         results : dict
         """
-        return self._report(input_fn, scorecard.watched(self.head_, metrics))
+        return self._report(input_fn, goals.watched(self.head_, metrics))
 
     def predict(self, input_fn: Any) -> Iterator[dict[str, Any]]:
         """Yield results lazily, batch by batch, in the order of the rows.
@@ -312,18 +313,18 @@ class Estimator(Parametrised):
             raise NotFittedError("This Estimator is not trained yet. Call train first.")
         return self
 
-    def _report(self, input_fn: Any, metrics: scorecard.Watched) -> dict[str, Any]:
-        metrics = scorecard.recorded_metrics(self.head_, self.metrics) | metrics
-        results = self._evaluate(input_fn, scorecard.with_defaults(self.head_, metrics), loss=True)
+    def _report(self, input_fn: Any, metrics: goals.Watched) -> dict[str, Any]:
+        metrics = goals.recorded_metrics(self.head_, self.metrics) | metrics
+        results = self._evaluate(input_fn, goals.with_defaults(self.head_, metrics), loss=True)
         return {**results, "global_step": self.global_step_}
 
-    def _evaluate(self, input_fn: Any, metrics: scorecard.Watched, *, loss: bool) -> dict[str, Any]:
+    def _evaluate(self, input_fn: Any, metrics: goals.Watched, *, loss: bool) -> dict[str, Any]:
         model = self._placed_model()
         with closing(as_source(input_fn, training=False)) as source:
             if source.complete and source.sample().labels is not None:
                 model = model.covering(source.sample().labels)
             feed = source.open(model.format(), training=False)
-            return scorecard.evaluate(inference.Inference(model), feed, metrics, loss=loss)
+            return evaluation.evaluate(inference.Inference(model), feed, metrics, loss=loss)
 
     def _placed_model(self) -> Model:
         """Return the model, on the device that is asked for now."""
@@ -463,3 +464,9 @@ class Estimator(Parametrised):
             finally:
                 if checkpoints.folder is not None:
                     self.checkpoint_dir_ = self._own_folder = checkpoints.folder
+
+
+def _validation_feed(source: Source | None, model: Model) -> Feed | None:
+    if source is None:
+        return None
+    return source.open(model.format(by_member=source.by_member), training=False)

@@ -23,13 +23,11 @@ from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
-from skestim.nn.recipe import recipe_of
+from skestim.nn.recipe import count_members, recipe_of
 from skestim.storage import storable
 from skestim.training.devices import resolve_precision
 from skestim.training.randomness import Purpose, derive, resolve_seed
 from skestim.training.warm_start import unfrozen
-
-_VALIDATION_FRACTION = 0.1
 
 
 def read_examples(X: Any, y: Any, sample_weight: Any, owner: str, suffix: str = "") -> Examples:
@@ -114,7 +112,7 @@ class Fit:
         )
         self._core.train(
             source,
-            epochs=self._n_epochs(math.ceil(len(training) / size)) if steps is None else None,
+            epochs=self._n_epochs(len(training), size) if steps is None else None,
             steps=steps,
             eval_input_fn=validation
             and ArrayInput(replace(validation, features=features), size, enlarge=True),
@@ -134,8 +132,9 @@ class Fit:
             )
         scale_target = getattr(settings, "scale_target", "auto")
         params["head"] = configured_head(params["head"], class_weight, scale_target, classes)
-        if not self._partial:
-            params["schedule"] = unless_auto(params["schedule"], self._recipe.schedule)
+        if not self._partial and is_auto(params["schedule"]):
+            shape = {"warmup": self._recipe.warmup, **(params["schedule_params"] or {})}
+            params.update(schedule="cosine", schedule_params=shape)
         if self._previous is None:
             return Estimator(**params)
         core = copy.copy(self._previous.core)
@@ -174,9 +173,10 @@ class Fit:
 
     def _split(self, seed: int) -> tuple[Examples, Examples]:
         examples = self._examples
-        fraction = unless_auto(self._settings.validation_fraction, _VALIDATION_FRACTION)
+        fraction = unless_auto(self._settings.validation_fraction, self._recipe.validation_fraction)
         classes = classes_to_stratify(self._core.head, examples.labels)
-        kept, held = split_rows(examples.row_numbers(), fraction, seed, classes)
+        n_members = count_members(self._core.module, self._core.module_params)
+        kept, held = split_rows(examples.row_numbers(), fraction, seed, classes, n_members)
         return examples.subset(kept), examples.subset(held)
 
     def _inputs(self, training: Examples) -> Tree:
@@ -239,9 +239,8 @@ class Fit:
             training, unless_auto(settings.batch_size, default), settings.steps_per_epoch, shuffle
         )
 
-    def _n_epochs(self, n_batches: int) -> int:
+    def _n_epochs(self, n_rows: int, batch_size: int) -> int:
         if self._partial:
             return 1
-        return check_count(
-            "max_epochs", unless_auto(self._settings.max_epochs, self._recipe.n_epochs(n_batches))
-        )
+        default = self._recipe.n_epochs(n_rows, math.ceil(n_rows / batch_size))
+        return check_count("max_epochs", unless_auto(self._settings.max_epochs, default))

@@ -11,13 +11,14 @@ from skestim.compat.skcompat import SKCompat
 from skestim.estimator import Estimator
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
-from skestim.nn import MLP
+from skestim.nn import MLP, TabularNet
 from skestim.storage import storable
 
 _CORE_PARAMS = [name for name in inspect.signature(Estimator).parameters if name != "head"]
 _HEADS_BY_LOSS: dict[str, type[heads.Head]] = {"poisson": heads.Poisson, "quantile": heads.Quantile}
 _SHARED_DOCS = {
-    "module": docstrings.MODULE + "\n    By default it is the built-in network for tables.",
+    "module": docstrings.MODULE
+    + "\n    By default it is `nn.TabularNet`, or `nn.MLP` for sparse X.",
     "loss_weights": docstrings.LOSS_WEIGHTS,
     "fitting": docstrings.FITTING,
     "core": docstrings.CORE,
@@ -37,9 +38,11 @@ class Flat(SKCompat):
     def _store(self, arguments: dict[str, Any]) -> None:
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
-    def _core_params(self) -> dict[str, Any]:
+    def _core_params(self, sparse: bool = False) -> dict[str, Any]:
         params = {name: getattr(self, name) for name in _CORE_PARAMS}
-        return {**params, "module": MLP if params["module"] is None else params["module"]}
+        if params["module"] is None:
+            params["module"] = MLP if sparse else TabularNet
+        return params
 
     def _head(self, labels: Tree = None, previous: heads.Head | None = None) -> heads.Head:
         if labels is None:

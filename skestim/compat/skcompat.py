@@ -19,11 +19,12 @@ from skestim.estimator import Estimator
 from skestim.heads import Classification, Head, Multi, Multilabel
 from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import Tree, map_leaves
+from skestim.inputs.nested import Tree, leaves, map_leaves
+from skestim.inputs.parts import Sparse
 from skestim.nn.recipe import recipe_of, unwrapped
 from skestim.params import Parametrised
 from skestim.storage import storable
-from skestim.training import inference, scorecard
+from skestim.training import goals, inference
 from skestim.training.model import Model
 
 
@@ -254,8 +255,8 @@ class SKCompat(CallbackSupportMixin, Parametrised):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return `scoring`, by default accuracy or R², negated if less of it is better."""
         core = self._current_core()
-        goal = scorecard.Goal.of(
-            core.head_, self.scoring, scorecard.recorded_metrics(core.head_, core.metrics)
+        goal = goals.Goal.of(
+            core.head_, self.scoring, goals.recorded_metrics(core.head_, core.metrics)
         )
         source = self._labelled_source(X, y, sample_weight)
         return goal.score(core._evaluate(source, goal.metrics, loss=not goal.metrics))
@@ -266,11 +267,9 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         """Return the loss and all metrics, with any more in `metrics`, each with its own sign."""
         core = self._current_core()
         head = core.head_
-        scored = scorecard.Goal.of(
-            head, self.scoring, scorecard.recorded_metrics(head, core.metrics)
-        )
+        scored = goals.Goal.of(head, self.scoring, goals.recorded_metrics(head, core.metrics))
         source = self._labelled_source(X, y, sample_weight)
-        return core._report(source, scored.metrics | scorecard.watched(head, metrics))
+        return core._report(source, scored.metrics | goals.watched(head, metrics))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
@@ -295,8 +294,8 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             tags.transformer_tags = TransformerTags(preserves_dtype=[])
         return tags
 
-    def _core_params(self) -> dict[str, Any]:
-        """Return the core's arguments. Its head is settled by `_head`."""
+    def _core_params(self, sparse: bool = False) -> dict[str, Any]:
+        """Return the core's arguments, for X that is `sparse` or not. `_head` settles its head."""
         if not isinstance(self.estimator, Estimator):
             raise TypeError(f"estimator must be a skestim.Estimator, got {self.estimator!r}.")
         params = self.estimator.get_params(deep=False)
@@ -333,9 +332,18 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         previous = (
             self._fitted if self.__sklearn_is_fitted__() and (partial or self.warm_start) else None
         )
+        sparse = any(isinstance(part, Sparse) for part in leaves(examples.features))
+        if previous is not None:
+            sparse = any(part.sparse for part in leaves(previous.core._model.schema))
         head = self._head(examples.labels, previous.core.head_ if previous else None)
         return Fit(
-            self, {**self._core_params(), "head": head}, examples, given, previous, partial, classes
+            self,
+            {**self._core_params(sparse), "head": head},
+            examples,
+            given,
+            previous,
+            partial,
+            classes,
         )
 
     def _run(self, fit: Fit, X: Any, y: Any, sample_weight: Any, **options: Any) -> Self:

@@ -98,6 +98,7 @@ class ArrayInput(InputFn):
             raise ValueError("Set batch_size or steps_per_epoch, not both: each fixes the other.")
         examples.check_some_weight()
         self.examples = examples
+        self.by_member = examples.rows is not None and examples.rows.ndim == 2
         self.enlarge = enlarge or batch_size is None
         self.batch_size = DEFAULT_BATCH_SIZE
         self.steps_per_epoch = None
@@ -148,4 +149,5 @@ class ArrayInput(InputFn):
             return 2 * self.batch_size
         dense = [part for part in parts if not (format.keep_sparse and isinstance(part, Sparse))]
         row_size = sum(part.row_size for part in dense) or 1
-        return max(self.batch_size, min(_LARGE_BATCH_ROWS, _LARGE_BATCH_VALUES // row_size))
+        rows = min(_LARGE_BATCH_ROWS, _LARGE_BATCH_VALUES // row_size) // format.n_members
+        return max(self.batch_size, rows)

@@ -51,6 +51,8 @@ class Format:
         The dtype of each feature. By default integers are int64, and the rest `dtype`.
     keep_sparse : bool
         Whether sparse rows stay sparse. Otherwise each batch is made dense.
+    n_members : int
+        A batch has this many blocks of rows, one for each member of a stacked module.
     min_rows : int
         A last batch with fewer rows joins the one before it.
     allow_padding : bool
@@ -65,6 +67,7 @@ class Format:
     dtype: torch.dtype
     dtypes: Tree = None
     keep_sparse: bool = False
+    n_members: int = 1
     min_rows: int = 1
     allow_padding: bool = True
     conform: Callable[[Tree], Tree] | None = None

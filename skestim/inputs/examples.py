@@ -22,7 +22,8 @@ class Examples:
     features, labels, weights : tree of Part
         Labels and weights may be `None`.
     rows : array or None
-        The rows in use, if not all. Splitting off rows this way copies no data.
+        The rows in use, if not all. Splitting off rows this way copies no data. A matrix gives
+        each member of a stacked module its own.
     """
 
     features: Tree
@@ -46,7 +47,7 @@ class Examples:
         return examples
 
     def __len__(self) -> int:
-        return len(next(leaves(self.features)) if self.rows is None else self.rows)
+        return len(next(leaves(self.features))) if self.rows is None else self.rows.shape[-1]
 
     def parts(self) -> list[Part]:
         return list(leaves((self.features, self.labels, self.weights)))
@@ -69,7 +70,8 @@ class Examples:
         if self.rows is None:
             return weights
         in_use = np.zeros(len(next(leaves(self.features))))
-        in_use[self.rows] = 1 if weights is None else weights[self.rows]
+        for rows in np.atleast_2d(self.rows):
+            in_use[rows] = 1 if weights is None else weights[rows]
         return in_use
 
     def check_some_weight(self) -> None:

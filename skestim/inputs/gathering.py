@@ -1,7 +1,7 @@
 """Gather rows of data in memory into batches on a device."""
 
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import accumulate, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -85,14 +85,19 @@ class Gatherer:
 
         `first_row` is where these rows begin in a longer stream.
         """
-        order = self.rows if rng is None else rng.permutation(self.rows)
+        order = np.broadcast_to(self.rows, (self.format.n_members, self.rows.shape[-1]))
+        if rng is not None:
+            order = order.copy()
+            rng.permuted(order, axis=1, out=order)
         if self.lengths is not None:
-            for rows in self.plan_ragged(order, sizes, rng, training=training):
+            for rows in self.plan_ragged(order[0], sizes, rng, training=training):
                 yield self.gather(rows)._replace(positions=first_row + rows)
-        elif len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
-            yield from self._in_chunks(order, sizes)
+            return
+        batches = (order[:, start:end].ravel() for start, end in pairwise([0, *accumulate(sizes)]))
+        if len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
+            yield from self._in_chunks(batches, len(order) * sizes[0])
         else:
-            yield from map(self.gather, ordering.cut(order, sizes))
+            yield from map(self.gather, batches)
 
     def plan_ragged(
         self,
@@ -112,15 +117,12 @@ class Gatherer:
         split = ordering.without_wasteful_padding if padding else ordering.without_padding
         return [rows for batch in batches for rows in split(batch, self.lengths)]
 
-    def _in_chunks(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
+    def _in_chunks(self, batches: Iterator[np.ndarray], batch_size: int) -> Iterator[Batch]:
         on_cpu = self.format.device.type == "cpu"
-        batch_values = sizes[0] * sum(part.row_size for part in self._parts())
+        batch_values = batch_size * sum(part.row_size for part in self._parts())
         per_chunk = max(1, (_CHUNK_VALUES_CPU if on_cpu else _CHUNK_VALUES_DEVICE) // batch_values)
-        start = 0
-        for first in range(0, len(sizes), per_chunk):
-            chunk_sizes = sizes[first : first + per_chunk]
-            chunk = self.gather(order[start : start + sum(chunk_sizes)])
-            start += chunk.size
+        while rows := list(islice(batches, per_chunk)):
+            chunk, chunk_sizes = self.gather(np.concatenate(rows)), list(map(len, rows))
             trees = (chunk.features, chunk.labels, chunk.weights)
             # All at once: between steps, the same work would find the processor's caches cold.
             yield from list(map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees)))

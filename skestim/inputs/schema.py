@@ -1,7 +1,9 @@
 """What a module is told about its input before it is built."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from skestim.inputs.nested import Tree, map_leaves, matched
 from skestim.inputs.parts import Dense, Part, Shape, Sparse
@@ -10,9 +12,9 @@ from skestim.storage import storable
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Dense):
-    """A table after encoding: scaled numbers first, and then zeros and ones."""
+    """A table after encoding, with its `Schema.knots`."""
 
-    n_numbers: int = 0
+    knots: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 @storable
@@ -33,8 +35,8 @@ class Schema:
         Whether the input is a sparse matrix.
     columns : tuple or None
         The names of the columns, if the module gets a frame's columns as they are.
-    n_numbers : int or None
-        For an encoded table, how many of its first columns are numbers. The rest are 0 or 1.
+    knots : dict
+        For an encoded table, quantiles of each column that is a number with many values.
     labels_per_step : bool
         Whether the labels are sequences, with one label for each step of the input.
     """
@@ -44,7 +46,7 @@ class Schema:
     n_ids: int | None = None
     sparse: bool = False
     columns: tuple[Any, ...] | None = None
-    n_numbers: int | None = None
+    knots: dict[int, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
     labels_per_step: bool = False
 
     @property
@@ -65,14 +67,14 @@ def schema_of(part: Part, *, complete: bool, labels_per_step: bool) -> Schema:
     """Describe a part, which is either `complete` or the first batch of a stream."""
     known = complete and part.is_integer and len(part.values)
     n_ids = int(part.values.max()) + 1 if known else None
-    n_numbers = part.n_numbers if isinstance(part, Encoded) else None
+    knots = part.knots if isinstance(part, Encoded) else {}
     return Schema(
         part.shape,
         part.is_integer,
         n_ids,
         isinstance(part, Sparse),
         part.columns,
-        n_numbers,
+        knots,
         labels_per_step,
     )
 

@@ -37,6 +37,9 @@ class Source(ABC):
     complete = False
     """Whether `sample` returns all the data, and not just its first rows."""
 
+    by_member = False
+    """Whether each member of a stacked module has rows of its own."""
+
     label_shapes: Any = None
     """The shapes that were declared for the labels, if any."""
 

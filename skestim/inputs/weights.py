@@ -73,7 +73,8 @@ def value_weights(labels: Part, weights: Part | None, rows: np.ndarray | None) -
     """Return a weight for each stored label value. Rows that are not in `rows` weigh nothing."""
     by_row = np.ones(len(labels))
     if rows is not None:
-        by_row = np.bincount(rows, minlength=len(labels)).astype(np.float64)
+        by_row = np.zeros(len(labels))
+        by_row[rows] = 1
     if weights is not None and not weights.shape:
         by_row = by_row * weights.values
     leading = np.repeat(by_row, labels.lengths()) if isinstance(labels, Ragged) else by_row

@@ -1,12 +1,14 @@
 """Layers that the ready modules share."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from skestim.checks import check_count
 from skestim.inputs.nested import Tree, children, from_children, leaves
 from skestim.inputs.schema import Schema
 from skestim.storage import storable
@@ -39,9 +41,31 @@ def split_outputs(values: Tensor, n_outputs: Tree) -> Tree:
     return from_children(dict(zip(sizes, pieces, strict=True)), n_outputs)
 
 
+def in_name_order(tree: Tree) -> list[Any]:
+    """Return the leaves, with named ones in the order of their names."""
+    if not isinstance(tree, dict | tuple):
+        return list(leaves(tree))
+    return [leaf for _, part in sorted(children(tree).items()) for leaf in in_name_order(part)]
+
+
+def layer_widths(n_features: Tree, hidden: int | Sequence[int], schema: Tree) -> list[int]:
+    """Return the columns of all inputs together, and then the hidden widths."""
+    schemas = list(leaves(schema))
+    if any(None in part.shape for part in schemas):
+        raise ValueError(
+            "The rows of X differ in length, and a tabular network needs the same columns in "
+            "each. For sequences use skestim.nn.TextCNN or skestim.nn.Recurrent."
+        )
+    sizes = hidden if isinstance(hidden, Sequence) else [hidden]
+    if not sizes:
+        raise ValueError("hidden needs at least one width.")
+    n_columns = sum([math.prod(part.shape) for part in schemas] or leaves(n_features))
+    return [n_columns, *(check_count("Each hidden width", size) for size in sizes)]
+
+
 def side_by_side(inputs: tuple[Tree, ...], named: dict[str, Tree]) -> Tensor:
-    """Join several inputs into one matrix. Named ones go in the order of their names."""
-    parts = list(leaves((inputs, tuple(named[name] for name in sorted(named)))))
+    """Join several inputs into one matrix."""
+    parts = in_name_order((inputs, named))
     parts = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in parts]
     if len(parts) == 1:
         return parts[0]  # type: ignore[no-any-return]

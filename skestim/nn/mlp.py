@@ -1,22 +1,20 @@
 """A plain multilayer perceptron."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
-from skestim.checks import check_count
 from skestim.inputs.nested import Tree, leaves
-from skestim.nn.layers import Outputs, SparseLinear, side_by_side
+from skestim.nn.layers import Outputs, SparseLinear, layer_widths, side_by_side
 from skestim.nn.recipe import Recipe
 from skestim.storage import storable
 
 
 @storable
 class MLP(nn.Module):
-    """Linear layers with ReLU between them, for tables and sparse matrices.
+    """Linear layers with ReLU between them, for tables, and the default for sparse matrices.
 
     Several inputs are laid side by side. Sparse rows are multiplied sparsely; from 20,000
     columns on, a step also updates only the weights of the columns in its batch.
@@ -44,20 +42,10 @@ class MLP(nn.Module):
         schema: Any = None,
     ) -> None:
         super().__init__()
-        schemas = list(leaves(schema))
-        if any(None in part.shape for part in schemas):
-            raise ValueError(
-                "The rows of X differ in length, and a tabular network needs the same columns in "
-                "each. For sequences use skestim.nn.TextCNN or skestim.nn.Recurrent."
-            )
-        n_columns = sum([math.prod(part.shape) for part in schemas] or leaves(n_features))
-        sizes = hidden if isinstance(hidden, Sequence) else [hidden]
-        widths = [n_columns, *(check_count("Each hidden width", size) for size in sizes)]
-        if len(widths) == 1:
-            raise ValueError("hidden needs at least one width.")
+        widths = layer_widths(n_features, hidden, schema)
         self.layers = nn.Sequential()
         for n_in, n_out in pairwise(widths):
-            sparse = not self.layers and any(part.sparse for part in schemas)
+            sparse = not self.layers and any(part.sparse for part in leaves(schema))
             self.layers.extend([(SparseLinear if sparse else nn.Linear)(n_in, n_out), nn.ReLU()])
             if dropout:
                 self.layers.append(nn.Dropout(dropout))

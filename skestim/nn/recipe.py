@@ -1,10 +1,13 @@
 """Training defaults: what ``"auto"`` stands for."""
 
+import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+
+from skestim.checks import check_count
 
 
 @dataclass(frozen=True)
@@ -13,8 +16,16 @@ class Recipe:
 
     Attributes
     ----------
-    lr, weight_decay, schedule, clip_norm, patience
+    lr, weight_decay, clip_norm, patience, validation_fraction
         As the estimators take them. With no `lr`, it goes by the module's widest layer.
+    constant_lr : float or None
+        In place of `lr`, if no schedule lowers it.
+    betas : tuple or None
+        For the Adam family.
+    without_decay : tuple of str
+        Patterns of parameters that `weight_decay` does not apply to.
+    warmup : float
+        The share of a fit before the cosine begins.
     max_batch_size : int
         Small data gets smaller batches, so that an epoch still has several steps.
     epochs : int
@@ -31,7 +42,11 @@ class Recipe:
 
     lr: float | None = None
     weight_decay: float = 0.0
-    schedule: str = "cosine"
+    constant_lr: float | None = None
+    betas: tuple[float, float] | None = None
+    without_decay: tuple[str, ...] = ()
+    warmup: float = 0.05
+    validation_fraction: float = 0.1
     clip_norm: float | None = None
     patience: int = 10
     max_batch_size: int = 128
@@ -42,9 +57,9 @@ class Recipe:
     rows_to_validate: int = 1000
     tabular: bool = False
 
-    def learning_rate(self, module: nn.Module) -> float:
+    def learning_rate(self, module: nn.Module, *, constant: bool) -> float:
         if self.lr is not None:
-            return self.lr
+            return (constant and self.constant_lr) or self.lr
         # Weights start at about 1 / sqrt(fan-in), and Adam moves each by about the rate.
         fan_in = max((math.prod(weight.shape[1:]) for weight in module.parameters()), default=1)
         return max(0.03 / math.sqrt(fan_in or 1), 1e-3)
@@ -52,7 +67,7 @@ class Recipe:
     def batch_size(self, n_rows: int) -> int:
         return min(self.max_batch_size, max(16, 1 << (n_rows // 32).bit_length()))
 
-    def n_epochs(self, steps_per_epoch: int) -> int:
+    def n_epochs(self, n_rows: int, steps_per_epoch: int) -> int:
         steps = min(max(self.epochs * steps_per_epoch, self.min_steps), self.max_steps)
         return min(math.ceil(steps / steps_per_epoch), self.max_epochs)
 
@@ -68,3 +83,15 @@ def recipe_of(module: Any) -> Recipe:
     """Return the defaults for a module class, factory or instance."""
     recipe = getattr(unwrapped(module), "_recipe", None)
     return recipe if isinstance(recipe, Recipe) else Recipe()
+
+
+def count_members(module: Any, params: dict[str, Any] | None) -> int:
+    """Tell how many models a module will stack, before it is built."""
+    if not hasattr(unwrapped(module), "forward_members"):
+        return 1
+    if isinstance(module, nn.Module):
+        return check_count("n_members", module.n_members)
+    declared = inspect.signature(module).parameters.get("n_members")
+    if declared is None:
+        return 1
+    return check_count("n_members", (params or {}).get("n_members", declared.default))

@@ -49,9 +49,9 @@ class Inference:
             self._wide = None
         return call(getattr(model.module, attribute), batch)
 
-    def outputs(self, batch: Batch) -> dict[Key, Tensor]:
+    def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor, which must be sound."""
-        outputs = self.model.head._pick(self(batch))
+        outputs = self.model.head._pick(self(batch, method))
         for output in outputs.values():
             if output.shape[:1] != (batch.size,) and batch.size > 1:
                 raise ValueError(

@@ -17,6 +17,8 @@ from skestim.nn.recipe import Recipe
 from skestim.training import randomness
 from skestim.training.averaging import Averaging
 from skestim.training.checkpoints import Checkpoints
+from skestim.training.evaluation import evaluate, evaluate_members
+from skestim.training.goals import Goal, Watched, with_defaults
 from skestim.training.hooks import Hook, listeners
 from skestim.training.inference import Inference
 from skestim.training.interrupts import Uninterrupted
@@ -25,7 +27,7 @@ from skestim.training.optimizers import Optimizer
 from skestim.training.progress import Progress
 from skestim.training.randomness import Purpose, borrowed_generators, derive
 from skestim.training.schedules import Schedule
-from skestim.training.scorecard import Goal, Scorecard, Watched, evaluate, with_defaults
+from skestim.training.scorecard import Scorecard
 from skestim.training.settings import Settings
 from skestim.training.step import Step
 from skestim.training.stopping import Budget, EarlyStopping
@@ -41,6 +43,8 @@ class Plan:
 
     Attributes
     ----------
+    validates_members : bool
+        Whether each member of a stacked module has validation rows of its own.
     goal : Goal
         What early stopping and the "plateau" schedule watch.
     still : list of torch.nn.Module
@@ -49,6 +53,7 @@ class Plan:
 
     feed: Feed
     validation: Feed | None
+    validates_members: bool
     budget: Budget
     settings: Settings
     recipe: Recipe
@@ -110,7 +115,11 @@ class Loop:
 
     @property
     def loss(self) -> float:
-        return self._step.loss.item() if hasattr(self._step, "loss") else math.nan
+        return (
+            self._step.loss.item() / self._model.n_members
+            if hasattr(self._step, "loss")
+            else math.nan
+        )
 
     def stop(self) -> None:
         self._stopped = True
@@ -124,7 +133,7 @@ class Loop:
                     self._run_epoch()
             self._check_weights()
             if self._stopping is not None:
-                self._progress.best_epoch = self._stopping.restore_best(self.epoch)
+                self._progress.best_epoch = self._stopping.restore_best()
         except BaseException as error:
             self.error = error
             if isinstance(error, KeyboardInterrupt) and self._progress.step:
@@ -232,18 +241,18 @@ class Loop:
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= self._check_loss(card) | card.metric_values()
         self.module.eval()
-        watched = row
+        watched, scores = row, None
         if plan.validation is not None:
-            with borrowed_generators(self._device, derive(progress.seed, Purpose.VALIDATION)):
-                metrics = with_defaults(self._model.head, plan.metrics)
-                watched = evaluate(Inference(self._model, precise=False), plan.validation, metrics)
+            watched, scores = self._validate(plan.validation)
             row |= {f"val_{name}": value for name, value in watched.items()}
 
         with self._uninterrupted:
             # Arrays become lists, which a checkpoint can hold.
             progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
             if self._stopping is not None:
-                self._stopping.observe(plan.goal.score(watched), self.epoch, whole=whole)
+                self._stopping.observe(
+                    scores or [plan.goal.score(watched)], self.epoch, whole=whole
+                )
             if whole:
                 if (
                     plan.settings.schedule == "plateau"
@@ -254,6 +263,15 @@ class Loop:
         self._notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
             self._save_checkpoint()
+
+    def _validate(self, feed: Feed) -> tuple[dict[str, Any], list[float] | None]:
+        """Return the results, and each member's score if they validate apart."""
+        plan, inference = self._plan, Inference(self._model, precise=False)
+        metrics = with_defaults(self._model.head, plan.metrics)
+        with borrowed_generators(self._device, derive(self._progress.seed, Purpose.VALIDATION)):
+            if plan.validates_members:
+                return evaluate_members(inference, feed, metrics, plan.goal)
+            return evaluate(inference, feed, metrics), None
 
     def _enter_training_mode(self) -> None:
         self.module.train()

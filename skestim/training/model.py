@@ -81,11 +81,23 @@ class Model:
     def call(self) -> Call:
         return Call(self.module.forward, self.schema)
 
-    def outputs(self, batch: Batch) -> dict[Key, Tensor]:
-        """Run the module, and return each head's tensor."""
-        return self.head._pick(self.call(self.module, batch))
+    @cached_property
+    def n_members(self) -> int:
+        """How many independent models the module stacks.
 
-    def format(self, *, labelled: bool = True, training: bool = False) -> Format:
+        A stacked module has a leading member axis on every parameter. Its ``forward_members``
+        takes a block of rows for each member, and its ``forward`` combines all members.
+        """
+        return int(self.module.n_members) if hasattr(self.module, "forward_members") else 1  # type: ignore[arg-type]
+
+    def outputs(self, batch: Batch) -> dict[Key, Tensor]:
+        """Run the module as training does, and return each head's tensor."""
+        method: Any = self.module if self.n_members == 1 else self.module.forward_members
+        return self.head._pick(self.call(method, batch))
+
+    def format(
+        self, *, labelled: bool = True, training: bool = False, by_member: bool = False
+    ) -> Format:
         """Say how batches should come."""
         layers = list(self.module.modules())
         needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
@@ -100,6 +112,7 @@ class Model:
             dtype=dtype,
             dtypes=_overridden(map_leaves(default_dtype, self.schema), self.input_dtypes, "X"),
             keep_sparse=bool(getattr(self.module, "accepts_sparse", False)),
+            n_members=self.n_members if training or by_member else 1,
             min_rows=2 if needs_pairs else 1,
             # A module that cannot tell padding from data must not get any with its predictions.
             allow_padding=training or self.call.knows_padding,
@@ -111,7 +124,9 @@ class Model:
         return replace(self, module=copy_module(self.module), head=copy.deepcopy(self.head, memo))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "call"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("call", "n_members")
+        }
 
 
 def _overridden(defaults: Tree, given: Any, name: str) -> Tree:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from skestim.checks import check_choice, check_number, is_auto, listing
 from skestim.nn.recipe import Recipe
 from skestim.training.fused import FusedGroup, can_fuse
-from skestim.training.patterns import matching
+from skestim.training.patterns import fits, matching
 from skestim.training.settings import Settings
 
 _NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
@@ -28,7 +28,7 @@ class Optimizer:
         self, module: nn.Module, settings: Settings, recipe: Recipe, memory: dict[str, Any]
     ) -> None:
         kind = _optimizer_class(settings.optimizer)
-        options = _options(kind, settings, recipe.learning_rate(module), recipe.weight_decay)
+        options = _options(kind, settings, recipe, module)
         if memory.get("kind") != kind.__name__:
             memory.update(kind=kind.__name__, states={})
         named: dict[str, Tensor] = {
@@ -40,7 +40,7 @@ class Optimizer:
         self.lr = options["lr"]
         self.clip_norm = settings.clip_norm
         states = {p: _placed(memory["states"].setdefault(n, {}), p) for n, p in named.items()}
-        groups = _groups(module, kind, options, settings.param_groups)
+        groups = _groups(module, kind, options, settings.param_groups, recipe.without_decay)
 
         self._fused: list[FusedGroup] = []
         self._torch: list[torch.optim.Optimizer] = []
@@ -130,7 +130,7 @@ def _optimizer_class(optimizer: Any) -> Any:
     return optimizer
 
 
-def _options(kind: Any, settings: Settings, lr: float, weight_decay: float) -> dict[str, Any]:
+def _options(kind: Any, settings: Settings, recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     accepted = inspect.signature(kind).parameters
     options = dict(settings.optimizer_params or {})
     for name in ("lr", "weight_decay"):
@@ -139,10 +139,13 @@ def _options(kind: Any, settings: Settings, lr: float, weight_decay: float) -> d
                 raise ValueError(f"{name} is set twice: on the estimator and in optimizer_params.")
             options[name] = value
 
+    lr = recipe.learning_rate(module, constant=settings.schedule in ("constant", "plateau"))
+    if recipe.betas and kind in (torch.optim.AdamW, torch.optim.Adam):
+        options.setdefault("betas", recipe.betas)
     # A recipe's values are for the Adam family, and its decay is the decoupled kind.
     if kind in _NAMED.values():
         options.setdefault("lr", _SGD_LR if kind is torch.optim.SGD else lr)
-        options.setdefault("weight_decay", weight_decay if kind is torch.optim.AdamW else 0)
+        options.setdefault("weight_decay", recipe.weight_decay if kind is torch.optim.AdamW else 0)
     elif "lr" not in options:
         options["lr"] = accepted["lr"].default if "lr" in accepted else lr
     if options.get("weight_decay") == 0 and "weight_decay" not in accepted:
@@ -165,21 +168,32 @@ def _checked(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _groups(
-    module: nn.Module, kind: Any, options: dict[str, Any], param_groups: Any
+    module: nn.Module,
+    kind: Any,
+    options: dict[str, Any],
+    param_groups: Any,
+    without_decay: tuple[str, ...],
 ) -> list[dict[str, Any]]:
     """Sort the trainable parameters into groups. The first pattern that fits a name wins."""
     if not isinstance(param_groups or {}, Mapping):
         raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
     named = dict(module.named_parameters(remove_duplicate=False))
-    left = dict.fromkeys(p for p in module.parameters() if p.requires_grad)
-    groups = []
+    chosen: dict[Tensor, dict[str, Any]] = {}
     for pattern, own in (param_groups or {}).items():
-        chosen = {named[name] for name in matching(pattern, named, "param_groups")}
-        groups.append(
-            {**options, **_checked(kind, own), "params": [p for p in left if p in chosen]}
-        )
-        left = {p: None for p in left if p not in chosen}
-    return [group for group in (*groups, {**options, "params": list(left)}) if group["params"]]
+        for name in matching(pattern, named, "param_groups"):
+            chosen.setdefault(named[name], _checked(kind, own))
+
+    groups: dict[str, dict[str, Any]] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            exempt = "weight_decay" in options and any(fits(name, p) for p in without_decay)
+            own = {
+                **options,
+                **({"weight_decay": 0.0} if exempt else {}),
+                **chosen.get(parameter, {}),
+            }
+            groups.setdefault(repr(own), {**own, "params": []})["params"].append(parameter)
+    return list(groups.values())
 
 
 def _restricted(

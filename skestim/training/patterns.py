@@ -11,11 +11,16 @@ from skestim.checks import nearest
 from skestim.training.modules import named_tensors
 
 
+def fits(name: str, pattern: str) -> bool:
+    """Tell whether a name fits `pattern`, or lies in a submodule that does."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
 def matching(pattern: Any, names: Collection[str], argument: str) -> list[str]:
-    """Return the names that fit `pattern`, or lie in a submodule that does."""
+    """Return the names that fit `pattern`. There must be one."""
     if not isinstance(pattern, str):
         raise TypeError(f'{argument} takes patterns such as "encoder.*", got {pattern!r}.')
-    found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    found = [name for name in names if fits(name, pattern)]
     if not found:
         raise ValueError(
             f"The pattern {pattern!r} in {argument} matches no parameter. The nearest names are "

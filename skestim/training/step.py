@@ -30,8 +30,10 @@ class Step:
         self, model: Model, optimizer: Optimizer, mean_weights: dict[Key, list[Any]]
     ) -> None:
         self._model, self._optimizer, self._mean_weights = model, optimizer, mean_weights
+        # The mean over all members' rows is scaled up, so that each gets the gradient of its own.
         self._outputs = [
-            (key, head, model.head._loss_weight(key)) for key, head in model.head._outputs().items()
+            (key, head, model.head._loss_weight(key) * model.n_members)
+            for key, head in model.head._outputs().items()
         ]
         self._class_weighted = any(head.class_weight_ is not None for _, head, _ in self._outputs)
         self._backward = Backward(model.device, model.dtype)

@@ -1,6 +1,7 @@
 """When a call of ``train`` ends."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,41 +45,59 @@ class Budget:
 
 
 class EarlyStopping:
-    """Keeps the weights of the best epoch, and counts the epochs since. Its state is `memory`."""
+    """Keeps the weights of the best epoch, and counts the epochs since. Its state is `memory`.
+
+    With a score for each member of a stacked module, it does so for each on its own.
+    """
 
     def __init__(self, module: nn.Module, patience: int, memory: dict[str, Any]) -> None:
         self._module, self._memory = module, memory
         self._patience = check_count("patience", patience)
-        self._last_score = -math.inf
+        self._cut_short: tuple[list[float], int] | None = None
 
     @property
     def is_out_of_patience(self) -> bool:
-        return bool(self._memory.get("waited", 0) >= self._patience)
+        return bool(min(self._memory.get("waited", [0])) >= self._patience)
 
-    def observe(self, score: float, epoch: int, *, whole: bool) -> None:
-        """Take note of a validation score, for which greater is better.
+    def observe(self, scores: list[float], epoch: int, *, whole: bool) -> None:
+        """Take note of validation scores, for which greater is better.
 
-        An epoch that was cut short leaves no mark, so that a resumed run goes on as if unbroken.
+        An epoch that was cut short counts only at the end, so that a checkpoint has no trace of
+        it, and a resumed run goes on as if unbroken.
         """
-        if math.isnan(score):
+        if any(map(math.isnan, scores)):
             raise ValueError(
                 "The monitored metric is NaN on the validation rows, so it cannot pick an epoch. "
                 "Validate on more rows, or monitor the loss."
             )
-        self._last_score = -math.inf if whole else score
-        if not whole:
-            return
-        if "score" not in self._memory or score > self._memory["score"]:
-            self._memory.update(
-                score=score, epoch=epoch, waited=0, weights=copy_weights(self._module)
-            )
-        else:
-            self._memory["waited"] += 1
+        self._cut_short = None if whole else (scores, epoch)
+        if whole:
+            self._keep_better(scores, epoch)
 
-    def restore_best(self, last_epoch: int) -> int:
-        """Put the best weights back, and return their epoch."""
-        weights = self._memory.pop("weights", None)
-        if weights is None or self._last_score > self._memory["score"]:
-            return last_epoch
-        put_weights(self._module, weights)
-        return int(self._memory["epoch"])
+    def _keep_better(self, scores: list[float], epoch: int) -> None:
+        memory, n_members = self._memory, len(scores)
+        if not memory:
+            memory.update(
+                scores=[-math.inf] * n_members, epochs=[epoch] * n_members, waited=[0] * n_members
+            )
+        better = []
+        for member, score in enumerate(scores):
+            if memory["waited"][member] < self._patience and score > memory["scores"][member]:
+                better.append(member)
+                memory["scores"][member], memory["epochs"][member] = score, epoch
+            memory["waited"][member] = epoch - memory["epochs"][member]
+        if "weights" not in memory or len(better) == n_members:
+            memory["weights"] = copy_weights(self._module)
+        elif better:
+            for name, weight in self._module.named_parameters():
+                kept = memory["weights"][name]
+                kept[better] = weight.detach()[better].to(kept.device)
+
+    def restore_best(self) -> int | None:
+        """Put the best weights back, and return their epoch; of several members, the median."""
+        if self._cut_short is not None:
+            self._keep_better(*self._cut_short)
+        if "weights" not in self._memory:
+            return None
+        put_weights(self._module, self._memory.pop("weights"))
+        return int(statistics.median_high(self._memory["epochs"]))

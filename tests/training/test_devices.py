@@ -25,6 +25,7 @@ TASKS = {
         None,
     ),
     "multilabel": (Net, heads.Multilabel(), X, X > 1, None),
+    "ensemble": (nn.TabularNet, heads.Classification(), X, Y, X[:, 0] ** 2),
     "targets": (nn.MLP, SCALED, X, X[:, :2], None),
     "quantiles": (nn.MLP, heads.Quantile(scale=True), X, Y, None),
     "outputs": (nn.MLP, heads.Multi([heads.Classification(), heads.Poisson()]), X, (Y, Y), None),

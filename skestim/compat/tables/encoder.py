@@ -182,7 +182,8 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         self._scaling = Scaling.fit(
             np.concatenate(sample)[:, self._varying],
             np.ones(sampled.sum()) if weights is None else weights[sampled],
-            (high - low)[self._varying],
+            low[self._varying],
+            high[self._varying],
         )
         self._layout, self._columns = layout, columns
         layout.annotate(self)
@@ -273,7 +274,7 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
             known = np.flatnonzero(levels >= 0)
             result[known, start + levels[known]] = 1
             start += len(column.levels)
-        return Encoded(table.name, result, n_numbers=n_numbers)
+        return Encoded(table.name, result, knots=self._scaling.knots)
 
 
 def _width(column: Column) -> int:

@@ -8,23 +8,39 @@ import numpy as np
 from skestim.storage import storable
 
 _CLIP = 3.0
+_N_KNOTS = 33
+_MAX_COLUMNS_WITH_KNOTS = 256
 
 
 @storable
 @dataclass(frozen=True)
 class Scaling:
-    """Subtracts the median, divides by the interquartile range, and clips smoothly."""
+    """Subtracts the median, divides by the interquartile range, and clips smoothly.
+
+    `knots` has scaled quantiles by column, for those with more than two values.
+    """
 
     centre: np.ndarray
     scale: np.ndarray
+    knots: dict[int, np.ndarray]
 
     @classmethod
-    def fit(cls, values: np.ndarray, weights: np.ndarray, ranges: np.ndarray) -> Self:
-        """Learn from a sample of rows. `ranges` is each column's maximum less its minimum."""
+    def fit(
+        cls, values: np.ndarray, weights: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> Self:
+        """Learn from a sample of rows, and from the extremes of all rows."""
         lower, centre, upper = weighted_quantiles(values, weights, [0.25, 0.5, 0.75])
+        many = ((values > low) & (values < high)).any(axis=0)
         # Where most values are the same, the range is the only scale there is.
-        scale = np.where(upper > lower, upper - lower, ranges / 2)
-        return cls(np.nan_to_num(centre), np.where(scale > 0, scale, np.fmax(np.abs(centre), 1)))
+        scale = np.where(upper > lower, upper - lower, (high - low) / (1 + many))
+        scale = np.where(scale > 0, scale, np.fmax(np.abs(centre), 1))
+        scaling = cls(np.nan_to_num(centre), scale, {})
+        if many.sum() <= _MAX_COLUMNS_WITH_KNOTS:
+            scaled = scaling.apply(values)
+            scaling.knots.update(
+                {int(i): _knots(scaled[:, i], weights) for i in np.flatnonzero(many)}
+            )
+        return scaling
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Scale values. Missing ones become 0, the median."""
@@ -33,6 +49,16 @@ class Scaling:
         scaled /= np.sqrt(1 + np.square(scaled / _CLIP))
         scaled[np.isnan(scaled)] = 0
         return np.asarray(scaled)
+
+
+def _knots(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return quantiles with half the mass on the rows, and half spread over the distinct values.
+
+    Otherwise one common value, such as zero, would take most of the knots.
+    """
+    distinct, codes = np.unique(values, return_inverse=True)
+    mass = np.bincount(codes, weights) / weights.sum() + 1 / len(distinct)
+    return weighted_quantiles(distinct[:, None], mass, np.linspace(0, 1, _N_KNOTS).tolist())[:, 0]
 
 
 def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:

@@ -1,0 +1,50 @@
+"""The examples and the manual's code run, and the examples learn what they set out to."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+pytestmark = pytest.mark.slow
+
+# What each example prints, and the range that the number after it must lie in.
+EXPECTED = {
+    "penguins": {"loaded in a new process": (0.95, 1)},
+    "text_classification": {"Accuracy": (0.95, 1)},
+    "tagging": {"Accuracy per word": (0.98, 1)},
+    "multilabel_images": {"all labels right": (0.75, 1)},
+    "mixture_density": {"Upper peak at x = 2": (1.8, 2.2), "Lower peak at x = 2": (-2.2, -1.8)},
+    "fine_tuning": {"Held-out accuracy": (0.9, 1)},
+    "prediction_intervals": {"80% intervals": (0.7, 0.9)},
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_example(name, tmp_path):
+    picture = [tmp_path / "picture.png"] * (name == "prediction_intervals")
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *picture]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    for label, (low, high) in EXPECTED[name].items():
+        assert low <= float(re.search(rf"{label}: (\S+)", result.stdout)[1]) <= high
+    assert all(path.stat().st_size for path in picture)
+
+
+def test_no_example_is_left_out():
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXPECTED, "toy_language"}
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert run_python("\n".join([*blocks, "print('done')"]), cwd=tmp_path).endswith("done\n")
