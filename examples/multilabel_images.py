@@ -29,7 +29,6 @@ training, test = (
 
 model = TorchClassifier(nn.ImageCNN, scoring=metrics.custom("all_right", all_right), random_state=0)
 model.fit(*training)
-print(f"Images with all labels right: {model.score(*test):.3f}")
-print(
-    f"Single labels right: {model.evaluate(*test, metrics='binary_accuracy')['binary_accuracy']:.3f}"
-)
+results = model.evaluate(*test, metrics="binary_accuracy")
+print(f"Images with all labels right: {results['all_right']:.3f}")
+print(f"Single labels right: {results['binary_accuracy']:.3f}")

@@ -1,8 +1,8 @@
 """The core estimator. It knows `input_fn` only."""
 
-import copy
 import threading
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from skestim import docstrings
-from skestim.checks import is_same
+from skestim.checks import check_choice, is_same
 from skestim.heads import Head
 from skestim.heads.base import Survey
 from skestim.inputs.source import Feed, Source
@@ -25,7 +25,8 @@ from skestim.storage import storable
 from skestim.training import evaluation, goals, inference
 from skestim.training.checkpoints import Checkpoints
 from skestim.training.devices import DeviceAbsentError, resolve_device, resolve_precision
-from skestim.training.hooks import TimeLimit, as_list
+from skestim.training.hooks import TimeLimit, as_list, copied
+from skestim.training.identity import described, described_module
 from skestim.training.loop import Loop, Plan
 from skestim.training.model import Model
 from skestim.training.modules import copy_weights, put_weights
@@ -35,7 +36,7 @@ from skestim.training.randomness import Purpose, borrowed_generators, derive, re
 from skestim.training.reporting import ProgressBar
 from skestim.training.settings import Settings
 from skestim.training.stopping import Budget
-from skestim.training.warm_start import load_weights, unfrozen
+from skestim.training.warm_start import load_weights, unfrozen, weights_of
 
 _MOVING = threading.Lock()
 _RESPONSE_KEYS = {
@@ -184,7 +185,7 @@ class Estimator(Parametrised):
         patience: int | None = None,
         monitor: Any = "loss",
         hooks: Any = None,
-        resume: bool = False,
+        resume: bool | str = False,
     ) -> Self:
         """Train on from where the last call stopped, for one epoch unless told otherwise.
 
@@ -209,8 +210,9 @@ class Estimator(Parametrised):
             What `patience` and the "plateau" schedule watch.
         hooks : Hook, function or list, optional
             More hooks, for this call. These are not copied.
-        resume : bool, default=False
-            Finish the call that wrote the newest whole checkpoint in `model_dir`, if any did.
+        resume : bool or "auto", default=False
+            Finish this same call from its newest whole checkpoint in `model_dir`. If there are
+            checkpoints of other data or settings only, `True` refuses and "auto" starts afresh.
 
         Returns
         -------
@@ -219,6 +221,7 @@ class Estimator(Parametrised):
         if (epochs, steps, max_steps) == (None, None, None):
             epochs = 1
         budget = Budget(epochs, steps, max_steps)
+        check_choice("resume", resume, [True, False, "auto"])
         if patience is not None and eval_input_fn is None:
             raise ValueError("patience needs an eval_input_fn to watch.")
         if self.model_dir is None and (resume or self.checkpoint_steps is not None):
@@ -386,10 +389,11 @@ class Estimator(Parametrised):
 
         hooks = as_list(self.hooks)
         if not trained or not is_same(hooks, self._built_from["hooks"]):
-            self.hooks_ = copy.deepcopy(hooks)
+            self.hooks_ = copied(hooks)
         self._built_from = {
             "module": self.module,
             "module_params": dict(self.module_params or {}),
+            "warm_start_from": self.warm_start_from,
             "hooks": hooks,
             "random_state": self.random_state,
         }
@@ -405,15 +409,17 @@ class Estimator(Parametrised):
         donor = unfrozen(self.warm_start_from)
         donor = getattr(donor, "estimator_", donor)
         if hasattr(donor, "head_"):
-            model.head._adopt_units(donor.head_)
+            model.head._follow(donor.head_)
         return model
 
     def _updated_model(self, survey: Survey) -> Model:
         now = {"module": self.module, "module_params": dict(self.module_params or {})}
+        if self.warm_start_from is not None:
+            now["warm_start_from"] = self.warm_start_from
         if changed := [name for name in now if not is_same(now[name], self._built_from[name])]:
             raise ValueError(
                 f"{changed[0]} has changed, and a module that is already trained cannot follow. "
-                f"Fit afresh; warm_start_from can carry the weights over."
+                f"Fit afresh, from its weights if you like."
             )
         head = self.head._fitted(survey, self._model.head)
         return replace(self._model, head=head, input_dtypes=self.input_dtypes)
@@ -427,18 +433,15 @@ class Estimator(Parametrised):
         self, source: Source, validation: Source | None, settings: Settings
     ) -> dict[str, Any]:
         """Return all that a checkpoint must share with this call."""
-        module = self.module_
-        shapes = {
-            name: getattr(value, "shape", None) for name, value in module.state_dict().items()
-        }
-        with borrowed_generators(self._model.device, 0):
-            validation_data = validation and validation.identity()["data"]
-        if validation is not None:
-            validation.close()
+        donor = None if self.warm_start_from is None else weights_of(self.warm_start_from)
         return {
             **source.identity(),
-            "validation data": validation_data,
-            "model (module or its parameters)": [repr(module), shapes, self.module_params],
+            "validation data": validation and validation.identity()["data"],
+            "model (module or its parameters)": [
+                described_module(self.module_),
+                self.module_params,
+            ],
+            "warm_start_from": zlib.crc32(described(donor).encode()),
             "head or loss": self.head,
             "precision": self._model.dtype,
             "random_state": None if self.random_state is None else self._progress.seed,
@@ -447,13 +450,15 @@ class Estimator(Parametrised):
 
     @contextmanager
     def _checkpoints(
-        self, identity: dict[str, Any], budget: Budget, resume: bool
+        self, identity: dict[str, Any], budget: Budget, resume: bool | str
     ) -> Iterator[Checkpoints]:
         every, keep = self.checkpoint_steps, self.keep_checkpoints
         with closing(
             Checkpoints(self.model_dir, identity, vars(budget), every, keep)
         ) as checkpoints:
-            progress = checkpoints.resume(self.module_) if resume else None
+            progress = (
+                checkpoints.resume(self.module_, among_others=resume == "auto") if resume else None
+            )
             if progress is not None:
                 budget.check_not_overrun(progress)
                 self._progress = progress

@@ -87,7 +87,7 @@ class Fit:
         return getattr(self._core, "global_step_", 0) > self._first_step
 
     def run(
-        self, hooks: list[Any], *, batch_size: int | None, steps: int | None, resume: bool
+        self, hooks: list[Any], *, batch_size: int | None, steps: int | None, resume: bool | str
     ) -> None:
         settings, previous = self._settings, self._previous
         split_seed = self._split_seed() if previous is None else previous.split_seed

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
 from skestim.checks import check_choice, is_auto
 from skestim.heads import Classification, Head, Multi
+from skestim.heads.classes import class_numbers, distinct_labels
 from skestim.heads.regression import Numeric
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves
@@ -93,5 +93,6 @@ def without_weightless_rows(examples: Examples) -> Examples:
 def classes_to_stratify(head: Head, labels: Tree) -> np.ndarray | None:
     """Number each row's class, if there is one class per row."""
     if isinstance(head, Classification) and isinstance(labels, Dense) and labels.row_size == 1:
-        return np.asarray(pd.factorize(to_numpy(labels.values).ravel())[0])
+        values = to_numpy(labels.values).ravel()
+        return class_numbers(values, distinct_labels(values, labels.name))
     return None

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from skestim.inputs.frames import as_frame, has_names, in_column_order
-from skestim.inputs.parts import Dense, Part, Ragged, Shape, to_numpy
+from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Shape, to_numpy
 from skestim.inputs.reading import read_part
 from skestim.storage import storable
 
@@ -75,7 +75,7 @@ class Layout:
         if len(shape) != len(self.shape) or varies:
             raise ValueError(
                 f"Each row of {part.name} has shape {shape}, but {owner} was fitted on rows of "
-                f"shape {self.shape}."
+                f"shape {self.shape}." + f" {RAGGED_FROM_THE_START}" * isinstance(part, Ragged)
             )
         if has_names(self.columns) and not has_names(part.columns):
             warnings.warn(

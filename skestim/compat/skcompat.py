@@ -157,7 +157,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
-        resume: bool = False,
+        resume: bool | str = False,
     ) -> Self:
         """Train afresh or, with `warm_start`, further.
 
@@ -174,8 +174,9 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             Train for this many optimizer steps, in place of `max_epochs`.
         X_val, y_val, sample_weight_val : optional
             What to validate on, in place of a share of X.
-        resume : bool, default=False
-            Go on from the newest whole checkpoint of this same fit in `model_dir`, if there is one.
+        resume : bool or "auto", default=False
+            Go on from the newest whole checkpoint of this same fit in `model_dir`. If there are
+            checkpoints of other fits only, `True` refuses and "auto" starts afresh.
 
         Returns
         -------

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
+from skestim.checks import listing
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree
 from skestim.inputs.parts import Part
@@ -72,13 +74,27 @@ class Head(Stored, BaseEstimator, ABC):
     def _covering(self, labels: Tree) -> Self:
         """Return a head that can evaluate `labels`, with classes that training did not see."""
 
-    def _adopt_units(self, donor: "Head") -> None:
-        """Scale targets as `donor` does, where it can be done: its weights mean them so."""
+    def _follow(self, donor: "Head") -> None:
+        """Mean by the outputs what `donor` does, whose weights they come from."""
         for key, head in self._outputs().items():
-            other = donor._outputs().get(key, head)
-            scales = [getattr(owner, "scale_", None) for owner in (head, other)]
-            shapes = {getattr(scale, "shape", None) for scale in scales}
-            if type(other) is type(head) and len(shapes) == 1 and None not in shapes:
+            other = donor._outputs().get(key)
+            if (
+                other is None
+                or type(other) is not type(head)
+                or other.n_outputs_ != head.n_outputs_
+            ):
+                continue
+            for name in ("classes_", "label_columns_"):
+                ours, theirs = (np.ravel(getattr(h, name, [])).tolist() for h in (head, other))
+                if any(
+                    label in theirs and theirs.index(label) != i for i, label in enumerate(ours)
+                ):
+                    raise ValueError(
+                        f"The outputs of warm_start_from stand for {listing(theirs)}, and here "
+                        f"they would stand for {listing(ours)}. Put them in its order, or start "
+                        f"from a state dict without the last layer."
+                    )
+            if getattr(head, "scale_", None) is not None and other.scale_ is not None:
                 head.offset_, head.scale_ = other.offset_, other.scale_
 
     def _encode(self, labels: Tree) -> dict[Key, Part]:

@@ -10,13 +10,13 @@ from torch.nn import functional as F
 
 from skestim.checks import check_count, listing
 from skestim.heads.classes import class_numbers, class_weights, distinct_labels
-from skestim.heads.single import SingleHead
+from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING
+from skestim.heads.single import SingleHead, spread_over
+from skestim.inputs.batch import widest_float
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
 from skestim.metrics.values import Coded, Values
 from skestim.storage import storable
-
-_BINARY_LOSSES = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
 
 
 @storable
@@ -44,6 +44,9 @@ class Classification(SingleHead):
     Attributes
     ----------
     classes_ : ndarray
+    padding_ : list
+        Labels that count in neither loss nor metrics: a torch loss's ``ignore_index`` and, among
+        labels per step, -100 and any negative label that only ever has a weight of zero.
     """
 
     estimator_type = "classifier"
@@ -78,6 +81,8 @@ class Classification(SingleHead):
         self.per_step_ = bool(self.label_shape_)
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        known = [] if previous is None else previous.padding_
+        self.padding_ = sorted({*known, *self._padding_labels(labels, weights)})
         if previous is None:
             self.classes_ = self._find_classes(labels, complete)
         else:
@@ -92,11 +97,18 @@ class Classification(SingleHead):
             if self.class_weight == "balanced" and not complete:
                 raise ValueError('class_weight="balanced" needs all the data. Give a dict.')
             numbers = self._numbers(labels).values
-            self.class_weight_ = class_weights(self.class_weight, self.classes_, numbers, weights)
-        self._check_loss()
+            real = numbers >= 0
+            self.class_weight_ = class_weights(
+                self.class_weight, self.classes_, numbers[real], weights[real]
+            )
+        self._loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
+        if len(self.classes_) != 2:
+            self._loss.refuse(ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two.")
 
     def _find_classes(self, labels: Part, complete: bool) -> np.ndarray:
         found = distinct_labels(labels.values, labels.name)
+        # Padding that is a valid class number keeps its place among the module's outputs.
+        found = found[~np.isin(found, [label for label in self.padding_ if label < 0])]
         n_classes = None if self.n_classes is None else check_count("n_classes", self.n_classes)
         if self.classes is not None:
             found = distinct_labels(np.asarray(self.classes), "classes")
@@ -113,24 +125,27 @@ class Classification(SingleHead):
             raise ValueError(f"n_classes={n_classes}, but the classes are {listing(found)}.")
         return found
 
-    def _check_loss(self) -> None:
-        name = self._loss.torch_name
-        if name in ("BCELoss", "binary_cross_entropy"):
-            raise ValueError(f"{name} takes probabilities. Return logits, and leave loss unset.")
-        if name in _BINARY_LOSSES and len(self.classes_) != 2:
-            raise ValueError(f"{name} is for two classes, and there are {len(self.classes_)}.")
-        ignored = getattr(self._loss.fn, "ignore_index", None)
-        labels = self.classes_.tolist()
-        if ignored in labels and labels.index(ignored) != ignored:
-            raise ValueError(
-                f"The loss sees class numbers, so its ignore_index={ignored} would not match the "
-                f"label {ignored}. Give those steps a weight of zero, or pass ragged labels."
+    def _padding_labels(self, labels: Part, weights: np.ndarray) -> list[Any]:
+        """Return the labels that stand for no class: what the loss ignores, and padding."""
+        padding = [] if self._loss.ignore_index is None else [self._loss.ignore_index]
+        if self.per_step_ and labels.values.dtype.kind in "if":
+            negative = labels.values < 0
+            weightless = np.setdiff1d(
+                labels.values[negative], labels.values[negative & (weights > 0)]
             )
+            padding += [TORCHS_PADDING, *weightless.tolist()]
+        return padding
+
+    @property
+    def _adds_weights(self) -> bool:  # type: ignore[override]
+        return self.class_weight_ is not None or bool(self.padding_)
 
     def _covering(self, labels: Tree) -> Self:
         labels = self._labels_by_output(labels)[None]
         found = distinct_labels(labels.values, labels.name)
-        unseen = found[class_numbers(found, self.classes_) < 0].tolist()
+        unseen = found[
+            (class_numbers(found, self.classes_) < 0) & ~np.isin(found, self.padding_)
+        ].tolist()
         if not unseen or isinstance(unseen[0], str) != isinstance(self.classes_[0], str):
             return self
         head = copy.copy(self)
@@ -140,14 +155,15 @@ class Classification(SingleHead):
     def _numbers(self, labels: Part) -> Part:
         classes = np.append(self.classes_, self._unseen) if self._unseen else self.classes_
         numbers = class_numbers(labels.values, classes)
-        if (numbers < 0).any():
-            unknown = distinct_labels(labels.values[numbers < 0], labels.name)
+        is_padding = np.isin(labels.values, self.padding_)
+        if (is_unknown := (numbers < 0) & ~is_padding).any():
+            unknown = distinct_labels(labels.values[is_unknown], labels.name)
             raise ValueError(
                 f"{labels.name} has the labels {listing(unknown)}, which are not among the model's "
                 f"classes, {listing(self.classes_)}. Name all classes from the start, with "
                 f"classes= in the head or in the first partial_fit."
             )
-        return labels.with_values(numbers)
+        return labels.with_values(np.where(is_padding, -1, numbers))
 
     def _logits(self, output: Tensor) -> Tensor:
         """Return the output with a last axis of classes."""
@@ -179,6 +195,7 @@ class Classification(SingleHead):
         return self._loss.mean(*self._rows_of_logits(output, target))
 
     def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        target = target.clamp(min=0) if self.padding_ else target
         if not self._unseen:
             return self._known_losses(output, target)
         is_known = target < len(self.classes_)
@@ -194,23 +211,26 @@ class Classification(SingleHead):
             return self._loss(
                 output, target.view_as(output).to(output.dtype) if one_logit else target
             )
-        if self._loss.torch_name in _BINARY_LOSSES:
+        if self._loss.torch_name in ON_ONE_LOGIT:
             logits, numbers = logits[:, 1] - logits[:, 0], numbers.to(logits.dtype)
         elif self._loss.torch_name in ("NLLLoss", "nll_loss"):
             logits = logits.log_softmax(dim=1)
         return self._loss(logits, numbers).reshape(target.shape)
 
+    def _without_padding(self, target: Tensor, weights: Tensor | None) -> Tensor:
+        """Return a weight for each label, which is zero for padding."""
+        return (
+            target >= 0 if weights is None else spread_over(weights, target.shape) * (target >= 0)
+        )
+
     def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
+        if not self._adds_weights:
+            return weights
+        weights = self._without_padding(target, weights)
         if self.class_weight_ is None:
             return weights
-        dtype = torch.float32 if target.is_mps else torch.float64
-        by_class = self._constant("class_weight_", target, dtype)
-        own = (F.pad(by_class, (0, len(self._unseen)), value=1) if self._unseen else by_class)[
-            target
-        ]
-        if weights is None:
-            return own
-        return own * weights.reshape(weights.shape + (1,) * (own.ndim - weights.ndim))
+        by_class = self._constant("class_weight_", target, widest_float(target.device))
+        return weights * F.pad(by_class, (0, len(self._unseen)), value=1)[target]
 
     def _response(self, output: Tensor, method: str) -> Tensor:
         logits = self._logits(output)
@@ -230,12 +250,12 @@ class Classification(SingleHead):
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
     ) -> tuple[Values, Values, Tensor | None]:
         self._rows_of_logits(output, target)
-        if target.ndim > 1:
-            weights = torch.ones_like(target, dtype=torch.bool) if weights is None else weights
-            weights = weights.reshape(weights.shape + (1,) * (target.ndim - weights.ndim))
-            weights = weights.expand_as(target)
-        true, response, weights = super()._for_metrics(output, target, weights, method)
-        assert isinstance(true, Tensor) and isinstance(response, Tensor)  # noqa: PT018
+        response = self._response(output, method)
+        if target.ndim > 1 or self.padding_:
+            weights = self._without_padding(target, weights)
+            kept = weights > 0
+            target, response, weights = target[kept], response[kept], weights[kept]
         labels = [*self.classes_.tolist(), *self._unseen]
         pred = Coded(response, labels) if method == "predict" else response
-        return Coded(true, labels, are_columns=True), pred, weights
+        is_mask = weights is None or weights.dtype == torch.bool
+        return Coded(target, labels, are_columns=True), pred, None if is_mask else weights

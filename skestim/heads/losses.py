@@ -10,6 +10,12 @@ from torch import Tensor, nn
 
 from skestim.checks import check_choice
 
+TORCHS_PADDING = -100
+ON_PROBABILITIES = ("BCELoss", "binary_cross_entropy")
+ON_ONE_LOGIT = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
+ON_CLASSES = ("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss")
+ON_LOG_RATES = ("PoissonNLLLoss", "poisson_nll_loss")
+
 
 class Loss:
     """A loss that is not reduced over rows.
@@ -20,10 +26,13 @@ class Loss:
         Its name among the head's own losses, if it is one.
     torch_name : str or None
         The name of its class or function, if it is torch's.
+    ignore_index : int or None
+        What the user gave the loss to ignore. The head masks that label, and the loss does not.
     """
 
     def __init__(self, loss: Any, named: Mapping[str, Callable[..., Tensor]]) -> None:
         self.name = self.torch_name = None
+        self.ignore_index: int | None = None
         self._placed: dict[Any, nn.Module] = {}
         if loss is None or isinstance(loss, str):
             self.name = check_choice("loss", loss or next(iter(named)), named)
@@ -37,6 +46,16 @@ class Loss:
         if getattr(origin, "__module__", "").startswith("torch.nn."):
             self.torch_name = origin.__name__
         self.fn = _unreduced(loss)
+        settings = (
+            vars(self.fn) if isinstance(self.fn, nn.Module) else getattr(self.fn, "keywords", {})
+        )
+        if self.torch_name and settings.get("ignore_index", TORCHS_PADDING) != TORCHS_PADDING:
+            self.ignore_index, settings["ignore_index"] = settings["ignore_index"], TORCHS_PADDING
+
+    def refuse(self, torch_names: tuple[str, ...], reason: str) -> None:
+        """Refuse torch losses that would train one thing while the head predicts another."""
+        if self.torch_name in torch_names:
+            raise ValueError(f"{self.torch_name} does not suit this task. {reason}")
 
     @property
     def is_users_own(self) -> bool:
@@ -94,8 +113,22 @@ def _check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:
 def check_logits(output: Tensor, name: str) -> None:
     """Refuse an output whose last operation made probabilities of it."""
     node = output.grad_fn
-    reshapes = ("View", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy", "Permute", "Clone")
-    while node is not None and node.name().startswith(reshapes):
+    # Besides reshaping, people clamp probabilities, or add a little, to keep them off zero.
+    harmless = (
+        "Clamp",
+        "View",
+        "Squeeze",
+        "Unsqueeze",
+        "Select",
+        "Slice",
+        "ToCopy",
+        "Permute",
+        "Clone",
+    )
+    while node is not None and (
+        node.name().startswith(harmless)
+        or (node.name().startswith("AddBackward") and node.next_functions[-1][0] is None)
+    ):
         node = node.next_functions[0][0]
     if node is not None and node.name().startswith(("Softmax", "Sigmoid")):
         last = node.name().partition("Backward")[0].lower()

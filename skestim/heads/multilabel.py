@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skestim.heads.losses import ON_CLASSES, ON_PROBABILITIES
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import widest_float
 from skestim.inputs.parts import Part, Sparse
@@ -56,8 +57,10 @@ class Multilabel(SingleHead):
         return super()._shaped(labels)
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        if self._loss.torch_name in ("BCELoss", "binary_cross_entropy"):
-            raise ValueError("BCELoss takes probabilities. Return logits, and leave loss unset.")
+        self._loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
+        self._loss.refuse(
+            ON_CLASSES, "y has several labels per row. If it is one-hot, pass y.argmax(1)."
+        )
         self.per_step_ = self.per_step_ and (len(self.label_shape_) > 1 or self._is_ragged)
         self.classes_ = np.arange((self.label_shape_ or (1,))[-1] or 1)
         if self.n_labels not in (None, len(self.classes_)):

@@ -1,6 +1,7 @@
 """Heads that predict numbers."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skestim.heads.losses import ON_CLASSES, ON_LOG_RATES, ON_ONE_LOGIT
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import widest_float
 from skestim.inputs.parts import Part, Ragged
@@ -18,6 +20,7 @@ from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.storage import storable
 
+_FAR = 100  # In deviations of the targets that the scaling was learnt from.
 # torch's losses whose best prediction does not depend on the unit of the target.
 _UNITLESS_TORCH_LOSSES = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
 
@@ -45,6 +48,10 @@ class Numeric(SingleHead):
         return self._loss.name is not None or self._loss.torch_name in _UNITLESS_TORCH_LOSSES
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
+        self._loss.refuse(
+            ON_LOG_RATES, 'Use loss="poisson", which predicts rates and not their logs.'
+        )
+        self._loss.refuse(ON_ONE_LOGIT + ON_CLASSES, "It would predict logits. Use a classifier.")
         if self.scale and not self._allows_scaling:
             raise ValueError(
                 "Targets cannot be scaled for this loss, which would then see other values than "
@@ -82,7 +89,17 @@ class Numeric(SingleHead):
     def _numbers(self, labels: Part) -> Part:
         check_numeric(labels, "Use a classifier to predict categories.")
         check_finite(labels, "Drop those rows.")
-        return labels.with_values(np.asarray(labels.values, np.float64))
+        values = np.asarray(labels.values, np.float64)
+        if self.scale_ is not None and values.shape[-1:][: self.scale_.ndim] == self.scale_.shape:
+            far = np.abs(values - np.asarray(self.offset_)) / _FAR > self.scale_
+            if far.size and far.mean() > 0.9:
+                warnings.warn(
+                    f"The values of {labels.name} are far outside those that fixed the scaling of "
+                    f"targets: the first rows that the model was trained on. Start with rows that "
+                    f"show the whole range, or scale the targets yourself.",
+                    stacklevel=2,
+                )
+        return labels.with_values(values)
 
     def _scaled(self, target: Tensor, output: Tensor) -> Tensor:
         if self.scale_ is not None:

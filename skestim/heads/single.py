@@ -15,7 +15,7 @@ from skestim.heads.base import Head, Survey
 from skestim.heads.losses import Loss, check_logits
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.inputs.nested import Key, Tree, describe, leaves
-from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse, to_numpy
 from skestim.inputs.weights import value_weights, weights_by_output
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
@@ -42,7 +42,7 @@ class SingleHead(Head):
     """
 
     predicts_labels_ = True
-    class_weight_: np.ndarray | None = None
+    _adds_weights = False  # Whether `_weights_in_loss` makes weights where there were none.
     loss: Any = None
     metrics: Any = None
     _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]]
@@ -96,10 +96,25 @@ class SingleHead(Head):
     ) -> tuple[Values, Values, Tensor | None]:
         """Return the arguments of `Metric.update`, with each step of a sequence as a row."""
         response = self._response(output, method)
-        if weights is not None and weights.ndim > 1:
-            kept = weights > 0
-            target, response, weights = target[kept], response[kept], weights[kept]
+        if self.per_step_ and weights is None:
+            weights = torch.ones(len(target), dtype=torch.bool, device=target.device)
+        if weights is not None and (self.per_step_ or weights.ndim > 1):
+            target, response, weights = self._by_weighted_unit(target, response, weights)
         return target, response, None if weights is None or weights.dtype == torch.bool else weights
+
+    def _by_weighted_unit(
+        self, target: Tensor, response: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Lay out steps as rows, and weights within a row as the metrics can take them."""
+        if not self.per_step_:
+            within = weights.flatten(1)
+            if (within == within[:, :1]).all():
+                return target, response, within[:, 0]
+            if self.estimator_type == "regressor":
+                return target, response, spread_over(weights, target.shape)
+        weights = spread_over(weights, target.shape[: max(weights.ndim, 2)])
+        kept = weights > 0
+        return target[kept], response[kept], weights[kept]
 
     def _fitted(self, survey: Survey, previous: Head | None, key: Key = None) -> Self:
         head: Self = clone(self)
@@ -133,7 +148,8 @@ class SingleHead(Head):
             shape = (None,) * isinstance(labels, Ragged) + self.declared_shape_
         self.label_shape_ = shape
         steps = {part.shape[0] for part in leaves(features) if len(part.shape) == 2}
-        self.per_step_ = bool(shape) and (shape[0] is None or (shape[0] in steps and shape[0] > 1))
+        runs_along = self.declared_shape_ is None and bool(shape) and shape[0] in steps - {1}
+        self.per_step_ = isinstance(labels, Ragged) or runs_along
         self.label_columns_ = labels.columns
 
     def _shaped(self, labels: Part) -> Part:
@@ -148,7 +164,7 @@ class SingleHead(Head):
         if self._is_ragged != isinstance(labels, Ragged):
             raise ValueError(
                 f"{labels.name} has shape {labels.shape} per row, but the model was built for "
-                f"labels of shape {self.label_shape_}."
+                f"labels of shape {self.label_shape_}. {RAGGED_FROM_THE_START}"
             )
         shape = self.label_shape_[self._is_ragged :]
         if labels.row_size == self._label_size:
@@ -201,7 +217,15 @@ class SingleHead(Head):
             remedy = "Make the module return n_outputs values for each row"
             if self._loss.is_users_own:
                 remedy += ", or declare the label's own shape with label_shapes"
+            elif self.per_step_ and not self._is_ragged:
+                remedy += ". y is as long as the sequences of X, so n_outputs counts one step; if "
+                remedy += "it is one label of many values, say so with label_shapes"
+            elif self.estimator_type == "classifier":
+                remedy += ". If y has a class for each step, set loss=heads.Classification()"
             raise self._size_error(output, target, remedy)
+        axes = [[size for size in tensor.shape[1:] if size > 1] for tensor in (target, output)]
+        if axes[0] != axes[1] and sorted(axes[0]) == sorted(axes[1]):
+            raise self._size_error(output, target, "Their axes are in different orders")
         return target.reshape(output.shape)
 
     def _valuewise_losses(self, output: Tensor, target: Tensor) -> Tensor:
@@ -242,6 +266,11 @@ class SingleHead(Head):
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_loss", "_constants")}
+
+
+def spread_over(weights: Tensor, shape: torch.Size) -> Tensor:
+    """Repeat weights along the axes of `shape` that they lack, which are the last."""
+    return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim)).expand(shape)
 
 
 def _lone_part(labels: Tree) -> Part:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from skestim.checks import check_count
 from skestim.inputs import ordering
 from skestim.inputs.batch import Batch, Format
+from skestim.inputs.datasets import DatasetInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import leaves
@@ -70,9 +70,7 @@ def array_input_fn(
     if y is not None or sample_weight is not None or steps_per_epoch is not None:
         raise ValueError("A Dataset holds its own labels and weights, and takes a batch_size.")
     size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
-    generator = None if random_state is None else torch.Generator().manual_seed(random_state)
-    loader = DataLoader(X, size, shuffle=shuffle, generator=generator)
-    return lambda: loader
+    return DatasetInput(X, size, shuffle, random_state)
 
 
 class ArrayInput(InputFn):

@@ -45,7 +45,7 @@ class Gatherer:
         inputs = [part for part in leaves(self.features) if isinstance(part, Ragged)]
         sequences = [part for part in self.labels.values() if isinstance(part, Ragged)]
         for labels in sequences:
-            if inputs:
+            if inputs and not any(np.array_equal(p.offsets, labels.offsets) for p in inputs):
                 check_same_lengths(inputs[0], labels)
         ragged = inputs or sequences
         self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None

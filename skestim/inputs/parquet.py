@@ -169,7 +169,13 @@ class _Converter:
                 return Ragged(name, part.values, part.offsets)
         if len(parts) == 1 and parts[0].shape:
             return Dense(name, parts[0].values)
-        return Dense(name, np.hstack([part.values.reshape(len(part), -1) for part in parts]))
+        names = [
+            f"{column}[{index}]" if part.shape else column
+            for column, part in zip(columns, parts, strict=True)
+            for index in range(part.row_size)
+        ]
+        values = np.hstack([part.values.reshape(len(part), -1) for part in parts])
+        return Dense(name, values, pd.DataFrame(columns=names))  # A frame of names, to match by.
 
     def _labels(self, table: Any) -> Tree:
         parts = {column: self._column(table, column) for column in self.labels}

@@ -13,6 +13,11 @@ from skestim.inputs.frames import in_column_order
 
 Shape = tuple[int | None, ...]
 
+RAGGED_FROM_THE_START = (
+    "Sequences that happen to have one length are read as a matrix, unless they come as an "
+    "object array of arrays: np.fromiter(rows, dtype=object)."
+)
+
 
 def to_tensor(values: np.ndarray) -> torch.Tensor:
     """Wrap an array that is ours, in a dtype that torch can compute with."""

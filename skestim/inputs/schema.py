@@ -38,7 +38,7 @@ class Schema:
     knots : dict
         For an encoded table, quantiles of each column that is a number with many values.
     labels_per_step : bool
-        Whether the labels are sequences, with one label for each step of the input.
+        Whether the labels are sequences, with one label for each step of this input.
     """
 
     shape: Shape

@@ -4,13 +4,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+import joblib
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from skestim.inputs.batch import Batch, Format
+from skestim.inputs.datasets import DatasetInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import leaves, map_leaves
+from skestim.inputs.parts import to_numpy
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Source
 
 _END = object()
@@ -21,8 +24,10 @@ def as_source(input_fn: Any, *, training: bool) -> Source:
     if isinstance(input_fn, Source):
         return input_fn
     if isinstance(input_fn, Dataset):
-        shuffle = training and not isinstance(input_fn, IterableDataset)
-        input_fn = DataLoader(input_fn, DEFAULT_BATCH_SIZE, shuffle=shuffle)
+        shuffle = not isinstance(input_fn, IterableDataset)
+        input_fn = DatasetInput(input_fn, DEFAULT_BATCH_SIZE, shuffle, None)
+    if isinstance(input_fn, DatasetInput):
+        return Stream(input_fn.for_training if training else input_fn.in_order)
     if isinstance(input_fn, DataLoader):
         return Stream(lambda: input_fn)
     if not callable(input_fn):
@@ -65,9 +70,17 @@ class Stream(Source):
         return _read_batch(self._first)
 
     def identity(self) -> dict[str, Any]:
-        # A stream may be random by design, so its values say nothing.
-        names = [part.name for part in self.sample().parts()]
-        return {"data": [names, self._n_batches]}
+        # A stream may be random by design, so only rows that can be looked up say anything.
+        with torch.random.fork_rng(devices=[]):
+            batches = self.input_fn()
+            rows = getattr(batches, "dataset", batches)
+            if not isinstance(rows, list | tuple | Dataset) or isinstance(rows, IterableDataset):
+                return {"data": None}
+            n_rows = len(rows)  # type: ignore[arg-type]
+            places = range(0, n_rows, max(1, n_rows // 16))
+            first, again = (joblib.hash([_on_host(rows[i]) for i in places]) for _ in range(2))
+        size = getattr(batches, "batch_size", None)
+        return {"data": [n_rows, first if first == again else None], "batch_size": size}
 
     def close(self) -> None:
         self._first, self._rest = _END, None
@@ -88,6 +101,10 @@ class Stream(Source):
             yield from _last_row_joined(gathered()) if format.min_rows > 1 else gathered()
 
         return Feed(batches, self._n_batches)
+
+
+def _on_host(row: Any) -> Any:
+    return map_leaves(to_numpy, tuple(row) if isinstance(row, list) else row)
 
 
 def _read_batch(batch: Any) -> Examples:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from skestim.inputs.nested import Key, Tree, children
+from skestim.inputs.nested import Key, Tree, child_name, children
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
 from skestim.inputs.reading import check_finite, check_numeric, read_part
 
@@ -27,6 +27,9 @@ def given_by_output(weights: Tree, keys: list[Key]) -> dict[Key, Part]:
     """Give each output its weights. One array serves all; outputs not named have none."""
     if weights is None:
         return {}
+    if isinstance(weights, Dense) and weights.shape and weights.columns and None not in keys:
+        columns = zip(weights.columns, weights.values.T, strict=True)
+        weights = {name: Dense(child_name(weights.name, name), values) for name, values in columns}
     given = dict.fromkeys(keys, weights) if isinstance(weights, Part) else children(weights)
     if unknown := [key for key in given if key not in keys]:
         outputs = "a single output" if None in keys else f"the outputs {keys}"
@@ -52,7 +55,7 @@ def _fitted_to(weights: Part, labels: Part) -> Part:
         if len(weights.values) == len(labels) * weights.lengths().min():
             return Dense(weights.name, weights.values.reshape(len(labels), -1))
     elif weights.shape == labels.shape[: len(weights.shape)]:
-        return weights
+        return weights.with_columns(labels.columns) if isinstance(weights, Dense) else weights
     raise ValueError(
         f"{weights.name} has shape {weights.shape} per row, and {labels.name} has shape "
         f"{labels.shape}. Give one weight per row, or one per step of the labels."

@@ -48,7 +48,7 @@ class Metric(Stored, ABC):
         y_true, y_pred : array-like or tensor
             As scikit-learn's function of the same name takes them.
         sample_weight : array-like or tensor, optional
-            One weight per row.
+            One weight per row. The regression metrics also take one per value.
 
         Returns
         -------
@@ -120,6 +120,10 @@ class Metric(Stored, ABC):
         request.score.add_request(param="sample_weight", alias=True)
         return request
 
+    def _accept_sample_weight(self) -> bool:
+        """Answer scikit-learn, which asks this of each scorer in a search with several."""
+        return True
+
     def __repr__(self) -> str:
         options = [f"{key}={value!r}" for key, value in self._options().items() if key[0] != "_"]
         return f"{self.name}({', '.join(options)})"
@@ -148,7 +152,7 @@ class Metric(Stored, ABC):
 
     def _positive(self, weight: torch.Tensor) -> torch.Tensor:
         """Return the total weight, unless there is none to divide by."""
-        if not weight > 0:
+        if not (weight > 0).all():
             raise ValueError(f"{self.name} is undefined: all the weights are zero.")
         return weight
 

@@ -36,7 +36,10 @@ class ByTarget(Metric):
         true = numbers(flat_if_column(y_true), "y_true")
         pred = numbers(flat_if_column(y_pred), "y_pred")
         check_same_shape(true, pred)
+        by_value = weights is not None and weights.ndim > 1 and weights.shape == true.shape
         true, pred = true.reshape(len(true), -1), pred.reshape(len(pred), -1)
+        if weights is not None and by_value:
+            return self._of_columns(true, pred, weights.reshape_as(true))
         return self._of_columns(true, pred, row_weights(weights, true))
 
     def _finish(self, state: Any) -> Tensor:
@@ -103,11 +106,14 @@ class Pinball(ByTarget):
         if isinstance(self.alpha, list):
             true = numbers(flat_if_column(y_true), "y_true")
             y_true = true[..., None].expand(*true.shape, len(self.alpha))
+            if weights is not None and weights.ndim > 1:
+                weights = weights[..., None].expand_as(y_true)
         return super()._summarise(y_true, y_pred, weights)
 
     def _of_columns(self, true: Tensor, pred: Tensor, weights: Tensor) -> State:
         alpha = true.new_tensor(self.alpha).ravel()
         error = (true - pred).reshape(len(true), -1, len(alpha))
+        weights = weights if weights.ndim == 1 else weights[:, :: len(alpha)]
         return Mean.of(torch.maximum(alpha * error, (alpha - 1) * error).mean(dim=2), weights)
 
 

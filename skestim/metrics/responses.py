@@ -35,10 +35,15 @@ def responses_of(
         y, response, weights = _steps_as_rows(y, response, weights)
 
     classes = getattr(estimator, "classes_", None)
-    if method == "predict" or classes is None or np.shape(y)[1:] not in ((), (1,)):
+    if classes is None:
         return y, response, weights
+    if np.shape(y)[1:] not in ((), (1,)):
+        is_multilabel = np.shape(response) == np.shape(y) and np.shape(y)[1:] == (len(classes),)
+        if is_multilabel and (method != "predict" or np.isin(response, (0, 1)).all()):
+            return y, response, weights
+        y, response, weights = _steps_as_rows(np.asarray(y), response, weights)
     labels = recoded(coded(read(y, "y", torch.device("cpu")), "y"), classes.tolist())
-    if unseen := len(labels.labels) - len(classes):
+    if method != "predict" and (unseen := len(labels.labels) - len(classes)):
         # The model gives no chance to a class that its training rows lacked.
         response = response if response.ndim == 2 else np.column_stack([-response, response])
         lowest = 0 if method == "predict_proba" else np.finfo(response.dtype).min

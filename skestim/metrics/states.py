@@ -29,10 +29,9 @@ class State:
         return replace(self, **moved)
 
 
-def _shares(weights: Tensor) -> Tensor:
-    """Scale weights to a sum of one, or leave them all zero."""
-    total = weights.sum()
-    return weights / torch.where(total > 0, total, 1)
+def _beside(weights: Tensor, values: Tensor) -> Tensor:
+    """Return a weight for each value, from weights for each value or for each row."""
+    return weights if weights.ndim == values.ndim else weights[:, None].expand_as(values)
 
 
 def _check_same_width(first: Tensor, second: Tensor) -> None:
@@ -54,10 +53,11 @@ class Mean(State):
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
         # Scaling by a power of two and dividing last keeps a ratio of counts exact.
-        largest = weights.max()
+        weights = _beside(weights, values)
+        largest = weights.amax(dim=0)
         relative = weights / torch.where(largest > 0, largest, 1).log2().floor().exp2()
-        weighted = values.movedim(0, -1) * relative
-        return cls(weights.sum(), weighted.sum(dim=-1) / relative.sum().clamp(min=0.5))
+        mean = (values * relative).sum(dim=0) / relative.sum(dim=0).clamp(min=0.5)
+        return cls(weights.sum(dim=0), mean)
 
     def merged(self, other: Self) -> Self:
         _check_same_width(self.value, other.value)
@@ -72,10 +72,12 @@ class RootMeanSquare(Mean):
 
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
-        weighted = values * _shares(weights).sqrt()[:, None]
+        weights = _beside(weights, values)
+        total = weights.sum(dim=0)
+        weighted = values * (weights / torch.where(total > 0, total, 1)).sqrt()
         scale = weighted.abs().amax(dim=0)
         scaled = weighted / torch.where(scale > 0, scale, 1)
-        return cls(weights.sum(), scale * scaled.square().sum(dim=0).sqrt())
+        return cls(total, scale * scaled.square().sum(dim=0).sqrt())
 
 
 @storable
@@ -93,7 +95,7 @@ class Spread(State):
 
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
-        pivot = values.index_select(0, weights.argmax()[None])[0]
+        pivot = values.gather(0, _beside(weights, values).argmax(dim=0, keepdim=True))[0]
         offset = Mean.of(values - pivot, weights)
         return cls(pivot, offset, RootMeanSquare.of(values - pivot - offset.value, weights))
 

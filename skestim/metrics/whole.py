@@ -83,6 +83,9 @@ class Ranking(OfAllRows):
     def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
         raise NotImplementedError
 
+    def _positive_of(self, labels: list[Any]) -> Any:
+        return positive_label(labels, self.pos_label)
+
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
         y_true = in_column_order(flat_if_column(y_true), self.labels)
         return super()._summarise(y_true, flat_if_column(y_pred), weights)
@@ -93,8 +96,7 @@ class Ranking(OfAllRows):
             return self._of_indicators(y_true, scores, weights)
         seen, codes = np.unique(y_true, return_inverse=True)
         if scores.ndim == 1 and classes is None:
-            positive = max(seen) if self.pos_label is None and len(seen) == 2 else self.pos_label
-            truth = y_true == positive_label(seen.tolist(), positive)
+            truth = y_true == self._positive_of(seen.tolist())
             return self._of_indicators(truth, scores, weights)
         scores = np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
         if classes is None:
@@ -102,10 +104,8 @@ class Ranking(OfAllRows):
         else:
             columns = np.array([list(classes).index(label) for label in seen.tolist()])
         if scores.shape[1] == 2:
-            column = 1
-            if self.pos_label is not None:
-                labels = list(classes or seen.tolist())
-                column = labels.index(positive_label(labels, self.pos_label))
+            labels = list(classes or seen.tolist())
+            column = labels.index(self._positive_of(labels)) if len(labels) == 2 else 1
             return self._of_indicators(columns[codes] == column, scores[:, column], weights)
         kept = np.arange(scores.shape[1]) if self.average == "micro" else np.sort(columns)
         return self._of_indicators(columns[codes][:, None] == kept, scores[:, kept], weights)
@@ -114,6 +114,11 @@ class Ranking(OfAllRows):
 @storable
 class RocAuc(Ranking):
     """The area under the ROC curve."""
+
+    def _positive_of(self, labels: list[Any]) -> Any:
+        # scikit-learn takes the greater label here, and 1 elsewhere.
+        is_open = self.pos_label is None and len(labels) == 2
+        return max(labels) if is_open else super()._positive_of(labels)
 
     def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
         return roc_auc_score(truth, scores, average=self.average, sample_weight=weights)

@@ -21,6 +21,9 @@ from skestim.storage import storable
 # Wide tables get smaller embeddings, so that all of them together have no more values than this.
 _MAX_EMBEDDED_VALUES = 256
 _BINS_PER_VALUE = 8
+# Under Adam, this acts as a lower learning rate for the embedding.
+_EMBEDDING_GAIN = 0.3
+_VECTOR_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class _TabularRecipe(Recipe):
         return math.ceil(n_rows / max(round(n_rows / target), 1))
 
     def n_epochs(self, n_rows: int, steps_per_epoch: int) -> int:
-        return math.ceil(170 / max(n_rows, 30) ** (1 / 6))
+        return math.ceil(170 / math.pow(max(n_rows, 30), 1 / 6))
 
 
 @storable
@@ -48,7 +51,7 @@ class TabularNet(nn.Module):
     Parameters
     ----------
     n_features, n_outputs : int, or dict or tuple of int
-    n_members : int, default=8
+    n_members : int, default=12
         Time grows in proportion.
     hidden : int or sequence of int, default=(96, 96, 96)
         The width of each member's hidden layers.
@@ -71,7 +74,7 @@ class TabularNet(nn.Module):
         patience=1000,
         max_batch_size=512,
         rows_to_validate=64,
-        validation_fraction=1 / 8,
+        validation_fraction=1 / 12,
         tabular=True,
     )
 
@@ -80,7 +83,7 @@ class TabularNet(nn.Module):
         n_features: Tree,
         n_outputs: Tree,
         *,
-        n_members: int = 8,
+        n_members: int = 12,
         hidden: int | Sequence[int] = (96, 96, 96),
         embedding_dim: int = 4,
         dropout: float = 0.0,
@@ -110,8 +113,10 @@ class TabularNet(nn.Module):
         self.layers = nn.ModuleList(MemberLinear(n_members, n_in, n_out) for n_in, n_out in pairs)
 
     def forward(self, /, *inputs: Tree, **named: Tree) -> Tree:
-        outputs = self._outputs(side_by_side(inputs, named).T[None])
-        return split_outputs(outputs.mean(dim=0).T, self.n_outputs)
+        x = side_by_side(inputs, named)
+        # Rows left over after the last full vector would be rounded differently from the rest.
+        padded = F.pad(x.T, (0, -len(x) % _VECTOR_ROWS))
+        return split_outputs(self._outputs(padded[None]).mean(dim=0).T[: len(x)], self.n_outputs)
 
     def forward_members(self, /, *inputs: Tree, **named: Tree) -> Tree:
         """Run each member on its own rows: the first member's come first, and so on."""
@@ -137,7 +142,8 @@ class TabularNet(nn.Module):
 
 def _knots(schemas: list[Schema]) -> tuple[list[int], list[np.ndarray]]:
     """Return the columns that have knots, counted across all inputs, and those knots."""
-    found, start = {}, 0
+    found: dict[int, np.ndarray] = {}
+    start = 0
     for schema in schemas:
         found |= {start + column: knots for column, knots in schema.knots.items()}
         start += math.prod(size or 1 for size in schema.shape)
@@ -168,7 +174,6 @@ class PiecewiseLinear(nn.Module):
     columns: Tensor
     slopes: Tensor
     shifts: Tensor
-    gains: Tensor
 
     def __init__(
         self, n_members: int, columns: list[int], knots: list[np.ndarray], dim: int
@@ -185,17 +190,12 @@ class PiecewiseLinear(nn.Module):
         self.register_buffer("columns", torch.tensor(columns))
         self.register_buffer("slopes", torch.tensor(slopes[..., None], dtype=dtype))
         self.register_buffer("shifts", torch.tensor(shifts[..., None], dtype=dtype))
-        import os
-
-        lo, hi = map(float, os.environ.get("GAINS", "0.3,0.3").split(","))
-        gains = np.geomspace(hi, lo, n_members)
-        self.register_buffer("gains", torch.tensor(gains, dtype=dtype).view(-1, 1, 1, 1))
         self.weight = nn.Parameter(torch.zeros(n_members, len(columns), dim, n_bins))
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x.index_select(1, self.columns)[:, :, None]
         ramps = torch.addcmul(self.shifts, self.slopes, numbers).clamp_(-1, 1)
-        weight = self.weight * self.gains
+        weight = self.weight * _EMBEDDING_GAIN
         if len(ramps) == len(weight):
             return (weight @ ramps).flatten(1, 2)
         return torch.einsum("mcdb,cbr->mcdr", weight, ramps[0]).flatten(1, 2)

@@ -8,23 +8,22 @@ Each run has a folder of its own in ``model_dir``, which it locks while it write
 
 import json
 import os
-import re
 import tempfile
 import time
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
 import torch
-from sklearn.base import BaseEstimator
 from torch import nn
 
 from skestim.checks import check_count
 from skestim.storage import FORMAT_VERSION
+from skestim.training.identity import described
 from skestim.training.progress import Progress
 
 
@@ -50,7 +49,10 @@ class Checkpoints:
         self.every = None if every is None else check_count("checkpoint_steps", every)
         self.keep = check_count("keep_checkpoints", keep)
         self.folder: Path | None = None
-        self._run = {"identity": {k: _described(v) for k, v in identity.items()}, "budget": budget}
+        self._run: dict[str, Any] = {
+            "identity": {name: described(value) for name, value in identity.items()},
+            "budget": described(budget),
+        }
         self._locks = ExitStack()
         self._run_is_written = False
 
@@ -68,6 +70,8 @@ class Checkpoints:
 
     def save(self, module: nn.Module, progress: Progress) -> None:
         content = {"version": FORMAT_VERSION, "module": module.state_dict(), **vars(progress)}
+        # A hook may have added numpy values, with which the file could not be read safely.
+        content["history"] = json.loads(json.dumps(progress.history, default=_plain))
         try:
             if self.folder is None:
                 self.root.mkdir(parents=True, exist_ok=True)
@@ -94,16 +98,20 @@ class Checkpoints:
         for stale in files[: files.index(path)] + files[files.index(path) + self.keep :]:
             stale.unlink()
 
-    def resume(self, module: nn.Module) -> Progress | None:
-        """Load the newest whole checkpoint of this run, if ``model_dir`` has any checkpoint."""
+    def resume(self, module: nn.Module, *, among_others: bool) -> Progress | None:
+        """Load the newest whole checkpoint of this run, if there is one.
+
+        To find only those of other runs is an error, unless this run is one `among_others`.
+        """
         runs = {folder: _read_run(folder) for folder in _run_folders(self.root)}
         ours = [folder for folder, run in runs.items() if not self._differences(run)]
-        if runs and not ours:
+        if runs and not ours and not among_others:
             differences = min(map(self._differences, runs.values()), key=len)
             raise ValueError(
                 f"Cannot resume: the checkpoints in {self.root} were made with other "
-                f"{', '.join(differences)}. Use another model_dir, or resume=False to start "
-                f"afresh; warm_start_from takes just their weights."
+                f"{', '.join(differences)}. Use another model_dir, or resume='auto' to start "
+                f"afresh in such a case, as the fits of a search must; warm_start_from takes just "
+                f"weights."
             )
         ours.sort(key=lambda folder: runs[folder]["budget"] != self._run["budget"])
         for path, content in _whole_checkpoints(ours):
@@ -196,16 +204,5 @@ def _write_whole(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _described(value: Any) -> str:
-    """Spell a setting out in a way that is the same in every process."""
-    if isinstance(value, BaseEstimator):
-        return type(value).__name__ + _described(value.get_params(deep=False))
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{k}: {_described(v)}" for k, v in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_described, value)) + "]"
-    if isinstance(value, type):
-        return value.__name__
-    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
-        value = value.item()
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

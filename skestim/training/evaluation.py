@@ -71,6 +71,10 @@ def _add(card: Scorecard, outputs: dict[Key, Tensor], losses: _Losses, batch: Ba
         if weights is None:
             card.add_mean_loss(key, own.mean(), batch.size)
         else:
+            if (
+                own.shape == weights.shape
+            ):  # A label that training did not see has an infinite loss.
+                own = torch.where(weights > 0, own, 0)
             card.add_weighted_loss(key, weighted_total(own, weights), weights.sum())
     card.add_outputs(outputs, batch)
     card.flush()

@@ -1,5 +1,7 @@
 """The hook protocol, and what a hook may see."""
 
+import copy
+import io
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -108,6 +110,14 @@ def as_list(hooks: Any) -> list[Any]:
 
 def _is_misspelt(hook: Hook, name: str) -> bool:
     return name.startswith("on_") and not hasattr(Hook, name) and callable(getattr(hook, name))
+
+
+def copied(hooks: list[Any]) -> list[Any]:
+    """Copy hooks. A file that one holds open cannot be copied, and is shared."""
+    values = (value for hook in hooks for value in getattr(hook, "__dict__", {}).values())
+    return copy.deepcopy(
+        hooks, {id(value): value for value in values if isinstance(value, io.IOBase)}
+    )
 
 
 def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:

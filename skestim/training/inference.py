@@ -1,7 +1,7 @@
 """Run a trained module over an input, and put the results in the order of its rows."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ class Inference:
     """Calls a module in evaluation mode.
 
     Regressors return float64, where the rounding of float32 would show, and it differs with the
-    batch size. So a small regressor on flat rows runs as a float64 copy. One that cannot, perhaps
-    because it casts its input, runs as it is.
+    batch size. So a small regressor on flat rows also runs as a float64 copy, whose results are
+    taken where they differ by no more than rounding. A module that casts its input, say, cannot.
     """
 
     def __init__(self, model: Model, *, precise: bool = True) -> None:
@@ -38,20 +38,31 @@ class Inference:
     @torch.no_grad()
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
-        call = (
-            model.call if method == "forward" else Call(getattr(model.module, method), model.schema)
-        )
-        attribute = "__call__" if method == "forward" else method
-        if self._wide is not None:
-            wide = map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch.features)
-            with suppress(Exception):
-                return call(getattr(self._wide, attribute), batch._replace(features=wide))
+        if method == "forward":
+            return model.call(model.module, batch)
+        function = getattr(model.module, method)
+        return Call(function, model.schema)(function, batch)
+
+    @torch.no_grad()
+    def _refined(self, outputs: dict[Key, Tensor], batch: Batch) -> dict[Key, Tensor]:
+        features = map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch.features)
+        assert self._wide is not None
+        try:
+            output = self.model.call(self._wide, batch._replace(features=features))
+            wide = self.model.head._pick(output)
+        except Exception:
             self._wide = None
-        return call(getattr(model.module, attribute), batch)
+            return outputs
+        return {
+            key: torch.where(wide[key].to(output).isclose(output, 1e-3, 1e-3), wide[key], output)
+            for key, output in outputs.items()
+        }
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor, which must be sound."""
         outputs = self.model.head._pick(self(batch, method))
+        if self._wide is not None:
+            outputs = self._refined(outputs, batch)
         for output in outputs.values():
             if output.shape[:1] != (batch.size,) and batch.size > 1:
                 raise ValueError(
@@ -94,7 +105,10 @@ def _pieces(model: Model, source: Source, compute: Callable[[Batch], Tree]) -> I
     feed = source.open(model.format(labelled=False), training=False)
     with closing(source), closing(feed.batches(0)) as batches:
         for batch in batches:
-            lengths = next(map(to_numpy, leaves(batch.lengths)), None)
+            tagged = map_leaves(
+                lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
+            )
+            lengths = next(map(to_numpy, leaves((tagged, batch.lengths))), None)
             yield _Piece(map_leaves(to_numpy, compute(batch)), lengths, batch.positions)
 
 
@@ -160,7 +174,7 @@ def responses(
 
 def raw_outputs(model: Model, source: Source, method: str) -> Tree:
     """Return all that a method of the module returns, for all rows."""
-    inference = Inference(model)
+    inference = Inference(model, precise=False)
 
     def compute(batch: Batch) -> Tree:
         return map_leaves(lambda x: with_row_axis(x, batch), _tensors(inference(batch, method)))

@@ -85,14 +85,10 @@ class Loop:
             n_steps = in_epochs if n_steps is None else min(n_steps, in_epochs)
         self.last_step = None if n_steps is None else first["step"] + n_steps
 
-        self._optimizer = Optimizer(model.module, settings, plan.recipe, progress.optimizer)
-        self._step = Step(model, self._optimizer, progress.mean_weights)
         self._schedule = Schedule(
             settings.schedule, settings.schedule_params, n_steps, progress.schedule
         )
-        self._optimizer.set_lr_factor(
-            self._schedule.factor(max(progress.step - first["step"] - 1, 0))
-        )
+        self._build_step()
         self._averaging = Averaging(model.module, settings.average_decay, progress.averaging)
         self._stopping = None
         if plan.patience is not None:
@@ -124,9 +120,17 @@ class Loop:
     def stop(self) -> None:
         self._stopped = True
 
+    def _build_step(self) -> None:
+        model, progress, plan = self._model, self._progress, self._plan
+        self._optimizer = Optimizer(model.module, plan.settings, plan.recipe, progress.optimizer)
+        self._step = Step(model, self._optimizer, progress.mean_weights)
+        latest = max(progress.step - progress.call["step"] - 1, 0)
+        self._optimizer.set_lr_factor(self._schedule.factor(latest))
+
     def run(self) -> None:
         """Train until the budget, the patience or a hook says to stop."""
         try:
+            self.module.eval()
             self._notify("on_train_begin")
             with self._uninterrupted.watching():
                 while not self._is_done():
@@ -159,6 +163,8 @@ class Loop:
         self._notify("on_epoch_begin")
         if self._stopped:
             return
+        if self._plan.hooks and self._optimizer.is_out_of_date(self.module):
+            self._build_step()  # A hook has frozen or unfrozen something.
         seed = progress.order_seed()
         with (
             borrowed_generators(self._device, seed),
@@ -167,7 +173,9 @@ class Loop:
         ):
             rest = self._rest_of_epoch(batches, seed)
             sums = progress.open_epoch.get("sums")
-            card = Scorecard(self._model.head, self._plan.metrics, self._device, sums)
+            # Only the loss outlasts a break. Metrics of the rest of an epoch would mislead.
+            metrics = {} if progress.open_epoch["used"] else self._plan.metrics
+            card = Scorecard(self._model.head, metrics, self._device, sums)
             try:
                 whole = self._run_steps(rest, card)
             finally:
@@ -276,7 +284,7 @@ class Loop:
     def _enter_training_mode(self) -> None:
         self.module.train()
         for layer in self._plan.still:
-            layer.eval()
+            layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def _notify(self, event: str) -> None:
         for listener in self._listeners[event]:
@@ -289,7 +297,8 @@ class Loop:
                 listener(self)
         finally:
             randomness.set_generator_states(self._device, states)
-        if not self.module.training:  # A hook has made predictions.
+        # A hook may have made predictions.
+        if not self.module.training or any(layer.training for layer in self._plan.still):
             self._enter_training_mode()
 
     def _save_checkpoint(self) -> None:

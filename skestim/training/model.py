@@ -16,6 +16,7 @@ from skestim.heads.base import Survey
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
+from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.schema import Schema, conformed, schema_of
 from skestim.storage import storable
 from skestim.training.calling import Call
@@ -48,9 +49,15 @@ class Model:
         if not isinstance(head, Head):
             raise TypeError(f"head must be an object such as heads.Regression(), got {head!r}.")
         head = head._fitted(survey, None)
-        per_step = any(output.per_step_ for output in head._outputs().values())
-        describe = partial(schema_of, complete=survey.complete, labels_per_step=per_step)
-        schema = map_leaves(describe, survey.examples.features)
+        examples, outputs = survey.examples, head._outputs()
+        labels = head._labels_by_output(examples.labels)
+        tags = [labels[key] for key, output in outputs.items() if output.per_step_]
+
+        def describe(part: Part) -> Schema:
+            tagged = any(_run_in_step(part, own) for own in tags)
+            return schema_of(part, complete=survey.complete, labels_per_step=tagged)
+
+        schema = map_leaves(describe, examples.features)
         n_features = map_leaves(lambda part: part.n_features, schema)
         sizes = {"n_features": n_features, "n_outputs": head.n_outputs_, "schema": schema}
         model = cls(build_module(module, params, sizes), head, schema, input_dtypes)
@@ -127,6 +134,12 @@ class Model:
         return {
             name: value for name, value in vars(self).items() if name not in ("call", "n_members")
         }
+
+
+def _run_in_step(features: Part, labels: Part) -> bool:
+    if isinstance(features, Ragged) and isinstance(labels, Ragged):
+        return bool(np.array_equal(features.offsets, labels.offsets))
+    return not isinstance(features, Ragged)
 
 
 def _overridden(defaults: Tree, given: Any, name: str) -> Tree:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
 
     `sizes` are passed to a class or factory that names them, unless the user has set them.
     """
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            "A scripted or traced module cannot be copied for training. Pass the plain one."
+        )
     if isinstance(module, nn.Module):
         if params:
             raise ValueError(
@@ -70,8 +75,26 @@ def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Modul
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
+    lazy = (buffer for buffer in module.buffers() if nn.parameter.is_lazy(buffer))
+    memo |= {id(buffer): nn.UninitializedBuffer() for buffer in lazy}
     twin = copy.deepcopy(module, memo)
+    for part in twin.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, FunctionType) and value.__closure__:
+                vars(part)[name] = _rebound(value, memo)
     return twin if dtype is None else twin.to(dtype)
+
+
+def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """Point a function such as ``lambda x: self.layer(x)`` at the copy, as `deepcopy` does not."""
+    cells = tuple(
+        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
+        for cell in function.__closure__ or ()
+    )
+    code, defaults = function.__code__, function.__defaults__
+    result = FunctionType(code, function.__globals__, function.__name__, defaults, cells)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
 
 
 def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:

@@ -74,6 +74,10 @@ class Optimizer:
     def current_lr(self) -> float:
         return float(self.lr * self._factor)
 
+    def is_out_of_date(self, module: nn.Module) -> bool:
+        """Tell whether other parameters are trainable now than when this was built."""
+        return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
+
     def set_lr_factor(self, factor: float) -> None:
         """Scale every group's learning rate."""
         if factor != self._factor:

@@ -35,7 +35,7 @@ class Step:
             (key, head, model.head._loss_weight(key) * model.n_members)
             for key, head in model.head._outputs().items()
         ]
-        self._class_weighted = any(head.class_weight_ is not None for _, head, _ in self._outputs)
+        self._heads_add_weights = any(head._adds_weights for _, head, _ in self._outputs)
         self._backward = Backward(model.device, model.dtype)
         self._inspected = False
         device = model.device
@@ -47,7 +47,7 @@ class Step:
         weighted = []
         for batch in batches:
             n_rows += batch.size
-            has_weights = batch.weights or self._class_weighted
+            has_weights = batch.weights or self._heads_add_weights
             weighted.append((batch, self._weights(batch) if has_weights else {}))
         self._card: Scorecard | None = card
         self._optimizer.step(self._differentiate, weighted, n_rows)
@@ -72,8 +72,8 @@ class Step:
             loss = self._loss(batch, weights, n_rows, card)
             self._backward(loss)
             total = loss if total is None else total + loss
-        self.loss: Tensor = total
-        return self.loss
+        self.loss = total
+        return total  # type: ignore[no-any-return]
 
     def _loss(self, batch: Batch, weights: _Weights, n_rows: int, card: Scorecard | None) -> Tensor:
         outputs = self._model.outputs(batch)

@@ -25,7 +25,8 @@ class Budget:
             raise ValueError("Give steps, which adds, or max_steps, which is a total; not both.")
         for name, value in vars(self).items():
             if value is not None:
-                check_count(name, value, minimum=0 if name == "max_steps" else 1)
+                count = check_count(name, value, minimum=0 if name == "max_steps" else 1)
+                object.__setattr__(self, name, count)
 
     def n_steps(self, first_step: int) -> int | None:
         """Return how many steps may follow `first_step`, if steps are limited."""

@@ -32,7 +32,7 @@ def unfrozen(source: Any) -> Any:
 def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[str]]:
     """Copy weights into `module`, and report their names by what became of them."""
     allowed = _SKIPS[check_choice("warm_start_skip", skip, _SKIPS)]
-    given, own = _weights_of(unfrozen(source)), module.state_dict()
+    given, own = weights_of(source), module.state_dict()
     shared = [name for name in own if name in given]
     fits = [n for n in shared if getattr(given[n], "shape", None) == getattr(own[n], "shape", None)]
     report = {
@@ -65,7 +65,9 @@ def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[st
     return report
 
 
-def _weights_of(source: Any) -> Mapping[str, Any]:
+def weights_of(source: Any) -> Mapping[str, Any]:
+    """Return the state dict that `warm_start_from` stands for."""
+    source = unfrozen(source)
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         source = newest_checkpoint(path) if path.is_dir() else read_checkpoint(path)

@@ -144,3 +144,9 @@ def test_steps_and_batch_size_in_the_call():
     assert [row["global_step"] for row in model.history_] == [3, 6, 7]
     assert model.batch_size == "auto"
     assert weights_differ(model, TorchClassifier(Net, random_state=0).fit(X, y, steps=7))
+
+
+def test_targets_far_from_those_of_the_first_call_get_a_warning():
+    model = TorchRegressor(Net).partial_fit([[0.0]], [0.0])
+    with pytest.warns(UserWarning, match="far outside"):
+        model.partial_fit([[1.0]], [5000.0])

@@ -461,3 +461,27 @@ def test_fitting_with_gradients_turned_off(mode):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TorchClassifier(**{"module": Net, "max_epochs": 1, **arguments}).fit(*blobs())
+
+
+def test_an_instance_with_a_lambda_over_itself_and_lazy_layers():
+    class Indirect(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+            self.call = lambda x: self.layer(x)
+
+        def forward(self, x):
+            return self.call(x)
+
+    module = Indirect()
+    assert TorchRegressor(module, **GOOD).fit(*plane()).score(*plane()) > 0.95
+    assert module.layer[1].has_uninitialized_params()
+
+
+def test_predicting_in_float64_does_not_change_the_function():
+    class Threshold(Echo):
+        def forward(self, x):
+            return super().forward(10 * (x > 0.1))
+
+    X = np.full((3, 1), 0.1)
+    assert not TorchRegressor(Threshold, lr=0, **QUICK).fit(X, np.zeros(3)).predict(X).any()

@@ -137,7 +137,7 @@ def test_rows_are_encoded_one_by_one_as_together():
 
 
 def test_values_worked_out_on_paper():
-    table = pd.DataFrame({"x": [0, 1, 2, 3, 10, None], "kind": list("aabbb") + [None]})
+    table = pd.DataFrame({"x": [0, 1, 2, 3, 10, None], "kind": [*"aabbb", None]})
     encoder = TableEncoder().fit(table)
     assert encoder.get_feature_names_out().tolist() == [
         "x",

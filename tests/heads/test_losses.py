@@ -1,10 +1,13 @@
 """Losses, label shapes, and the regression heads."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.linear_model import PoissonRegressor
-from sklearn.metrics import mean_pinball_loss
+from sklearn.metrics import mean_pinball_loss, r2_score
 from torch import nn
 from torch.nn import functional as F
 
@@ -68,9 +71,78 @@ def test_losses_that_would_go_wrong_in_silence(loss, message):
         TorchRegressor(Net, loss=loss).fit(X, Y)
 
 
-def test_an_ignore_index_that_would_not_match():
-    with pytest.raises(ValueError, match="ignore_index=-1"):
-        TorchClassifier(Net, loss=nn.CrossEntropyLoss(ignore_index=-1)).fit(X[:3], [-1, 0, 1])
+@pytest.mark.parametrize(
+    ("padding", "loss", "weighted"),
+    [
+        (-100, None, False),
+        (-100, F.cross_entropy, False),
+        (-1, None, True),
+        (-1, nn.CrossEntropyLoss(ignore_index=-1), False),
+        (0, partial(F.cross_entropy, ignore_index=0), False),
+    ],
+)
+def test_padding_labels_count_in_neither_loss_nor_metrics(padding, loss, weighted):
+    logits = np.random.default_rng(0).normal(size=(2, 3, 4))
+    tags = np.array([[1, 2, padding], [3, 0 if padding else 3, padding]])
+    weights = tags != padding if weighted else None
+    model = TorchClassifier(Echo, loss=loss, lr=0, max_epochs=1).fit(logits, tags, weights)
+    real = tags != padding
+    expected = F.cross_entropy(torch.tensor(logits[real]), torch.tensor(tags[real])).item()
+    results = model.evaluate(logits, tags)
+    assert model.classes_.tolist() == [0, 1, 2, 3]
+    assert [model.history_[0]["loss"], results["loss"]] == pytest.approx([expected] * 2)
+    assert results["accuracy"] == np.mean(logits.argmax(-1)[real] == tags[real])
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "y"),
+    [
+        (TorchRegressor, nn.PoissonNLLLoss(), Y > 3),
+        (TorchRegressor, nn.BCEWithLogitsLoss(), Y > 3),
+        (TorchClassifier, nn.BCELoss(), Y > 3),
+        (TorchClassifier, nn.CrossEntropyLoss(), np.column_stack([Y > 3, Y <= 3])),
+    ],
+)
+def test_torch_losses_that_mean_another_task(kind, loss, y):
+    with pytest.raises(ValueError, match="does not suit this task"):
+        kind(Net, loss=loss).fit(X, y)
+
+
+def test_axes_in_another_order_are_not_reshaped():
+    with pytest.raises(ValueError, match="different orders"):
+        TorchRegressor(Echo, label_shapes=(3, 2)).fit(np.ones((9, 2, 3)), np.ones((9, 3, 2)))
+
+
+def test_a_forecast_as_long_as_its_window():
+    def flat(n_outputs):
+        return nn.Sequential(nn.Flatten(), nn.Linear(4, n_outputs))
+
+    windows, y = X.reshape(-1, 2, 2), X[:, :2]
+    with pytest.raises(ValueError, match="label_shapes"):
+        TorchRegressor(flat).fit(windows, y)
+    assert TorchRegressor(flat, label_shapes=(2,)).fit(windows, y).score(windows, y) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "features", "y"),
+    [
+        (TorchRegressor, Net, X, np.column_stack([Y, Y + 1000])),
+        (TorchRegressor, Echo, X[..., None], X + 5 * np.arange(4)),
+        (TorchClassifier, Net, X, X > 0),
+    ],
+)
+def test_weights_of_one_for_each_value_are_no_weights(kind, module, features, y):
+    model = kind(module, **QUICK).fit(features, y)
+    assert model.score(features, y, np.ones(y.shape)) == pytest.approx(model.score(features, y))
+
+
+def test_weights_for_each_target():
+    y = pd.DataFrame({"a": Y, "b": 1000 + X[:, 0]})
+    weights = pd.DataFrame(np.random.default_rng(0).integers(3, size=y.shape), columns=["b", "a"])
+    model = TorchRegressor(Net, **QUICK).fit(X, y, weights)
+    predicted = pd.DataFrame(model.predict(X), columns=["a", "b"])
+    expected = np.mean([r2_score(y[k], predicted[k], sample_weight=weights[k]) for k in y])
+    assert model.score(X, y, weights) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("shapes", [(1,), (-1, 1), [[-1, 1]], 1])

@@ -115,7 +115,7 @@ def test_in_training_and_prediction(kind, seed, tmp_path):
         assert (epochs[0] != epochs[1]) == options["shuffle"]
     for row in core.history_:
         assert row["loss"] == pytest.approx(np.average(rows, weights=rows))
-    if not options["shuffle"] or "Data" not in kind:
+    if not options["shuffle"] or kind != "DataLoader":
         predicted = np.concatenate([batch["predictions"] for batch in core.predict(input_fn)])
         assert predicted.tolist() == rows.tolist()
 

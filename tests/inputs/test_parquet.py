@@ -130,3 +130,12 @@ def test_no_thread_outlives_training(path):
     before = threading.active_count()
     Estimator(Net, heads.Classification(3)).train(files, steps=2)
     assert threading.active_count() == before
+
+
+def test_feature_columns_are_matched_by_name(path):
+    first, second = (
+        parquet_input_fn(path, feature_cols=columns, label_cols="y")
+        for columns in (["first", "rest"], ["rest", "first"])
+    )
+    core = Estimator(Net, heads.Classification(3)).train(first)
+    assert core.evaluate(second) == core.evaluate(first)

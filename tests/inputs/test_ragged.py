@@ -171,3 +171,26 @@ def test_dtypes_follow_the_fit():
     np.testing.assert_equal(ids.predict_proba([[1.0, 2.0]]), ids.predict_proba([[1, 2]]))
     with pytest.raises(ValueError, match="not whole"):
         ids.predict([[1.5]])
+
+
+def test_tags_may_follow_any_of_the_inputs():
+    class Second(Tagger):
+        def forward(self, question, words):
+            return self.table(words)
+
+    words, data = sequences(), Inputs(question=sequences(seed=1), words=sequences())
+    model = TorchClassifier(Second(10, 2), **GOOD).fit(data, parity(words))
+    assert [tags.tolist() for tags in model.predict(data)] == parity(words)
+
+
+def test_a_dataset_of_rows_that_differ_in_length():
+    rows = sequences()
+    dataset = torch.utils.data.Subset([(row, torch.tensor(row)) for row in rows], range(len(rows)))
+    data = array_input_fn(dataset, shuffle=True, random_state=0)
+    module = Tagger(10, 10)
+    first, second = (
+        Estimator(module, heads.Classification(10), lr=0.5, random_state=0).train(data, epochs=8)
+        for _ in range(2)
+    )
+    assert first.history_ == second.history_
+    assert [tags.tolist() for batch in first.predict(data) for tags in batch["predictions"]] == rows

@@ -6,10 +6,10 @@ import torch
 import torchmetrics
 from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from skestim import TorchClassifier, TorchRegressor, metrics
-from tests.support import Net, blobs, plane
+from tests.support import Echo, Net, blobs, plane
 
 QUICK = {"max_epochs": 2, "random_state": 0}
 
@@ -199,3 +199,33 @@ def test_two_metrics_cannot_share_a_name():
         TorchClassifier(Net, metrics=two).fit(*blobs())
     model = TorchClassifier(Net, metrics={"top1": two[0], "top2": two[1]}, **QUICK).fit(*blobs())
     assert model.history_[0]["top1"] < model.history_[0]["top2"]
+
+
+def test_a_scorer_knows_the_classes_that_a_fold_lacks():
+    X, y = problem(2)
+    rows = (y == "a") & (LogisticRegression().fit(X, y).predict(X) == "a")
+    assert metrics.get("f1")(LogisticRegression().fit(X, y), X[rows], y[rows]) == 0
+
+
+def test_a_scorer_counts_steps_as_score_does():
+    logits = np.random.default_rng(0).normal(size=(20, 6, 3))
+    tags = (logits + logits[::-1]).argmax(axis=2)
+    model = TorchClassifier(Echo, **QUICK).fit(logits, tags)
+    assert metrics.get("accuracy")(model, logits, tags) == model.score(logits, tags)
+
+
+def test_among_several_scorers_with_weights():
+    scoring = {"ours": metrics.get("r2"), "theirs": "r2"}
+    search = GridSearchCV(
+        TorchRegressor(Net, **QUICK), {"lr": [0.01]}, scoring=scoring, refit=False
+    )
+    results = search.fit(*plane(), sample_weight=np.arange(120)).cv_results_
+    assert results["mean_test_ours"] == pytest.approx(results["mean_test_theirs"])
+
+
+@pytest.mark.parametrize("name", ["roc_auc", "average_precision"])
+def test_the_positive_one_of_the_labels_one_and_two(name):
+    X, y = problem(2)
+    y = 1 + (y == "b")
+    model = TorchClassifier(Net, scoring=name, **QUICK).fit(X, y)
+    assert model.score(X, y) == pytest.approx(sk.get_scorer(name)(model, X, y))

@@ -7,9 +7,9 @@ import torch
 from sklearn.model_selection import GridSearchCV
 from torch.utils.data import DataLoader, TensorDataset
 
-from skestim import Estimator, TorchClassifier, heads
+from skestim import Estimator, TorchClassifier, TorchRegressor, heads
 from skestim.hooks import Hook
-from tests.support import Net, assert_same_weights, blobs, run_python, start_python
+from tests.support import Net, assert_same_weights, blobs, built, run_python, start_python
 
 X, Y = blobs(200)
 WEIGHTS = np.arange(200) % 3 + 1
@@ -217,3 +217,48 @@ def test_no_room_is_a_clear_error_that_leaves_the_earlier_checkpoint(tmp_path):
     assert "File too large" in message
     assert [path.name for path in tmp_path.glob("*/*.p*")] == ["step-000000024.pt"]
     assert_same_weights(model(model_dir=tmp_path).fit(X, Y, resume=True), model().fit(X, Y))
+
+
+def scaled_by(factor):
+    return lambda output, target: factor * (output - target).abs()
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("loss", torch.nn.HuberLoss(delta=0.1), torch.nn.HuberLoss(delta=10)),
+        ("loss", lambda o, t: (o - t) ** 2, lambda o, t: (o - t).abs()),
+        ("loss", scaled_by(1), scaled_by(2)),
+        ("warm_start_from", built(4, 1, seed=1), built(4, 1, seed=2)),
+    ],
+)
+def test_settings_that_print_alike_are_told_apart(tmp_path, name, first, second):
+    regressor = TorchRegressor(Net, model_dir=tmp_path, max_epochs=1, **{name: first})
+    regressor.fit(X, Y, steps=np.int64(3)).fit(X, Y, steps=3, resume=True)
+    with pytest.raises(ValueError, match=f"Cannot resume.*{name}"):
+        regressor.set_params(**{name: second}).fit(X, Y, steps=3, resume=True)
+    regressor.fit(X, Y, steps=3, resume="auto")
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_another_dataset_is_refused(tmp_path):
+    def train(labels):
+        core = Estimator(Net, heads.Classification(3), model_dir=tmp_path)
+        core.train(TensorDataset(torch.tensor(X), torch.tensor(labels)), resume=True)
+
+    train(Y)
+    with pytest.raises(ValueError, match="other data"):
+        train(2 - Y)
+
+
+def test_what_a_hook_adds_to_the_history_does_not_spoil_checkpoints(tmp_path):
+    settings = {"model_dir": tmp_path, "max_epochs": 1}
+    model(hooks=lambda run: run.history[-1].update(mine=np.float32(1.5)), **settings).fit(X, Y)
+    assert model(**settings).fit(X, Y, resume=True).history_[0]["mine"] == 1.5
+
+
+def test_an_epoch_that_was_broken_off_reports_no_metrics_of_its_rest(tmp_path):
+    settings = {"model_dir": tmp_path, "checkpoint_steps": 5, "metrics": "brier", "max_epochs": 2}
+    crash(7, **settings)
+    first, second = model(**settings).fit(X, Y, WEIGHTS, resume=True).history_
+    assert ("brier" in first, "val_brier" in first, "brier" in second) == (False, True, True)

@@ -86,6 +86,9 @@ class Meddling(Hook):
 
     on_epoch_end = on_batch_begin = on_batch_end
 
+    def on_train_begin(self, run):
+        run.module(torch.randn(5, 4))
+
 
 def test_watching_does_not_change_a_fit(tmp_path):
     plain = TorchClassifier(Net, max_epochs=3, early_stopping=False, **SETTINGS).fit(X, Y)
@@ -241,3 +244,16 @@ def test_tensorboard_gets_the_history(tmp_path):
     assert [(e.step, pytest.approx(e.value)) for e in events] == [
         (row["global_step"], row["loss"]) for row in model.history_
     ]
+
+
+def test_a_hook_may_hold_an_open_file(tmp_path):
+    class Logging(Hook):
+        def __init__(self, file):
+            self.file = file
+
+        def on_epoch_end(self, run):
+            print(run.epoch, file=self.file)
+
+    with open(tmp_path / "log", "w") as file:
+        TorchClassifier(Net, hooks=Logging(file), max_epochs=2).fit(X, Y)
+    assert (tmp_path / "log").read_text() == "1\n2\n"

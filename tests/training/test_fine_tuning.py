@@ -6,6 +6,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import cross_val_score
 
 from skestim import TorchClassifier, TorchRegressor
+from skestim.hooks import Hook
 from tests.support import Net, assert_same_weights, blobs, built, plane, weights_of
 
 X, Y = blobs()
@@ -92,3 +93,33 @@ def test_skipped_weights_need_leave_and_are_reported():
     assert torch.equal(model.module_.body[0].weight, source["body.0.weight"])
     with pytest.raises(ValueError, match="no weight that fits"):
         model.set_params(warm_start_from={"spare": torch.ones(1)}).fit(X, Y)
+
+
+def test_outputs_that_would_change_their_meaning_are_refused():
+    donor = TorchClassifier(Net, max_epochs=1).fit(X, Y)
+    with pytest.raises(
+        ValueError, match="stand for 0, 1, 2, and here they would stand for 1, 2, 3"
+    ):
+        TorchClassifier(Net, warm_start_from=donor).fit(X, Y + 1)
+    assert_same_weights(TorchClassifier(Net, warm_start_from=donor, **STILL).fit(X, Y + 10), donor)
+
+
+def test_a_hook_can_unfreeze_between_epochs():
+    seen = []
+
+    def thaw(run):
+        seen.append(run.module.body[0].bias.clone())
+        run.module.requires_grad_(True)
+
+    module = built(4, 3)
+    TorchClassifier(module, freeze="body", hooks=thaw, max_epochs=2).fit(X, Y)
+    assert [torch.equal(bias, module.body[0].bias) for bias in seen] == [True, False]
+
+
+def test_a_hook_that_switches_modes_does_not_thaw_statistics():
+    class Switching(Hook):
+        def on_batch_end(self, run):
+            run.module.eval().train()
+
+    model = TorchClassifier(built(4, 3, norm=True), freeze="body", hooks=Switching(), max_epochs=1)
+    assert not model.fit(X, Y).module_.body[1].running_mean.any()
