@@ -9,12 +9,10 @@ import numpy as np
 import torch
 
 from skestim.checks import check_choice, check_count, check_number, is_auto, is_same, unless_auto
-from skestim.compat.features import Input, prepared, read_features
+from skestim.compat.features import Input, prepared
 from skestim.compat.labels import (
     classes_to_stratify,
     configured_head,
-    read_labels,
-    without_weightless_rows,
 )
 from skestim.compat.splitting import split_rows
 from skestim.compat.tables.encoder import TableEncoder
@@ -28,13 +26,6 @@ from skestim.storage import storable
 from skestim.training.devices import resolve_precision
 from skestim.training.randomness import Purpose, derive, resolve_seed
 from skestim.training.warm_start import unfrozen
-
-
-def read_examples(X: Any, y: Any, sample_weight: Any, owner: str, suffix: str = "") -> Examples:
-    """Read labelled data, with its tables not yet encoded."""
-    features = read_features(X, f"X{suffix}")
-    labels = read_labels(y, f"y{suffix}", features, owner)
-    return without_weightless_rows(Examples.read(features, labels, sample_weight, suffix))
 
 
 @storable

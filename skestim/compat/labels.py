@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
 from skestim.checks import check_choice, is_auto
+from skestim.compat.tables.cells import parse_numbers, read_cells
 from skestim.heads import Classification, Head, Multi
 from skestim.heads.classes import class_numbers, distinct_labels
 from skestim.heads.regression import Numeric
@@ -42,6 +43,30 @@ def warn_of_column(labels: Tree) -> None:
             DataConversionWarning,
             stacklevel=4,
         )
+
+
+def with_text_read(labels: Tree, head: Head) -> Tree:
+    """Treat text in y as the encoder treats it in X: as numbers for a regressor, ``?`` as missing."""
+    if not isinstance(labels, Dense) or labels.is_numeric or labels.row_size != 1:
+        return labels
+    column = pd.Series(labels.values.ravel(), dtype=object)
+    if not isinstance(column[0], str):
+        return labels
+    found = read_cells(column, labels.name)
+    if head.estimator_type == "regressor":
+        numbers = parse_numbers(found.texts, ".")
+        if np.isnan(numbers).any() or any("," in text for text in found.texts):
+            return labels  # The head names the first value that is not a number.
+        return labels.with_values(found.by_row(numbers, np.nan).reshape(labels.values.shape))
+    if marks := [
+        mark for mark in column[found.codes < 0].unique() if str(mark).strip() in ("", "?")
+    ]:
+        warnings.warn(
+            f"{labels.name} has the label {marks[0]!r}, which counts as a class. If it marks a "
+            f"missing label, drop those rows.",
+            stacklevel=4,
+        )
+    return labels
 
 
 def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:

@@ -12,8 +12,13 @@ from skestim import docstrings
 from skestim.checks import is_auto
 from skestim.compat.callbacks import CallbackBridge, CallbackSupportMixin, with_callbacks
 from skestim.compat.features import Input, prepared, read_features
-from skestim.compat.fitting import Fit, Fitted, read_examples
-from skestim.compat.labels import warn_of_column
+from skestim.compat.fitting import Fit, Fitted
+from skestim.compat.labels import (
+    read_labels,
+    warn_of_column,
+    with_text_read,
+    without_weightless_rows,
+)
 from skestim.compat.layout import Layout
 from skestim.estimator import Estimator
 from skestim.heads import Classification, Head, Multi, Multilabel
@@ -314,6 +319,14 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._fitted
 
+    def _read(self, X: Any, y: Any, sample_weight: Any, suffix: str = "") -> Examples:
+        """Read labelled data, with its tables not yet encoded."""
+        features = read_features(X, f"X{suffix}")
+        labels = with_text_read(
+            read_labels(y, f"y{suffix}", features, type(self).__name__), self._head()
+        )
+        return without_weightless_rows(Examples.read(features, labels, sample_weight, suffix))
+
     def _begin(
         self,
         X: Any,
@@ -323,13 +336,12 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         partial: bool,
         classes: Any = None,
     ) -> Fit:
-        owner = type(self).__name__
-        examples = read_examples(X, y, weights, owner)
+        examples = self._read(X, y, weights)
         if not self.__sklearn_tags__().target_tags.multi_output:
             warn_of_column(examples.labels)
         given = None
         if any(data is not None for data in validation):
-            given = read_examples(*validation, owner, suffix="_val")
+            given = self._read(*validation, suffix="_val")
         previous = (
             self._fitted if self.__sklearn_is_fitted__() and (partial or self.warm_start) else None
         )
@@ -381,7 +393,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         return self._as_source(Examples.read(read_features(X)))
 
     def _labelled_source(self, X: Any, y: Any, sample_weight: Any) -> ArrayInput:
-        return self._as_source(read_examples(X, y, sample_weight, type(self).__name__))
+        return self._as_source(self._read(X, y, sample_weight))
 
     def _as_source(self, examples: Examples) -> ArrayInput:
         fitted = self._fit_result()

@@ -51,6 +51,7 @@ class Recurrent(nn.Module):
         min_steps=600,
         max_epochs=200,
         patience=5,
+        rows_to_validate=50_000,  # For the same reason as in TextCNN.
     )
 
     def __init__(

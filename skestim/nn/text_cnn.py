@@ -30,14 +30,22 @@ class TextCNN(nn.Module):
     n_filters : int, default=64
         For each width.
     dropout : float, default=0.5
-    word_dropout : float, default=0.2
+    word_dropout : float, default=0.4
         The share of tokens that training replaces with the unknown token.
     schema : Schema, optional
         Filled in by the estimator.
     """
 
+    # A short schedule on all rows does better than stopping by the loss, which rises from
+    # overconfidence while accuracy still improves. So only large data has rows held out.
     _recipe = Recipe(
-        lr=3e-3, max_batch_size=64, epochs=6, min_steps=300, max_epochs=100, patience=3
+        lr=3e-3,
+        max_batch_size=64,
+        epochs=4,
+        min_steps=300,
+        max_epochs=100,
+        patience=3,
+        rows_to_validate=50_000,
     )
 
     def __init__(
@@ -49,7 +57,7 @@ class TextCNN(nn.Module):
         filter_widths: Sequence[int] = (2, 3, 4),
         n_filters: int = 64,
         dropout: float = 0.5,
-        word_dropout: float = 0.2,
+        word_dropout: float = 0.4,
         schema: Schema | None = None,
     ) -> None:
         super().__init__()

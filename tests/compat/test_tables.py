@@ -279,3 +279,16 @@ def test_as_a_step_of_a_pipeline():
     )
     assert pipeline.fit(TABLE, KINDS == "oslo").score(TABLE, KINDS == "oslo") == 1
     assert "kind=oslo" in pipeline[-1].feature_names_in_
+
+
+def test_text_in_y():
+    clean = np.arange(N) / 2
+    first, second = (
+        TorchRegressor(max_epochs=1, random_state=0).fit(TABLE, y)
+        for y in (clean, text(clean, " {}".format))
+    )
+    assert first.score(TABLE, clean) == second.score(TABLE, text(clean))
+    with pytest.raises(ValueError, match="NaN in y"):
+        first.fit(TABLE, text(NUMBERS))
+    with pytest.warns(UserWarning, match=r"'\?', which counts as a class"):
+        TorchClassifier(max_epochs=1).fit(TABLE, text(KINDS))
