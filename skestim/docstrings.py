@@ -88,15 +88,15 @@ shuffle : bool, default=True
 early_stopping : bool or "auto", default="auto"
     Whether to stop when validation no longer improves, and restore the best weights. "auto"
     does if there is an ``X_val``, if one of the next three arguments is set, or if there are
-    enough rows: 1,000 for your own modules. With `False`, all rows are trained on, the next two
-    arguments have no effect, and ``X_val`` is only recorded.
+    enough rows (1,000 for your own modules) and no ``steps``. With `False`, all rows are trained
+    on, the next two arguments have no effect, and ``X_val`` is only recorded.
 validation_fraction : float or "auto", default="auto"
     The share of rows held out if there is no ``X_val``; "auto" is 0.1 for your own modules.
 patience : int or "auto", default="auto"
     How many epochs to go on without improvement; "auto" is 10 for your own modules.
 monitor : metric, "loss" or "auto", default="auto"
     What early stopping and the "plateau" schedule watch. "auto" is `scoring` if that is set,
-    and otherwise the loss.
+    and otherwise the loss. The members of the built-in network go by the loss, unless told here.
 scoring : metric, "loss", or dict by output, optional
     What `score` returns, negated if less is better. By default accuracy or R².
 encode : bool, "auto" or TableEncoder, default="auto"

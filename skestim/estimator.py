@@ -380,8 +380,7 @@ class Estimator(Parametrised):
         model = self._updated_model(survey) if trained else self._new_model(survey, progress.seed)
         if dtype is not None:
             model.module.to(dtype)
-        if model.device != device:
-            model.module.to(device)
+        model.module.to(device)
         if not trained and self.warm_start_from is not None:
             self.warm_start_report_ = load_weights(
                 model.module, self.warm_start_from, self.warm_start_skip

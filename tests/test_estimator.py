@@ -12,7 +12,17 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from skestim import Estimator, TorchClassifier, array_input_fn, heads
-from tests.support import Echo, Net, assert_same_weights, blobs, built, linear, plane, weights_of
+from tests.support import (
+    Echo,
+    Net,
+    assert_same_weights,
+    blobs,
+    built,
+    linear,
+    plane,
+    run_python,
+    weights_of,
+)
 
 X, Y = (torch.tensor(values) for values in blobs(50))
 X = X.float()
@@ -92,21 +102,25 @@ def test_a_parameter_without_a_gradient_stays_as_it_is():
     assert_same_weights(core, module, atol=1e-6)
 
 
-def test_without_the_fused_kernels_torch_optim_takes_over():
-    from tests.support import run_python
-
+def test_without_torchs_private_functions_its_public_ones_take_over():
     code = """
         import sys, torch
-        if sys.argv[1] == "absent":
+        if sys.argv[1] == "changed":
             del torch._fused_adamw_
+            real = torch.autograd.Variable._execution_engine
+
+            class Engine:
+                def run_backward(self, outputs, gradients, retain, create, inputs, **options):
+                    return real.run_backward(outputs, gradients, retain, create, inputs, **options)
+
+            torch.autograd.Variable._execution_engine = Engine()
         from skestim import TorchClassifier
-        from tests.support import Net, blobs
+        from tests.support import run_python, Net, blobs
         model = TorchClassifier(Net, max_epochs=3, random_state=0).fit(*blobs())
         print(model.history_[-1]["loss"])
     """
-    assert float(run_python(code, "absent")) == pytest.approx(
-        float(run_python(code, "there")), 1e-5
-    )
+    changed, usual = (float(run_python(code, state)) for state in ("changed", "usual"))
+    assert changed == pytest.approx(usual, rel=1e-5)
 
 
 def test_clipping():

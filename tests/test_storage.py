@@ -128,7 +128,7 @@ def test_a_stored_model_names_no_internal_module():
 
 def test_bytecode_of_another_python_is_refused_and_importable_classes_are_not():
     here = f"{sys.version_info.major}.{sys.version_info.minor}"
-    load, (record,) = TorchRegressor(Net).__reduce_ex__(5)
+    _, (record,) = TorchRegressor(Net).__reduce_ex__(5)
     assert record["python"] is None
     load, (record,) = TorchRegressor(lambda: nn.Linear(1, 1)).__reduce_ex__(5)
     assert record["python"] == here

@@ -46,11 +46,12 @@ class Input:
     def prepare(self, part: Part, owner: str) -> Part:
         part = self.layout.match(part, owner)
         if self.encoder is not None:
-            if not isinstance(part, Dense):
+            if not isinstance(part, Dense) or part.shape != self.layout.shape:
                 raise ValueError(
-                    f"{owner} was fitted on a dense table, and {part.name} is not one."
+                    f"{owner} was fitted on dense rows of shape {self.layout.shape}, and "
+                    f"{part.name} is {type(part).__name__.lower()} with rows of {part.shape}."
                 )
-            return self.encoder._encode(_as_table(part))
+            return self.encoder._encode(_as_table(part), lazily=True)
         if isinstance(part, Dense) and part.frame is not None:
             part = read_part(part.frame.infer_objects(), part.name)
         check_numeric(part, "For tables with other columns, fit with encode=True.")

@@ -88,27 +88,31 @@ class Fit:
             training, validation = self._split(split_seed)
 
         inputs = self._inputs(training)
-        features = prepared(training.features, inputs, self._owner)
-        training = replace(training, features=features)
+        encoded = prepared(training.features, inputs, self._owner)
+        training = replace(training, features=encoded)
         if self._validation is not None:
-            features = prepared(self._validation.features, inputs, self._owner, "X_val")
+            given = prepared(self._validation.features, inputs, self._owner, "X_val")
+            validation = replace(self._validation, features=given)
+        elif validation is not None:
+            validation = replace(validation, features=encoded)
         source = self._training_source(training, batch_size)
         size = source.batch_size
         if source.steps_per_epoch is not None:
             size = math.ceil(len(training) / source.steps_per_epoch)
         self.result = Fitted(self._core, inputs, settings.encode, split_seed, size)
 
-        monitor = unless_auto(
-            settings.monitor, "loss" if settings.scoring is None else settings.scoring
+        eval_input_fn = None if validation is None else ArrayInput(validation, size, enlarge=True)
+        # On one member's few rows, a metric such as F1 is too coarse to pick an epoch by.
+        by_loss = settings.scoring is None or (
+            eval_input_fn is not None and eval_input_fn.by_member
         )
         self._core.train(
             source,
             epochs=self._n_epochs(len(training), size) if steps is None else None,
             steps=steps,
-            eval_input_fn=validation
-            and ArrayInput(replace(validation, features=features), size, enlarge=True),
+            eval_input_fn=eval_input_fn,
             patience=unless_auto(settings.patience, self._recipe.patience) if stops_early else None,
-            monitor=monitor,
+            monitor=unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
             hooks=hooks,
             resume=resume,
         )
@@ -154,13 +158,14 @@ class Fit:
                     "Use fit, or watch the val_ entries of history_ yourself."
                 )
             return bool(choice)
-        asked = not all(
+        if self._partial:
+            return False
+        if not all(
             map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))
-        )
-        worth_it = (
-            self._validation is not None or len(self._examples) >= self._recipe.rows_to_validate
-        )
-        return not self._partial and (asked or (worth_it and steps is None))
+        ):
+            return True
+        has_rows_to_spare = len(self._examples) >= self._recipe.rows_to_validate
+        return self._validation is not None or (has_rows_to_spare and steps is None)
 
     def _split(self, seed: int) -> tuple[Examples, Examples]:
         examples = self._examples
@@ -182,11 +187,8 @@ class Fit:
         is_custom = isinstance(encode, TableEncoder)
         if not is_custom:
             check_choice("encode", encode, ["auto", True, False])
-        if (
-            not is_auto(encode)
-            and encode
-            and not any(isinstance(p, Dense) for p in leaves(training.features))
-        ):
+        has_table = any(isinstance(part, Dense) for part in leaves(training.features))
+        if encode and not is_auto(encode) and not has_table:
             raise ValueError(
                 "encode would be ignored: X is sparse or ragged, and not a dense table."
             )
@@ -203,14 +205,14 @@ class Fit:
         """Encode as `warm_start_from` does, if it read the same table: its weights mean X so."""
         donor = getattr(unfrozen(self._core.warm_start_from), "_fitted", None)
 
-        def outline(known: Input) -> Any:
-            layout = known.layout
-            return [layout.shape, set(layout.columns or ()), known.encoder is None]
+        if donor is None:
+            return inputs
 
-        alike = donor is not None and map_leaves(outline, donor.inputs) == map_leaves(
-            outline, inputs
-        )
-        return copy.deepcopy(donor.inputs) if donor is not None and alike else inputs
+        def outline(known: Input) -> Any:
+            return [known.layout.shape, set(known.layout.columns or ()), known.encoder is None]
+
+        alike = map_leaves(outline, donor.inputs) == map_leaves(outline, inputs)
+        return copy.deepcopy(donor.inputs) if alike else inputs
 
     def _is_float64(self) -> bool:
         module, dtype = self._core.module, resolve_precision(self._core.precision)
@@ -223,12 +225,9 @@ class Fit:
         shuffle = check_choice("shuffle", settings.shuffle, [True, False])
         if batch_size is not None:
             return ArrayInput(training, batch_size, shuffle=shuffle)
-        default = (
-            self._recipe.batch_size(len(training)) if settings.steps_per_epoch is None else None
-        )
-        return ArrayInput(
-            training, unless_auto(settings.batch_size, default), settings.steps_per_epoch, shuffle
-        )
+        steps = settings.steps_per_epoch
+        default = self._recipe.batch_size(len(training)) if steps is None else None
+        return ArrayInput(training, unless_auto(settings.batch_size, default), steps, shuffle)
 
     def _n_epochs(self, n_rows: int, batch_size: int) -> int:
         if self._partial:

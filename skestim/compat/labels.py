@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
@@ -46,7 +47,7 @@ def warn_of_column(labels: Tree) -> None:
 
 
 def with_text_read(labels: Tree, head: Head) -> Tree:
-    """Treat text in y as the encoder treats it in X: as numbers for a regressor, ``?`` as missing."""
+    """Read text in y as the encoder would in X: numbers for a regressor, and ``?`` as missing."""
     if not isinstance(labels, Dense) or labels.is_numeric or labels.row_size != 1:
         return labels
     column = pd.Series(labels.values.ravel(), dtype=object)
@@ -71,8 +72,6 @@ def with_text_read(labels: Tree, head: Head) -> Tree:
 
 def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:
     """Return a copy of `head` with the arguments that `SKCompat` keeps for it."""
-    if not isinstance(head, Head):
-        raise TypeError(f"head must be an object such as heads.Regression(), got {head!r}.")
     outputs = {key: clone(own) for key, own in head._outputs().items()}
     classifiers = {key: own for key, own in outputs.items() if isinstance(own, Classification)}
     regressors = [own for own in outputs.values() if isinstance(own, Numeric)]

@@ -22,6 +22,7 @@ from skestim.compat.labels import (
 from skestim.compat.layout import Layout
 from skestim.estimator import Estimator
 from skestim.heads import Classification, Head, Multi, Multilabel
+from skestim.heads.base import checked_head
 from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
@@ -311,8 +312,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
 
     def _head(self, labels: Tree = None, previous: Head | None = None) -> Head:
         """Return the head for `labels`, or one of its kind if there are none yet."""
-        head: Head = self._core_params()["head"]
-        return head
+        return checked_head(self._core_params()["head"])
 
     def _fit_result(self) -> Fitted:
         if not self.__sklearn_is_fitted__():

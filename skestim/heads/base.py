@@ -101,3 +101,10 @@ class Head(Stored, BaseEstimator, ABC):
         """Check the labels, and turn them into numbers."""
         heads = self._outputs()
         return {k: heads[k]._numbers(part) for k, part in self._labels_by_output(labels).items()}
+
+
+def checked_head(head: Any) -> Head:
+    """Return the `head` argument, which must be a head and not, say, its class."""
+    if not isinstance(head, Head):
+        raise TypeError(f"head must be an object such as heads.Regression(), got {head!r}.")
+    return head

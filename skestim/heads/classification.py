@@ -11,11 +11,11 @@ from torch.nn import functional as F
 from skestim.checks import check_count, listing
 from skestim.heads.classes import class_numbers, class_weights, distinct_labels
 from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING
-from skestim.heads.single import SingleHead, spread_over
+from skestim.heads.single import SingleHead
 from skestim.inputs.batch import widest_float
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
-from skestim.metrics.values import Coded, Values
+from skestim.metrics.values import Coded, Values, spread_over
 from skestim.storage import storable
 
 
@@ -29,8 +29,8 @@ class Classification(SingleHead):
     Parameters
     ----------
     n_classes : int, optional
-        Integer labels are then the numbers from 0 to ``n_classes - 1``. By default the classes
-        are the labels that occur, which only data in memory can tell.
+        The classes are the labels that occur, which only data in memory can tell. In a stream,
+        or if fewer occur, they are the numbers from 0 to ``n_classes - 1``.
     classes : array-like, optional
         The classes themselves, of any type.
     loss : "cross_entropy", torch loss or callable, optional
@@ -82,7 +82,7 @@ class Classification(SingleHead):
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         known = [] if previous is None else previous.padding_
-        self.padding_ = sorted({*known, *self._padding_labels(labels, weights)})
+        self.padding_ = sorted({*known, *self._padding_labels(labels, weights, complete, previous)})
         if previous is None:
             self.classes_ = self._find_classes(labels, complete)
         else:
@@ -108,7 +108,9 @@ class Classification(SingleHead):
     def _find_classes(self, labels: Part, complete: bool) -> np.ndarray:
         found = distinct_labels(labels.values, labels.name)
         # Padding that is a valid class number keeps its place among the module's outputs.
-        found = found[~np.isin(found, [label for label in self.padding_ if label < 0])]
+        found = found[
+            ~np.isin(found, [label for label in self.padding_ if not 0 <= label < len(found) - 1])
+        ]
         n_classes = None if self.n_classes is None else check_count("n_classes", self.n_classes)
         if self.classes is not None:
             found = distinct_labels(np.asarray(self.classes), "classes")
@@ -125,15 +127,20 @@ class Classification(SingleHead):
             raise ValueError(f"n_classes={n_classes}, but the classes are {listing(found)}.")
         return found
 
-    def _padding_labels(self, labels: Part, weights: np.ndarray) -> list[Any]:
+    def _padding_labels(
+        self, labels: Part, weights: np.ndarray, complete: bool, previous: Any
+    ) -> list[Any]:
         """Return the labels that stand for no class: what the loss ignores, and padding."""
         padding = [] if self._loss.ignore_index is None else [self._loss.ignore_index]
-        if self.per_step_ and labels.values.dtype.kind in "if":
-            negative = labels.values < 0
-            weightless = np.setdiff1d(
-                labels.values[negative], labels.values[negative & (weights > 0)]
-            )
-            padding += [TORCHS_PADDING, *weightless.tolist()]
+        values = labels.values
+        if self.per_step_ and values.dtype.kind in "if":
+            real: list[Any] = [
+                values[(values < 0) & (weights > 0)],
+                [] if previous is None else previous.classes_,
+            ]
+            padding += np.setdiff1d(values[values < 0], np.concatenate(real)).tolist()
+            if not complete or (values == TORCHS_PADDING).any():
+                padding.append(TORCHS_PADDING)
         return padding
 
     @property
@@ -188,7 +195,7 @@ class Classification(SingleHead):
         return (logits, target) if target.ndim == 1 else (logits.flatten(0, -2), target.flatten())
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if self._loss.name is None or self._unseen:
+        if self._loss.name is None:
             return super()._mean_loss(output, target)
         if target.ndim == 1 and output.shape == (*target.shape, len(self.classes_)):
             return self._loss.mean(output, target)

@@ -19,7 +19,7 @@ from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Spa
 from skestim.inputs.weights import value_weights, weights_by_output
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
-from skestim.metrics.values import Values, tensor_of
+from skestim.metrics.values import Values, spread_over, tensor_of
 from skestim.storage import storable
 
 
@@ -108,10 +108,10 @@ class SingleHead(Head):
         """Lay out steps as rows, and weights within a row as the metrics can take them."""
         if not self.per_step_:
             within = weights.flatten(1)
-            if (within == within[:, :1]).all():
-                return target, response, within[:, 0]
-            if self.estimator_type == "regressor":
-                return target, response, spread_over(weights, target.shape)
+            # The metrics of several labels per row take no weight for each label.
+            if self.estimator_type == "classifier" or (within == within[:, :1]).all():
+                return target, response, within.mean(dim=1)
+            return target, response, spread_over(weights, target.shape)
         weights = spread_over(weights, target.shape[: max(weights.ndim, 2)])
         kept = weights > 0
         return target[kept], response[kept], weights[kept]
@@ -266,11 +266,6 @@ class SingleHead(Head):
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_loss", "_constants")}
-
-
-def spread_over(weights: Tensor, shape: torch.Size) -> Tensor:
-    """Repeat weights along the axes of `shape` that they lack, which are the last."""
-    return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim)).expand(shape)
 
 
 def _lone_part(labels: Tree) -> Part:

@@ -48,6 +48,8 @@ class Gatherer:
             if inputs and not any(np.array_equal(p.offsets, labels.offsets) for p in inputs):
                 check_same_lengths(inputs[0], labels)
         ragged = inputs or sequences
+        if ragged and format.n_members > 1:
+            raise ValueError("A module that stacks several members takes no ragged rows.")
         self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None
 
     def _parts(self) -> list[Part]:
@@ -191,8 +193,8 @@ def _fits(device: torch.device, n_bytes: int) -> bool:
 
 
 def _moved(values: Any, device: torch.device) -> torch.Tensor:
-    if isinstance(values, np.ndarray):
-        values = to_tensor(np.require(values, requirements=["C", "W"]))
+    if not isinstance(values, torch.Tensor):
+        values = to_tensor(np.require(values[:], requirements=["C", "W"]))
     moved: torch.Tensor = values.to(
         device, widest_float(device) if values.dtype == torch.float64 else None
     )

@@ -1,6 +1,7 @@
 """One array's worth of data: dense, ragged or sparse. Each kind knows how to hand out rows."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -47,7 +48,7 @@ class Part(ABC):
     name : str
         What the user calls it, such as ``X['ids']``.
     values : array or tensor
-        Every stored value, with no padding.
+        Every stored value, with no padding. Dense features may be anything that indexes by row.
     """
 
     name: str
@@ -108,8 +109,8 @@ class Dense(Part):
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         if isinstance(self.values, torch.Tensor):
-            return self.values.index_select(0, torch.from_numpy(rows).to(self.values.device))
-        if self.values.flags.c_contiguous:
+            return self.values.index_select(0, torch.tensor(rows, device=self.values.device))
+        if isinstance(self.values, np.ndarray) and self.values.flags.c_contiguous:
             return to_tensor(self.values.take(rows, axis=0))
         # `take` would first copy all of a strided array.
         return to_tensor(np.ascontiguousarray(self.values[rows]))
@@ -186,6 +187,10 @@ class Sparse(Part):
     def take(self, rows: np.ndarray) -> torch.Tensor:
         block = self.matrix[rows].tocoo()
         indices = torch.from_numpy(np.stack([block.row, block.col], dtype=np.int64))
-        return torch.sparse_coo_tensor(
-            indices, to_tensor(block.data), block.shape, is_coalesced=True, check_invariants=False
-        )
+        values = to_tensor(block.data)
+        options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
+        if torch.__version__ >= "2.13":
+            return torch.sparse_coo_tensor(indices, values, block.shape, **options)
+        # Earlier versions warn that the checks are off even when that was asked for.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return torch.sparse_coo_tensor(indices, values, block.shape, **options)

@@ -20,6 +20,7 @@ from skestim.metrics.values import (
     numbers,
     recoded,
     shape_of,
+    spread_over,
 )
 from skestim.storage import storable
 
@@ -233,7 +234,7 @@ class Perplexity(Metric):
         column = torch.tensor(columns, device=scores.device).long()[true.codes]
         counted = (column >= 0).double()
         if weights is not None:
-            counted *= weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim))
+            counted *= spread_over(weights, shape)
         own = scores.gather(-1, column.clamp(min=0)[..., None])
         surprise = -own.clamp(min=torch.finfo(torch.float64).tiny).log()
         return Mean.of(surprise.ravel(), counted.ravel())

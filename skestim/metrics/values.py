@@ -70,6 +70,11 @@ def shape_of(values: Values) -> tuple[int, ...]:
     return tuple(tensor_of(values).shape)
 
 
+def spread_over(weights: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Repeat weights along the axes of `shape` that they lack, which are the last."""
+    return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim)).expand(shape)
+
+
 def flat_if_column(values: Values) -> Values:
     """Read shape ``(n, 1)`` as ``(n,)``."""
     if shape_of(values)[1:] != (1,):

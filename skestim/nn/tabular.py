@@ -70,8 +70,8 @@ class TabularNet(nn.Module):
         weight_decay=0.05,
         without_decay=("embedding.*", "layers.*.bias"),
         warmup=0.1,
-        # The schedule's last epochs are often the best, so no member is given up early.
-        patience=1000,
+        # The schedule's last epochs are often the best, so members are given up late.
+        patience=60,
         max_batch_size=512,
         rows_to_validate=64,
         validation_fraction=1 / 12,

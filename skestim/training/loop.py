@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import statistics
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -111,11 +112,7 @@ class Loop:
 
     @property
     def loss(self) -> float:
-        return (
-            self._step.loss.item() / self._model.n_members
-            if hasattr(self._step, "loss")
-            else math.nan
-        )
+        return self._step.latest_loss()
 
     def stop(self) -> None:
         self._stopped = True
@@ -249,7 +246,7 @@ class Loop:
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= self._check_loss(card) | card.metric_values()
         self.module.eval()
-        watched, scores = row, None
+        watched, scores = row, list[float]()
         if plan.validation is not None:
             watched, scores = self._validate(plan.validation)
             row |= {f"val_{name}": value for name, value in watched.items()}
@@ -257,29 +254,27 @@ class Loop:
         with self._uninterrupted:
             # Arrays become lists, which a checkpoint can hold.
             progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
+            # A resumed epoch has no training metrics to go by.
+            if not scores and plan.goal.metrics.keys() <= watched.keys():
+                scores = [plan.goal.score(watched)]
             if self._stopping is not None:
-                self._stopping.observe(
-                    scores or [plan.goal.score(watched)], self.epoch, whole=whole
-                )
+                self._stopping.observe(scores, self.epoch, whole=whole)
             if whole:
-                if (
-                    plan.settings.schedule == "plateau"
-                    and plan.goal.metrics.keys() <= watched.keys()
-                ):
-                    self._schedule.observe(plan.goal.score(watched))
+                if scores:
+                    self._schedule.observe(statistics.fmean(scores))
                 progress.close_epoch()
         self._notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
             self._save_checkpoint()
 
-    def _validate(self, feed: Feed) -> tuple[dict[str, Any], list[float] | None]:
+    def _validate(self, feed: Feed) -> tuple[dict[str, Any], list[float]]:
         """Return the results, and each member's score if they validate apart."""
         plan, inference = self._plan, Inference(self._model, precise=False)
         metrics = with_defaults(self._model.head, plan.metrics)
         with borrowed_generators(self._device, derive(self._progress.seed, Purpose.VALIDATION)):
             if plan.validates_members:
                 return evaluate_members(inference, feed, metrics, plan.goal)
-            return evaluate(inference, feed, metrics), None
+            return evaluate(inference, feed, metrics), []
 
     def _enter_training_mode(self) -> None:
         self.module.train()
@@ -296,7 +291,10 @@ class Loop:
             for listener in listeners:
                 listener(self)
         finally:
-            randomness.set_generator_states(self._device, states)
+            # Only if a hook has drawn: setting a GPU's generator also resets cuDNN's dropout.
+            now = randomness.generator_states(self._device)
+            if not all(map(torch.equal, states.values(), now.values())):
+                randomness.set_generator_states(self._device, states)
         # A hook may have made predictions.
         if not self.module.training or any(layer.training for layer in self._plan.still):
             self._enter_training_mode()

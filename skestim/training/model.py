@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm  # The only common base of the batch norms.
 
 from skestim.heads import Head
-from skestim.heads.base import Survey
+from skestim.heads.base import Survey, checked_head
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
@@ -46,9 +46,7 @@ class Model:
     @classmethod
     def build(cls, module: Any, params: Any, head: Head, survey: Survey, input_dtypes: Any) -> Self:
         """Size a new module by the data. This draws from torch's generator."""
-        if not isinstance(head, Head):
-            raise TypeError(f"head must be an object such as heads.Regression(), got {head!r}.")
-        head = head._fitted(survey, None)
+        head = checked_head(head)._fitted(survey, None)
         examples, outputs = survey.examples, head._outputs()
         labels = head._labels_by_output(examples.labels)
         tags = [labels[key] for key, output in outputs.items() if output.per_step_]

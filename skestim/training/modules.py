@@ -110,7 +110,9 @@ def copy_weights(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def put_weights(module: nn.Module, weights: dict[str, torch.Tensor]) -> None:
-    """Overwrite the parameters and buffers that `weights` names, and give `weights` up."""
+    """Overwrite the parameters and buffers that `weights` names."""
     for name, tensor in named_tensors(module).items():
-        if name in weights:
-            tensor.data = weights[name].to(tensor.device, tensor.dtype)
+        if name in weights and weights[name].shape == tensor.shape:
+            tensor.detach().copy_(weights[name])  # In place: cuDNN keeps an RNN's in one block.
+        elif name in weights:
+            tensor.data = weights[name].to(tensor)

@@ -214,12 +214,18 @@ def _sparse_tables(module: nn.Module) -> set[Tensor]:
 
 
 def _placed(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """Bring a parameter's state to its device and dtype, in place."""
+    """Bring a parameter's state to its device and dtype, in place. Counters stay on the CPU."""
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(placed, value))
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(parameter.device, parameter.dtype if value.is_floating_point() else None)
+
     for name, value in state.items():
-        if isinstance(value, Tensor) and name == "step":
-            state[name] = value.to("cpu", copy=True)
-        elif isinstance(value, Tensor) and value.shape == parameter.shape:
-            state[name] = value.to(parameter.device, parameter.dtype)
+        is_counter = name in ("step", "mu_product", "eta", "mu") and isinstance(value, Tensor)
+        state[name] = value.to("cpu", copy=True) if is_counter else placed(value)
     return state
 
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from skestim.checks import import_extra
 from skestim.storage import storable
@@ -24,14 +24,16 @@ class ProgressBar(Hook):
     """A bar in a terminal or a notebook. A log file gets a line for each epoch instead."""
 
     def on_train_begin(self, run: Run) -> None:
-        self._first_step = run.global_step
         self._started = self._logged = time.monotonic()
         self._metrics: dict[str, float] = {}
         self._bar = None
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            # Not before it is needed: in a notebook without widgets, the import warns.
+            from tqdm.auto import tqdm as bar_for_this_screen
+
             total = run.last_step and run.last_step - run.global_step
             layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-            self._bar = tqdm(
+            self._bar = bar_for_this_screen(
                 total=total, unit="step", dynamic_ncols=True, bar_format=layout if total else None
             )
 

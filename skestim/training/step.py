@@ -1,5 +1,6 @@
 """One step of training. Nothing here reads a value back from the device."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ class Step:
         self._heads_add_weights = any(head._adds_weights for _, head, _ in self._outputs)
         self._backward = Backward(model.device, model.dtype)
         self._inspected = False
+        self._latest: Tensor | None = None
         device = model.device
         for sums in mean_weights.values():
             sums[0] = sums[0].to(device, widest_float(device))
@@ -51,6 +53,10 @@ class Step:
             weighted.append((batch, self._weights(batch) if has_weights else {}))
         self._card: Scorecard | None = card
         self._optimizer.step(self._differentiate, weighted, n_rows)
+
+    def latest_loss(self) -> float:
+        """Read back the loss of the latest step, for hooks."""
+        return math.nan if self._latest is None else self._latest.item() / self._model.n_members
 
     def _weights(self, batch: Batch) -> _Weights:
         result = {}
@@ -72,7 +78,7 @@ class Step:
             loss = self._loss(batch, weights, n_rows, card)
             self._backward(loss)
             total = loss if total is None else total + loss
-        self.loss = total
+        self._latest = total
         return total  # type: ignore[no-any-return]
 
     def _loss(self, batch: Batch, weights: _Weights, n_rows: int, card: Scorecard | None) -> Tensor:

@@ -83,7 +83,10 @@ class EarlyStopping:
             )
         better = []
         for member, score in enumerate(scores):
-            if memory["waited"][member] < self._patience and score > memory["scores"][member]:
+            best = memory["scores"][member]
+            # On a member's few rows ties are common, and the earliest is the least trained.
+            is_better = score > best or (score == best and n_members > 1)
+            if is_better and memory["waited"][member] < self._patience:
                 better.append(member)
                 memory["scores"][member], memory["epochs"][member] = score, epoch
             memory["waited"][member] = epoch - memory["epochs"][member]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from skestim import TorchClassifier, TorchRegressor
+from skestim import TorchClassifier, TorchRegressor, metrics
 from tests.support import Echo, Net, assert_same_weights, blobs, plane, weights_differ, weights_of
 
 SETTINGS = {"module_params": {"dropout": 0.2}, "random_state": 0}
@@ -107,8 +107,6 @@ def test_without_early_stopping_validation_is_only_recorded():
 @pytest.mark.parametrize("argument", ["monitor", "scoring"])
 @pytest.mark.parametrize(("greater_is_better", "epoch"), [(True, 4), (False, 1)])
 def test_any_metric_can_be_monitored(argument, greater_is_better, epoch):
-    from skestim import metrics
-
     height = metrics.custom("height", lambda y, p: p.mean(), greater_is_better=greater_is_better)
     assert drifting(**{argument: height}).best_epoch_ == epoch
 

@@ -60,6 +60,7 @@ SAME = {
     "booleans as objects": (FLAGS, text(FLAGS, bool, None)),
     "booleans as text": (FLAGS, text(FLAGS, lambda value: str(bool(value)).upper())),
     "case and padding": (KINDS, text(KINDS, lambda v: RNG.choice([v.title(), f" {v.upper()}  "]))),
+    "wide letters": (KINDS, text(KINDS, lambda value: value.replace("o", "\uff4f"))),
     "bytes": (KINDS, text(KINDS, str.encode)),
     "categorical": (
         KINDS,
@@ -237,6 +238,7 @@ def test_ambiguous_columns_are_named_and_can_be_settled(column, message, options
         (pd.read_csv(io.StringIO("a;b\n1;x\n2;y")), "'a;b'.*semicolons.*sep=';'"),
         (pd.read_csv(io.StringIO("a\tb\n1\tx\n2\ty")), "tabs"),
         (pd.read_csv(io.StringIO("a;b;c\n1,5;x;2\n2,5;y;3")), "semicolons"),
+        (pd.read_csv(io.StringIO("a;b\nx;1,5\ny;2,5")), "semicolons"),
         (pd.DataFrame([[1, 2], [3, 4]], columns=["a", "a"]), "duplicate column names: 'a'"),
         (pd.DataFrame({"x": [1, np.inf]}), "infinity in column 'x'"),
         (pd.DataFrame({"x": [[1], [2, 3]]}), "column 'x'.*is a list"),
@@ -254,7 +256,7 @@ def test_stray_text_among_numbers():
     np.testing.assert_array_equal(result, TableEncoder().fit_transform(NUMBERS.to_frame()))
     encoder = TableEncoder(kinds={"x": "number"}).fit(table)
     np.testing.assert_array_equal(encoder.transform(table), result)
-    for wrong, message in [(["a", "b"], "not numbers"), (["1", "2", "3,5"], "decimal commas")]:
+    for wrong, message in [(["a", "b", "c"], "not numbers"), (["1", "2", "3,5"], "decimal commas")]:
         with pytest.raises(ValueError, match=f"column 'x'.*{message}"):
             TableEncoder().fit(NUMBERS.to_frame("x")).transform(pd.DataFrame({"x": wrong}))
 
@@ -292,3 +294,40 @@ def test_text_in_y():
         first.fit(TABLE, text(NUMBERS))
     with pytest.warns(UserWarning, match=r"'\?', which counts as a class"):
         TorchClassifier(max_epochs=1).fit(TABLE, text(KINDS))
+
+
+def test_a_large_array_is_encoded_batch_by_batch_to_the_same_values(tmp_path):
+    X = np.random.default_rng(0).integers(256, size=(20_000, 900), dtype=np.uint8)
+    settings = {"encode": True, "model_dir": tmp_path, "early_stopping": False, "random_state": 0}
+    lazy, whole = (
+        TorchRegressor(Net, **settings).fit(data, X[:, 0], steps=3) for data in (X, pd.DataFrame(X))
+    )
+    np.testing.assert_array_equal(lazy.predict(X), whole.predict(pd.DataFrame(X)))
+
+
+def test_one_row_with_a_stray_is_predicted_with_a_warning():
+    encoder = TableEncoder().fit(NUMBERS.to_frame("x"))
+    with pytest.warns(UserWarning, match="'pending'"):
+        assert encoder.transform(pd.DataFrame({"x": ["pending"]})).tolist() == [[0, 1]]
+
+
+def test_every_new_year_is_the_same_day_of_the_year():
+    encoder = TableEncoder().fit(DAYS.to_frame("x"))
+    result = encoder.transform(pd.DataFrame({"x": [f"{year}-01-01" for year in range(2020, 2028)]}))
+    assert len(set(result[:, list(encoder.get_feature_names_out()).index("x day of year")])) == 1
+
+
+def test_fractions_as_categories_and_among_decimal_commas():
+    encoder = TableEncoder(kinds={"x": "category"}).fit(pd.DataFrame({"x": [0.1, 7.5]}))
+    for column in (np.float32([0.1, 7.5]), [".10", "7.50"]):
+        assert encoder.transform(pd.DataFrame({"x": column})).tolist() == [[1, 0], [0, 1]]
+    np.testing.assert_array_equal(
+        TableEncoder(decimal=",").fit_transform(pd.DataFrame({"x": ["1,5", 1.234, "9"]})),
+        TableEncoder().fit_transform(pd.DataFrame({"x": [1.5, 1.234, 9]})),
+    )
+
+
+def test_rows_of_another_shape_are_not_cut_to_fit():
+    model = TorchClassifier(max_epochs=1).fit(np.eye(4).reshape(4, 2, 2), [0, 1] * 2)
+    with pytest.raises(ValueError, match=r"shape \(2, 2\)"):
+        model.predict(np.ones((1, 3, 3)))

@@ -78,6 +78,7 @@ def test_losses_that_would_go_wrong_in_silence(loss, message):
         (-100, F.cross_entropy, False),
         (-1, None, True),
         (-1, nn.CrossEntropyLoss(ignore_index=-1), False),
+        (255, nn.CrossEntropyLoss(ignore_index=255), False),
         (0, partial(F.cross_entropy, ignore_index=0), False),
     ],
 )

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from skestim import TorchClassifier, TorchRegressor, nn
@@ -82,7 +83,9 @@ def test_with_x_val_the_ensemble_is_validated_as_a_whole():
 def test_members_can_monitor_a_metric_and_use_weights():
     X, y = blobs(200, n_classes=2)
     wrong = np.arange(200) % 2 == 0
-    model = TorchClassifier(module_params=SMALL, scoring="roc_auc", max_epochs=20, random_state=0)
+    model = TorchClassifier(
+        module_params=SMALL, monitor="roc_auc", scoring="roc_auc", max_epochs=20, random_state=0
+    )
     assert model.fit(X, y ^ wrong, np.where(wrong, 0.01, 1)).score(X, y) > 0.95
 
 
@@ -117,9 +120,15 @@ def test_the_embedding_does_not_grow_with_wide_tables():
 
 
 def test_sparse_data_gets_the_plain_network():
-    from scipy import sparse
-
     X, y = blobs()
     assert isinstance(TorchClassifier(max_epochs=1).fit(sparse.csr_array(X), y).module_, nn.MLP)
     with pytest.raises(ValueError, match="nn.MLP"):
         TorchClassifier(nn.TabularNet).fit(sparse.csr_array(X), y)
+
+
+@pytest.mark.parametrize("scoring", ["f1", "roc_auc"])
+def test_scoring_does_not_steer_members_whose_rows_lack_a_rare_class(scoring):
+    X, _ = blobs()
+    y, settings = np.arange(120) < 3, {"module_params": SMALL, "max_epochs": 4, "random_state": 0}
+    scored = TorchClassifier(scoring=scoring, **settings).fit(X, y)
+    assert_same_weights(scored, TorchClassifier(**settings).fit(X, y))

@@ -3,6 +3,9 @@
 A step that runs on the meta device reads no value back and uses no stray CPU tensor.
 """
 
+import gc
+
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -95,8 +98,6 @@ def test_data_in_any_place_gives_the_same_model(tmp_path):
 
 @pytest.mark.gpu
 def test_a_model_from_the_gpu_loads_where_there_is_none(tmp_path):
-    import joblib
-
     features, y = plane()
     model = TorchRegressor(max_epochs=3).fit(features, y)
     joblib.dump(model, tmp_path / "model")
@@ -116,6 +117,7 @@ def test_a_model_from_the_gpu_loads_where_there_is_none(tmp_path):
 @pytest.mark.parametrize("keep_on_cpu", [False, True])
 def test_metrics_of_tensors_on_the_gpu(name, keep_on_cpu):
     y, p = torch.tensor([0, 1, 1, 0]), torch.tensor([0.0, 1, 0, 0])
+    gc.collect()
     before = torch.cuda.memory_allocated()
     metric = metrics.get(name, keep_on_cpu=keep_on_cpu).update(y.cuda(), p.cuda())
     assert (torch.cuda.memory_allocated() == before) == keep_on_cpu

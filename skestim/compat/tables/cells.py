@@ -6,6 +6,7 @@ Text is parsed once for each distinct value.
 import datetime
 import decimal
 import re
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ _GROUPED = {
 }
 
 _TIME = r"(?P<time>[t ,]+\d{1,2}:\d\d.*)?"
+_OFFSET = re.compile(r":\d\d.*(Z|UTC|[+-]\d\d:?(\d\d)?)$")
 _YEAR_FIRST = re.compile(rf"(?P<y>\d{{4}})[-/.](?P<a>\d\d?)[-/.](?P<b>\d\d?){_TIME}")
 _YEAR_LAST = re.compile(
     rf"(?P<a>\d\d?)[-/.](?P<b>\d\d?)(?:[-/.](?=\d{{4}})|[-/])(?P<y>\d{{4}}|\d\d){_TIME}"
@@ -50,13 +52,15 @@ class Cells(NamedTuple):
         return np.asarray(np.append(values, missing)[self.codes])
 
 
-def read_cells(column: pd.Series, name: str) -> Cells:
+def read_cells(column: pd.Series, name: str, decimal_mark: str = ".") -> Cells:
     """Spell each cell in one way: trimmed, in lower case, with ``?`` and the like as missing."""
     try:
         codes, distinct = pd.factorize(column)
         values = np.asarray(distinct, dtype=object).tolist()
     except (TypeError, NotImplementedError):
         codes, values = np.arange(len(column)), column.tolist()
+    if decimal_mark != ".":
+        values = [str(v).replace(".", decimal_mark) if isinstance(v, float) else v for v in values]
     spelt = np.array([_spelling(value, name) for value in values], dtype=object)
     merged, texts = pd.factorize(spelt)
     return Cells(texts.tolist(), np.append(merged, -1)[codes])
@@ -65,14 +69,15 @@ def read_cells(column: pd.Series, name: str) -> Cells:
 def _spelling(value: Any, name: str) -> str | None:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
-    if not isinstance(value, str) and not isinstance(value, (*_CELL_TYPES, pd.Period, pd.Interval)):
+    if not isinstance(value, (*_CELL_TYPES, pd.Period, pd.Interval)):
         if value is None or value is pd.NA:
             return None
         raise TypeError(
             f"In {name}, each cell of the argument must be a string, a date or a number, and one "
             f"is a {type(value).__name__}. Pass sequences as inputs of their own, with Inputs."
         )
-    text = " ".join(str(value).replace("\N{MINUS SIGN}", "-").split()).casefold()
+    text = unicodedata.normalize("NFKC", str(value)).replace("\N{MINUS SIGN}", "-")
+    text = " ".join(text.split()).casefold()
     return None if text in _MISSING else _BOOLEANS.get(text, text)
 
 
@@ -81,7 +86,7 @@ def category_key(text: str) -> str:
     if len(text) > 30 or not _NUMBER.fullmatch(text):
         return text
     whole = re.fullmatch(r"([+-]?\d+)(\.0*)?", text)
-    return str(int(whole[1])) if whole else text
+    return str(int(whole[1])) if whole else f"{float(text):.7g}"
 
 
 def parse_number(text: str, decimal_mark: str) -> float:
@@ -132,17 +137,17 @@ def leading_pairs(texts: list[str]) -> list[tuple[int, int]]:
 def parse_dates(texts: list[str], dayfirst: bool | None, zone: str = "UTC") -> np.ndarray:
     """Read each text as seconds since 1970, or as NaN. Times without an offset are in `zone`."""
     spelt = pd.Series([_year_first(text, dayfirst) for text in texts], dtype=object)
-    dates = pd.to_datetime(spelt, format="ISO8601", utc=True, errors="coerce")
-    seconds = _seconds(dates)
-    if (rest := np.isnan(seconds) & spelt.notna().to_numpy()).any():
-        seconds[rest] = _seconds(
-            pd.to_datetime(spelt[rest], format="mixed", utc=True, errors="coerce")
-        )
+    has_offset = np.array([bool(text and _OFFSET.search(text)) for text in spelt], bool)
+    seconds = np.full(len(texts), np.nan)
+    # Apart, since pandas 2 gives a time without an offset that of the text before it.
+    for group in (has_offset, ~has_offset):
+        for form in ("ISO8601", "mixed"):
+            if (rest := group & np.isnan(seconds) & spelt.notna().to_numpy()).any():
+                dates = pd.to_datetime(spelt[rest], format=form, utc=True, errors="coerce")
+                seconds[rest] = _seconds(dates)
     if zone != "UTC":
-        local = ~spelt.str.contains(r":\d\d.*(?:Z|UTC|[+-]\d\d:?(?:\d\d)?)$", na=True).to_numpy(
-            bool
-        )
-        seconds[local] = native_dates(pd.Series(pd.to_datetime(seconds[local], unit="s")), zone)
+        wall_times = pd.Series(pd.to_datetime(seconds[~has_offset], unit="s"))
+        seconds[~has_offset] = native_dates(wall_times, zone)
     return seconds
 
 

@@ -10,6 +10,7 @@ from skestim.checks import listing
 from skestim.compat.tables import cells
 from skestim.storage import storable
 
+_MAX_KINDS_OF_STRAY = 2
 _SECONDS_A_DAY = 86_400
 DATE_PARTS = ("time", "day of year", "day of week", "time of day")
 
@@ -44,7 +45,7 @@ class Number:
         """Return one column of float64."""
         values = cells.native_numbers(column)
         if values is None:
-            found = cells.read_cells(column, name)
+            found = cells.read_cells(column, name, self.decimal_mark)
             parsed = cells.parse_numbers(found.texts, self.decimal_mark)
             if not self.lenient:
                 _check_strays(found, parsed, name, "number")
@@ -77,8 +78,10 @@ class Date:
                 _check_strays(found, parsed, name, "date")
             seconds = found.by_row(parsed, np.nan)
         days, time_of_day = np.divmod(seconds, _SECONDS_A_DAY)
-        # 1 January 1970 was a Thursday. The calendar's drift within a year is below a day.
-        return np.column_stack([seconds, np.floor(days % 365.2425), (days + 3) % 7, time_of_day])
+        dates = np.nan_to_num(days).astype(np.int64).astype("datetime64[D]")
+        new_year = dates.astype("datetime64[Y]").astype("datetime64[D]").astype(np.int64)
+        # 1 January 1970 was a Thursday.
+        return np.column_stack([seconds, days - new_year, (days + 3) % 7, time_of_day])
 
 
 @storable
@@ -129,7 +132,8 @@ def _check_strays(found: cells.Cells, parsed: np.ndarray, name: str, kind: str) 
         found.counts(),
     )
     commas = kind == "number" and not np.isnan(cells.parse_numbers(texts, ",")).all()
-    if commas or 2 * counts[stray].sum() > counts.sum():
+    # A few kinds of stray are marks for missing values; many are another column altogether.
+    if commas or (len(texts) > _MAX_KINDS_OF_STRAY and 2 * counts[stray].sum() > counts.sum()):
         cause = "decimal commas" if commas else f"values that are not {kind}s"
         raise ValueError(
             f"The model reads {name} as {kind}s, and it has {cause}: {listing(texts, limit=4)}."

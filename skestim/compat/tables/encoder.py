@@ -21,6 +21,7 @@ from skestim.inputs.schema import Encoded
 from skestim.storage import Stored, storable
 
 _BLOCK_VALUES = 1 << 18
+_LARGE = 1 << 24
 # Quantiles are taken from a sample of about this many values, but of no fewer rows than this.
 _SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 20, 1000
 
@@ -261,7 +262,10 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
                 raise ValueError(f"Found infinity in {name}. Replace it with NaN or a number.")
             yield block, values
 
-    def _encode(self, table: Dense) -> Encoded:
+    def _encode(self, table: Dense, *, lazily: bool = False) -> Encoded:
+        """Encode a table; `lazily`, a large array only as its rows are asked for."""
+        if lazily and table.frame is None and table.is_numeric and table.values.size > _LARGE:
+            return Encoded(table.name, _EncodedOnDemand(self, table), knots=self._scaling.knots)
         n_numbers, start = len(self._varying), len(self._varying) + len(self._flagged)
         categorical = self._categorical()
         width = start + sum(len(column.levels) for _, column in categorical)
@@ -275,6 +279,23 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
             result[known, start + levels[known]] = 1
             start += len(column.levels)
         return Encoded(table.name, result, knots=self._scaling.knots)
+
+
+class _EncodedOnDemand:
+    """Stands in for an encoded array, so that a large or memory-mapped one is never held twice."""
+
+    def __init__(self, encoder: TableEncoder, table: Dense) -> None:
+        self._encoder, self._table = encoder, table
+        first = self[:1]
+        self.shape, self.dtype = (len(table), first.shape[1]), first.dtype
+        self.nbytes = len(table) * first.nbytes
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        part = self._table.with_values(self._table.values[rows])
+        return np.asarray(self._encoder._encode(part).values)
 
 
 def _width(column: Column) -> int:

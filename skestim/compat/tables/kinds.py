@@ -11,6 +11,7 @@ import pandas as pd
 from skestim.checks import listing
 from skestim.compat.tables import cells
 from skestim.compat.tables.columns import Category, Column, Date, Ignored, Number, day_order
+from skestim.inputs.frames import is_numeric
 
 KINDS = ("number", "category", "date", "ignore")
 
@@ -124,16 +125,15 @@ def _decimal_mark(texts: list[str], name: str) -> str:
 
 def check_columns_were_split(frame: pd.DataFrame, name: str) -> None:
     """Refuse a table whose one column holds whole lines of a file."""
-    if frame.shape[1] != 1 or cells.native_numbers(frame.iloc[:, 0]) is not None:
+    if frame.shape[1] != 1:
         return
     header, lines = str(frame.columns[0]), frame.iloc[:100, 0].dropna().astype(str).tolist()
+    # With decimal commas, pandas puts all but the end of each line into the index.
+    spilt = not is_numeric(frame.index.dtype) or frame.index.nlevels > 1
     for separator, called in {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}.items():
-        counts = {line.count(separator) for line in lines}
-        if (
-            counts
-            and min(counts)
-            and (separator in header or (len(counts) == 1 and min(counts) > 1))
-        ):
+        counts = {line.count(separator) for line in lines} or {0}
+        in_header = separator in header and (min(counts) or (spilt and separator == ";"))
+        if in_header or (len(counts) == 1 and min(counts) > 1 and separator != ","):
             raise ValueError(
                 f"{name} has one column, {header[:60]!r}, which holds whole lines separated by "
                 f"{called}. Read the file again with sep={separator!r}."
