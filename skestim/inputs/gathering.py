@@ -20,6 +20,8 @@ _CHUNK_VALUES_CPU = 1 << 17
 _CHUNK_VALUES_DEVICE = 1 << 23
 # The share of a GPU's free memory that the data may take. The rest is for the model.
 _RESIDENT_SHARE = 0.4
+# Larger data is not worth a second copy on the host.
+_COPIED_BYTES = 1 << 27
 
 
 class Gatherer:
@@ -66,8 +68,8 @@ class Gatherer:
                 return part
             if resident:
                 return part.with_values(_moved(part.values, device))
-            if isinstance(part.values, np.ndarray):
-                # A frame keeps columns together, and gathering wants rows together.
+            if isinstance(part.values, np.ndarray) and part.values.nbytes <= _COPIED_BYTES:
+                # A frame keeps columns together, and gathering is faster with rows together.
                 return part.with_values(np.ascontiguousarray(part.values))
             return part
 

@@ -77,7 +77,8 @@ def value_weights(labels: Part, weights: Part | None, rows: np.ndarray | None) -
     by_row = np.ones(len(labels))
     if rows is not None:
         by_row = np.zeros(len(labels))
-        by_row[rows] = 1
+        for own in np.atleast_2d(rows):
+            by_row[own] = 1
     if weights is not None and not weights.shape:
         by_row = by_row * weights.values
     leading = np.repeat(by_row, labels.lengths()) if isinstance(labels, Ragged) else by_row
