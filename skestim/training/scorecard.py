@@ -16,6 +16,9 @@ from skestim.training.goals import Watched
 
 # Metrics read values back from the device, so they are given many batches at a time.
 _BUFFERED_VALUES = 1 << 20
+# An addition in every step is felt, so losses wait too. But not long: each small tensor that is
+# kept pins a large freed block of the heap.
+_BUFFERED_LOSSES = 8
 
 
 def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
@@ -62,8 +65,10 @@ class Scorecard:
         return self._sums
 
     def add_mean_loss(self, key: Key, mean: Tensor, n_rows: int) -> None:
-        # Even one addition per step is felt, so these are added up later, many at a time.
-        self._means[key, n_rows].append(mean.detach())
+        means = self._means[key, n_rows]
+        means.append(mean.detach())
+        if len(means) == _BUFFERED_LOSSES:
+            self.sums()
 
     def add_weighted_loss(self, key: Key, total: Tensor, weight: Tensor) -> None:
         sums = self._sums[key]
