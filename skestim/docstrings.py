@@ -66,8 +66,12 @@ checkpoint_steps : int, optional
 keep_checkpoints : int, default=3
 device : str or torch.device, default="auto"
     "auto" takes CUDA, then MPS, then the CPU.
-precision : {"auto", "float32", "float64"}, default="auto"
-    "auto" leaves the module in its own dtype.
+precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
+    "auto" leaves the module in its own dtype. The last two, also spelt "bf16" and "fp16", are
+    for the forward pass of training; weights, loss and predictions stay in float32.
+compile : bool or "auto", default="auto"
+    "auto" records the step's kernels and replays them, as a CUDA graph on a GPU, wherever that
+    gives the same result. `True` uses ``torch.compile``, and `False` calls the module each time.
 verbose : bool, default=False
     Show a progress bar or, if stderr is not a terminal, a line for each epoch."""
 
@@ -132,6 +136,8 @@ hooks_ : list
     The copies of `hooks` that were called.
 warm_start_report_ : dict or None
     The names of the weights that were "loaded", "missing", "extra" or "reshaped".
+step_report_ : str
+    How the steps were run: "replayed", "compiled", or "eager" and why.
 checkpoint_dir_ : path or None
     This fit's folder in `model_dir`."""
 

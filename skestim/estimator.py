@@ -24,21 +24,28 @@ from skestim.params import Parametrised
 from skestim.storage import storable
 from skestim.training import evaluation, goals, inference
 from skestim.training.checkpoints import Checkpoints
-from skestim.training.devices import DeviceAbsentError, resolve_device, resolve_precision
+from skestim.training.devices import DeviceAbsentError, memory_advice, resolve_device
+from skestim.training.handover import run_loop
 from skestim.training.hooks import TimeLimit, as_list, copied
 from skestim.training.identity import described, described_module
 from skestim.training.loop import Loop, Plan
 from skestim.training.model import Model
 from skestim.training.modules import copy_weights, put_weights
 from skestim.training.patterns import frozen
+from skestim.training.precision import resolve_precision
 from skestim.training.progress import Progress
 from skestim.training.randomness import Purpose, borrowed_generators, derive, resolve_seed
 from skestim.training.reporting import ProgressBar
 from skestim.training.settings import Settings
+from skestim.training.step import Execution
 from skestim.training.stopping import Budget
 from skestim.training.warm_start import load_weights, unfrozen, weights_of
 
 _MOVING = threading.Lock()
+_TRAINING_REMEDY = (
+    "Lower batch_size, and raise accumulate_steps by the same factor to keep the gradient; or set "
+    'precision="bfloat16"; or freeze a part of the module.'
+)
 _RESPONSE_KEYS = {
     "predict": "predictions",
     "predict_proba": "probabilities",
@@ -87,6 +94,7 @@ class Estimator(Parametrised):
 
     warm_start_report_: dict[str, list[str]] | None
     checkpoint_dir_: Path | None
+    step_report_: str | None
     _model: Model
     _progress: Progress
     _built_from: dict[str, Any]  # The arguments of the last call that cannot simply change.
@@ -122,6 +130,7 @@ class Estimator(Parametrised):
         keep_checkpoints: int = 3,
         device: Any = "auto",
         precision: Any = "auto",
+        compile: bool | str = "auto",
         verbose: bool = False,
         random_state: Any = None,
     ) -> None:
@@ -151,6 +160,7 @@ class Estimator(Parametrised):
         self.keep_checkpoints = keep_checkpoints
         self.device = device
         self.precision = precision
+        self.compile = compile
         self.verbose = verbose
         self.random_state = random_state
 
@@ -239,6 +249,7 @@ class Estimator(Parametrised):
             # The caller may have turned gradients off.
             for context in (torch.inference_mode(False), torch.enable_grad(), closing(source)):
                 stack.enter_context(context)
+            stack.enter_context(memory_advice(_TRAINING_REMEDY))
             stack.enter_context(self._all_or_nothing())
             self._prepare(source, whole_epochs=epochs is not None)
             checkpoints = None
@@ -252,6 +263,7 @@ class Estimator(Parametrised):
             model = self._model
             metrics = goals.recorded_metrics(model.head, self.metrics)
             goal = goals.Goal.of(model.head, monitor, metrics)
+            hooks = self._hooks_for_call(hooks)
             plan = Plan(
                 feed=source.open(model.format(training=True), training=True),
                 validation=_validation_feed(validation, model),
@@ -259,14 +271,17 @@ class Estimator(Parametrised):
                 budget=budget,
                 settings=settings,
                 recipe=recipe,
+                execution=Execution.of(self.precision, self.compile, hooks),
                 metrics=goals.add_watched(metrics, goal.metrics),
                 goal=goal,
                 patience=patience,
-                hooks=self._hooks_for_call(hooks),
+                hooks=hooks,
                 still=stack.enter_context(frozen(model.module, self.freeze)),
                 checkpoints=checkpoints,
             )
-            Loop(model, self._progress, plan).run()
+            loop = Loop(model, self._progress, plan)
+            run_loop(loop)
+            self.step_report_ = "compiled" if self.compile is True else loop.step.captured.report
         return self
 
     def evaluate(self, input_fn: Any, *, metrics: Any = None) -> dict[str, Any]:
@@ -367,7 +382,7 @@ class Estimator(Parametrised):
 
     def _prepare(self, source: Source, *, whole_epochs: bool) -> None:
         """Build the model or bring it up to date, and make a `Progress` for this call."""
-        device, dtype = resolve_device(self.device), resolve_precision(self.precision)
+        device, dtype = resolve_device(self.device), resolve_precision(self.precision).weights
         trained = self.__sklearn_is_fitted__()
         progress = self._progress.copy() if trained else Progress(seed=0)
         if not trained or not is_same(self.random_state, self._built_from["random_state"]):
@@ -399,7 +414,7 @@ class Estimator(Parametrised):
         self._model, self._progress, self._placed_for = model, progress, self.device
 
     def _new_model(self, survey: Survey, seed: int) -> Model:
-        self.warm_start_report_ = self.checkpoint_dir_ = None
+        self.warm_start_report_ = self.checkpoint_dir_ = self.step_report_ = None
         device = resolve_device(self.device)
         with borrowed_generators(device, derive(seed, Purpose.INITIALISATION)):
             model = Model.build(
@@ -442,7 +457,7 @@ class Estimator(Parametrised):
             ],
             "warm_start_from": zlib.crc32(described(donor).encode()),
             "head or loss": self.head,
-            "precision": self._model.dtype,
+            "precision": [self._model.dtype, resolve_precision(self.precision).compute],
             "random_state": None if self.random_state is None else self._progress.seed,
             **vars(settings),
         }

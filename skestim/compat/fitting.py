@@ -23,7 +23,7 @@ from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.nn.recipe import count_members, recipe_of
 from skestim.storage import storable
-from skestim.training.devices import resolve_precision
+from skestim.training.precision import resolve_precision
 from skestim.training.randomness import Purpose, derive, resolve_seed
 from skestim.training.warm_start import unfrozen
 
@@ -215,7 +215,7 @@ class Fit:
         return copy.deepcopy(donor.inputs) if alike else inputs
 
     def _is_float64(self) -> bool:
-        module, dtype = self._core.module, resolve_precision(self._core.precision)
+        module, dtype = self._core.module, resolve_precision(self._core.precision).weights
         if dtype is None and isinstance(module, torch.nn.Module):
             dtype = next((weight.dtype for weight in module.parameters()), None)
         return (dtype or torch.get_default_dtype()) == torch.float64

@@ -152,6 +152,7 @@ class TorchClassifier(Flat):
         keep_checkpoints: int = 3,
         device: Any = "auto",
         precision: Any = "auto",
+        compile: bool | str = "auto",
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
@@ -256,6 +257,7 @@ class TorchRegressor(Flat):
         keep_checkpoints: int = 3,
         device: Any = "auto",
         precision: Any = "auto",
+        compile: bool | str = "auto",
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:

@@ -131,6 +131,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
     best_epoch_ = _of_core("best_epoch_")
     hooks_ = _of_core("hooks_")
     warm_start_report_ = _of_core("warm_start_report_")
+    step_report_ = _of_core("step_report_")
     checkpoint_dir_ = _of_core("checkpoint_dir_")
 
     @property

@@ -136,7 +136,7 @@ class ArrayInput(InputFn):
         return Feed(batches, len(sizes))
 
     def _large_size(self, gatherer: Gatherer) -> int:
-        format, parts = gatherer.format, list(leaves(gatherer.features))
+        format, parts = gatherer.format, leaves(gatherer.features)
         if any(
             len(part.shape) > 1
             or isinstance(part, Ragged)

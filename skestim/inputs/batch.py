@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from skestim.inputs.nested import Key, Tree
+from skestim.inputs.nested import Key, Tree, map_leaves
 from skestim.inputs.parts import Part
 
 
@@ -36,6 +36,14 @@ class Batch(NamedTuple):
     weights: dict[Key, torch.Tensor]
     lengths: Tree = None
     positions: np.ndarray | None = None
+
+    @property
+    def tensors(self) -> Tree:
+        """All its tensors, such that ``Batch(size, *tensors)`` is the batch again."""
+        return self[1:5]
+
+    def copy(self) -> "Batch":
+        return Batch(self.size, *map_leaves(torch.Tensor.clone, self.tensors))
 
 
 @dataclass(frozen=True)

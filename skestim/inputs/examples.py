@@ -38,7 +38,7 @@ class Examples:
             raise ValueError(f"X{suffix} is None.")
         features = read_tree(X, f"X{suffix}")
         if np.isscalar(sample_weight):
-            sample_weight = np.full(len(next(leaves(features))), sample_weight)
+            sample_weight = np.full(len(leaves(features)[0]), sample_weight)
         weights = read_tree(sample_weight, f"sample_weight{suffix}", read_weights)
         examples = cls(features, read_tree(y, f"y{suffix}"), weights)
         check_same_rows({part.name: len(part) for part in examples.parts()})
@@ -47,10 +47,10 @@ class Examples:
         return examples
 
     def __len__(self) -> int:
-        return len(next(leaves(self.features))) if self.rows is None else self.rows.shape[-1]
+        return len(leaves(self.features)[0]) if self.rows is None else self.rows.shape[-1]
 
     def parts(self) -> list[Part]:
-        return list(leaves((self.features, self.labels, self.weights)))
+        return leaves((self.features, self.labels, self.weights))
 
     def row_numbers(self) -> np.ndarray:
         return np.arange(len(self)) if self.rows is None else self.rows
@@ -69,7 +69,7 @@ class Examples:
             weights = np.sum([row_totals(part) for part in leaves(self.weights)], axis=0)
         if self.rows is None:
             return weights
-        in_use = np.zeros(len(next(leaves(self.features))))
+        in_use = np.zeros(len(leaves(self.features)[0]))
         for rows in np.atleast_2d(self.rows):
             in_use[rows] = 1 if weights is None else weights[rows]
         return in_use

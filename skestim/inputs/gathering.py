@@ -1,8 +1,7 @@
 """Gather rows of data in memory into batches on a device."""
 
 from collections.abc import Iterator
-from itertools import accumulate, islice, pairwise, repeat
-from typing import Any
+from itertools import accumulate, pairwise, repeat
 
 import numpy as np
 import torch
@@ -13,13 +12,12 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, to_numpy, to_tensor
 from skestim.inputs.reading import check_numeric
+from skestim.inputs.transfer import fits_on, moved, sent
 from skestim.inputs.weights import check_same_lengths, weights_by_output
 
 # Dense rows are gathered for many batches at once. On the CPU the chunk should stay in the cache.
 _CHUNK_VALUES_CPU = 1 << 17
 _CHUNK_VALUES_DEVICE = 1 << 23
-# The share of a GPU's free memory that the data may take. The rest is for the model.
-_RESIDENT_SHARE = 0.4
 # Larger data is not worth a second copy on the host.
 _COPIED_BYTES = 1 << 27
 
@@ -55,19 +53,19 @@ class Gatherer:
         self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None
 
     def _parts(self) -> list[Part]:
-        return list(leaves((self.features, self.labels, self.weights)))
+        return leaves((self.features, self.labels, self.weights))
 
     def settle(self) -> None:
         """Prepare for many passes: move dense data to the device, once, if it fits."""
         device = self.format.device
         dense = [part for part in self._parts() if isinstance(part, Dense)]
-        resident = _fits(device, sum(part.values.nbytes for part in dense))
+        resident = fits_on(device, sum(part.values.nbytes for part in dense))
 
         def settled(part: Part) -> Part:
             if not isinstance(part, Dense) or isinstance(part.values, np.memmap):
                 return part
             if resident:
-                return part.with_values(_moved(part.values, device))
+                return part.with_values(moved(part.values, device))
             if isinstance(part.values, np.ndarray) and part.values.nbytes <= _COPIED_BYTES:
                 # A frame keeps columns together, and gathering is faster with rows together.
                 return part.with_values(np.ascontiguousarray(part.values))
@@ -97,11 +95,11 @@ class Gatherer:
             for rows in self.plan_ragged(order[0], sizes, rng, training=training):
                 yield self.gather(rows)._replace(positions=first_row + rows)
             return
-        batches = (order[:, start:end].ravel() for start, end in pairwise([0, *accumulate(sizes)]))
         if len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
-            yield from self._in_chunks(batches, len(order) * sizes[0])
+            yield from self._in_chunks(order, sizes)
         else:
-            yield from map(self.gather, batches)
+            for start, end in pairwise([0, *accumulate(sizes)]):
+                yield self.gather(order[:, start:end].ravel())
 
     def plan_ragged(
         self,
@@ -121,12 +119,16 @@ class Gatherer:
         split = ordering.without_wasteful_padding if padding else ordering.without_padding
         return [rows for batch in batches for rows in split(batch, self.lengths)]
 
-    def _in_chunks(self, batches: Iterator[np.ndarray], batch_size: int) -> Iterator[Batch]:
-        on_cpu = self.format.device.type == "cpu"
-        batch_values = batch_size * sum(part.row_size for part in self._parts())
+    def _in_chunks(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
+        on_cpu, n_members = self.format.device.type == "cpu", len(order)
+        batch_values = n_members * sizes[0] * sum(part.row_size for part in self._parts())
         per_chunk = max(1, (_CHUNK_VALUES_CPU if on_cpu else _CHUNK_VALUES_DEVICE) // batch_values)
-        while rows := list(islice(batches, per_chunk)):
-            chunk, chunk_sizes = self.gather(np.concatenate(rows)), list(map(len, rows))
+        bounds = [0, *accumulate(sizes)]
+        for first in range(0, len(sizes), per_chunk):
+            own = bounds[first : first + per_chunk + 1]
+            spans = pairwise(own) if n_members > 1 else [(own[0], own[-1])]
+            chunk = self.gather(np.concatenate([order[:, a:b].ravel() for a, b in spans]))
+            chunk_sizes = [n_members * size for size in sizes[first : first + per_chunk]]
             trees = (chunk.features, chunk.labels, chunk.weights)
             # All at once: between steps, the same work would find the processor's caches cold.
             yield from list(map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees)))
@@ -137,23 +139,25 @@ class Gatherer:
         wide = widest_float(device)
 
         def feature(part: Part, dtype: torch.dtype) -> torch.Tensor:
-            values = part.take(rows).to(device, dtype)
+            values = sent(part.take(rows), device, dtype)
             return values.to_dense() if values.is_sparse and not self.format.keep_sparse else values
 
         def lengths(part: Part) -> torch.Tensor | None:
-            return to_tensor(part.lengths(rows)).to(device) if isinstance(part, Ragged) else None
+            return sent(to_tensor(part.lengths(rows)), device) if isinstance(part, Ragged) else None
 
         labels, weights = {}, {}
         for key, part in self.labels.items():
-            weight = self.weights[key].take(rows).to(device, wide) if key in self.weights else None
+            weight = (
+                sent(self.weights[key].take(rows), device, wide) if key in self.weights else None
+            )
             if isinstance(part, Ragged):
                 # Padding repeats a real label, on which every loss is finite.
                 values = part.take(rows, fill=part.values[0] if len(part.values) else 0)
-                mask = to_tensor(part.mask(rows)).to(device)
+                mask = sent(to_tensor(part.mask(rows)), device)
                 weight = mask if weight is None else mask * weight.view(len(rows), -1)
             else:
                 values = part.take(rows).to_dense()
-            labels[key] = values.to(device, wide if values.dtype == torch.float64 else None)
+            labels[key] = sent(values, device, wide if values.dtype == torch.float64 else None)
             if weight is not None:
                 weights[key] = weight
         return Batch(
@@ -176,28 +180,9 @@ def _check_feature(part: Part, dtype: torch.dtype) -> None:
 
 def _split(tree: Tree, sizes: list[int]) -> Iterator[Tree]:
     if isinstance(tree, torch.Tensor):
-        # Detached, so that a module may change its input in place.
-        return map(torch.Tensor.detach, tree.split_with_sizes(sizes))
+        return iter(tree.split_with_sizes(sizes))
     branches = children(tree)
     if not branches:
         return repeat(tree)
     pieces = zip(*(_split(branch, sizes) for branch in branches.values()), strict=True)
     return pieces if isinstance(tree, tuple) else map(dict, map(zip, repeat(tree), pieces))
-
-
-def _fits(device: torch.device, n_bytes: int) -> bool:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return n_bytes < _RESIDENT_SHARE * (torch.cuda.mem_get_info(device)[0] + cached)
-    if device.type == "mps":
-        return n_bytes < _RESIDENT_SHARE * torch.mps.recommended_max_memory()
-    return device.type == "meta"
-
-
-def _moved(values: Any, device: torch.device) -> torch.Tensor:
-    if not isinstance(values, torch.Tensor):
-        values = to_tensor(np.require(values[:], requirements=["C", "W"]))
-    moved: torch.Tensor = values.to(
-        device, widest_float(device) if values.dtype == torch.float64 else None
-    )
-    return moved

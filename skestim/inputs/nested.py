@@ -1,6 +1,6 @@
 """Work on trees: dicts and tuples, nested to any depth, with data at the leaves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Tree = Any
@@ -26,13 +26,22 @@ def child_name(name: str, key: Key) -> str:
     return name if key is None else f"{name}[{key!r}]"
 
 
-def leaves(tree: Tree) -> Iterator[Any]:
-    """Yield the leaves in order. `None` is no leaf."""
-    if isinstance(tree, dict | tuple):
-        for branch in children(tree).values():
-            yield from leaves(branch)
-    elif tree is not None:
-        yield tree
+def leaves(tree: Tree) -> list[Any]:
+    """Return the leaves in order. `None` is no leaf."""
+    found: list[Any] = []
+    _collect((tree,), found)
+    return found
+
+
+def _collect(branches: Iterable[Tree], found: list[Any]) -> None:
+    for branch in branches:
+        kind = type(branch)
+        if issubclass(kind, tuple):
+            _collect(branch, found)
+        elif issubclass(kind, dict):
+            _collect(branch.values(), found)
+        elif branch is not None:
+            found.append(branch)
 
 
 def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:

@@ -44,13 +44,13 @@ def split_outputs(values: Tensor, n_outputs: Tree) -> Tree:
 def in_name_order(tree: Tree) -> list[Any]:
     """Return the leaves, with named ones in the order of their names."""
     if not isinstance(tree, dict | tuple):
-        return list(leaves(tree))
+        return leaves(tree)
     return [leaf for _, part in sorted(children(tree).items()) for leaf in in_name_order(part)]
 
 
 def layer_widths(n_features: Tree, hidden: int | Sequence[int], schema: Tree) -> list[int]:
     """Return the columns of all inputs together, and then the hidden widths."""
-    schemas = list(leaves(schema))
+    schemas = leaves(schema)
     if any(None in part.shape for part in schemas):
         raise ValueError(
             "The rows of X differ in length, and a tabular network needs the same columns in "

@@ -1,12 +1,12 @@
-"""Choose the device and the dtype."""
+"""Choose the device, and say what to do when its memory runs out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from skestim.checks import check_choice, is_auto
-
-_PRECISIONS = {"auto": None, "float32": torch.float32, "float64": torch.float64}
+from skestim.checks import is_auto
 
 
 class DeviceAbsentError(ValueError):
@@ -42,8 +42,12 @@ def _count(kind: str) -> int:
     return backend.device_count() if backend is not None and backend.is_available() else 0
 
 
-def resolve_precision(precision: Any) -> torch.dtype | None:
-    """Return the dtype to cast the module to, or `None` to leave it as it is."""
-    return _PRECISIONS[
-        check_choice("precision", str(precision).removeprefix("torch."), _PRECISIONS)
-    ]
+@contextmanager
+def memory_advice(remedy: str) -> Iterator[None]:
+    """Put the remedy in front of torch's report that a device is full."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(
+            f"The device ran out of memory. {remedy}\n\n{error}"
+        ) from error

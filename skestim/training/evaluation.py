@@ -69,12 +69,10 @@ def _losses(model: Model, outputs: dict[Key, Tensor], batch: Batch) -> _Losses:
 def _add(card: Scorecard, outputs: dict[Key, Tensor], losses: _Losses, batch: Batch) -> None:
     for key, (own, weights) in losses.items():
         if weights is None:
-            card.add_mean_loss(key, own.mean(), batch.size)
+            card.add_loss(key, own.mean(), None, batch.size)
         else:
-            if (
-                own.shape == weights.shape
-            ):  # A label that training did not see has an infinite loss.
-                own = torch.where(weights > 0, own, 0)
-            card.add_weighted_loss(key, weighted_total(own, weights), weights.sum())
+            # A label that training did not see has an infinite loss.
+            own = torch.where(weights > 0, own, 0) if own.shape == weights.shape else own
+            card.add_loss(key, weighted_total(own, weights), weights.sum(), batch.size)
     card.add_outputs(outputs, batch)
     card.flush()

@@ -73,6 +73,8 @@ class Hook:
     ...             run.stop()
     """
 
+    _only_looks = False  # True of skestim's own, which change no module and draw nothing.
+
     def on_train_begin(self, run: Run) -> None:
         """Called first."""
 
@@ -131,8 +133,15 @@ def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:
     return found
 
 
+def interfering(hooks: Iterable[Any]) -> list[Any]:
+    """Return the hooks that may change the module. A subclass of one that only looks may."""
+    return [hook for hook in hooks if not vars(type(hook)).get("_only_looks")]
+
+
 class TimeLimit(Hook):
     """Stops training at the first step that ends after `seconds`."""
+
+    _only_looks = True
 
     def __init__(self, seconds: float) -> None:
         self._deadline = time.monotonic() + check_number("max_time", seconds, above=True)

@@ -3,7 +3,7 @@
 import math
 import statistics
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -20,7 +20,7 @@ from skestim.training.averaging import Averaging
 from skestim.training.checkpoints import Checkpoints
 from skestim.training.evaluation import evaluate, evaluate_members
 from skestim.training.goals import Goal, Watched, with_defaults
-from skestim.training.hooks import Hook, listeners
+from skestim.training.hooks import Hook, interfering, listeners
 from skestim.training.inference import Inference
 from skestim.training.interrupts import Uninterrupted
 from skestim.training.model import Model
@@ -30,12 +30,16 @@ from skestim.training.randomness import Purpose, borrowed_generators, derive
 from skestim.training.schedules import Schedule
 from skestim.training.scorecard import Scorecard
 from skestim.training.settings import Settings
-from skestim.training.step import Step
+from skestim.training.step import Execution, Step
 from skestim.training.stopping import Budget, EarlyStopping
 
 _STEPS_BETWEEN_CHECKS = 1000
 # No trained weight is this large, and the product of two that are overflows float32.
 _ABSURD_WEIGHT = 1e15
+
+Request = tuple[list[Batch], Scorecard]
+"""The batches of the next step, and where its results go."""
+Requests = Generator[Request, None, None]
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Plan:
     budget: Budget
     settings: Settings
     recipe: Recipe
+    execution: Execution
     metrics: Watched
     goal: Goal
     patience: int | None
@@ -73,7 +78,7 @@ class Loop:
         self.module = model.module
         self.epoch = progress.epoch
         self.error: BaseException | None = None
-        self._model, self._progress, self._plan = model, progress, plan
+        self.model, self.progress, self.plan = model, progress, plan
         self._device = model.device
         settings, budget, first = plan.settings, plan.budget, progress.call
 
@@ -95,53 +100,66 @@ class Loop:
         if plan.patience is not None:
             self._stopping = EarlyStopping(model.module, plan.patience, progress.best)
         self._listeners = {e: listeners(plan.hooks, e) for e in vars(Hook) if e.startswith("on_")}
+        self._hooks_may_interfere = bool(interfering(plan.hooks))
         self._uninterrupted = Uninterrupted()
         self._stopped = False
 
     @property
     def global_step(self) -> int:
-        return self._progress.step
+        return self.progress.step
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        return self._progress.history
+        return self.progress.history
 
     @property
     def lr(self) -> float:
-        return self._optimizer.current_lr
+        return self.optimizer.current_lr
 
     @property
     def loss(self) -> float:
-        return self._step.latest_loss()
+        return self.step.latest_loss()
 
     def stop(self) -> None:
         self._stopped = True
 
     def _build_step(self) -> None:
-        model, progress, plan = self._model, self._progress, self._plan
-        self._optimizer = Optimizer(model.module, plan.settings, plan.recipe, progress.optimizer)
-        self._step = Step(model, self._optimizer, progress.mean_weights)
+        model, progress, plan = self.model, self.progress, self.plan
+        self.optimizer = Optimizer(model.module, plan.settings, plan.recipe, progress.optimizer)
+        self.step = Step(model, self.optimizer, progress, plan.execution)
         latest = max(progress.step - progress.call["step"] - 1, 0)
-        self._optimizer.set_lr_factor(self._schedule.factor(latest))
+        self.optimizer.set_lr_factor(self._schedule.factor(latest))
 
     def run(self) -> None:
         """Train until the budget, the patience or a hook says to stop."""
+        with self._uninterrupted.watching(), closing(self.requests()) as requests:
+            self.serve(requests)
+
+    def serve(self, requests: Requests, first: Request | None = None) -> None:
+        """Make the steps that are left, of which `first` has been asked for already."""
+        for batches, card in chain([first] if first else [], requests):
+            try:
+                self.step(batches, card)
+            except BaseException as error:
+                requests.throw(error)
+
+    def requests(self) -> Requests:
+        """Run the loop, and leave each step to the caller, who may make many models' at once."""
         try:
             self.module.eval()
             self._notify("on_train_begin")
-            with self._uninterrupted.watching():
-                while not self._is_done():
-                    self._run_epoch()
+            while not self._is_done():
+                yield from self._run_epoch()
             self._check_weights()
             if self._stopping is not None:
-                self._progress.best_epoch = self._stopping.restore_best()
+                self.progress.best_epoch = self._stopping.restore_best()
         except BaseException as error:
             self.error = error
-            if isinstance(error, KeyboardInterrupt) and self._progress.step:
+            if isinstance(error, KeyboardInterrupt) and self.progress.step:
                 self._save_checkpoint()
             raise
         finally:
-            self._optimizer.clear_gradients()
+            self.optimizer.clear_gradients()
             self.module.eval()
             self._notify("on_train_end")
             self.error = None  # Its traceback holds the data.
@@ -149,41 +167,43 @@ class Loop:
     def _is_done(self) -> bool:
         return (
             self._stopped
-            or self._progress.step >= self._step_limit
-            or (self.last_epoch is not None and self._progress.epoch >= self.last_epoch)
+            or self.progress.step >= self._step_limit
+            or (self.last_epoch is not None and self.progress.epoch >= self.last_epoch)
             or (self._stopping is not None and self._stopping.is_out_of_patience)
         )
 
-    def _run_epoch(self) -> None:
-        progress = self._progress
+    def _run_epoch(self) -> Requests:
+        progress = self.progress
         self.epoch = progress.epoch + 1
         self._notify("on_epoch_begin")
         if self._stopped:
             return
-        if self._plan.hooks and self._optimizer.is_out_of_date(self.module):
-            self._build_step()  # A hook has frozen or unfrozen something.
+        if self._hooks_may_interfere:
+            self.step.captured.forget()
+            if self.optimizer.is_out_of_date(self.module):
+                self._build_step()  # A hook has frozen or unfrozen something.
         seed = progress.order_seed()
         with (
             borrowed_generators(self._device, seed),
-            closing(self._plan.feed.batches(seed)) as batches,
+            closing(self.plan.feed.batches(seed)) as batches,
             self._averaging.raw_weights(),
         ):
             rest = self._rest_of_epoch(batches, seed)
             sums = progress.open_epoch.get("sums")
             # Only the loss outlasts a break. Metrics of the rest of an epoch would mislead.
-            metrics = {} if progress.open_epoch["used"] else self._plan.metrics
-            card = Scorecard(self._model.head, metrics, self._device, sums)
+            metrics = {} if progress.open_epoch["used"] else self.plan.metrics
+            card = Scorecard(self.model.head, metrics, self._device, sums)
             try:
-                whole = self._run_steps(rest, card)
+                whole = yield from self._run_steps(rest, card)
             finally:
                 self._mark_place(card)
         self._end_epoch(card, whole)
 
     def _rest_of_epoch(self, batches: Iterator[Batch], seed: int) -> Iterator[Batch]:
         """Skip the batches that an open epoch has used, if the input is the same as it was."""
-        progress = self._progress
+        progress = self.progress
         first = next(batches)
-        digest = _digest(first, self._plan.feed.n_batches)
+        digest = _digest(first, self.plan.feed.n_batches)
         batches = chain([first], batches)
         if progress.open_epoch and progress.open_epoch["digest"] != digest:
             progress.close_epoch()
@@ -199,9 +219,11 @@ class Loop:
             randomness.set_generator_states(self._device, progress.open_epoch["generators"])
         return batches
 
-    def _run_steps(self, batches: Iterator[Batch], card: Scorecard) -> bool:
+    def _run_steps(
+        self, batches: Iterator[Batch], card: Scorecard
+    ) -> Generator[Request, None, bool]:
         """Step through an epoch, and tell whether its end was reached."""
-        progress, plan = self._progress, self._plan
+        progress, plan = self.progress, self.plan
         before, after = self._listeners["on_batch_begin"], self._listeners["on_batch_end"]
         first_step, accumulate = progress.call["step"], plan.settings.accumulate_steps
         averages = plan.settings.average_decay is not None
@@ -214,8 +236,8 @@ class Loop:
                 if self._stopped:
                     return False
             with self._uninterrupted:
-                self._optimizer.set_lr_factor(self._schedule.factor(progress.step - first_step))
-                self._step(group, card)
+                self.optimizer.set_lr_factor(self._schedule.factor(progress.step - first_step))
+                yield group, card
                 if averages:
                     self._averaging.update()
                 progress.step += 1
@@ -239,10 +261,10 @@ class Loop:
     def _mark_place(self, card: Scorecard) -> None:
         """Note what it takes to go on from here, within the epoch."""
         generators = randomness.generator_states(self._device)
-        self._progress.open_epoch.update(generators=generators, sums=card.sums())
+        self.progress.open_epoch.update(generators=generators, sums=card.sums)
 
     def _end_epoch(self, card: Scorecard, whole: bool) -> None:
-        progress, plan = self._progress, self._plan
+        progress, plan = self.progress, self.plan
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= self._check_loss(card) | card.metric_values()
         self.module.eval()
@@ -269,16 +291,16 @@ class Loop:
 
     def _validate(self, feed: Feed) -> tuple[dict[str, Any], list[float]]:
         """Return the results, and each member's score if they validate apart."""
-        plan, inference = self._plan, Inference(self._model, precise=False)
-        metrics = with_defaults(self._model.head, plan.metrics)
-        with borrowed_generators(self._device, derive(self._progress.seed, Purpose.VALIDATION)):
+        plan, inference = self.plan, Inference(self.model, precise=False)
+        metrics = with_defaults(self.model.head, plan.metrics)
+        with borrowed_generators(self._device, derive(self.progress.seed, Purpose.VALIDATION)):
             if plan.validates_members:
                 return evaluate_members(inference, feed, metrics, plan.goal)
             return evaluate(inference, feed, metrics), []
 
     def _enter_training_mode(self) -> None:
         self.module.train()
-        for layer in self._plan.still:
+        for layer in self.plan.still:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def _notify(self, event: str) -> None:
@@ -286,6 +308,10 @@ class Loop:
             listener(self)
 
     def _notify_within_epoch(self, listeners: list[Callable[[Any], Any]]) -> None:
+        if not self._hooks_may_interfere:
+            for listener in listeners:
+                listener(self)
+            return
         states = randomness.generator_states(self._device)
         try:
             for listener in listeners:
@@ -296,13 +322,13 @@ class Loop:
             if not all(map(torch.equal, states.values(), now.values())):
                 randomness.set_generator_states(self._device, states)
         # A hook may have made predictions.
-        if not self.module.training or any(layer.training for layer in self._plan.still):
+        if not self.module.training or any(layer.training for layer in self.plan.still):
             self._enter_training_mode()
 
     def _save_checkpoint(self) -> None:
-        if self._plan.checkpoints is not None:
+        if self.plan.checkpoints is not None:
             self._check_weights()
-            self._plan.checkpoints.save(self.module, self._progress)
+            self.plan.checkpoints.save(self.module, self.progress)
 
     def _check_loss(self, card: Scorecard) -> dict[str, Any]:
         losses = card.losses()
@@ -311,7 +337,7 @@ class Loop:
         return losses
 
     def _check_weights(self) -> None:
-        for weight in self._optimizer.parameters if self._device.type != "meta" else ():
+        for weight in self.optimizer.parameters if self._device.type != "meta" else ():
             if (
                 weight.numel()
                 and not torch.linalg.vector_norm(weight.detach(), math.inf).item() < _ABSURD_WEIGHT
@@ -320,8 +346,8 @@ class Loop:
 
     def _diverged(self, sign: str) -> ValueError:
         return ValueError(
-            f"Training diverged: {sign} by step {self._progress.step}. Lower lr (now "
-            f"{self._optimizer.lr:g}), set clip_norm, or scale the features; and check that the "
+            f"Training diverged: {sign} by step {self.progress.step}. Lower lr (now "
+            f"{self.optimizer.lr:g}), set clip_norm, or scale the features; and check that the "
             f"data has no NaN or infinity."
         )
 

@@ -1,6 +1,7 @@
 """A module with its head, and all that it takes to feed it."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -95,9 +96,12 @@ class Model:
         """
         return int(self.module.n_members) if hasattr(self.module, "forward_members") else 1  # type: ignore[arg-type]
 
-    def outputs(self, batch: Batch) -> dict[Key, Tensor]:
-        """Run the module as training does, and return each head's tensor."""
-        method: Any = self.module if self.n_members == 1 else self.module.forward_members
+    @property
+    def training_method(self) -> Any:
+        return self.module if self.n_members == 1 else self.module.forward_members
+
+    def outputs(self, method: Callable[..., Any], batch: Batch) -> dict[Key, Tensor]:
+        """Call `training_method`, or what stands for it, and return each head's tensor."""
         return self.head._pick(self.call(method, batch))
 
     def format(

@@ -88,7 +88,7 @@ class Optimizer:
                 group["lr"] = lr * factor
 
     def step(self, differentiate: Callable[..., Tensor], *arguments: Any) -> None:
-        """Make one update. `differentiate` computes the gradients; L-BFGS calls it many times."""
+        """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
         if self._main is not None:
             self._main.step(lambda: self._gradients(differentiate, arguments))  # type: ignore[arg-type,return-value]
         else:
@@ -103,7 +103,6 @@ class Optimizer:
     def _gradients(
         self, differentiate: Callable[..., Tensor], arguments: tuple[Any, ...]
     ) -> Tensor:
-        self.clear_gradients()
         loss = differentiate(*arguments)
         if self._torch or self.clip_norm is not None:
             self._tidy_gradients()

@@ -26,7 +26,7 @@ class Progress:
     history : list of dict
     mean_weights : dict
         For each output, the total sample weight so far and the number of rows that it came with.
-    optimizer, schedule, averaging, best : dict
+    optimizer, schedule, loss_scale, averaging, best : dict
         The memory of those parts.
     call : dict
         The step and epoch at which the latest call of ``train`` began.
@@ -39,9 +39,10 @@ class Progress:
     epoch: int = 0
     open_epoch: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
-    mean_weights: dict[Key, list[Any]] = field(default_factory=dict)
+    mean_weights: dict[Key, torch.Tensor] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)
+    loss_scale: dict[str, Any] = field(default_factory=dict)
     averaging: dict[str, Any] = field(default_factory=dict)
     best: dict[str, Any] = field(default_factory=dict)
     call: dict[str, int] = field(default_factory=dict)

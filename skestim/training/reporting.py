@@ -23,6 +23,8 @@ def _scalars(row: dict[str, Any]) -> dict[str, float]:
 class ProgressBar(Hook):
     """A bar in a terminal or a notebook. A log file gets a line for each epoch instead."""
 
+    _only_looks = True
+
     def on_train_begin(self, run: Run) -> None:
         self._started = self._logged = time.monotonic()
         self._metrics: dict[str, float] = {}
@@ -92,6 +94,8 @@ class TensorBoard(Hook):
     run_dir_ : path
         That folder. Find it on the estimator's copy of the hook, in ``hooks_``.
     """
+
+    _only_looks = True
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         self.log_dir = log_dir

@@ -1,7 +1,6 @@
 """Add up the loss and the metrics of one pass over data."""
 
 import math
-from collections import defaultdict
 from itertools import groupby
 from typing import Any
 
@@ -16,9 +15,6 @@ from skestim.training.goals import Watched
 
 # Metrics read values back from the device, so they are given many batches at a time.
 _BUFFERED_VALUES = 1 << 20
-# An addition in every step is felt, so losses wait too. But not long: each small tensor that is
-# kept pins a large freed block of the heap.
-_BUFFERED_LOSSES = 8
 
 
 def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
@@ -41,43 +37,45 @@ class Scorecard:
     ) -> None:
         self.head = head
         self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
-        self._sums: dict[Key, list[Any]] = {}
+        # By output: the total loss, the weight of weighted rows, and the number of other rows.
+        self.sums: dict[Key, list[Any]] = {}
+        self._on_cpu = device.type == "cpu"
         for key in head._outputs():
-            *totals, n_rows = (sums or {}).get(key, (torch.zeros(()), torch.zeros(()), 0))
-            self._sums[key] = [
-                *(x.to(device, widest_float(device), copy=True) for x in totals),
-                n_rows,
-            ]
+            *totals, n_rows = (sums or {}).get(key, (0.0, 0.0, 0))
+            totals = list(map(float, totals))
+            if not self._on_cpu:
+                totals = [
+                    torch.full((), x, dtype=widest_float(device), device=device) for x in totals
+                ]
+            self.sums[key] = [*totals, n_rows]
         self._buffers: dict[Key, list[tuple[Tensor, Tensor, Tensor | None]]] = {
             key: [] for key, _ in metrics.values()
         }
         self._buffered = 0
         self._has_rows = False
-        self._means: dict[tuple[Key, int], list[Tensor]] = defaultdict(list)
 
-    def sums(self) -> dict[Key, list[Any]]:
-        """Return, by output: the total loss, the weight of weighted rows, and the other rows."""
-        for (key, n_rows), means in self._means.items():
-            sums = self._sums[key]
-            sums[0] += torch.stack(means).sum(dtype=sums[0].dtype) * n_rows
-            sums[2] += len(means) * n_rows
-        self._means.clear()
-        return self._sums
+    def add_step(self, batch: Batch, losses: dict[Key, Any], outputs: dict[Key, Tensor]) -> None:
+        """Add the results of `Objective`. Outputs are copied, since a replay overwrites them."""
+        for key, (loss, weight) in losses.items():
+            self.add_loss(key, loss, weight, batch.size)
+        if self._buffers:
+            self.add_outputs({key: outputs[key].detach().clone() for key in self._buffers}, batch)
 
-    def add_mean_loss(self, key: Key, mean: Tensor, n_rows: int) -> None:
-        means = self._means[key, n_rows]
-        means.append(mean.detach())
-        if len(means) == _BUFFERED_LOSSES:
-            self.sums()
-
-    def add_weighted_loss(self, key: Key, total: Tensor, weight: Tensor) -> None:
-        sums = self._sums[key]
-        sums[0].add_(total.detach())
-        sums[1].add_(weight)
+    def add_loss(self, key: Key, loss: Any, weight: Any, n_rows: int) -> None:
+        """Add the mean loss of `n_rows`, or else a weighted sum of losses with that of weights."""
+        sums = self.sums[key]
+        if self._on_cpu:  # There is no device to wait for, and floats add faster than tensors.
+            loss, weight = float(loss), weight if weight is None else float(weight)
+        if weight is None:
+            sums[0] += loss * n_rows
+            sums[2] += n_rows
+        else:
+            sums[0] += loss
+            sums[1] += weight
 
     def add_outputs(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
         for key, buffer in self._buffers.items():
-            buffer.append((outputs[key].detach(), batch.labels[key], batch.weights.get(key)))
+            buffer.append((outputs[key], batch.labels[key], batch.weights.get(key)))
             self._buffered += outputs[key].numel()
 
     def flush(self, at_least: int = _BUFFERED_VALUES) -> None:
@@ -103,11 +101,9 @@ class Scorecard:
     def losses(self) -> dict[str, float]:
         """Read back the mean loss, and each output's if there are several."""
         means = {}
-        for key, (total, weight, n_rows) in self.sums().items():
-            if total.is_meta:
-                means[key] = math.nan
-            else:
-                means[key] = total.item() / ((weight.item() + n_rows) or 1)
+        for key, (total, weight, n_rows) in self.sums.items():
+            is_meta = getattr(total, "is_meta", False)
+            means[key] = math.nan if is_meta else float(total) / ((float(weight) + n_rows) or 1)
         loss = sum(self.head._loss_weight(key) * mean for key, mean in means.items())
         return {"loss": loss, **{f"{k}_loss": mean for k, mean in means.items() if k is not None}}
 

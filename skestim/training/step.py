@@ -1,120 +1,136 @@
 """One step of training. Nothing here reads a value back from the device."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from skestim.checks import check_choice, is_auto
 from skestim.inputs.batch import Batch, widest_float
-from skestim.inputs.nested import Key
+from skestim.inputs.nested import Tree
 from skestim.training.backward import Backward
-from skestim.training.inference import with_row_axis
+from skestim.training.capture.captured import Captured, record
+from skestim.training.capture.tape import Tape
+from skestim.training.hooks import interfering, listeners
 from skestim.training.model import Model
+from skestim.training.objective import Objective
 from skestim.training.optimizers import Optimizer
-from skestim.training.scorecard import Scorecard, weighted_total
+from skestim.training.precision import LossScale, mixed, resolve_precision
+from skestim.training.progress import Progress
+from skestim.training.scorecard import Scorecard
 
-# For the outputs that have any: the weights, and their sum.
-_Weights = dict[Key, tuple[Tensor, Tensor]]
+
+class Execution(NamedTuple):
+    """How a step is to be run.
+
+    Attributes
+    ----------
+    dtype : torch.dtype or None
+        That of the forward pass, if it is not the weights'.
+    compile : bool
+        Whether the forward pass goes through `torch.compile`.
+    refusal : str or None
+        Why the step must not be captured, if that is known beforehand.
+    """
+
+    dtype: torch.dtype | None
+    compile: bool
+    refusal: str | None
+
+    @classmethod
+    def of(cls, precision: Any, compile: Any, hooks: list[Any]) -> "Execution":
+        """Read the estimator's arguments."""
+        check_choice("compile", compile, ["auto", True, False])
+        refusal = None if is_auto(compile) else f"compile={compile}"
+        if any(listeners(interfering(hooks), e) for e in ("on_batch_begin", "on_batch_end")):
+            refusal = refusal or "a hook is called between steps"
+        return cls(
+            resolve_precision(precision).compute, bool(compile) and not is_auto(compile), refusal
+        )
 
 
 class Step:
-    """Updates a model from one batch, or from several whose gradients are accumulated.
-
-    A weighted loss is divided by the weight that a batch of its size has *on average*, over all
-    rows so far, and not by its own weight. Otherwise a heavy row could outweigh only the rest of
-    its batch, and with one row a batch the weights would cancel out.
-    """
+    """Updates a model from one batch, or from several whose gradients are accumulated."""
 
     def __init__(
-        self, model: Model, optimizer: Optimizer, mean_weights: dict[Key, list[Any]]
+        self, model: Model, optimizer: Optimizer, progress: Progress, execution: Execution
     ) -> None:
-        self._model, self._optimizer, self._mean_weights = model, optimizer, mean_weights
-        # The mean over all members' rows is scaled up, so that each gets the gradient of its own.
-        self._outputs = [
-            (key, head, model.head._loss_weight(key) * model.n_members)
-            for key, head in model.head._outputs().items()
-        ]
-        self._heads_add_weights = any(head._adds_weights for _, head, _ in self._outputs)
-        self._backward = Backward(model.device, model.dtype)
-        self._inspected = False
+        self._model, self._optimizer = model, optimizer
+        device = self._device = model.device
+        for key, sums in progress.mean_weights.items():
+            progress.mean_weights[key] = sums.to(device, widest_float(device))
+
+        def objective(method: Callable[..., Any]) -> Objective:
+            forward = mixed(partial(model.outputs, method), device, execution.dtype)
+            return Objective(model, forward, progress.mean_weights)
+
+        method = model.training_method
+        # The first step is plain in any case: its graph is inspected, and its errors are clear.
+        self._first_objective: Objective | None = objective(method)
+        self._objective = objective(torch.compile(method) if execution.compile else method)
+        self._scale = None
+        if execution.dtype == torch.float16:
+            self._scale = LossScale(progress.loss_scale, device)
+        self._backward = Backward(device, model.dtype)
         self._latest: Tensor | None = None
-        device = model.device
-        for sums in mean_weights.values():
-            sums[0] = sums[0].to(device, widest_float(device))
+        self._card: Scorecard | None = None
+        self.captured = Captured(device, execution.refusal)
 
     def __call__(self, batches: Sequence[Batch], card: Scorecard) -> None:
-        n_rows = 0
-        weighted = []
-        for batch in batches:
-            n_rows += batch.size
-            has_weights = batch.weights or self._heads_add_weights
-            weighted.append((batch, self._weights(batch) if has_weights else {}))
-        self._card: Scorecard | None = card
-        self._optimizer.step(self._differentiate, weighted, n_rows)
+        self._card = card
+        self._optimizer.step(self._differentiate, batches)
 
     def latest_loss(self) -> float:
         """Read back the loss of the latest step, for hooks."""
         return math.nan if self._latest is None else self._latest.item() / self._model.n_members
 
-    def _weights(self, batch: Batch) -> _Weights:
-        result = {}
-        for key, head, _ in self._outputs:
-            weights = head._weights_in_loss(batch.labels[key], batch.weights.get(key))
-            if weights is not None:
-                total = weights.sum(dtype=widest_float(weights.device))
-                so_far, n_rows = self._mean_weights.get(key, (0, 0))
-                self._mean_weights[key] = [so_far + total, n_rows + batch.size]
-                result[key] = (weights, total)
-        return result
+    def tape(self, batch: Batch) -> Tape:
+        """Record a dry run of the gradients of `batch`, which are the last of its outputs."""
+        inputs, constants = _split([batch.copy()], is_new=True)
+        return record(lambda: self._gradients(inputs, constants), self._device)
 
-    def _differentiate(self, batches: list[tuple[Batch, _Weights]], n_rows: int) -> Tensor:
-        """Compute the gradients of a step with `n_rows` rows in all, and return its loss."""
-        # An optimizer may ask for the gradients again; the batches are recorded once.
+    def _differentiate(self, batches: Sequence[Batch]) -> Tensor:
+        """Set the gradients, and return the loss."""
+        # An optimizer may ask for the gradients again; the batches are counted once.
         card, self._card = self._card, None
+        inputs, constants = _split(batches, is_new=card is not None)
+        loss, results, gradients = self.captured(self._gradients, inputs, constants)
+        for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        if self._scale is not None:
+            self._scale.unscale([gradient for gradient in gradients if gradient is not None])
+        if card is not None:
+            for batch, (losses, outputs) in zip(batches, results, strict=True):
+                card.add_step(batch, losses, outputs)
+        self._latest = loss
+        return loss  # type: ignore[no-any-return]
+
+    def _gradients(self, inputs: Tree, constants: Any) -> Tree:
+        """Return the loss, each batch's losses and outputs, and the gradients. This is replayed."""
+        is_new, *outlines = constants
+        batches = [Batch(size, *own) for (size, *_), own in zip(outlines, inputs, strict=True)]
+        n_rows = sum(batch.size for batch in batches)
+        first, self._first_objective = self._first_objective, None
+        objective = first or self._objective
+        weights = list(map(objective.weigh, batches))
+        if is_new:
+            objective.count(batches, weights)
+
+        self._optimizer.clear_gradients()
         total: Any = None
-        for batch, weights in batches:
-            loss = self._loss(batch, weights, n_rows, card)
-            self._backward(loss)
-            total = loss if total is None else total + loss
-        self._latest = total
-        return total  # type: ignore[no-any-return]
+        results = []
+        for batch, own in zip(batches, weights, strict=True):
+            loss, losses, outputs = objective(batch, own, n_rows, inspect=first is not None)
+            self._backward(loss if self._scale is None else loss * self._scale.factor)
+            total = loss.detach() if total is None else total + loss.detach()
+            results.append((losses, outputs))
+        return total, tuple(results), tuple(p.grad for p in self._optimizer.parameters)
 
-    def _loss(self, batch: Batch, weights: _Weights, n_rows: int, card: Scorecard | None) -> Tensor:
-        outputs = self._model.outputs(batch)
-        if batch.size == 1:
-            outputs = {key: with_row_axis(output, batch) for key, output in outputs.items()}
-        if not self._inspected:
-            self._inspect(outputs, batch)
 
-        total: Any = None
-        for key, head, share in self._outputs:
-            if key in weights:
-                own, weight = weights[key]
-                loss = weighted_total(head._losses(outputs[key], batch.labels[key]), own)
-                if card is not None:
-                    card.add_weighted_loss(key, loss, weight)
-                so_far, rows_so_far = self._mean_weights[key]
-                loss = loss / torch.where(so_far > 0, so_far, 1)
-                share *= rows_so_far / n_rows
-            else:
-                loss = head._mean_loss(outputs[key], batch.labels[key])
-                if card is not None:
-                    card.add_mean_loss(key, loss, batch.size)
-                share *= batch.size / n_rows
-            loss = loss if share == 1 else loss * share
-            total = loss if total is None else total + loss
-        if card is not None and card.metrics:
-            card.add_outputs(outputs, batch)
-        return total  # type: ignore[no-any-return]
-
-    def _inspect(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
-        self._inspected = True
-        if not any(output.requires_grad for output in outputs.values()):
-            raise ValueError(
-                "The module's output does not depend on any parameter that is being trained. "
-                "Look for detach(), no_grad(), argmax() or numpy in its forward."
-            )
-        for key, head, _ in self._outputs:
-            head._inspect(outputs[key], batch.labels[key])
+def _split(batches: Sequence[Batch], *, is_new: bool) -> tuple[Tree, tuple[Any, ...]]:
+    """Separate the tensors from all else that the kernels depend on."""
+    inputs = tuple([batch.tensors for batch in batches])
+    return inputs, (is_new, *[(batch.size, *batch.weights) for batch in batches])

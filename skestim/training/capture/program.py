@@ -1,0 +1,117 @@
+"""Turn a tape into calls on memory that is allocated once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from skestim.inputs.nested import Tree, leaves, map_leaves
+from skestim.training.capture.tape import Kernel, Place, Tape
+
+_COPIES = {"clone", "_to_copy"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# Python's own bindings of these take the operator's arguments, and are quicker to call.
+_BOUND = {
+    *("addmm", "baddbmm", "bmm", "mm", "sum", "mul", "add", "div", "neg", "where", "gather"),
+    *("_log_softmax", "_log_softmax_backward_data"),
+}
+
+
+class Program:
+    """Runs the kernels of `tape` again. Each run overwrites `outputs`."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._device = tape.device
+        self._memory = _planned_memory(tape)
+        self.outputs: Tree = map_leaves(lambda x: self._bound(tape.place(x)), tape.outputs)
+        with torch.inference_mode():
+            self._calls = [
+                self._call(kernel) for kernel in tape.kernels if _name(kernel) not in _ALLOCATIONS
+            ]
+
+    def __call__(self) -> None:
+        """Run, which must be done in inference mode."""
+        for call in self._calls:
+            call()
+
+    def _bound(self, value: Any) -> Any:
+        if isinstance(value, Place):
+            tensor = torch.empty(0, dtype=value.dtype, device=self._device)
+            return tensor.set_(self._memory[value.block], value.offset, value.shape, value.strides)
+        return list(map(self._bound, value)) if isinstance(value, list) else value
+
+    def _call(self, kernel: Kernel) -> Callable[[], Any]:
+        args, results = self._bound(kernel.args), self._bound(kernel.results)
+        kwargs = {name: self._bound(value) for name, value in kernel.kwargs.items()}
+        name = _name(kernel)
+        if kernel.in_place:
+            return partial(kernel.operator, *args, **kwargs)
+        if name in _COPIES:
+            return partial(results[0].copy_, args[0])
+        if name == "relu":  # Its own variant with `out` computes into a temporary.
+            return partial(torch.clamp_min, args[0], 0, out=results[0])
+        writer, out_names = _writing_variant(kernel.operator)
+        if writer is None or None in kernel.results or len(out_names) != len(results):
+            return partial(_copy_results, partial(kernel.operator, *args, **kwargs), results)
+        if name in _BOUND and kernel.operator is not torch.ops.aten.sum.default:
+            return partial(getattr(torch, name), *args, **kwargs, out=results[0])
+        return partial(writer, *args, **kwargs, **dict(zip(out_names, results, strict=True)))
+
+
+def _name(kernel: Kernel) -> str:
+    return str(kernel.operator.overloadpacket.__name__)
+
+
+def _copy_results(call: Callable[[], Any], targets: list[Tensor | None]) -> None:
+    results = call()
+    for target, result in zip(
+        targets, [results] if isinstance(results, Tensor) else results, strict=True
+    ):
+        if target is not None:
+            target.copy_(result)
+
+
+@cache
+def _writing_variant(operator: Any) -> tuple[Any, list[str]]:
+    """Find the overload that writes into given tensors, and the names of those arguments."""
+
+    def inputs(overload: Any) -> list[Any]:
+        return [(a.name, a.type) for a in overload._schema.arguments if not a.is_out]
+
+    packet = operator.overloadpacket
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        outs = [a for a in overload._schema.arguments if a.is_out]
+        is_native = torch.Tag.generated not in overload.tags
+        takes_tensors = outs and all(isinstance(a.type, torch.TensorType) for a in outs)
+        if is_native and takes_tensors and inputs(overload) == inputs(operator):
+            return overload, [a.name for a in outs]
+    return None, []
+
+
+def _blocks(value: Any) -> Iterator[int]:
+    if isinstance(value, Place):
+        yield value.block
+    elif isinstance(value, list):
+        for item in value:
+            yield from _blocks(item)
+
+
+def _planned_memory(tape: Tape) -> dict[int, UntypedStorage]:
+    """Give each block memory. One that is no longer needed hands its own on, still in the cache."""
+    used = [list(_blocks([k.args, list(k.kwargs.values()), k.results])) for k in tape.kernels]
+    last_use = {block: index for index, blocks in enumerate(used) for block in blocks}
+    lasting = {*tape.outside, *(tape.place(output).block for output in leaves(tape.outputs))}
+    memory, free = dict(tape.outside), defaultdict[int, list[UntypedStorage]](list)
+    for index, blocks in enumerate(used):
+        for block in blocks:
+            if block not in memory:
+                size = tape.sizes[block]
+                spare = free[size]
+                memory[block] = spare.pop() if spare else UntypedStorage(size, device=tape.device)
+        for block in dict.fromkeys(blocks):
+            if last_use[block] == index and block not in lasting:
+                free[tape.sizes[block]].append(memory[block])
+    return memory

@@ -1,0 +1,96 @@
+"""What a step differentiates: the loss of its rows, over all outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skestim.inputs.batch import Batch, widest_float
+from skestim.inputs.nested import Key
+from skestim.training.inference import with_row_axis
+from skestim.training.model import Model
+from skestim.training.scorecard import weighted_total
+
+Weights = dict[Key, tuple[Tensor, Tensor]]
+"""For the outputs that have any: the weights in the loss, and their sum."""
+
+Losses = dict[Key, tuple[Tensor, Tensor | None]]
+"""By output: the mean loss and `None`, or else the weighted sum of losses and that of weights."""
+
+
+class Objective:
+    """The loss of a model. `forward` takes a batch and returns each head's tensor.
+
+    A weighted loss is divided by the weight that a batch of its size has *on average*, over all
+    rows so far, and not by its own weight. Otherwise a heavy row could outweigh only the rest of
+    its batch, and with one row a batch the weights would cancel out. `mean_weights` has, by
+    output, the weight so far and the rows that it came with.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        forward: Callable[[Batch], dict[Key, Tensor]],
+        mean_weights: dict[Key, Tensor],
+    ) -> None:
+        self._forward, self._mean_weights = forward, mean_weights
+        # The mean over all members' rows is scaled up, so that each gets the gradient of its own.
+        self._outputs = [
+            (key, head, model.head._loss_weight(key) * model.n_members)
+            for key, head in model.head._outputs().items()
+        ]
+
+    def weigh(self, batch: Batch) -> Weights:
+        result = {}
+        for key, head, _ in self._outputs:
+            weights = head._weights_in_loss(batch.labels[key], batch.weights.get(key))
+            if weights is not None:
+                result[key] = (weights, weights.sum(dtype=widest_float(weights.device)))
+        return result
+
+    def count(self, batches: Sequence[Batch], weights: Sequence[Weights]) -> None:
+        """Take the weights of a step's batches into the average."""
+        for batch, by_output in zip(batches, weights, strict=True):
+            for key, (_, total) in by_output.items():
+                if key not in self._mean_weights:
+                    self._mean_weights[key] = total.new_zeros(2)
+                self._mean_weights[key][0].add_(total)
+                self._mean_weights[key][1].add_(batch.size)
+
+    def __call__(
+        self, batch: Batch, weights: Weights, n_rows: int, *, inspect: bool = False
+    ) -> tuple[Tensor, Losses, dict[Key, Tensor]]:
+        """Return a batch's part in the loss of a step with `n_rows`, its losses and its outputs."""
+        outputs = self._forward(batch)
+        if batch.size == 1:
+            outputs = {key: with_row_axis(output, batch) for key, output in outputs.items()}
+        if inspect:
+            self._inspect(outputs, batch)
+
+        total: Any = None
+        losses: Losses = {}
+        for key, head, share in self._outputs:
+            if key in weights:
+                own, weight = weights[key]
+                loss = weighted_total(head._losses(outputs[key], batch.labels[key]), own)
+                losses[key] = (loss.detach(), weight)
+                so_far, rows_so_far = self._mean_weights[key].unbind()
+                loss = loss * (rows_so_far / torch.where(so_far > 0, so_far, 1))
+                share /= n_rows
+            else:
+                loss = head._mean_loss(outputs[key], batch.labels[key])
+                losses[key] = (loss.detach(), None)
+                share *= batch.size / n_rows
+            loss = loss if share == 1 else loss * share
+            total = loss if total is None else total + loss
+        return total, losses, outputs
+
+    def _inspect(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
+        if not any(output.requires_grad for output in outputs.values()):
+            raise ValueError(
+                "The module's output does not depend on any parameter that is being trained. "
+                "Look for detach(), no_grad(), argmax() or numpy in its forward."
+            )
+        for key, head, _ in self._outputs:
+            head._inspect(outputs[key], batch.labels[key])
