@@ -9,10 +9,13 @@ from skestim.estimator import Estimator
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.named import Inputs
 from skestim.inputs.parquet import parquet_input_fn
+from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchedGridSearchCV",
+    "BatchedRandomizedSearchCV",
     "Estimator",
     "Inputs",
     "SKCompat",

@@ -132,8 +132,8 @@ class ArrayInput(InputFn):
 
         if training and gatherer.lengths is not None:
             plan = gatherer.plan_ragged(gatherer.rows, sizes, self.rng(0, training), training=True)
-            return Feed(batches, len(plan))
-        return Feed(batches, len(sizes))
+            return Feed(batches, len(plan), self.examples)
+        return Feed(batches, len(sizes), self.examples)
 
     def _large_size(self, gatherer: Gatherer) -> int:
         format, parts = gatherer.format, leaves(gatherer.features)

@@ -25,10 +25,13 @@ class Feed:
         Takes a seed and makes one pass over the data.
     n_batches : int or None
         The length of a pass, if it is known.
+    examples : Examples or None
+        The data, if it is all in memory.
     """
 
     batches: Callable[[int], Generator[Batch, None, None]]
     n_batches: int | None
+    examples: Examples | None = None
 
 
 class Source(ABC):

@@ -128,7 +128,7 @@ class Loop:
         self.optimizer = Optimizer(model.module, plan.settings, plan.recipe, progress.optimizer)
         self.step = Step(model, self.optimizer, progress, plan.execution)
         latest = max(progress.step - progress.call["step"] - 1, 0)
-        self.optimizer.set_lr_factor(self._schedule.factor(latest))
+        self.optimizer.lr_factor = self._schedule.factor(latest)
 
     def run(self) -> None:
         """Train until the budget, the patience or a hook says to stop."""
@@ -236,7 +236,7 @@ class Loop:
                 if self._stopped:
                     return False
             with self._uninterrupted:
-                self.optimizer.set_lr_factor(self._schedule.factor(progress.step - first_step))
+                self.optimizer.lr_factor = self._schedule.factor(progress.step - first_step)
                 yield group, card
                 if averages:
                     self._averaging.update()

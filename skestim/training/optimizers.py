@@ -22,12 +22,21 @@ class Optimizer:
 
     It is built anew for each call of ``train``, so that changed settings take effect. Its state
     lives in `memory`, by parameter name, which it changes in place.
+
+    Attributes
+    ----------
+    lr_factor : float
+        What the schedule makes of every group's learning rate in the next step.
+    states, options : dict
+        By the name of each trainable parameter.
+    shared_options : dict or None
+        All options but the rate and the decay, if one fused kernel could update all parameters.
     """
 
     def __init__(
         self, module: nn.Module, settings: Settings, recipe: Recipe, memory: dict[str, Any]
     ) -> None:
-        kind = _optimizer_class(settings.optimizer)
+        kind = self.kind = _optimizer_class(settings.optimizer)
         options = _options(kind, settings, recipe, module)
         if memory.get("kind") != kind.__name__:
             memory.update(kind=kind.__name__, states={})
@@ -41,6 +50,9 @@ class Optimizer:
         self.clip_norm = settings.clip_norm
         states = {p: _placed(memory["states"].setdefault(n, {}), p) for n, p in named.items()}
         groups = _groups(module, kind, options, settings.param_groups, recipe.without_decay)
+        by_parameter = {parameter: group for group in groups for parameter in group["params"]}
+        self.states = {name: states[parameter] for name, parameter in named.items()}
+        self.options = {name: by_parameter[parameter] for name, parameter in named.items()}
 
         self._fused: list[FusedGroup] = []
         self._torch: list[torch.optim.Optimizer] = []
@@ -68,27 +80,32 @@ class Optimizer:
         for optimizer in self._torch:
             _share_states(optimizer, states)
         self._base_lrs = [(g, g["lr"]) for optimizer in self._torch for g in optimizer.param_groups]
-        self._factor = 1.0
+        self.lr_factor = self._applied_factor = 1.0
+        rest = [
+            {k: own[k] for k in sorted(own.keys() - {"lr", "weight_decay"})} for _, own in split
+        ]
+        is_uniform = self._fused and not self._torch and all(own == rest[0] for own in rest)
+        self.shared_options = rest[0] if is_uniform else None
 
     @property
     def current_lr(self) -> float:
-        return float(self.lr * self._factor)
+        return float(self.lr * self.lr_factor)
 
     def is_out_of_date(self, module: nn.Module) -> bool:
         """Tell whether other parameters are trainable now than when this was built."""
         return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
 
-    def set_lr_factor(self, factor: float) -> None:
-        """Scale every group's learning rate."""
-        if factor != self._factor:
-            self._factor = factor
-            for fused in self._fused:
-                fused.set_lr_factor(factor)
-            for group, lr in self._base_lrs:
-                group["lr"] = lr * factor
+    def _apply_lr_factor(self) -> None:
+        factor = self._applied_factor = self.lr_factor
+        for fused in self._fused:
+            fused.set_lr_factor(factor)
+        for group, lr in self._base_lrs:
+            group["lr"] = lr * factor
 
     def step(self, differentiate: Callable[..., Tensor], *arguments: Any) -> None:
         """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
+        if self.lr_factor != self._applied_factor:
+            self._apply_lr_factor()
         if self._main is not None:
             self._main.step(lambda: self._gradients(differentiate, arguments))  # type: ignore[arg-type,return-value]
         else:

@@ -13,11 +13,24 @@ from skestim.checks import import_extra
 from skestim.storage import storable
 from skestim.training.hooks import Hook, Run
 
-_SECONDS_BETWEEN_LOG_LINES = 30
+SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def _scalars(row: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in row.items() if isinstance(value, float)}
+
+
+def open_bar(total: int | None, title: str = "") -> Any:
+    """Return a bar for a terminal or a notebook, or `None` if stderr goes to a file."""
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        return None
+    # Not before it is needed: in a notebook without widgets, the import warns.
+    from tqdm.auto import tqdm as bar_for_this_screen
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}" if total else None
+    return bar_for_this_screen(
+        desc=title, total=total, unit="step", dynamic_ncols=True, bar_format=layout
+    )
 
 
 class ProgressBar(Hook):
@@ -28,16 +41,7 @@ class ProgressBar(Hook):
     def on_train_begin(self, run: Run) -> None:
         self._started = self._logged = time.monotonic()
         self._metrics: dict[str, float] = {}
-        self._bar = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
-            # Not before it is needed: in a notebook without widgets, the import warns.
-            from tqdm.auto import tqdm as bar_for_this_screen
-
-            total = run.last_step and run.last_step - run.global_step
-            layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-            self._bar = bar_for_this_screen(
-                total=total, unit="step", dynamic_ncols=True, bar_format=layout if total else None
-            )
+        self._bar = open_bar(run.last_step and run.last_step - run.global_step)
 
     def on_epoch_begin(self, run: Run) -> None:
         if self._bar is not None:
@@ -45,7 +49,7 @@ class ProgressBar(Hook):
 
     def on_batch_end(self, run: Run) -> None:
         if self._bar is None:
-            if time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
+            if time.monotonic() - self._logged > SECONDS_BETWEEN_LOG_LINES:
                 self._log(run, {"loss": run.loss})
         elif self._bar.update() and not self._metrics:  # True if it has just been drawn.
             self._bar.set_postfix_str(_spelt_out({"loss": run.loss}))

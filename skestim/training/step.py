@@ -89,7 +89,7 @@ class Step:
 
     def tape(self, batch: Batch) -> Tape:
         """Record a dry run of the gradients of `batch`, which are the last of its outputs."""
-        inputs, constants = _split([batch.copy()], is_new=True)
+        inputs, constants = _split([batch], is_new=True)
         return record(lambda: self._gradients(inputs, constants), self._device)
 
     def _differentiate(self, batches: Sequence[Batch]) -> Tensor:

@@ -1,0 +1,1 @@
+"""scikit-learn's searches, with their fits trained together."""

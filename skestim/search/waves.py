@@ -1,0 +1,96 @@
+"""Run a search's tasks in one process: start as many as memory allows, and train them together."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from skestim.inputs.transfer import free_bytes
+from skestim.search.fibers import Fiber
+from skestim.training.loop import Loop
+from skestim.training.stacking.member import Member, obstacle
+from skestim.training.stacking.together import train_together
+
+MAX_WAVE = 128
+# Weights, gradients, two moments, and the best weights or a dry run's copy.
+_COPIES_OF_WEIGHTS = 6
+
+Task = Callable[[], list[dict[str, Any]]]
+Report = list[dict[str, Any]]
+
+
+def run_tasks(
+    tasks: list[Task],
+    max_bytes: float,
+    gpu: int | None = None,
+    on_progress: Callable[[float], None] = lambda n_done: None,
+) -> tuple[list[Any], Report]:
+    """Return each task's result, and what `train_together` reports."""
+    fibers = [Fiber(task, gpu) for task in tasks]
+    unstarted, report = deque(fibers), []
+    waiting: list[Fiber] = []
+
+    def resume(fiber: Fiber, failure: BaseException | None = None) -> None:
+        fiber.resume(failure)
+        if fiber.error is not None:
+            raise fiber.error
+        if fiber.loop is not None:
+            waiting.append(fiber)
+
+    def train(wave: list[Fiber]) -> None:
+        n_done = len(fibers) - len(unstarted) - len(waiting) - len(wave)
+        members = [Member(fiber.loop) for fiber in wave if fiber.loop is not None]
+        report.extend(
+            train_together(members, lambda: on_progress(n_done + sum(map(_share_done, members))))
+        )
+        for fiber, member in zip(wave, members, strict=True):
+            fiber.idle_seconds -= member.seconds
+            resume(fiber, member.error)
+
+    # Each task sets the process's warning filters, and they do not end in the order they began.
+    with warnings.catch_warnings(), ExitStack() as stack:
+        for fiber in fibers:
+            stack.callback(fiber.close)
+        while unstarted or waiting:
+            loops = [fiber.loop for fiber in waiting if fiber.loop is not None]
+            if loops and obstacle(loops[-1]) is not None:
+                train([waiting.pop()])
+            elif unstarted and _has_room(loops, max_bytes):
+                resume(unstarted.popleft())
+            else:
+                wave, waiting = waiting, []
+                train(wave)
+            on_progress(len(fibers) - len(unstarted) - len(waiting))
+    return list(map(_timed_result, fibers)), report
+
+
+def _has_room(loops: list[Loop], max_bytes: float) -> bool:
+    """Tell whether one more fit like the last would fit beside those that wait."""
+    if not loops:
+        return True
+    each, device = _bytes_held(loops[-1]), loops[-1].model.device
+    if device.type == "cuda" and len(loops) * each > free_bytes(device):
+        return False
+    return len(loops) < MAX_WAVE and (len(loops) + 1) * each <= max_bytes
+
+
+def _bytes_held(loop: Loop) -> int:
+    examples = loop.plan.feed.examples
+    data = sum(part.values.nbytes for part in examples.parts()) if examples else 0
+    return data + _COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in loop.module.parameters())
+
+
+def _share_done(member: Member) -> float:
+    loop = member.loop
+    if member.request is None:
+        return float(bool(loop.progress.step or member.error))
+    return loop.progress.step / loop.last_step if loop.last_step else 0.0
+
+
+def _timed_result(fiber: Fiber) -> Any:
+    """Leave in a fit's time only its own share of the training."""
+    for result in fiber.result:
+        if isinstance(result, dict) and "fit_time" in result:
+            result["fit_time"] = max(result["fit_time"] - fiber.idle_seconds, 0.0)
+    return fiber.result

@@ -1,0 +1,1 @@
+"""Make the steps of many fits as one step of a stacked model. Each fit keeps its own loop."""

@@ -1,0 +1,70 @@
+"""The gradients of many members at once: one member's objective, under `torch.vmap`."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Key, Tree
+from skestim.training.model import Model
+from skestim.training.objective import Objective
+
+
+class _Forward(nn.Module):
+    """The training method as a module, which is what `functional_call` takes."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.module, self._model = model.module, model
+
+    def forward(self, batch: Batch) -> dict[Key, Tensor]:
+        return self._model.outputs(self._model.training_method, batch)
+
+
+class StackedGradients:
+    """A function for `Captured`. `tensors` are those of `Member.tensors`, stacked."""
+
+    def __init__(self, model: Model, tensors: dict[Any, Tensor], trained: list[str]) -> None:
+        # A copy, since the member itself will validate and end at times of its own.
+        self._model = copy.deepcopy(model)
+        self._forward = _Forward(self._model)
+        self._tensors, self._trained = tensors, trained
+
+    def __call__(self, inputs: Tree, constants: Any) -> Tree:
+        """Return losses, weights, outputs and gradients of the members from `start` to `end`."""
+        start, end, size = constants
+        tensors = {name: tensor[start:end].detach() for name, tensor in self._tensors.items()}
+        trained = [tensors[name].requires_grad_() for name in self._trained]
+        totals, *results = torch.vmap(self._of_one, (0, 0, None), randomness="different")(
+            list(tensors.values()), inputs, size
+        )
+        gradients = torch.autograd.grad(totals.sum(), trained)
+        return *results, tuple(map(_laid_out_like, gradients, trained))
+
+    def _of_one(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
+        heads, weights, means = self._model.head._outputs(), {}, {}
+        for name, value in zip(self._tensors, values, strict=True):
+            if isinstance(name, str):
+                weights[f"module.{name}"] = value
+            elif name[0] == "mean weight":
+                means[name[1]] = value
+            else:
+                heads[name[0]]._constants[name[1]] = value
+        objective = Objective(
+            self._model, lambda batch: functional_call(self._forward, weights, (batch,)), means
+        )
+        batch = Batch(size, *inputs)
+        own = objective.weigh(batch)
+        objective.count([batch], [own])
+        total, losses, outputs = objective(batch, own, size)
+        totals = {key: weight for key, (_, weight) in losses.items() if weight is not None}
+        return total, {key: loss for key, (loss, _) in losses.items()}, totals, outputs
+
+
+def _laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:
+    if gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)

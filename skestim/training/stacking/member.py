@@ -1,0 +1,158 @@
+"""A fit whose loop waits for someone else to make its steps."""
+
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import leaves
+from skestim.training.capture.captured import reason_of
+from skestim.training.capture.purity import Watch
+from skestim.training.capture.tape import CannotCaptureError, Tape
+from skestim.training.loop import Loop, Request
+from skestim.training.modules import named_tensors
+from skestim.training.randomness import generator_states, set_generator_states
+
+
+def obstacle(loop: Loop) -> str | None:
+    """Say why a fit cannot be stacked, if its settings show that."""
+    plan = loop.plan
+    obstacles = {
+        "it has hooks, callbacks, verbose or max_time": plan.hooks,
+        "it writes checkpoints": plan.checkpoints is not None,
+        "its data is a stream": plan.feed.examples is None,
+        "it goes on from an earlier fit": loop.progress.step,
+        "it accumulates gradients": plan.settings.accumulate_steps > 1,
+        "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
+        "it trains in 16 bits": plan.execution.dtype is not None,
+    }
+    return next((text for text, holds in obstacles.items() if holds), plan.execution.refusal)
+
+
+class Member:
+    """One fit, held at its request for a step.
+
+    Attributes
+    ----------
+    request : Request or None
+        `None` once the fit has ended.
+    error : Exception or None
+        What ended it, if it did not end well.
+    seconds : float
+        Its share of the time spent on training.
+    structure : str
+        Equal for fits that run the same kernels, on whatever weights and rows. `begin` sets it.
+    constants : dict
+        The tensors of its heads, such as the scale of the targets.
+    """
+
+    structure: str
+    first_batch: Batch
+    first_gradients: tuple[Tensor | None, ...]
+    tape: Tape
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.request: Request | None = None
+        self.error: Exception | None = None
+        self.seconds = 0.0
+        self.constants: dict[Any, Tensor] = {}
+        self._requests = loop.requests()
+        self._generators: dict[str, Tensor] | None = None
+
+    def advance(self) -> None:
+        """Let the loop run on to its next request."""
+        try:
+            self.request = next(self._requests, None)
+        except Exception as error:
+            self.request, self.error = None, error
+
+    def begin(self) -> str | None:
+        """Make two steps alone, to learn its structure. Return why it cannot be stacked, if so."""
+        with self._turn():
+            self.advance()
+            if self.request is not None:
+                self.first_batch = self.request[0][0].copy()
+                self._step()
+            # Not the first step, in which torch imports and sets up what it needs.
+            with (watch := Watch()).watching():
+                self._step(advance=False)
+            reason = watch.objection or (self._find_structure() if self.request else None)
+            if self.request is not None:
+                self.advance()
+        return "it ended within two steps" if self.request is None else reason
+
+    def finish_alone(self, *, begun: bool = True) -> None:
+        if self.request is not None or not begun:
+            with self._turn():
+                try:
+                    self.loop.serve(self._requests, self.request)
+                except Exception as error:
+                    self.error = error
+                self.request = None
+
+    def close(self) -> None:
+        self._requests.close()
+
+    def tensors(self) -> dict[Any, Tensor]:
+        """Return all that a step reads or writes and that is this fit's own."""
+        means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}
+        return {**named_tensors(self.loop.module), **self.constants, **means}
+
+    def _step(self, *, advance: bool = True) -> None:
+        if self.request is None:
+            return
+        try:
+            self.loop.step(*self.request)
+        except Exception as error:
+            self.request, self.error = None, error
+            self.close()
+        else:
+            if advance:
+                self.advance()
+
+    def _find_structure(self) -> str | None:
+        loop, batch = self.loop, self.first_batch
+        self.constants = {
+            (key, name): value
+            for key, head in loop.model.head._outputs().items()
+            for name, value in head._constants.items()
+        }
+        try:
+            if batch.lengths is not None:
+                raise CannotCaptureError("its rows are ragged")
+            tape = self.tape = loop.step.tape(batch)
+            own = {name: tape.place(tensor) for name, tensor in self.tensors().items()}
+        except Exception as error:
+            return reason_of(error)
+        self.first_gradients = tape.outputs[-1]
+        places = [*own.values(), *map(tape.place, leaves(batch.tensors))]
+        shared = sorted(tape.outside.keys() - {place.block for place in places})
+        values = [zlib.crc32(tape.bytes_of(block).cpu().numpy().data) for block in shared]
+        optimizer = loop.optimizer
+        self.structure = repr(
+            [
+                tape.device,
+                tape.kernels,
+                own,
+                places,
+                values,
+                optimizer.kind,
+                optimizer.shared_options,
+            ]
+        )
+        return None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Give it the generators as it left them, so that alone it draws as any fit would."""
+        device, start = self.loop.model.device, time.perf_counter()
+        if self._generators is not None:
+            set_generator_states(device, self._generators)
+        yield
+        self._generators = generator_states(device)
+        self.seconds += time.perf_counter() - start
