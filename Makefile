@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-gpu lint bench
+.PHONY: demo test test-slow test-gpu gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
@@ -17,6 +17,11 @@ test-slow: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
 
+# The tests that need a GPU, and then the benchmarks on it.
+gpu: test-gpu $(VENV)/.bench
+	$(BIN)/python benchmarks/speed.py --device cuda
+	$(BIN)/python benchmarks/search.py --device cuda --jobs 1
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +29,8 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/predict.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/effort.py
 

@@ -13,7 +13,7 @@ from pathlib import Path  # noqa: E402
 import torch  # noqa: E402
 
 
-def print_machine(*packages):
+def print_machine(*packages, device="cpu"):
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
@@ -21,6 +21,8 @@ def print_machine(*packages):
     print(
         f"{(names or [platform.machine()])[0]}, {torch.get_num_threads()} thread(s), {versions}\n"
     )
+    if device.startswith("cuda"):
+        print(torch.cuda.get_device_name(device), "\n")
 
 
 def best_times(contenders, rounds):

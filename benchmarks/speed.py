@@ -22,6 +22,7 @@ from torch import nn
 from skestim import TorchClassifier
 
 N_CLASSES, LR = 7, 1e-3
+warnings.simplefilter("ignore", ConvergenceWarning)
 
 
 class Workload(NamedTuple):
@@ -54,8 +55,14 @@ class Net(nn.Module):
         return self.layers(x)
 
 
-def with_skestim(work, X, y, device, metrics=None):
-    TorchClassifier(
+def make_data(work):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(work.rows, work.features)).astype(np.float32)
+    return X, (X @ rng.normal(size=(work.features, N_CLASSES))).argmax(axis=1)
+
+
+def skestim_model(work, device, **arguments):
+    return TorchClassifier(
         Net,
         module_params={"hidden": work.hidden},
         optimizer="adam",
@@ -64,14 +71,16 @@ def with_skestim(work, X, y, device, metrics=None):
         batch_size=work.batch,
         max_epochs=work.epochs,
         early_stopping=False,
-        metrics=metrics,
         device=device,
-    ).fit(X, y)
+        **arguments,
+    )
 
 
-def with_skorch(work, X, y, device):
-    skorch.NeuralNetClassifier(
-        Net(work.features, work.hidden),
+def skorch_model(work, device):
+    return skorch.NeuralNetClassifier(
+        Net,
+        module__n_features=work.features,
+        module__hidden=work.hidden,
         criterion=nn.CrossEntropyLoss,
         optimizer=torch.optim.Adam,
         lr=LR,
@@ -81,19 +90,22 @@ def with_skorch(work, X, y, device):
         iterator_train__shuffle=True,
         verbose=0,
         device=device,
-    ).fit(X, y)
+    )
 
 
-def with_sklearn(work, X, y, device):
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        MLPClassifier(
-            (work.hidden, work.hidden),
-            alpha=0,
-            learning_rate_init=LR,
-            batch_size=work.batch,
-            max_iter=work.epochs,
-            n_iter_no_change=work.epochs,
-        ).fit(X, y)
+def sklearn_model(work, device):
+    return MLPClassifier(
+        (work.hidden, work.hidden),
+        alpha=0,
+        learning_rate_init=LR,
+        batch_size=work.batch,
+        max_iter=work.epochs,
+        n_iter_no_change=work.epochs,
+    )
+
+
+def fitting(model, **arguments):
+    return lambda work, X, y, device: model(work, device, **arguments).fit(X, y)
 
 
 def plain_loop(work, X, y, device):
@@ -128,10 +140,11 @@ def products_alone(work, X, y, device):
 
 
 CONTENDERS = {
-    "skestim": with_skestim,
-    "skestim, 3 metrics": partial(with_skestim, metrics=["accuracy", "f1_macro", "log_loss"]),
-    "skorch": with_skorch,
-    "scikit-learn MLP": with_sklearn,
+    "skestim": fitting(skestim_model),
+    "skestim, 3 metrics": fitting(skestim_model, metrics=["accuracy", "f1_macro", "log_loss"]),
+    "skestim, compile=False": fitting(skestim_model, compile=False),
+    "skorch": fitting(skorch_model),
+    "scikit-learn MLP": fitting(sklearn_model),
     "plain torch loop": plain_loop,
     "matrix products alone": products_alone,
 }
@@ -143,15 +156,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    common.print_machine("skorch")
-    if arguments.device.startswith("cuda"):
-        print(torch.cuda.get_device_name(arguments.device), "\n")
+    common.print_machine("skorch", device=arguments.device)
 
     rows = {name: [name] for name in CONTENDERS}
     for work in map(WORKLOADS.get, arguments.workloads):
-        rng = np.random.default_rng(0)
-        X = rng.normal(size=(work.rows, work.features)).astype(np.float32)
-        y = (X @ rng.normal(size=(work.features, N_CLASSES))).argmax(axis=1)
+        X, y = make_data(work)
         for fit in CONTENDERS.values():  # First calls import and allocate.
             fit(work._replace(rows=1024, epochs=1), X[:1024], y[:1024], arguments.device)
         fits = {

@@ -342,7 +342,8 @@ class Estimator(Parametrised):
             if source.complete and source.sample().labels is not None:
                 model = model.covering(source.sample().labels)
             feed = source.open(model.format(), training=False)
-            return evaluation.evaluate(inference.Inference(model), feed, metrics, loss=loss)
+            with memory_advice(inference.INFERENCE_REMEDY):
+                return evaluation.evaluate(inference.Inference(model), feed, metrics, loss=loss)
 
     def _placed_model(self) -> Model:
         """Return the model, on the device that is asked for now."""

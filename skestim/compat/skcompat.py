@@ -26,7 +26,7 @@ from skestim.heads.base import checked_head
 from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.inputs.parts import Sparse
+from skestim.inputs.parts import Dense, Sparse
 from skestim.nn.recipe import recipe_of, unwrapped
 from skestim.params import Parametrised
 from skestim.storage import storable
@@ -382,8 +382,8 @@ class SKCompat(CallbackSupportMixin, Parametrised):
 
     def _current_core(self) -> Estimator:
         """Return the trained core, with the settings that matter after training as they are now."""
-        core, params = self.estimator_, self._core_params()
-        core.device, core.metrics = params["device"], params["metrics"]
+        core, settings = self.estimator_, getattr(self, "estimator", self)
+        core.device, core.metrics = settings.device, settings.metrics
         return core
 
     def _model(self) -> Model:
@@ -402,5 +402,11 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         return ArrayInput(replace(examples, features=features), fitted.batch_size, enlarge=True)
 
     def _respond(self, X: Any, method: str) -> Any:
-        (results,) = inference.responses(self._model(), self._source(X), [method], lazily=False)
-        return results[method]
+        model, fitted = self._model(), self._fitted
+        features = read_features(X)
+        is_small = isinstance(features, Dense) and 0 < len(features) <= fitted.batch_size
+        if is_small and model.takes_float_matrix:
+            matrix = fitted.inputs.prepare(features, type(self).__name__)
+            return inference.quick_response(model, matrix, method)
+        source = self._as_source(Examples.read(features))
+        return next(inference.responses(model, source, [method], lazily=False))[method]

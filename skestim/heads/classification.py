@@ -243,7 +243,8 @@ class Classification(SingleHead):
         logits = self._logits(output)
         if method == "predict":
             return logits.argmax(dim=-1)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if logits.itemsize < 4:
+            logits = logits.float()
         if self._unseen:
             logits = F.pad(logits, (0, len(self._unseen)), value=torch.finfo(logits.dtype).min)
         if method == "predict_proba":

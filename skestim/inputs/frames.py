@@ -12,7 +12,7 @@ from skestim.checks import listing
 
 def as_frame(data: Any, name: str) -> pd.DataFrame | None:
     """Return `data` as a pandas frame, or `None` if it is not a table with named columns."""
-    if isinstance(data, np.ndarray | list):
+    if isinstance(data, (np.ndarray, list)):
         return None
     if isinstance(data, pd.DataFrame):
         repeated = data.columns[data.columns.duplicated()].unique()

@@ -130,8 +130,7 @@ class Gatherer:
             chunk = self.gather(np.concatenate([order[:, a:b].ravel() for a, b in spans]))
             chunk_sizes = [n_members * size for size in sizes[first : first + per_chunk]]
             trees = (chunk.features, chunk.labels, chunk.weights)
-            # All at once: between steps, the same work would find the processor's caches cold.
-            yield from list(map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees)))
+            yield from map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees))
 
     def gather(self, rows: np.ndarray) -> Batch:
         """Make one batch of the given rows."""

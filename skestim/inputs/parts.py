@@ -35,8 +35,7 @@ def to_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
     """Bring values to the host."""
     if not isinstance(values, torch.Tensor):
         return values
-    values = values.detach().cpu()
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 @dataclass(frozen=True, eq=False)

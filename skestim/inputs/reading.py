@@ -21,6 +21,8 @@ def read_tree(data: Any, name: str, read: Callable[[Any, str], Any] | None = Non
     """Apply `read`, by default `read_part`, to each array in `data`."""
     if data is None:
         return None
+    if isinstance(data, np.ndarray):
+        return (read or read_part)(data, name)
     if isinstance(data, Mapping | Inputs) and not sparse.issparse(data):  # DOK is a dict too.
         if not data.keys():
             raise ValueError(f"{name} is an empty dict.")
@@ -41,6 +43,8 @@ def read_part(data: Any, name: str) -> Part:
     """Read one array, frame, tensor, sparse matrix or list, copying it only if it must."""
     if isinstance(data, Part):
         return data
+    if type(data) is np.ndarray and data.dtype != object:
+        return Dense(name, _read_array(data, name))
     if isinstance(data, Dataset | DataLoader | Iterator) or callable(data):
         raise TypeError(
             f"{name} is a {type(data).__name__}, not data in memory. Streams go to the core: "

@@ -1,5 +1,6 @@
 """Run a trained module over an input, and put the results in the order of its rows."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -10,17 +11,22 @@ from torch import Tensor
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
-from skestim.inputs.parts import to_numpy
+from skestim.inputs.parts import Dense, to_numpy
 from skestim.inputs.source import Source
+from skestim.inputs.transfer import sent
 from skestim.training.calling import Call
+from skestim.training.devices import memory_advice
 from skestim.training.model import Model
 from skestim.training.modules import copy_module
 
 _MAX_WEIGHTS_IN_FLOAT64 = 1 << 20
+INFERENCE_REMEDY = (
+    'Pass fewer rows at a time, or run it elsewhere, as with set_params(device="cpu").'
+)
 
 
 class Inference:
-    """Calls a module in evaluation mode.
+    """Calls a module in evaluation mode. The caller turns gradients off.
 
     Regressors return float64, where the rounding of float32 would show, and it differs with the
     batch size. So a small regressor on flat rows also runs as a float64 copy, whose results are
@@ -35,7 +41,6 @@ class Inference:
             copy_module(model.module, torch.float64) if precise and _widens(model) else None
         )
 
-    @torch.no_grad()
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
         if method == "forward":
@@ -43,7 +48,6 @@ class Inference:
         function = getattr(model.module, method)
         return Call(function, model.schema)(function, batch)
 
-    @torch.no_grad()
     def _refined(self, outputs: dict[Key, Tensor], batch: Batch) -> dict[Key, Tensor]:
         features = map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch.features)
         assert self._wide is not None
@@ -69,7 +73,7 @@ class Inference:
                     f"The module returned shape {tuple(output.shape)} for {batch.size} rows."
                 )
             # Minus infinity is a fair logit.
-            if not (output < torch.inf).all():
+            if output.numel() and not output.max().item() < math.inf:
                 raise ValueError(
                     "The module's output has NaN or infinity. Either X has such values, or values "
                     "too large for the module's dtype, or training diverged."
@@ -109,7 +113,9 @@ def _pieces(model: Model, source: Source, compute: Callable[[Batch], Tree]) -> I
                 lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
             )
             lengths = next(map(to_numpy, leaves((tagged, batch.lengths))), None)
-            yield _Piece(map_leaves(to_numpy, compute(batch)), lengths, batch.positions)
+            with torch.no_grad(), memory_advice(INFERENCE_REMEDY):
+                values = map_leaves(to_numpy, compute(batch))
+            yield _Piece(values, lengths, batch.positions)
 
 
 def _joined(pieces: list[_Piece], per_step: Tree) -> Tree:
@@ -170,6 +176,19 @@ def responses(
     pieces = map(decoded, _pieces(model, source, compute))
     for run in _in_runs(pieces) if lazily else [list(pieces)]:
         yield {m: model.head._join(values) for m, values in _joined(run, per_step).items()}
+
+
+def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
+    """Return what `responses` would, for checked rows that the module takes as floats at once."""
+    format, results = model.format(labelled=False), {}
+    features = sent(matrix.take(np.arange(len(matrix))), format.device, format.dtypes)
+    with torch.no_grad():
+        outputs = Inference(model).outputs(Batch(len(matrix), features, {}, {}))
+        for key, head in model.head._outputs().items():
+            if method in head._response_methods:
+                values = to_numpy(head._response(outputs[key], method))
+                results[key] = head._decode(values) if method == "predict" else values.copy()
+    return model.head._join(results)
 
 
 def raw_outputs(model: Model, source: Source, method: str) -> Tree:

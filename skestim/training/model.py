@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Self
@@ -96,6 +96,12 @@ class Model:
         """
         return int(self.module.n_members) if hasattr(self.module, "forward_members") else 1  # type: ignore[arg-type]
 
+    @cached_property
+    def takes_float_matrix(self) -> bool:
+        if not isinstance(self.schema, Schema) or self.schema.sparse or None in self.schema.shape:
+            return False
+        return bool(self.format(labelled=False).dtypes.is_floating_point)
+
     @property
     def training_method(self) -> Any:
         return self.module if self.n_members == 1 else self.module.forward_members
@@ -108,6 +114,17 @@ class Model:
         self, *, labelled: bool = True, training: bool = False, by_member: bool = False
     ) -> Format:
         """Say how batches should come."""
+        first = next(self.module.parameters(), None)
+        key = (labelled, training, by_member, first is None or (first.device, first.dtype))
+        if key not in self._formats:
+            self._formats[key] = self._format(labelled, training, by_member)
+        return self._formats[key]
+
+    @cached_property
+    def _formats(self) -> dict[Any, Format]:
+        return {}
+
+    def _format(self, labelled: bool, training: bool, by_member: bool) -> Format:
         layers = list(self.module.modules())
         needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
         embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
@@ -133,9 +150,7 @@ class Model:
         return replace(self, module=copy_module(self.module), head=copy.deepcopy(self.head, memo))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("call", "n_members")
-        }
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def _run_in_step(features: Part, labels: Part) -> bool:

@@ -22,6 +22,8 @@ from skestim.training.precision import LossScale, mixed, resolve_precision
 from skestim.training.progress import Progress
 from skestim.training.scorecard import Scorecard
 
+RAGGED = "its rows are ragged"
+
 
 class Execution(NamedTuple):
     """How a step is to be run.
@@ -96,6 +98,8 @@ class Step:
         """Set the gradients, and return the loss."""
         # An optimizer may ask for the gradients again; the batches are counted once.
         card, self._card = self._card, None
+        if batches[0].lengths is not None:
+            self.captured.refusal = RAGGED
         inputs, constants = _split(batches, is_new=card is not None)
         loss, results, gradients = self.captured(self._gradients, inputs, constants)
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):

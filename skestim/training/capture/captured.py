@@ -91,6 +91,7 @@ class Captured:
             replay, outcome = _tried_replay(tape, leaves(own), leaves(inputs))
         except Exception as error:
             self._refuse(reason_of(error))
+        if self.refusal is not None:
             return function(_copies(inputs), constants)
 
         outputs = function(own, constants)

@@ -12,10 +12,11 @@ from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.training.capture.tape import Kernel, Place, Tape
 
 _COPIES = {"clone", "_to_copy"}
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones_like": 1, "scalar_tensor": None}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # Python's own bindings of these take the operator's arguments, and are quicker to call.
 _BOUND = {
-    *("addmm", "baddbmm", "bmm", "mm", "sum", "mul", "add", "div", "neg", "where", "gather"),
+    *("addmm", "baddbmm", "bmm", "mm", "sum", "mul", "add", "div", "neg", "ne", "where", "gather"),
     *("_log_softmax", "_log_softmax_backward_data"),
 }
 
@@ -53,11 +54,13 @@ class Program:
             return partial(results[0].copy_, args[0])
         if name == "relu":  # Its own variant with `out` computes into a temporary.
             return partial(torch.clamp_min, args[0], 0, out=results[0])
+        if name in _FILLS:
+            return partial(results[0].fill_, args[0] if name == "scalar_tensor" else _FILLS[name])
+        if name in _BOUND and kernel.operator is not torch.ops.aten.sum.default:
+            return partial(getattr(torch, name), *args, **kwargs, out=results[0])
         writer, out_names = _writing_variant(kernel.operator)
         if writer is None or None in kernel.results or len(out_names) != len(results):
             return partial(_copy_results, partial(kernel.operator, *args, **kwargs), results)
-        if name in _BOUND and kernel.operator is not torch.ops.aten.sum.default:
-            return partial(getattr(torch, name), *args, **kwargs, out=results[0])
         return partial(writer, *args, **kwargs, **dict(zip(out_names, results, strict=True)))
 
 

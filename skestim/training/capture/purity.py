@@ -4,6 +4,7 @@ The rules err on the safe side: a module that is wrongly suspected only runs mor
 """
 
 import dis
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -43,11 +44,15 @@ class Watch:
             return
         # A GPU's backward pass would otherwise run in a thread that is not watched.
         with torch.autograd.set_multithreading_enabled(False):
+            collects = gc.isenabled()
+            gc.disable()  # Finalizers would be taken for a part of the call.
             sys.setprofile(self._on_event)
             try:
                 yield
             finally:
                 sys.setprofile(None)
+                if collects:
+                    gc.enable()
         # A list or dict that the call has made itself may be changed freely.
         if self._sees_container and self._container_changer:
             self.objection = self.objection or f"{self._container_changer} changes a container"
@@ -57,7 +62,7 @@ class Watch:
             return
         if event == "c_call" and callee.__name__ in _HIDDEN_READS:
             self.objection = "it reads a tensor's values"
-        elif _package(frame.f_globals.get("__name__")) not in _TRUSTED_PACKAGES:
+        elif not _is_trusted(frame):
             found = self._in_code(frame) if event == "call" else self._in_builtin(frame, callee)
             self.objection = found and f"{frame.f_code.co_qualname} {found}"
 
@@ -87,10 +92,14 @@ class Watch:
         is_pure = (
             package in ("torch", "math")
             or (package == "builtins" and name in _PURE_BUILTINS)
-            or owner is tuple  # A named tuple is being made.
             or isinstance(owner, torch.Tensor | tuple | str | int | float)
         )
         return None if is_pure else f"calls {name}"
+
+
+def _is_trusted(frame: FrameType) -> bool:
+    package = _package(frame.f_globals.get("__name__"))
+    return package in _TRUSTED_PACKAGES or package.startswith("namedtuple_")
 
 
 def _package(module_name: str | None) -> str:

@@ -152,4 +152,4 @@ def _check_replayable(operator: Any, args: Any) -> None:
     if name == "index":
         is_dynamic = any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
     if is_dynamic:
-        raise CannotCaptureError("it has shapes that depend on the data")
+        raise CannotCaptureError(f"it has shapes that depend on the data, from {name}")

@@ -6,11 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
 from skestim.training.model import Model
 from skestim.training.objective import Objective
+
+
+class _OwnRowsOnly(TorchFunctionMode):
+    """vmap joins the members' embeddings, so an id out of range would reach a neighbour's rows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding:
+            ids, table, *rest = args
+            is_valid = (ids >= 0) & (ids < len(table))
+            args = (torch.where(is_valid, ids, torch.iinfo(ids.dtype).max // 2), table, *rest)
+        return func(*args, **kwargs or {})
 
 
 class _Forward(nn.Module):
@@ -21,7 +33,8 @@ class _Forward(nn.Module):
         self.module, self._model = model.module, model
 
     def forward(self, batch: Batch) -> dict[Key, Tensor]:
-        return self._model.outputs(self._model.training_method, batch)
+        with _OwnRowsOnly():
+            return self._model.outputs(self._model.training_method, batch)
 
 
 class StackedGradients:
@@ -30,6 +43,8 @@ class StackedGradients:
     def __init__(self, model: Model, tensors: dict[Any, Tensor], trained: list[str]) -> None:
         # A copy, since the member itself will validate and end at times of its own.
         self._model = copy.deepcopy(model)
+        for key, head in self._model.head._outputs().items():
+            head._loss = model.head._outputs()[key]._loss  # It is on the device already.
         self._forward = _Forward(self._model)
         self._tensors, self._trained = tensors, trained
 

@@ -12,10 +12,11 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
 from skestim.training.capture.captured import reason_of
 from skestim.training.capture.purity import Watch
-from skestim.training.capture.tape import CannotCaptureError, Tape
+from skestim.training.capture.tape import Tape
 from skestim.training.loop import Loop, Request
 from skestim.training.modules import named_tensors
 from skestim.training.randomness import generator_states, set_generator_states
+from skestim.training.step import RAGGED
 
 
 def obstacle(loop: Loop) -> str | None:
@@ -81,8 +82,10 @@ class Member:
             # Not the first step, in which torch imports and sets up what it needs.
             with (watch := Watch()).watching():
                 self._step(advance=False)
-            reason = watch.objection or (self._find_structure() if self.request else None)
+            reason = None
             if self.request is not None:
+                is_ragged = self.first_batch.lengths is not None
+                reason = RAGGED if is_ragged else watch.objection or self._find_structure()
                 self.advance()
         return "it ended within two steps" if self.request is None else reason
 
@@ -123,8 +126,6 @@ class Member:
             for name, value in head._constants.items()
         }
         try:
-            if batch.lengths is not None:
-                raise CannotCaptureError("its rows are ragged")
             tape = self.tape = loop.step.tape(batch)
             own = {name: tape.place(tensor) for name, tensor in self.tensors().items()}
         except Exception as error:

@@ -1,0 +1,63 @@
+"""A search of 12 candidates on 5 folds, with the networks of `speed.py`, beside the peers.
+
+The candidates are four learning rates by three decays. Scoring is timed too, and there is no refit.
+"""
+
+import common  # isort: skip
+
+import argparse
+from functools import partial
+
+import speed
+from sklearn.model_selection import GridSearchCV
+
+from skestim import BatchedGridSearchCV
+
+RATES, DECAYS = [3e-4, 1e-3, 3e-3, 1e-2], [0, 1e-4, 1e-3]
+EPOCHS = {"small": 10, "medium": 2}
+CONTENDERS = {
+    "skestim, batched": (BatchedGridSearchCV, speed.skestim_model, "lr", "weight_decay"),
+    "skestim, GridSearchCV": (GridSearchCV, speed.skestim_model, "lr", "weight_decay"),
+    "skorch, GridSearchCV": (GridSearchCV, speed.skorch_model, "lr", "optimizer__weight_decay"),
+    "scikit-learn MLP, GridSearchCV": (
+        GridSearchCV,
+        speed.sklearn_model,
+        "learning_rate_init",
+        "alpha",
+    ),
+}
+
+
+def search(name, work, X, y, device, n_jobs):
+    kind, model, rate, decay = CONTENDERS[name]
+    grid = {rate: RATES, decay: DECAYS}
+    kind(model(work, device), grid, n_jobs=n_jobs, refit=False, error_score="raise").fit(X, y)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(EPOCHS))
+    parser.add_argument("--jobs", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    common.print_machine("skorch", device=arguments.device)
+
+    header, rows = [""], {name: [name] for name in CONTENDERS}
+    for size in arguments.workloads:
+        work = speed.WORKLOADS[size]._replace(epochs=EPOCHS[size])
+        X, y = speed.make_data(work)
+        for n_jobs in arguments.jobs:
+            for name in CONTENDERS:  # First calls import, and start the workers.
+                search(name, work._replace(epochs=1), X[:1280], y[:1280], arguments.device, n_jobs)
+            runs = {n: partial(search, n, work, X, y, arguments.device, n_jobs) for n in rows}
+            seconds = common.best_times(runs, arguments.rounds)
+            header.append(f"{size}, n_jobs={n_jobs}")
+            for name, own in seconds.items():
+                rows[name].append(f"{own:.1f} ({own / seconds['skestim, batched']:.2f}x)")
+    print("Seconds, and the multiple of the batched search's:\n")
+    common.print_table(header, rows.values())
+
+
+if __name__ == "__main__":
+    main()

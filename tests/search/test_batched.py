@@ -1,0 +1,329 @@
+"""Batched searches against scikit-learn's own."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+import torch
+from scipy.stats import loguniform
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.exceptions import FitFailedWarning
+from sklearn.feature_selection import SelectKBest
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    RandomizedSearchCV,
+    cross_val_score,
+)
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+
+import skestim
+from skestim import (
+    BatchedGridSearchCV,
+    BatchedRandomizedSearchCV,
+    Estimator,
+    Inputs,
+    SKCompat,
+    TorchClassifier,
+    TorchRegressor,
+    heads,
+)
+from tests.support import Net, assert_same_weights, blobs, plane, sequences
+
+# With batches of 16, some folds have a batch more than others.
+X, Y = blobs(145)
+X = X + np.random.default_rng(1).normal(size=X.shape)
+WEIGHTS = np.random.default_rng(2).uniform(0.1, 2, len(X))
+RATES = {"lr": [0.003, 0.03]}
+SETTINGS = {"max_epochs": 8, "batch_size": 16, "precision": "float64", "random_state": 0}
+
+
+def classifier(module=Net, **arguments):
+    return TorchClassifier(module, **{**SETTINGS, "scoring": "log_loss", **arguments})
+
+
+def compared(model, grid, data=(X, Y), fit_params=None, atol=1e-8, **arguments):
+    """Return a batched search, after checking that its scores are the plain search's."""
+    plain, batched = (
+        search(model, grid, **{"cv": 3, **arguments}).fit(*data, **fit_params or {})
+        for search in (GridSearchCV, BatchedGridSearchCV)
+    )
+    assert batched.cv_results_.keys() == plain.cv_results_.keys()
+    for name, expected in plain.cv_results_.items():
+        if name.startswith(("split", "rank")):
+            np.testing.assert_allclose(batched.cv_results_[name], expected, 0, atol, err_msg=name)
+    assert batched.best_params_ == plain.best_params_
+    return batched
+
+
+def notes(search):
+    return {row["note"] for row in search.stacks_}
+
+
+GRIDS = {
+    "rate and decay": {**RATES, "weight_decay": [0, 0.5]},
+    "coupled decay": {"optimizer": ["adam", "sgd"], "weight_decay": [0, 0.1]},
+    "momentum": {**RATES, "optimizer": ["sgd"], "optimizer__momentum": [0.5, 0.9]},
+    "seeds": {"random_state": [0, 1, 2]},
+    "schedules": {"schedule": ["constant", "cosine", "one_cycle", "plateau"]},
+    "lengths": {"max_epochs": [5, 7, 12]},
+    "early stopping": {"lr": [0.01, 0.3], "patience": [1, 3], "max_epochs": [30]},
+    "clipping": {"clip_norm": [None, 0.01, 1.0]},
+    "averaging": {"average_decay": [None, 0.9]},
+    "groups": {"param_groups": [{"last.*": {"lr": lr}} for lr in (0.0, 0.1)]},
+    "frozen": {**RATES, "freeze": [None, "body"]},
+    "structures": {**RATES, "module__hidden": [4, 8], "batch_size": [8, 16]},
+    "batch norm": {**RATES, "module__norm": [True], "optimizer": ["sgd"]},
+    "class weights": {"class_weight": ["balanced", {0: 5}]},
+    "torch losses": {"loss": [nn.CrossEntropyLoss(torch.tensor([w, 1, 1])) for w in (0.2, 5.0)]},
+    "monitored metric": {**RATES, "metrics": [["f1_macro"]], "monitor": ["accuracy"]},
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("grid", GRIDS)
+def test_scores_equal_the_plain_searchs(grid, device):
+    search = compared(
+        classifier(device=device), GRIDS[grid], atol=1e-8 if device == "cpu" else 1e-5
+    )
+    assert notes(search) == {"stacked"}
+
+
+def test_float32_scores_are_equal_within_its_rounding():
+    search = compared(classifier(precision="auto", early_stopping=True), RATES, atol=1e-4)
+    assert search.stacks_ == [{"n_fits": 6, "note": "stacked"}]
+
+
+def test_groups_of_very_unequal_size_weights_and_several_scorers():
+    groups = np.repeat([0, 1, 2], [15, 40, 90])
+    search = compared(
+        classifier(max_epochs=12),
+        RATES,
+        fit_params={"groups": groups, "sample_weight": WEIGHTS},
+        cv=GroupKFold(3),
+        scoring={"loss": "neg_log_loss", "f1": "f1_macro"},
+        refit="loss",
+        return_train_score=True,
+    )
+    assert search.stacks_ == [{"n_fits": 6, "note": "stacked"}]
+
+
+def test_metadata_routing():
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = classifier().set_fit_request(sample_weight=True)
+        model.set_score_request(sample_weight=True)
+        assert notes(compared(model, RATES, fit_params={"sample_weight": WEIGHTS})) == {"stacked"}
+
+
+def test_each_fold_scales_its_own_targets():
+    features, y = plane(145)
+    y = np.sort(1000 * y)
+    search = compared(TorchRegressor(Net, **SETTINGS), {"loss": ["mse", "huber"]}, (features, y))
+    assert [row["n_fits"] for row in search.stacks_] == [3, 3]
+
+
+def test_named_inputs_and_outputs():
+    head = heads.Multi({"kind": heads.Classification(), "size": heads.Regression()})
+    model = SKCompat(Estimator(skestim.nn.MLP, head, precision="float64"), max_epochs=8)
+    data = Inputs(a=X[:, :1], b=X[:, 1:]), Inputs(kind=Y, size=X[:, 0])
+    grid = {"estimator__lr": [0.001, 0.01], "random_state": [0]}
+    assert notes(compared(model, grid, data, cv=KFold(3))) == {"stacked"}
+
+
+def test_the_default_network_on_a_raw_table():
+    table = pd.DataFrame(X).assign(kind=np.array(["a", "b"])[Y % 2])
+    model = classifier(None, module_params={"n_members": 2, "hidden": 8})
+    assert notes(compared(model, {"lr": [0.003, 0.01]}, (table, Y), atol=1e-6)) == {"stacked"}
+
+
+def test_nothing_leaks_from_earlier_steps():
+    rng = np.random.default_rng(0)
+    noise, y = rng.normal(size=(120, 2000)), rng.permutation(120) % 2
+    model = make_pipeline(SelectKBest(k=20), StandardScaler(), classifier(scoring=None))
+    search = compared(model, {"torchclassifier__lr": [0.01, 0.03]}, (noise, y))
+    assert notes(search) == {"stacked"}
+    assert search.best_score_ < 0.65  # Columns that are chosen on all rows give 0.85.
+
+
+def test_wrappers_that_fit_once_several_times_or_not_at_all():
+    wrapped = TransformedTargetRegressor(
+        TorchRegressor(Net, **SETTINGS), transformer=StandardScaler()
+    )
+    assert notes(compared(wrapped, {"regressor__lr": [0.01]}, plane())) == {"stacked"}
+    calibrated = CalibratedClassifierCV(classifier(max_epochs=12), cv=2)
+    assert len(compared(calibrated, {"estimator__lr": [0.01]}).stacks_) == 2
+    either = compared(
+        Pipeline([("last", classifier())]),
+        {"last": [classifier(), LogisticRegression()]},
+        scoring="accuracy",
+    )
+    assert either.stacks_ == [{"n_fits": 3, "note": "stacked"}]
+
+
+def test_a_randomized_search_and_its_best_estimator():
+    plain, batched = (
+        search(classifier(), {"lr": loguniform(1e-3, 0.1)}, n_iter=4, cv=3, random_state=0).fit(
+            X, Y
+        )
+        for search in (RandomizedSearchCV, BatchedRandomizedSearchCV)
+    )
+    assert batched.best_score_ == pytest.approx(plain.best_score_, abs=1e-8)
+    assert_same_weights(batched.best_estimator_, plain.best_estimator_)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(batched)).predict(X), plain.predict(X))
+
+
+def test_a_member_that_diverges_does_not_touch_the_others():
+    with pytest.warns(FitFailedWarning, match="diverged"):
+        search = compared(classifier(optimizer="sgd"), {"lr": [0.01, 1e20, 0.1]}, error_score=-9)
+    assert search.cv_results_["mean_test_score"][1] == -9
+    assert notes(search) == {"stacked"}
+    n_threads = threading.active_count()
+    with pytest.raises(ValueError, match="diverged"):
+        search.set_params(error_score="raise").fit(X, Y)
+    assert threading.active_count() == n_threads
+
+
+def test_a_member_that_raises_within_a_stacked_step_fails_alone():
+    def module(n_outputs):
+        return nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.Linear(8, n_outputs))
+
+    ids = np.column_stack([Y, Y])
+    ids[100] = 5  # In a stack, the first row of the next member's table.
+    folds = [(np.delete(np.arange(145), row), np.arange(20)) for row in (0, 100, 100)]
+    with pytest.warns(FitFailedWarning, match="out of range"):
+        search = compared(
+            classifier(module, shuffle=False),
+            RATES,
+            (ids, Y),
+            cv=folds,
+            error_score=-9,
+            refit=False,
+        )
+    failed = [search.cv_results_[f"split{i}_test_score"][0] == -9 for i in range(3)]
+    assert failed == [True, False, False]
+
+
+class Branching(Net):
+    def forward(self, x):
+        return super().forward(x) * (2 if x.max() > 6.5 else 1)
+
+
+class Stateful(Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * min(self.calls / 20, 1)
+
+
+class Listed(Net):
+    """Reaches its weights by a way that stacking cannot replace."""
+
+    def __init__(self, n_features, n_outputs):
+        super().__init__(n_features, n_outputs)
+        self.kept = (self.last.bias,)
+
+    def forward(self, x):
+        return super().forward(x) + 3 * self.kept[0]
+
+
+ALONE = {
+    "reads a tensor's values": {"module": Branching},
+    "assigns to calls": {"module": Stateful},
+    "other gradients": {"module": Listed},
+    "hooks": {"hooks": lambda run: None},
+    "not plain": {"optimizer": torch.optim.RMSprop},
+    "too short": {"max_epochs": 1},
+    "no faster": {"module_params": {"hidden": 8192, "dropout": 0.5}, "device": "cpu"},
+}
+
+
+@pytest.mark.parametrize("reason", ALONE)
+def test_what_cannot_be_stacked_is_fitted_one_by_one(reason):
+    (note,) = notes(compared(classifier(**ALONE[reason]), RATES, atol=0))
+    assert reason in note
+
+
+def test_ragged_rows_are_fitted_one_by_one():
+    model = classifier(skestim.nn.TextCNN, max_epochs=5)
+    assert notes(compared(model, {"lr": [0.01]}, (sequences(145), Y), atol=0)) == {
+        "its rows are ragged"
+    }
+
+
+def test_dropout_is_repeatable_and_leaves_the_global_generator_alone():
+    search = BatchedGridSearchCV(classifier(module_params={"dropout": 0.3}), RATES, cv=3)
+    state = torch.get_rng_state()
+    first = search.fit(X, Y).cv_results_["mean_test_score"]
+    assert torch.equal(state, torch.get_rng_state())
+    torch.rand(3)
+    np.testing.assert_array_equal(search.fit(X, Y).cv_results_["mean_test_score"], first)
+    compared(search.estimator, RATES, atol=0.1)
+
+
+def test_groups_are_cut_to_the_working_memory():
+    with sklearn.config_context(working_memory=0.04):
+        search = compared(classifier(), {"lr": [0.001, 0.003, 0.01, 0.03]})
+    assert [row["n_fits"] for row in search.stacks_] == [4, 4, 4]
+
+
+def test_fit_times_are_each_fits_share():
+    search, start = BatchedGridSearchCV(classifier(), RATES, refit=False), time.perf_counter()
+    seconds = 5 * search.fit(X, Y).cv_results_["mean_fit_time"].sum()
+    assert 0 < seconds < time.perf_counter() - start
+
+
+def test_worker_processes():
+    search = BatchedGridSearchCV(classifier(), RATES, cv=3, n_jobs=2).fit(X, Y)
+    assert search.stacks_ == [{"n_fits": 3, "note": "stacked"}] * 2
+    expected = compared(classifier(), RATES).cv_results_["mean_test_score"]
+    np.testing.assert_allclose(search.cv_results_["mean_test_score"], expected, atol=1e-8)
+
+
+def test_nested_in_cross_validation():
+    plain, batched = (
+        cross_val_score(search(classifier(max_epochs=12), RATES, cv=2), X, Y, cv=2)
+        for search in (GridSearchCV, BatchedGridSearchCV)
+    )
+    np.testing.assert_allclose(batched, plain, atol=1e-8)
+
+
+def test_progress_in_a_log(capsys):
+    BatchedGridSearchCV(classifier(), RATES, cv=3, verbose=1).fit(X, Y)
+    assert capsys.readouterr().err.count("100% of 6 fits") == 1
+
+
+def test_ctrl_c_stops_the_search_and_leaves_no_thread():
+    def schedule(done):
+        if done > 0.5 and not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGINT))
+        return 1.0
+
+    sent, n_threads = [], threading.active_count()
+    search = BatchedGridSearchCV(classifier(schedule=schedule), RATES)
+    with pytest.raises(KeyboardInterrupt):
+        search.fit(X, Y)
+    assert not hasattr(search, "cv_results_")
+    assert threading.active_count() == n_threads
+    assert classifier().fit(X, Y).global_step_ == 80
+
+
+@pytest.mark.gpu
+def test_a_search_is_spread_over_the_gpus():
+    def gpu(model, X, y):
+        return next(model.module_.parameters()).device.index
+
+    grid = {"random_state": range(2 * torch.cuda.device_count())}
+    search = BatchedGridSearchCV(classifier(), grid, scoring=gpu, cv=3, refit=False).fit(X, Y)
+    assert set(search.cv_results_["split0_test_score"]) == set(range(torch.cuda.device_count()))
