@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-gpu gpu lint bench
+.PHONY: demo test test-slow test-engines test-gpu gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow and not engines"
 
 # scikit-learn's checks with the default training budget, the examples, and the manual's code.
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -m slow
+
+# Spark and Dask, on loopback. This needs Java 17 or later.
+test-engines: $(VENV)/.engines
+	$(BIN)/python -m pytest -n 0 -m engines
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
@@ -22,7 +26,7 @@ gpu: test-gpu $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py --device cuda
 	$(BIN)/python benchmarks/search.py --device cuda --jobs 1
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.engines
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -31,6 +35,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/predict.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/effort.py
 
@@ -40,6 +45,6 @@ $(VENV)/.torch:
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install torch==2.13.0
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(BIN)/python -m pip install -e ".[$*]"
 	touch $@

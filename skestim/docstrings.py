@@ -64,8 +64,12 @@ model_dir : path, optional
 checkpoint_steps : int, optional
     The steps between checkpoints. By default there is one after each epoch.
 keep_checkpoints : int, default=3
-device : str or torch.device, default="auto"
-    "auto" takes CUDA, then MPS, then the CPU.
+device : str, torch.device or list of these, default="auto"
+    "auto" takes CUDA, then MPS, then the CPU. A list trains in a new process for each entry,
+    each on its share of every batch, and predicts on the first.
+distributed : bool, default=False
+    Train one model in all the processes that ``torchrun`` has started. Each must make the same
+    calls with all of the same data. The batch size is that of all processes together.
 precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
     "auto" leaves the module in its own dtype. The last two, also spelt "bf16" and "fp16", are
     for the forward pass of training; weights, loss and predictions stay in float32.

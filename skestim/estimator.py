@@ -2,10 +2,9 @@
 
 import threading
 import warnings
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,32 +13,32 @@ from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from skestim import docstrings
-from skestim.checks import check_choice, is_same
+from skestim.checks import check_choice
 from skestim.heads import Head
-from skestim.heads.base import Survey
-from skestim.inputs.source import Feed, Source
 from skestim.inputs.streams import as_source
-from skestim.nn.recipe import recipe_of
 from skestim.params import Parametrised
-from skestim.storage import storable
+from skestim.storage import dump, load, storable
 from skestim.training import evaluation, goals, inference
-from skestim.training.checkpoints import Checkpoints
-from skestim.training.devices import DeviceAbsentError, memory_advice, resolve_device
+from skestim.training.devices import (
+    DeviceAbsentError,
+    memory_advice,
+    resolve_device,
+    resolve_devices,
+)
+from skestim.training.distributed.launch import run_everywhere
+from skestim.training.distributed.replicas import Replicas, joined, local_rank
 from skestim.training.handover import run_loop
-from skestim.training.hooks import TimeLimit, as_list, copied
-from skestim.training.identity import described, described_module
-from skestim.training.loop import Loop, Plan
+from skestim.training.loop import Loop
 from skestim.training.model import Model
-from skestim.training.modules import copy_weights, put_weights
-from skestim.training.patterns import frozen
-from skestim.training.precision import resolve_precision
-from skestim.training.progress import Progress
-from skestim.training.randomness import Purpose, borrowed_generators, derive, resolve_seed
-from skestim.training.reporting import ProgressBar
-from skestim.training.settings import Settings
-from skestim.training.step import Execution
+from skestim.training.planning import Order, planned
+from skestim.training.state import (
+    TrainedState,
+    all_or_nothing,
+    changed_arguments,
+    lasting_arguments,
+    next_state,
+)
 from skestim.training.stopping import Budget
-from skestim.training.warm_start import load_weights, unfrozen, weights_of
 
 _MOVING = threading.Lock()
 _TRAINING_REMEDY = (
@@ -92,14 +91,9 @@ class Estimator(Parametrised):
     {'loss': 0..., 'accuracy': 0.9..., 'global_step': 200}
     """
 
-    warm_start_report_: dict[str, list[str]] | None
-    checkpoint_dir_: Path | None
-    step_report_: str | None
-    _model: Model
-    _progress: Progress
-    _built_from: dict[str, Any]  # The arguments of the last call that cannot simply change.
+    _state: TrainedState
     _placed_for: Any  # The `device` that the module was last moved for.
-    _own_folder: Path  # Where the last call wrote checkpoints.
+    _own_folder: Path | None  # Where the last call wrote checkpoints.
 
     def __init__(
         self,
@@ -129,6 +123,7 @@ class Estimator(Parametrised):
         checkpoint_steps: int | None = None,
         keep_checkpoints: int = 3,
         device: Any = "auto",
+        distributed: bool = False,
         precision: Any = "auto",
         compile: bool | str = "auto",
         verbose: bool = False,
@@ -159,6 +154,7 @@ class Estimator(Parametrised):
         self.checkpoint_steps = checkpoint_steps
         self.keep_checkpoints = keep_checkpoints
         self.device = device
+        self.distributed = distributed
         self.precision = precision
         self.compile = compile
         self.verbose = verbose
@@ -166,23 +162,39 @@ class Estimator(Parametrised):
 
     @property
     def module_(self) -> nn.Module:
-        return self._trained()._model.module
+        return self._trained().model.module
 
     @property
     def head_(self) -> Head:
-        return self._trained()._model.head
+        return self._trained().model.head
 
     @property
     def history_(self) -> list[dict[str, Any]]:
-        return self._trained()._progress.history
+        return self._trained().progress.history
 
     @property
     def global_step_(self) -> int:
-        return self._trained()._progress.step
+        return self._trained().progress.step
 
     @property
     def best_epoch_(self) -> int | None:
-        return self._trained()._progress.best_epoch
+        return self._trained().progress.best_epoch
+
+    @property
+    def hooks_(self) -> list[Any]:
+        return self._trained().hooks
+
+    @property
+    def warm_start_report_(self) -> dict[str, list[str]] | None:
+        return self._trained().warm_start_report
+
+    @property
+    def checkpoint_dir_(self) -> Path | None:
+        return self._trained().checkpoint_dir
+
+    @property
+    def step_report_(self) -> str | None:
+        return self._trained().step_report
 
     def train(
         self,
@@ -230,58 +242,26 @@ class Estimator(Parametrised):
         """
         if (epochs, steps, max_steps) == (None, None, None):
             epochs = 1
-        budget = Budget(epochs, steps, max_steps)
-        check_choice("resume", resume, [True, False, "auto"])
-        if patience is not None and eval_input_fn is None:
-            raise ValueError("patience needs an eval_input_fn to watch.")
-        if self.model_dir is None and (resume or self.checkpoint_steps is not None):
-            raise ValueError("resume and checkpoint_steps need a model_dir for the checkpoints.")
-        if self.warm_start_from is None and self.warm_start_skip is not None:
-            raise ValueError("warm_start_skip would be ignored: there is no warm_start_from.")
-        if self.__sklearn_is_fitted__() and budget.n_steps(self.global_step_) == 0:
+        order = Order(
+            source=as_source(input_fn, training=True),
+            validation=None if eval_input_fn is None else as_source(eval_input_fn, training=False),
+            budget=Budget(epochs, steps, max_steps),
+            patience=patience,
+            monitor=monitor,
+            hooks=hooks,
+            resume=resume,
+            folder=getattr(self, "_own_folder", None),
+        )
+        order.check(self)
+        if self.__sklearn_is_fitted__() and order.budget.n_steps(self.global_step_) == 0:
             return self
-        source = as_source(input_fn, training=True)
-        validation = None if eval_input_fn is None else as_source(eval_input_fn, training=False)
-        recipe = recipe_of(self.module)
-        settings = Settings.of(self, recipe)
 
-        with ExitStack() as stack:
-            # The caller may have turned gradients off.
-            for context in (torch.inference_mode(False), torch.enable_grad(), closing(source)):
-                stack.enter_context(context)
-            stack.enter_context(memory_advice(_TRAINING_REMEDY))
-            stack.enter_context(self._all_or_nothing())
-            self._prepare(source, whole_epochs=epochs is not None)
-            checkpoints = None
-            if self.model_dir is not None:
-                watching = {"patience": patience, "monitor": monitor}
-                identity = self._identity(source, validation, settings) | watching
-                checkpoints = stack.enter_context(self._checkpoints(identity, budget, resume))
-                if resume:
-                    source.close()  # It was opened for the first epoch.
-
-            model = self._model
-            metrics = goals.recorded_metrics(model.head, self.metrics)
-            goal = goals.Goal.of(model.head, monitor, metrics)
-            hooks = self._hooks_for_call(hooks)
-            plan = Plan(
-                feed=source.open(model.format(training=True), training=True),
-                validation=_validation_feed(validation, model),
-                validates_members=validation is not None and validation.by_member,
-                budget=budget,
-                settings=settings,
-                recipe=recipe,
-                execution=Execution.of(self.precision, self.compile, hooks),
-                metrics=goals.add_watched(metrics, goal.metrics),
-                goal=goal,
-                patience=patience,
-                hooks=hooks,
-                still=stack.enter_context(frozen(model.module, self.freeze)),
-                checkpoints=checkpoints,
-            )
-            loop = Loop(model, self._progress, plan)
-            run_loop(loop)
-            self.step_report_ = "compiled" if self.compile is True else loop.step.captured.report
+        if check_choice("distributed", self.distributed, [True, False]):
+            self._train_here(order, resolve_device(self.device, local_rank()), shared=True)
+        elif len(devices := resolve_devices(self.device)) > 1:
+            self._train_in_new_processes(order, devices)
+        else:
+            self._train_here(order, devices[0], shared=False)
         return self
 
     def evaluate(self, input_fn: Any, *, metrics: Any = None) -> dict[str, Any]:
@@ -320,16 +300,16 @@ class Estimator(Parametrised):
         return ({_RESPONSE_KEYS[name]: values for name, values in b.items()} for b in batches)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
+        return "_state" in vars(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy finds its own device, and must not write into the original's folder.
         return {k: v for k, v in vars(self).items() if k not in ("_placed_for", "_own_folder")}
 
-    def _trained(self) -> Self:
+    def _trained(self) -> TrainedState:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Estimator is not trained yet. Call train first.")
-        return self
+        return self._state
 
     def _report(self, input_fn: Any, metrics: goals.Watched) -> dict[str, Any]:
         metrics = goals.recorded_metrics(self.head_, self.metrics) | metrics
@@ -343,15 +323,17 @@ class Estimator(Parametrised):
                 model = model.covering(source.sample().labels)
             feed = source.open(model.format(), training=False)
             with memory_advice(inference.INFERENCE_REMEDY):
-                return evaluation.evaluate(inference.Inference(model), feed, metrics, loss=loss)
+                return evaluation.evaluate(
+                    inference.Inference(model), feed, metrics, Replicas(), loss=loss
+                )
 
     def _placed_model(self) -> Model:
         """Return the model, on the device that is asked for now."""
-        model = self._trained()._model
+        model = self._trained().model
         if getattr(self, "_placed_for", None) != self.device:
             with _MOVING:
                 try:
-                    device = resolve_device(self.device)
+                    device = resolve_devices(self.device)[0]
                 except DeviceAbsentError as error:
                     if hasattr(self, "_placed_for"):
                         raise
@@ -361,132 +343,53 @@ class Estimator(Parametrised):
                 self._placed_for = self.device
         return model
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        attributes, trained = dict(vars(self)), self.__sklearn_is_fitted__()
-        if trained:
-            model = self._model
-            weights, place = copy_weights(model.module), (model.device, model.dtype)
-        try:
-            yield
-        except BaseException as error:
-            stepped = self.__sklearn_is_fitted__() and self.global_step_ > (
-                attributes["_progress"].step if trained else 0
+    def _train_here(self, order: Order, device: torch.device, *, shared: bool) -> None:
+        """Run the loop in this process, which may have a `shared` part in the fit."""
+        with ExitStack() as stack:
+            # The caller may have turned gradients off.
+            for context in (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                closing(order.source),
+            ):
+                stack.enter_context(context)
+            stack.enter_context(memory_advice(_TRAINING_REMEDY))
+            stack.enter_context(all_or_nothing(self))
+            replicas = stack.enter_context(joined(device)) if shared else Replicas()
+            last, whole_epochs = getattr(self, "_state", None), order.budget.epochs is not None
+            state = next_state(
+                self, last, order.source, device, replicas, whole_epochs=whole_epochs
             )
-            if not (isinstance(error, KeyboardInterrupt) and stepped):
-                self.__dict__ = attributes
-                if trained:
-                    if (model.device, model.dtype) != place:
-                        model.module.to(*place)
-                    put_weights(model.module, weights)
-            raise
+            self._state, self._placed_for = state, self.device
+            stack.callback(self._note_folder, last and last.checkpoint_dir)
+            with planned(self, state, order, replicas) as plan:
+                loop = Loop(state.model, state.progress, plan)
+                run_loop(loop)
+                state.step_report = (
+                    "compiled" if plan.execution.compile else loop.step.captured.report
+                )
 
-    def _prepare(self, source: Source, *, whole_epochs: bool) -> None:
-        """Build the model or bring it up to date, and make a `Progress` for this call."""
-        device, dtype = resolve_device(self.device), resolve_precision(self.precision).weights
-        trained = self.__sklearn_is_fitted__()
-        progress = self._progress.copy() if trained else Progress(seed=0)
-        if not trained or not is_same(self.random_state, self._built_from["random_state"]):
-            progress.seed = resolve_seed(self.random_state)
-        progress.begin_call(whole_epochs=whole_epochs)
+    def _train_in_new_processes(self, order: Order, devices: list[torch.device]) -> None:
+        if self.__sklearn_is_fitted__():
+            changed_arguments(self, self._state)
+        outcome = run_everywhere(partial(_train_replica, self, order), devices)
+        if outcome.value is not None:
+            before = getattr(self, "checkpoint_dir_", None)
+            self._state = load(outcome.value)
+            self._state.built_from = lasting_arguments(self)
+            self._state.model.module.to(devices[0])
+            self._placed_for = self.device
+            self._note_folder(before)
+        if outcome.was_interrupted:
+            raise KeyboardInterrupt
 
-        with borrowed_generators(device, progress.order_seed()):
-            shapes = source.label_shapes if self.label_shapes is None else self.label_shapes
-            survey = Survey(source.sample(), source.complete, shapes)
-        model = self._updated_model(survey) if trained else self._new_model(survey, progress.seed)
-        if dtype is not None:
-            model.module.to(dtype)
-        model.module.to(device)
-        if not trained and self.warm_start_from is not None:
-            self.warm_start_report_ = load_weights(
-                model.module, self.warm_start_from, self.warm_start_skip
-            )
-
-        hooks = as_list(self.hooks)
-        if not trained or not is_same(hooks, self._built_from["hooks"]):
-            self.hooks_ = copied(hooks)
-        self._built_from = {
-            "module": self.module,
-            "module_params": dict(self.module_params or {}),
-            "warm_start_from": self.warm_start_from,
-            "hooks": hooks,
-            "random_state": self.random_state,
-        }
-        self._model, self._progress, self._placed_for = model, progress, self.device
-
-    def _new_model(self, survey: Survey, seed: int) -> Model:
-        self.warm_start_report_ = self.checkpoint_dir_ = self.step_report_ = None
-        device = resolve_device(self.device)
-        with borrowed_generators(device, derive(seed, Purpose.INITIALISATION)):
-            model = Model.build(
-                self.module, self.module_params, self.head, survey, self.input_dtypes
-            )
-        donor = unfrozen(self.warm_start_from)
-        donor = getattr(donor, "estimator_", donor)
-        if hasattr(donor, "head_"):
-            model.head._follow(donor.head_)
-        return model
-
-    def _updated_model(self, survey: Survey) -> Model:
-        now = {"module": self.module, "module_params": dict(self.module_params or {})}
-        if self.warm_start_from is not None:
-            now["warm_start_from"] = self.warm_start_from
-        if changed := [name for name in now if not is_same(now[name], self._built_from[name])]:
-            raise ValueError(
-                f"{changed[0]} has changed, and a module that is already trained cannot follow. "
-                f"Fit afresh, from its weights if you like."
-            )
-        head = self.head._fitted(survey, self._model.head)
-        return replace(self._model, head=head, input_dtypes=self.input_dtypes)
-
-    def _hooks_for_call(self, hooks: Any) -> list[Any]:
-        limit = [] if self.max_time is None else [TimeLimit(self.max_time)]
-        bar = [ProgressBar()] if self.verbose else []
-        return [*self.hooks_, *as_list(hooks), *limit, *bar]
-
-    def _identity(
-        self, source: Source, validation: Source | None, settings: Settings
-    ) -> dict[str, Any]:
-        """Return all that a checkpoint must share with this call."""
-        donor = None if self.warm_start_from is None else weights_of(self.warm_start_from)
-        return {
-            **source.identity(),
-            "validation data": validation and validation.identity()["data"],
-            "model (module or its parameters)": [
-                described_module(self.module_),
-                self.module_params,
-            ],
-            "warm_start_from": zlib.crc32(described(donor).encode()),
-            "head or loss": self.head,
-            "precision": [self._model.dtype, resolve_precision(self.precision).compute],
-            "random_state": None if self.random_state is None else self._progress.seed,
-            **vars(settings),
-        }
-
-    @contextmanager
-    def _checkpoints(
-        self, identity: dict[str, Any], budget: Budget, resume: bool | str
-    ) -> Iterator[Checkpoints]:
-        every, keep = self.checkpoint_steps, self.keep_checkpoints
-        with closing(
-            Checkpoints(self.model_dir, identity, vars(budget), every, keep)
-        ) as checkpoints:
-            progress = (
-                checkpoints.resume(self.module_, among_others=resume == "auto") if resume else None
-            )
-            if progress is not None:
-                budget.check_not_overrun(progress)
-                self._progress = progress
-            elif hasattr(self, "_own_folder"):
-                checkpoints.claim(self._own_folder)
-            try:
-                yield checkpoints
-            finally:
-                if checkpoints.folder is not None:
-                    self.checkpoint_dir_ = self._own_folder = checkpoints.folder
+    def _note_folder(self, before: Path | None) -> None:
+        if self._state.checkpoint_dir not in (None, before):
+            self._own_folder = self._state.checkpoint_dir
 
 
-def _validation_feed(source: Source | None, model: Model) -> Feed | None:
-    if source is None:
-        return None
-    return source.open(model.format(by_member=source.by_member), training=False)
+def _train_replica(estimator: Estimator, order: Order, device: torch.device) -> Any:
+    """Do one process's part, and return the stored form of what it has trained."""
+    with suppress(KeyboardInterrupt):  # The parent knows, and raises it again.
+        estimator._train_here(order, device, shared=True)
+    return dump(estimator._state) if estimator.__sklearn_is_fitted__() else None

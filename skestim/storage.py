@@ -37,7 +37,7 @@ class Stored:
     """Mixin that sends `pickle` and `joblib` through the stored form."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return load, (_dump(self),)
+        return load, (dump(self),)
 
     # Copies would otherwise go through `__reduce_ex__`, and lose their device.
     def __copy__(self) -> Self:
@@ -73,11 +73,12 @@ def _python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def _dump(estimator: Stored) -> dict[str, Any]:
+def dump(value: Any) -> dict[str, Any]:
+    """Return the stored form of an estimator, or of a part of one."""
     graph = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
-    pickler.dump(estimator)
+    pickler.dump(value)
     return {
         "version": FORMAT_VERSION,
         "python": _python_version() if pickler.holds_bytecode else None,

@@ -2,25 +2,27 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from skestim.checks import check_choice, check_count, check_number, is_auto, is_same, unless_auto
+from skestim.checks import check_choice, check_count, is_auto, is_same, unless_auto
 from skestim.compat.features import Input, prepared
 from skestim.compat.labels import (
     classes_to_stratify,
     configured_head,
 )
-from skestim.compat.splitting import split_rows
+from skestim.compat.splitting import split_rows, stops_early
 from skestim.compat.tables.encoder import TableEncoder
 from skestim.estimator import Estimator
 from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
+from skestim.inputs.source import Source
 from skestim.nn.recipe import count_members, recipe_of
 from skestim.storage import storable
 from skestim.training.precision import resolve_precision
@@ -82,40 +84,66 @@ class Fit:
     ) -> None:
         settings, previous = self._settings, self._previous
         split_seed = self._split_seed() if previous is None else previous.split_seed
-        stops_early = self._stops_early(steps)
         training, validation = self._examples, self._validation
-        if stops_early and validation is None:
+        stops = stops_early(
+            settings,
+            self._recipe,
+            len(training),
+            has_validation=validation is not None,
+            partial=self._partial,
+            steps=steps,
+        )
+        if stops and validation is None:
             training, validation = self._split(split_seed)
 
         inputs = self._inputs(training)
-        encoded = prepared(training.features, inputs, self._owner)
-        training = replace(training, features=encoded)
+        training = self._encoded(training, inputs)
         if self._validation is not None:
-            given = prepared(self._validation.features, inputs, self._owner, "X_val")
-            validation = replace(self._validation, features=given)
+            validation = self._encoded(self._validation, inputs, "X_val")
         elif validation is not None:
-            validation = replace(validation, features=encoded)
-        source = self._training_source(training, batch_size)
-        size = source.batch_size
-        if source.steps_per_epoch is not None:
-            size = math.ceil(len(training) / source.steps_per_epoch)
+            validation = replace(validation, features=training.features)
+        source = self._training_source(training, len(training), batch_size)
+        size = source.rows_per_batch(len(training))
         self.result = Fitted(self._core, inputs, settings.encode, split_seed, size)
-
-        eval_input_fn = None if validation is None else ArrayInput(validation, size, enlarge=True)
-        # On one member's few rows, a metric such as F1 is too coarse to pick an epoch by.
-        by_loss = settings.scoring is None or (
-            eval_input_fn is not None and eval_input_fn.by_member
+        held = None if validation is None else ArrayInput(validation, size, enlarge=True)
+        self.train(
+            source, held, len(training), stops=stops, steps=steps, hooks=hooks, resume=resume
         )
+
+    def prepare_for_blocks(self, n_rows: int) -> tuple[Examples, Callable[[Examples], Examples]]:
+        """Take the examples for a sample of `n_rows`. Return it encoded, and how to encode more."""
+        inputs = self._inputs(self._examples)
+        sample = self._encoded(self._examples, inputs)
+        size = self._training_source(sample, n_rows, None).rows_per_batch(n_rows)
+        self.result = Fitted(self._core, inputs, self._settings.encode, self._split_seed(), size)
+        return sample, lambda block: self._encoded(block, inputs)
+
+    def train(
+        self,
+        source: Source,
+        validation: Source | None,
+        n_rows: int,
+        *,
+        stops: bool,
+        steps: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Train the core of `result`, with early stopping if it `stops`."""
+        settings = self._settings
+        # On one member's few rows, a metric such as F1 is too coarse to pick an epoch by.
+        by_loss = settings.scoring is None or (validation is not None and validation.by_member)
         self._core.train(
             source,
-            epochs=self._n_epochs(len(training), size) if steps is None else None,
+            epochs=self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
             steps=steps,
-            eval_input_fn=eval_input_fn,
-            patience=unless_auto(settings.patience, self._recipe.patience) if stops_early else None,
+            eval_input_fn=validation,
+            patience=unless_auto(settings.patience, self._recipe.patience) if stops else None,
             monitor=unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
-            hooks=hooks,
-            resume=resume,
+            **options,
         )
+
+    def _encoded(self, examples: Examples, inputs: Tree, name: str = "X") -> Examples:
+        return replace(examples, features=prepared(examples.features, inputs, self._owner, name))
 
     def _make_core(self, params: dict[str, Any], classes: Any) -> Estimator:
         settings = self._settings
@@ -135,37 +163,16 @@ class Fit:
         core = copy.copy(self._previous.core)
         core.__dict__.update(params)
         if not self._partial:
-            core._progress = replace(core._progress, schedule={}, mean_weights={})
+            progress = replace(core._state.progress, schedule={}, mean_weights={})
+            core._state = replace(core._state, progress=progress)
         return core
 
     def _split_seed(self) -> int:
         random_state = self._core.random_state
-        if random_state is None and self._core.model_dir is not None:
-            random_state = 0  # A resumed fit must find the same split before it finds its seed.
+        if random_state is None and (self._core.model_dir is not None or self._core.distributed):
+            # A resumed fit, or another process, must find the same split before it learns the seed.
+            random_state = 0
         return derive(resolve_seed(random_state), Purpose.SPLIT)
-
-    def _stops_early(self, steps: int | None) -> bool:
-        settings = self._settings
-        choice = check_choice("early_stopping", settings.early_stopping, ["auto", True, False])
-        if not is_auto(settings.patience):
-            check_count("patience", settings.patience)
-        if not is_auto(settings.validation_fraction):
-            check_number("validation_fraction", settings.validation_fraction, high=1, above=True)
-        if not is_auto(choice):
-            if choice and self._partial:
-                raise ValueError(
-                    "partial_fit trains for one epoch, so early_stopping=True would be ignored. "
-                    "Use fit, or watch the val_ entries of history_ yourself."
-                )
-            return bool(choice)
-        if self._partial:
-            return False
-        if not all(
-            map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))
-        ):
-            return True
-        has_rows_to_spare = len(self._examples) >= self._recipe.rows_to_validate
-        return self._validation is not None or (has_rows_to_spare and steps is None)
 
     def _split(self, seed: int) -> tuple[Examples, Examples]:
         examples = self._examples
@@ -220,13 +227,15 @@ class Fit:
             dtype = next((weight.dtype for weight in module.parameters()), None)
         return (dtype or torch.get_default_dtype()) == torch.float64
 
-    def _training_source(self, training: Examples, batch_size: int | None) -> ArrayInput:
+    def _training_source(
+        self, training: Examples, n_rows: int, batch_size: int | None
+    ) -> ArrayInput:
         settings = self._settings
         shuffle = check_choice("shuffle", settings.shuffle, [True, False])
         if batch_size is not None:
             return ArrayInput(training, batch_size, shuffle=shuffle)
         steps = settings.steps_per_epoch
-        default = self._recipe.batch_size(len(training)) if steps is None else None
+        default = self._recipe.batch_size(n_rows) if steps is None else None
         return ArrayInput(training, unless_auto(settings.batch_size, default), steps, shuffle)
 
     def _n_epochs(self, n_rows: int, batch_size: int) -> int:

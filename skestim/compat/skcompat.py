@@ -348,7 +348,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         )
         sparse = any(isinstance(part, Sparse) for part in leaves(examples.features))
         if previous is not None:
-            sparse = any(part.sparse for part in leaves(previous.core._model.schema))
+            sparse = any(part.sparse for part in leaves(previous.core._state.model.schema))
         head = self._head(examples.labels, previous.core.head_ if previous else None)
         return Fit(
             self,
@@ -382,7 +382,8 @@ class SKCompat(CallbackSupportMixin, Parametrised):
 
     def _current_core(self) -> Estimator:
         """Return the trained core, with the settings that matter after training as they are now."""
-        core, settings = self.estimator_, getattr(self, "estimator", self)
+        core = self.estimator_
+        settings: Any = getattr(self, "estimator", self)
         core.device, core.metrics = settings.device, settings.metrics
         return core
 
@@ -408,5 +409,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         if is_small and model.takes_float_matrix:
             matrix = fitted.inputs.prepare(features, type(self).__name__)
             return inference.quick_response(model, matrix, method)
-        source = self._as_source(Examples.read(features))
-        return next(inference.responses(model, source, [method], lazily=False))[method]
+        return self._respond_all(features, [method])[method]
+
+    def _respond_all(self, X: Any, methods: list[str]) -> dict[str, Any]:
+        return next(inference.responses(self._model(), self._source(X), methods, lazily=False))

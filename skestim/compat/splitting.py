@@ -1,6 +1,11 @@
 """Hold rows out for validation."""
 
+from typing import Any
+
 import numpy as np
+
+from skestim.checks import check_choice, check_count, check_number, is_auto
+from skestim.nn.recipe import Recipe
 
 
 def split_rows(
@@ -32,3 +37,32 @@ def split_rows(
         held[member] = np.sort(candidates[places.astype(np.int64)])
         kept[member] = np.setdiff1d(rows, held[member], assume_unique=True)
     return (kept, held) if n_members > 1 else (kept[0], held[0])
+
+
+def stops_early(
+    settings: Any,
+    recipe: Recipe,
+    n_rows: int,
+    *,
+    has_validation: bool,
+    partial: bool = False,
+    steps: int | None = None,
+) -> bool:
+    """Tell what the `early_stopping` of `settings`, an `SKCompat`, means for one fit."""
+    choice = check_choice("early_stopping", settings.early_stopping, ["auto", True, False])
+    if not is_auto(settings.patience):
+        check_count("patience", settings.patience)
+    if not is_auto(settings.validation_fraction):
+        check_number("validation_fraction", settings.validation_fraction, high=1, above=True)
+    if not is_auto(choice):
+        if choice and partial:
+            raise ValueError(
+                "partial_fit trains for one epoch, so early_stopping=True would be ignored. Use "
+                "fit, or watch the val_ entries of history_ yourself."
+            )
+        return bool(choice)
+    if partial:
+        return False
+    if not all(map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))):
+        return True
+    return has_validation or (n_rows >= recipe.rows_to_validate and steps is None)

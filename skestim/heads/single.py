@@ -23,6 +23,10 @@ from skestim.metrics.values import Values, spread_over, tensor_of
 from skestim.storage import storable
 
 
+class LabelSizeError(ValueError):
+    """A label and the output for it differ in size."""
+
+
 @storable
 class SingleHead(Head):
     """A head of one output.
@@ -235,8 +239,8 @@ class SingleHead(Head):
         losses = self._loss(output, self._like_output(target, output))
         return losses.reshape(target.shape) if losses.shape == output.shape else losses
 
-    def _size_error(self, output: Tensor, target: Tensor, remedy: str) -> ValueError:
-        return ValueError(
+    def _size_error(self, output: Tensor, target: Tensor, remedy: str) -> LabelSizeError:
+        return LabelSizeError(
             f"The label in {self.label_name_} has size {math.prod(target.shape[1:])} per row, and "
             f"{self._output_name} has size {math.prod(output.shape[1:])} (shapes "
             f"{tuple(target.shape)} and {tuple(output.shape)} in this batch). {remedy}."

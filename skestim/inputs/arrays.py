@@ -1,5 +1,6 @@
 """`array_input_fn`: batches of data in memory."""
 
+import math
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -104,6 +105,10 @@ class ArrayInput(InputFn):
             self.batch_size = check_count("batch_size", batch_size)
         if steps_per_epoch is not None:
             self.steps_per_epoch = check_count("steps_per_epoch", steps_per_epoch)
+
+    def rows_per_batch(self, n_rows: int) -> int:
+        steps = self.steps_per_epoch
+        return self.batch_size if steps is None else math.ceil(n_rows / steps)
 
     def sample(self) -> Examples:
         return self.examples

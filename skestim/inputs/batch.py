@@ -28,6 +28,8 @@ class Batch(NamedTuple):
         For each ragged feature, the lengths before padding.
     positions : array or None
         Where the rows stood in the input, if bucketing took them out of order.
+    whole : tuple or None
+        If this is one process's share: the rows of the whole batch, and whether it has weights.
     """
 
     size: int
@@ -36,6 +38,7 @@ class Batch(NamedTuple):
     weights: dict[Key, torch.Tensor]
     lengths: Tree = None
     positions: np.ndarray | None = None
+    whole: tuple[int, bool] | None = None
 
     @property
     def tensors(self) -> Tree:
@@ -44,6 +47,24 @@ class Batch(NamedTuple):
 
     def copy(self) -> "Batch":
         return Batch(self.size, *map_leaves(torch.Tensor.clone, self.tensors))
+
+
+EMPTY = Batch(0, None, {}, {})
+"""The share of a process that gets no row of a batch."""
+
+
+class Shard(NamedTuple):
+    """Which of several processes takes a share of each batch."""
+
+    rank: int
+    n_ranks: int
+
+    def span(self, n_rows: int, min_rows: int = 1) -> range:
+        """Return its rows of a batch. The first ranks get most, and none gets under `min_rows`."""
+        n_takers = min(self.n_ranks, max(n_rows // min_rows, 1))
+        each, rest = divmod(n_rows, n_takers)
+        start, end = (min(r * each + min(r, rest), n_rows) for r in (self.rank, self.rank + 1))
+        return range(start, end)
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,8 @@ class Format:
         Brings features to the structure that the model was built for.
     encode_labels : callable or None
         Turns labels into numbers, by output. `None` drops them, for prediction.
+    shard : Shard or None
+        Which share of each batch to make, if not all of it.
     """
 
     device: torch.device
@@ -80,6 +103,7 @@ class Format:
     allow_padding: bool = True
     conform: Callable[[Tree], Tree] | None = None
     encode_labels: Callable[[Tree], dict[Key, Part]] | None = None
+    shard: Shard | None = None
 
 
 def widest_float(device: torch.device) -> torch.dtype:

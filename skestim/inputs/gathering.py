@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from skestim.inputs import ordering
-from skestim.inputs.batch import Batch, Format, widest_float
+from skestim.inputs.batch import EMPTY, Batch, Format, widest_float
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, to_numpy, to_tensor
@@ -91,15 +91,24 @@ class Gatherer:
         if rng is not None:
             order = order.copy()
             rng.permuted(order, axis=1, out=order)
+        shard, min_rows = self.format.shard, self.format.min_rows
         if self.lengths is not None:
             for rows in self.plan_ragged(order[0], sizes, rng, training=training):
-                yield self.gather(rows)._replace(positions=first_row + rows)
-            return
-        if len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
-            yield from self._in_chunks(order, sizes)
+                own = rows if shard is None else rows[shard.span(len(rows), min_rows)]
+                yield self.gather(own)._replace(positions=first_row + own) if len(own) else EMPTY
+        elif shard is None:
+            yield from self._dense_batches(order, sizes)
         else:
-            for start, end in pairwise([0, *accumulate(sizes)]):
-                yield self.gather(order[:, start:end].ravel())
+            spans = [np.array(shard.span(size, min_rows), np.int64) for size in sizes]
+            own = np.concatenate(list(map(np.add, spans, accumulate(sizes, initial=0))))
+            batches = self._dense_batches(order[:, own], [len(span) for span in spans if len(span)])
+            yield from (next(batches) if len(span) else EMPTY for span in spans)
+
+    def _dense_batches(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
+        if len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
+            return self._in_chunks(order, sizes)
+        spans = pairwise(accumulate(sizes, initial=0))
+        return (self.gather(order[:, start:end].ravel()) for start, end in spans)
 
     def plan_ragged(
         self,

@@ -1,26 +1,23 @@
 """`parquet_input_fn`: batches of data that is larger than memory."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from skestim.checks import check_count, import_extra
-from skestim.inputs import ordering
-from skestim.inputs.batch import Batch, Format
+from skestim.checks import check_count
+from skestim.inputs.arrow import read_column
+from skestim.inputs.blocks import BUFFER_ROWS, BlockInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.frames import frame_values
-from skestim.inputs.gathering import Gatherer
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.inputs.nested import Tree, child_name
 from skestim.inputs.parquet_files import ParquetFiles
 from skestim.inputs.parts import Dense, Part, Ragged
-from skestim.inputs.prefetch import prefetched
 from skestim.inputs.reading import check_finite, check_numeric
-from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, InputFn
+from skestim.inputs.source import DEFAULT_BATCH_SIZE
 from skestim.inputs.weights import read_weights
 
 _Columns = str | Sequence[str]
@@ -37,7 +34,7 @@ def parquet_input_fn(
     ragged_cols: Sequence[str] = (),
     batch_size: int = DEFAULT_BATCH_SIZE,
     shuffle: bool = False,
-    shuffle_buffer: int = 65_536,
+    shuffle_buffer: int = BUFFER_ROWS,
     prefetch: int = 1,
     random_state: int | None = None,
 ) -> Callable[[], Iterable[Any]]:
@@ -117,7 +114,7 @@ class _Converter:
         first = next(files.tables(_SAMPLE_ROWS))
         self.row_shapes: dict[str, tuple[int | None, ...]] = {}
         for column in files.columns:
-            part = _read_column(first, column)
+            part = read_column(first, column)
             varies = isinstance(part, Ragged) and (column in ragged or np.ptp(part.lengths()) > 0)
             fixed = isinstance(part, Ragged) and not varies
             length = int(part.lengths()[0]) if isinstance(part, Ragged) else None
@@ -138,7 +135,7 @@ class _Converter:
         return Examples(features, self._labels(table), weights)
 
     def _column(self, table: Any, column: str) -> Part:
-        part = _read_column(table, column)
+        part = read_column(table, column)
         shape = self.row_shapes[column]
         if isinstance(part, Ragged) and shape[0] is not None:
             if (odd := part.lengths()[part.lengths() != shape[0]]).size:
@@ -187,49 +184,17 @@ class _Converter:
         return Dense("y", frame_values(frame), frame)
 
 
-def _read_column(table: Any, column: str) -> Part:
-    """Read scalars as a dense part, and lists as a ragged one."""
-    compute = import_extra("pyarrow.compute", "parquet")
-    name, values, lengths = f"column {column!r}", table[column].combine_chunks(), []
-    while True:
-        if values.null_count:
-            raise ValueError(f"Found missing values in {name}. Fill in or drop those rows.")
-        if not hasattr(values.type, "value_field"):
-            break
-        lengths.append(compute.list_value_length(values).to_numpy())
-        values = values.flatten()
-    flat = values.to_numpy(zero_copy_only=False)
-    if not lengths:
-        return Dense(name, flat)
-    if any(np.unique(inner).size > 1 for inner in lengths[1:]):
-        raise ValueError(f"The lists in {name} may vary in their outermost length only.")
-    steps = flat.reshape(
-        int(lengths[0].sum()), *(int(inner.max(initial=0)) for inner in lengths[1:])
-    )
-    return Ragged(name, steps, np.concatenate([[0], np.cumsum(lengths[0], dtype=np.int64)]))
+class ParquetInput(BlockInput):
+    """The source behind `parquet_input_fn`."""
 
+    convert: _Converter
 
-class ParquetInput(InputFn):
-    """The source behind `parquet_input_fn`. It cuts each block as if it were data in memory."""
-
-    def __init__(
-        self,
-        files: ParquetFiles,
-        convert: _Converter,
-        batch_size: int,
-        buffer_rows: int,
-        prefetch: int,
-        shuffle: bool,
-        random_state: int | None,
-    ) -> None:
-        super().__init__(shuffle, random_state)
-        self.files, self.convert, self.prefetch = files, convert, prefetch
-        self.batch_size = batch_size
-        self.block_rows = batch_size * max(1, buffer_rows // 2 // batch_size)
-        if convert.shapes:
-            self.label_shapes = convert.shapes
-            if len(convert.labels) == 1:
-                (self.label_shapes,) = convert.shapes.values()
+    @property
+    def label_shapes(self) -> Any:
+        shapes = self.convert.shapes
+        return (
+            shapes.get(self.convert.labels[0]) if len(self.convert.labels) == 1 else shapes or None
+        )
 
     def sample(self) -> Examples:
         return self.convert.sample
@@ -239,25 +204,5 @@ class ParquetInput(InputFn):
         return {
             "data": [self.convert.sample.digest(), self.files.n_rows, sizes],
             "batch_size": self.batch_size,
-            "shuffle": self.block_rows if self.shuffle else False,
+            "shuffle": self.buffer_rows if self.shuffle else False,
         }
-
-    def open(self, format: Format, *, training: bool) -> Feed:
-        def batches(seed: int) -> Generator[Batch, None, None]:
-            rng = self.rng(seed, training)
-            # The reading thread has its own generator, so that its timing cannot change the order.
-            mixing = None if rng is None else rng.spawn(1)[0]
-            tables = self.files.tables(
-                self.block_rows, 0 if rng is None else self.block_rows, mixing
-            )
-            with closing(prefetched(map(self.convert, tables), self.prefetch)) as blocks:
-                for index, block in enumerate(blocks):
-                    sizes = ordering.batch_sizes(len(block), self.batch_size, format.min_rows)
-                    yield from Gatherer(block, format).batches(
-                        sizes, rng, training=training, first_row=index * self.block_rows
-                    )
-
-        n_rows = self.files.n_rows
-        return Feed(
-            batches, n_rows // self.batch_size + (n_rows % self.batch_size >= format.min_rows)
-        )

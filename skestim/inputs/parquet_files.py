@@ -1,12 +1,13 @@
 """Read Parquet files as a stream of Arrow tables, in bounded memory."""
 
+import copy
 import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,16 +19,22 @@ _READ_BYTES = 1 << 18
 _OPEN_GROUPS = 8
 
 
+class _Group(NamedTuple):
+    """A row group of a file, and the rows of it that are read."""
+
+    path: Path
+    number: int
+    rows: range
+
+
 class ParquetFiles:
     """Some columns of some files, all checked to be there."""
 
     def __init__(self, paths: Any, columns: list[str]) -> None:
-        self._pa = import_extra("pyarrow", "parquet")
-        self._pq = import_extra("pyarrow.parquet", "parquet")
         self.paths = _find_files(paths)
         self.columns = list(dict.fromkeys(columns))
         self.n_rows = 0
-        self._groups: list[tuple[Path, int]] = []
+        self._groups: list[_Group] = []
         for path in self.paths:
             with self._open(path) as file:
                 names, metadata = file.schema_arrow.names, file.metadata
@@ -36,24 +43,46 @@ class ParquetFiles:
                     f"{path} has no column {listing(missing)}. It has {listing(names, limit=20)}."
                 )
             self.n_rows += metadata.num_rows
-            self._groups += [(path, group) for group in range(metadata.num_row_groups)]
+            self._groups += [
+                _Group(path, index, range(metadata.row_group(index).num_rows))
+                for index in range(metadata.num_row_groups)
+            ]
         if not self.n_rows:
             raise ValueError(f"There are no rows in {listing(map(str, self.paths))}.")
 
+    @property
+    def _pa(self) -> Any:
+        return import_extra("pyarrow", "parquet")
+
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
+        parquet = import_extra("pyarrow.parquet", "parquet")
         try:
-            with self._pq.ParquetFile(
+            with parquet.ParquetFile(
                 path, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
             ) as file:
                 yield file
         except (self._pa.ArrowException, OSError) as error:
             raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from error
 
-    def _read_group(self, path: Path, group: int) -> Iterator[Any]:
+    def part(self, start: int, end: int, n_parts: int) -> Self:
+        """Return the rows from `start` to `end`, in an order that deals row groups out in turn."""
+        part, first = copy.copy(self), 0
+        part.n_rows, part._groups = end - start, []
+        for group in (group for hand in range(n_parts) for group in self._groups[hand::n_parts]):
+            if rows := group.rows[max(start - first, 0) : max(end - first, 0)]:
+                part._groups.append(group._replace(rows=rows))
+            first += len(group.rows)
+        return part
+
+    def _read_group(self, path: Path, number: int, rows: range) -> Iterator[Any]:
+        first = 0
         with self._open(path) as file:
-            for piece in file.iter_batches(_READ_ROWS, [group], self.columns, use_threads=False):
-                yield self._pa.Table.from_batches([piece])
+            for piece in file.iter_batches(_READ_ROWS, [number], self.columns, use_threads=False):
+                if len(own := piece[max(rows.start - first, 0) : rows.stop - first]):
+                    yield self._pa.Table.from_batches([own])
+                if (first := first + len(piece)) >= rows.stop:
+                    break
 
     def _pieces(self, rng: np.random.Generator | None) -> Iterator[Any]:
         order = range(len(self._groups)) if rng is None else rng.permutation(len(self._groups))
@@ -84,7 +113,8 @@ class ParquetFiles:
                 buffer = self._joined(pieces, rng)
                 yield buffer.slice(0, n_rows)
                 pieces, held = [buffer.slice(n_rows)], held - n_rows
-        yield self._joined(pieces, rng)
+        if pieces:
+            yield self._joined(pieces, rng)
 
     def _joined(self, pieces: list[Any], rng: np.random.Generator | None) -> Any:
         try:

@@ -31,6 +31,18 @@ def to_tensor(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
+def sparse_tensor(
+    indices: torch.Tensor, values: torch.Tensor, shape: Any, *, is_coalesced: bool = False
+) -> torch.Tensor:
+    """Make a sparse tensor of entries that are known to be sound."""
+    options: dict[str, Any] = {"is_coalesced": is_coalesced, "check_invariants": False}
+    if torch.__version__ >= "2.13":
+        return torch.sparse_coo_tensor(indices, values, shape, **options)
+    # Earlier versions warn that the checks are off even when that was asked for.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.sparse_coo_tensor(indices, values, shape, **options)
+
+
 def to_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
     """Bring values to the host."""
     if not isinstance(values, torch.Tensor):
@@ -186,10 +198,4 @@ class Sparse(Part):
     def take(self, rows: np.ndarray) -> torch.Tensor:
         block = self.matrix[rows].tocoo()
         indices = torch.from_numpy(np.stack([block.row, block.col], dtype=np.int64))
-        values = to_tensor(block.data)
-        options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
-        if torch.__version__ >= "2.13":
-            return torch.sparse_coo_tensor(indices, values, block.shape, **options)
-        # Earlier versions warn that the checks are off even when that was asked for.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return torch.sparse_coo_tensor(indices, values, block.shape, **options)
+        return sparse_tensor(indices, to_tensor(block.data), block.shape, is_coalesced=True)

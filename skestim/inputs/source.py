@@ -43,8 +43,10 @@ class Source(ABC):
     by_member = False
     """Whether each member of a stacked module has rows of its own."""
 
-    label_shapes: Any = None
-    """The shapes that were declared for the labels, if any."""
+    @property
+    def label_shapes(self) -> Any:
+        """The shapes that were declared for the labels, if any."""
+        return None
 
     @abstractmethod
     def sample(self) -> Examples:
@@ -57,6 +59,10 @@ class Source(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """Describe the data and its batching, to tell whether a checkpoint belongs to them."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Describe the data, to tell whether several processes have been given the same."""
+        return self.identity()
 
     def close(self) -> None:  # noqa: B027
         """Let go of whatever `sample` has opened."""

@@ -82,6 +82,11 @@ class Stream(Source):
         size = getattr(batches, "batch_size", None)
         return {"data": [n_rows, first if first == again else None], "batch_size": size}
 
+    def fingerprint(self) -> dict[str, Any]:
+        # Not the features, which may be augmented at random.
+        labels = self.sample().labels
+        return {"data": [self._n_batches, labels is not None and Examples(labels).digest()]}
+
     def close(self) -> None:
         self._first, self._rest = _END, None
 
@@ -133,7 +138,7 @@ def _last_row_joined(batches: Iterator[Batch]) -> Iterator[Batch]:
     for batch in batches:
         pair = [(b.features, b.labels, b.weights) for b in (held, batch)]
         shapes = [[leaf.shape[1:] for leaf in leaves(trees)] for trees in pair]
-        if batch.size == 1 and batch.lengths is None and shapes[0] == shapes[1]:
+        if batch.size == 1 and held.size and batch.lengths is None and shapes[0] == shapes[1]:
             held = Batch(held.size + 1, *map_leaves(lambda a, b: torch.cat([a, b]), *pair))
         else:
             yield held

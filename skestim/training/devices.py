@@ -13,10 +13,27 @@ class DeviceAbsentError(ValueError):
     """The device that was asked for is not on this machine."""
 
 
-def resolve_device(device: Any) -> torch.device:
-    """Return the device that the `device` argument means here."""
+def resolve_devices(device: Any) -> list[torch.device]:
+    """Return the devices that the `device` argument means here: one, unless it is a list."""
+    if not isinstance(device, list | tuple):
+        return [resolve_device(device)]
+    devices = list(map(resolve_device, device))
+    kinds = {own.type for own in devices}
+    if kinds != {"cpu"} and (kinds != {"cuda"} or len(set(devices)) < len(devices)):
+        raise ValueError(
+            f'A list of devices must be like ["cuda:0", "cuda:1"], each named once, or like '
+            f'["cpu", "cpu"]. Got {device!r}.'
+        )
+    return devices
+
+
+def resolve_device(device: Any, local_rank: int | None = None) -> torch.device:
+    """Return the device that `device` means. Of several processes, each has a GPU of its own."""
+    if local_rank is not None and isinstance(device, list | tuple):
+        raise ValueError("With distributed=True each process has one device, so device is no list.")
     if is_auto(device):
-        available = [kind for kind in ("cuda", "mps") if _count(kind)]
+        kinds = ("cuda", "mps") if local_rank is None else ("cuda",)
+        available = [kind for kind in kinds if _count(kind)]
         device = available[0] if available else "cpu"
     try:
         result = torch.device(device)
@@ -24,6 +41,8 @@ def resolve_device(device: Any) -> torch.device:
         raise ValueError(
             f'device must be "auto", "cpu", "cuda", "cuda:1", "mps" or the like, got {device!r}.'
         ) from None
+    if result.type == "cuda" and result.index is None and local_rank is not None:
+        result = torch.device("cuda", local_rank if _count("cuda") > 1 else 0)
     count = _count(result.type)
     if (result.index or 0) >= count:
         raise DeviceAbsentError(

@@ -1,6 +1,7 @@
 """Measure a model on labelled data."""
 
 from contextlib import closing
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from skestim.inputs.batch import Batch, widest_float
 from skestim.inputs.nested import Key, map_leaves
 from skestim.inputs.source import Feed
+from skestim.training.distributed.replicas import Replicas
 from skestim.training.goals import Goal, Watched
 from skestim.training.inference import Inference
 from skestim.training.model import Model
@@ -20,28 +22,29 @@ _Losses = dict[Key, tuple[Tensor, Tensor | None]]
 
 @torch.no_grad()
 def evaluate(
-    inference: Inference, feed: Feed, metrics: Watched, *, loss: bool = True
+    inference: Inference, feed: Feed, metrics: Watched, replicas: Replicas, *, loss: bool = True
 ) -> dict[str, Any]:
     """Return the loss and the metrics of one pass."""
     model = inference.model
     card = Scorecard(model.head, metrics, model.device)
     with closing(feed.batches(0)) as batches:
-        for batch in batches:
+        for batch in filter(attrgetter("size"), batches):
             outputs = inference.outputs(batch)
             _add(card, outputs, _losses(model, outputs, batch) if loss else {}, batch)
+    card = card.pooled(replicas)
     return {**(card.losses() if loss else {}), **card.metric_values()}
 
 
 @torch.no_grad()
 def evaluate_members(
-    inference: Inference, feed: Feed, metrics: Watched, goal: Goal
+    inference: Inference, feed: Feed, metrics: Watched, replicas: Replicas, goal: Goal
 ) -> tuple[dict[str, Any], list[float]]:
     """Run each member on its own rows. Return the results of all together, and each one's score."""
     model = inference.model
     pooled = Scorecard(model.head, metrics, model.device)
     cards = [Scorecard(model.head, goal.metrics, model.device) for _ in range(model.n_members)]
     with closing(feed.batches(0)) as batches:
-        for batch in batches:
+        for batch in filter(attrgetter("size"), batches):
             outputs = inference.outputs(batch, "forward_members")
             losses = _losses(model, outputs, batch)
             _add(pooled, outputs, losses, batch)
@@ -52,6 +55,7 @@ def evaluate_members(
                     (outputs, losses, batch.labels, batch.weights),
                 )
                 _add(card, own_outputs, own_losses, Batch(size, None, labels, weights))
+    pooled, *cards = (card.pooled(replicas) for card in (pooled, *cards))
     scores = [goal.score(card.losses() | card.metric_values()) for card in cards]
     return pooled.losses() | pooled.metric_values(), scores
 

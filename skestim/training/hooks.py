@@ -31,12 +31,15 @@ class Run(Protocol):
         The loss of the latest step. Reading it makes the host wait for a GPU.
     history : list of dict
         A row for each epoch. In `Hook.on_epoch_end` the last is that epoch's.
+    rank : int
+        Which of several processes this is, from 0. Hooks are called in each of them.
     error : BaseException or None
         What ended training, in `Hook.on_train_end`, if it did not end well.
     """
 
     module: nn.Module
     epoch: int
+    rank: int
     last_step: int | None
     last_epoch: int | None
     error: BaseException | None
@@ -74,6 +77,7 @@ class Hook:
     """
 
     _only_looks = False  # True of skestim's own, which change no module and draw nothing.
+    _reports = False  # Of several processes, only the first calls such a hook.
 
     def on_train_begin(self, run: Run) -> None:
         """Called first."""

@@ -8,25 +8,29 @@ from types import FrameType
 
 
 class Uninterrupted:
-    """A block that Ctrl-C does not break into, while `watching`. A second Ctrl-C does."""
+    """A block that Ctrl-C does not break into, while `watching`. A second Ctrl-C does.
 
-    def __init__(self) -> None:
-        self._inside = self._pending = False
+    If `deferred`, the first Ctrl-C is only ever noted, in `pending`, for processes to agree on.
+    """
+
+    def __init__(self, *, deferred: bool = False) -> None:
+        self._deferred = deferred
+        self._inside = self.pending = False
 
     def __enter__(self) -> None:
         self._inside = True
 
     def __exit__(self, *error: object) -> None:
         self._inside = False
-        if self._pending:
-            self._pending = False
+        if self.pending and not self._deferred:
+            self.pending = False
             raise KeyboardInterrupt
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._pending or not self._inside:
-            self._pending = False
+        if self.pending or not (self._inside or self._deferred):
+            self.pending = False
             raise KeyboardInterrupt
-        self._pending = True
+        self.pending = True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,3 +47,5 @@ class Uninterrupted:
             yield
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.pending:  # It came after the last step.
+            raise KeyboardInterrupt

@@ -18,6 +18,7 @@ from skestim.nn.recipe import Recipe
 from skestim.training import randomness
 from skestim.training.averaging import Averaging
 from skestim.training.checkpoints import Checkpoints
+from skestim.training.distributed.replicas import Replicas
 from skestim.training.evaluation import evaluate, evaluate_members
 from skestim.training.goals import Goal, Watched, with_defaults
 from skestim.training.hooks import Hook, interfering, listeners
@@ -69,6 +70,7 @@ class Plan:
     hooks: list[Any]
     still: list[torch.nn.Module]
     checkpoints: Checkpoints | None
+    replicas: Replicas
 
 
 class Loop:
@@ -79,7 +81,8 @@ class Loop:
         self.epoch = progress.epoch
         self.error: BaseException | None = None
         self.model, self.progress, self.plan = model, progress, plan
-        self._device = model.device
+        self._device, self._replicas = model.device, plan.replicas
+        self.rank = plan.replicas.rank
         settings, budget, first = plan.settings, plan.budget, progress.call
 
         self._step_limit = math.inf
@@ -101,7 +104,7 @@ class Loop:
             self._stopping = EarlyStopping(model.module, plan.patience, progress.best)
         self._listeners = {e: listeners(plan.hooks, e) for e in vars(Hook) if e.startswith("on_")}
         self._hooks_may_interfere = bool(interfering(plan.hooks))
-        self._uninterrupted = Uninterrupted()
+        self._uninterrupted = Uninterrupted(deferred=plan.replicas.size > 1)
         self._stopped = False
 
     @property
@@ -126,7 +129,7 @@ class Loop:
     def _build_step(self) -> None:
         model, progress, plan = self.model, self.progress, self.plan
         self.optimizer = Optimizer(model.module, plan.settings, plan.recipe, progress.optimizer)
-        self.step = Step(model, self.optimizer, progress, plan.execution)
+        self.step = Step(model, self.optimizer, progress, plan.execution, plan.replicas)
         latest = max(progress.step - progress.call["step"] - 1, 0)
         self.optimizer.lr_factor = self._schedule.factor(latest)
 
@@ -164,9 +167,14 @@ class Loop:
             self._notify("on_train_end")
             self.error = None  # Its traceback holds the data.
 
+    def _is_stopped(self) -> bool:
+        """Tell whether a hook has asked to stop, in any process."""
+        self._stopped = bool(self._replicas.add([self._stopped])[0])
+        return self._stopped
+
     def _is_done(self) -> bool:
         return (
-            self._stopped
+            self._is_stopped()
             or self.progress.step >= self._step_limit
             or (self.last_epoch is not None and self.progress.epoch >= self.last_epoch)
             or (self._stopping is not None and self._stopping.is_out_of_patience)
@@ -176,7 +184,7 @@ class Loop:
         progress = self.progress
         self.epoch = progress.epoch + 1
         self._notify("on_epoch_begin")
-        if self._stopped:
+        if self._is_stopped():
             return
         if self._hooks_may_interfere:
             self.step.captured.forget()
@@ -185,25 +193,32 @@ class Loop:
         seed = progress.order_seed()
         with (
             borrowed_generators(self._device, seed),
-            closing(self.plan.feed.batches(seed)) as batches,
+            closing(self._batches(seed)) as batches,
             self._averaging.raw_weights(),
         ):
             rest = self._rest_of_epoch(batches, seed)
-            sums = progress.open_epoch.get("sums")
+            sums = None if self.rank else progress.open_epoch.get("sums")
             # Only the loss outlasts a break. Metrics of the rest of an epoch would mislead.
             metrics = {} if progress.open_epoch["used"] else self.plan.metrics
             card = Scorecard(self.model.head, metrics, self._device, sums)
             try:
                 whole = yield from self._run_steps(rest, card)
-            finally:
-                self._mark_place(card)
+            except KeyboardInterrupt:
+                if self._replicas.size == 1:  # Several have done so when they agreed on it.
+                    self._mark_place(card)
+                raise
+            card = self._mark_place(card)
         self._end_epoch(card, whole)
+
+    def _batches(self, seed: int) -> Generator[Batch, None, None]:
+        batches = self.plan.feed.batches(seed)
+        return batches if self._replicas.size == 1 else self._replicas.in_step(batches)
 
     def _rest_of_epoch(self, batches: Iterator[Batch], seed: int) -> Iterator[Batch]:
         """Skip the batches that an open epoch has used, if the input is the same as it was."""
         progress = self.progress
         first = next(batches)
-        digest = _digest(first, self.plan.feed.n_batches)
+        (digest,) = self._replicas.add([_digest(first, self.plan.feed.n_batches)])
         batches = chain([first], batches)
         if progress.open_epoch and progress.open_epoch["digest"] != digest:
             progress.close_epoch()
@@ -228,12 +243,13 @@ class Loop:
         first_step, accumulate = progress.call["step"], plan.settings.accumulate_steps
         averages = plan.settings.average_decay is not None
         save_every = plan.checkpoints and plan.checkpoints.every
+        is_shared = self._replicas.size > 1
         self._enter_training_mode()
 
         while group := list(islice(batches, accumulate)):
             if before:
                 self._notify_within_epoch(before)
-                if self._stopped:
+                if self._is_stopped():
                     return False
             with self._uninterrupted:
                 self.optimizer.lr_factor = self._schedule.factor(progress.step - first_step)
@@ -245,29 +261,45 @@ class Loop:
             if card.metrics:
                 card.flush()
             if not progress.step % _STEPS_BETWEEN_CHECKS:
-                self._check_loss(card)
+                self._check_loss(card.pooled(self._replicas))
             if save_every and not progress.step % save_every and progress.step < self._step_limit:
-                self._check_loss(card)
-                self._mark_place(card)
+                self._check_loss(self._mark_place(card))
                 self._save_checkpoint()
             if after:
                 self._notify_within_epoch(after)
+            if is_shared:
+                self._vote(card)
             if self._stopped or progress.step >= self._step_limit:
                 # Look ahead only where the end is due: a stream cannot take a batch back.
                 is_due = progress.open_epoch["used"] == plan.feed.n_batches
                 return is_due and next(batches, None) is None
         return True
 
-    def _mark_place(self, card: Scorecard) -> None:
-        """Note what it takes to go on from here, within the epoch."""
-        generators = randomness.generator_states(self._device)
+    def _vote(self, card: Scorecard) -> None:
+        """Stop after this step if any process is to, by a hook or by Ctrl-C."""
+        n_stopped, n_interrupted = self._replicas.add([self._stopped, self._uninterrupted.pending])
+        self._stopped = bool(n_stopped)
+        if n_interrupted:
+            self._mark_place(card)
+            self._share_buffers()
+            raise KeyboardInterrupt
+
+    def _share_buffers(self) -> None:
+        """Give all processes the running statistics of the first."""
+        self._replicas.copy_from_first(list(self.module.buffers()))
+
+    def _mark_place(self, card: Scorecard) -> Scorecard:
+        """Note what it takes to go on from here, within the epoch. Return all processes' card."""
+        card, generators = card.pooled(self._replicas), randomness.generator_states(self._device)
         self.progress.open_epoch.update(generators=generators, sums=card.sums)
+        return card
 
     def _end_epoch(self, card: Scorecard, whole: bool) -> None:
         progress, plan = self.progress, self.plan
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= self._check_loss(card) | card.metric_values()
         self.module.eval()
+        self._share_buffers()
         watched, scores = row, list[float]()
         if plan.validation is not None:
             watched, scores = self._validate(plan.validation)
@@ -295,8 +327,8 @@ class Loop:
         metrics = with_defaults(self.model.head, plan.metrics)
         with borrowed_generators(self._device, derive(self.progress.seed, Purpose.VALIDATION)):
             if plan.validates_members:
-                return evaluate_members(inference, feed, metrics, plan.goal)
-            return evaluate(inference, feed, metrics), []
+                return evaluate_members(inference, feed, metrics, self._replicas, plan.goal)
+            return evaluate(inference, feed, metrics, self._replicas), []
 
     def _enter_training_mode(self) -> None:
         self.module.train()
@@ -328,7 +360,8 @@ class Loop:
     def _save_checkpoint(self) -> None:
         if self.plan.checkpoints is not None:
             self._check_weights()
-            self.plan.checkpoints.save(self.module, self.progress)
+            if not self.rank:
+                self.plan.checkpoints.save(self.module, self.progress)
 
     def _check_loss(self, card: Scorecard) -> dict[str, Any]:
         losses = card.losses()

@@ -49,14 +49,22 @@ class Objective:
                 result[key] = (weights, weights.sum(dtype=widest_float(weights.device)))
         return result
 
-    def count(self, batches: Sequence[Batch], weights: Sequence[Weights]) -> None:
-        """Take the weights of a step's batches into the average."""
+    def tally(self, batches: Sequence[Batch], weights: Sequence[Weights]) -> dict[Key, Tensor]:
+        """Return, by output, the weight of a step's batches and the rows that it came with."""
+        result: dict[Key, Tensor] = {}
         for batch, by_output in zip(batches, weights, strict=True):
             for key, (_, total) in by_output.items():
-                if key not in self._mean_weights:
-                    self._mean_weights[key] = total.new_zeros(2)
-                self._mean_weights[key][0].add_(total)
-                self._mean_weights[key][1].add_(batch.size)
+                own = torch.stack([total, torch.full_like(total, batch.size)])
+                result[key] = result[key] + own if key in result else own
+        return result
+
+    def count(self, tally: dict[Key, Tensor]) -> None:
+        """Take a step's weights into the average."""
+        for key, own in tally.items():
+            if key in self._mean_weights:
+                self._mean_weights[key].add_(own)
+            else:
+                self._mean_weights[key] = own
 
     def __call__(
         self, batch: Batch, weights: Weights, n_rows: int, *, inspect: bool = False

@@ -36,7 +36,7 @@ def open_bar(total: int | None, title: str = "") -> Any:
 class ProgressBar(Hook):
     """A bar in a terminal or a notebook. A log file gets a line for each epoch instead."""
 
-    _only_looks = True
+    _only_looks = _reports = True
 
     def on_train_begin(self, run: Run) -> None:
         self._started = self._logged = time.monotonic()
@@ -99,7 +99,7 @@ class TensorBoard(Hook):
         That folder. Find it on the estimator's copy of the hook, in ``hooks_``.
     """
 
-    _only_looks = True
+    _only_looks = _reports = True
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         self.log_dir = log_dir

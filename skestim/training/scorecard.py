@@ -11,6 +11,7 @@ from skestim.heads import Head
 from skestim.inputs.batch import Batch, widest_float
 from skestim.inputs.nested import Key
 from skestim.metrics.responses import first_method
+from skestim.training.distributed.replicas import Replicas
 from skestim.training.goals import Watched
 
 # Metrics read values back from the device, so they are given many batches at a time.
@@ -97,6 +98,27 @@ class Scorecard:
                     metric.update(*arguments[method])
             buffer.clear()
         self._buffered, self._has_rows = 0, True
+
+    def pooled(self, replicas: Replicas) -> "Scorecard":
+        """Return a card of the rows of all processes."""
+        if replicas.size == 1:
+            return self
+        self.flush(at_least=1)
+        states = {name: metric._state for name, (_, metric) in self.metrics.items()}
+        card = Scorecard(self.head, self.metrics, torch.device("cpu"))
+        for sums, own in replicas.gather((self.sums, states)):
+            for key, (total, weight, n_rows) in sums.items():
+                so_far = card.sums[key]
+                card.sums[key] = [
+                    so_far[0] + float(total),
+                    so_far[1] + float(weight),
+                    so_far[2] + n_rows,
+                ]
+            for name, state in own.items():
+                if state is not None:
+                    card.metrics[name][1]._absorb(state)
+                    card._has_rows = True
+        return card
 
     def losses(self) -> dict[str, float]:
         """Read back the mean loss, and each output's if there are several."""

@@ -14,12 +14,15 @@ from skestim.inputs.nested import Tree
 from skestim.training.backward import Backward
 from skestim.training.capture.captured import Captured, record
 from skestim.training.capture.tape import Tape
+from skestim.training.distributed.gradients import summed
+from skestim.training.distributed.replicas import Replicas
 from skestim.training.hooks import interfering, listeners
 from skestim.training.model import Model
 from skestim.training.objective import Objective
 from skestim.training.optimizers import Optimizer
 from skestim.training.precision import LossScale, mixed, resolve_precision
 from skestim.training.progress import Progress
+from skestim.training.randomness import Purpose, borrowed_generators, derive
 from skestim.training.scorecard import Scorecard
 
 RAGGED = "its rows are ragged"
@@ -58,9 +61,15 @@ class Step:
     """Updates a model from one batch, or from several whose gradients are accumulated."""
 
     def __init__(
-        self, model: Model, optimizer: Optimizer, progress: Progress, execution: Execution
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        progress: Progress,
+        execution: Execution,
+        replicas: Replicas,
     ) -> None:
         self._model, self._optimizer = model, optimizer
+        self._progress, self._replicas = progress, replicas
         device = self._device = model.device
         for key, sums in progress.mean_weights.items():
             progress.mean_weights[key] = sums.to(device, widest_float(device))
@@ -83,7 +92,13 @@ class Step:
 
     def __call__(self, batches: Sequence[Batch], card: Scorecard) -> None:
         self._card = card
-        self._optimizer.step(self._differentiate, batches)
+        if self._replicas.size == 1:
+            return self._optimizer.step(self._differentiate, batches)
+        # Each process has dropout of its own, and leaves the generators alike for a shared stream.
+        progress, replicas = self._progress, self._replicas
+        seed = derive(progress.seed, Purpose.DROPOUT, progress.step * replicas.size + replicas.rank)
+        with borrowed_generators(self._device, seed):
+            self._optimizer.step(self._differentiate, batches)
 
     def latest_loss(self) -> float:
         """Read back the loss of the latest step, for hooks."""
@@ -91,17 +106,21 @@ class Step:
 
     def tape(self, batch: Batch) -> Tape:
         """Record a dry run of the gradients of `batch`, which are the last of its outputs."""
-        inputs, constants = _split([batch], is_new=True)
+        inputs, constants = _split([batch], batch.size, is_new=True)
         return record(lambda: self._gradients(inputs, constants), self._device)
 
     def _differentiate(self, batches: Sequence[Batch]) -> Tensor:
         """Set the gradients, and return the loss."""
         # An optimizer may ask for the gradients again; the batches are counted once.
         card, self._card = self._card, None
-        if batches[0].lengths is not None:
-            self.captured.refusal = RAGGED
-        inputs, constants = _split(batches, is_new=card is not None)
-        loss, results, gradients = self.captured(self._gradients, inputs, constants)
+        if self._replicas.size == 1:
+            n_rows = sum([batch.size for batch in batches])
+            loss, results, gradients = self._own_gradients(batches, n_rows, card is not None)
+        else:
+            n_rows = self._count_whole(batches, is_new=card is not None)
+            batches = [batch for batch in batches if batch.size]
+            loss, results, gradients = self._own_gradients(batches, n_rows, False)
+            loss, gradients = summed(self._replicas, loss, gradients, self._optimizer.parameters)
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
             parameter.grad = gradient
         if self._scale is not None:
@@ -112,16 +131,39 @@ class Step:
         self._latest = loss
         return loss  # type: ignore[no-any-return]
 
+    def _own_gradients(self, batches: Sequence[Batch], n_rows: int, is_new: bool) -> Tree:
+        if not batches:
+            return (
+                torch.zeros((), device=self._device),
+                (),
+                [None] * len(self._optimizer.parameters),
+            )
+        if batches[0].lengths is not None:
+            self.captured.refusal = RAGGED
+        return self.captured(self._gradients, *_split(batches, n_rows, is_new=is_new))
+
+    def _count_whole(self, batches: Sequence[Batch], *, is_new: bool) -> int:
+        """Count the weights of all processes' shares, and return their number of rows."""
+        sizes, have_weights = zip(*(batch.whole for batch in batches), strict=True)
+        heads, objective = self._model.head._outputs(), self._objective
+        if is_new and (any(have_weights) or any(head._adds_weights for head in heads.values())):
+            own = [batch for batch in batches if batch.size]
+            tally = objective.tally(own, list(map(objective.weigh, own)))
+            none = torch.zeros(2, dtype=widest_float(self._device), device=self._device)
+            table = torch.stack([tally.get(key, none) for key in heads])
+            self._replicas.add_in_place(table)
+            objective.count({key: row.clone() for key, row in zip(heads, table, strict=True)})
+        return int(sum(sizes))
+
     def _gradients(self, inputs: Tree, constants: Any) -> Tree:
         """Return the loss, each batch's losses and outputs, and the gradients. This is replayed."""
-        is_new, *outlines = constants
+        is_new, n_rows, *outlines = constants
         batches = [Batch(size, *own) for (size, *_), own in zip(outlines, inputs, strict=True)]
-        n_rows = sum(batch.size for batch in batches)
         first, self._first_objective = self._first_objective, None
         objective = first or self._objective
         weights = list(map(objective.weigh, batches))
         if is_new:
-            objective.count(batches, weights)
+            objective.count(objective.tally(batches, weights))
 
         self._optimizer.clear_gradients()
         total: Any = None
@@ -134,7 +176,7 @@ class Step:
         return total, tuple(results), tuple(p.grad for p in self._optimizer.parameters)
 
 
-def _split(batches: Sequence[Batch], *, is_new: bool) -> tuple[Tree, tuple[Any, ...]]:
+def _split(batches: Sequence[Batch], n_rows: int, *, is_new: bool) -> tuple[Tree, tuple[Any, ...]]:
     """Separate the tensors from all else that the kernels depend on."""
     inputs = tuple([batch.tensors for batch in batches])
-    return inputs, (is_new, *[(batch.size, *batch.weights) for batch in batches])
+    return inputs, (is_new, n_rows, *[(batch.size, *batch.weights) for batch in batches])

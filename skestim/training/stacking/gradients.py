@@ -73,7 +73,7 @@ class StackedGradients:
         )
         batch = Batch(size, *inputs)
         own = objective.weigh(batch)
-        objective.count([batch], [own])
+        objective.count(objective.tally([batch], [own]))
         total, losses, outputs = objective(batch, own, size)
         totals = {key: weight for key, (_, weight) in losses.items() if weight is not None}
         return total, {key: loss for key, (loss, _) in losses.items()}, totals, outputs

@@ -24,6 +24,7 @@ def obstacle(loop: Loop) -> str | None:
     plan = loop.plan
     obstacles = {
         "it has hooks, callbacks, verbose or max_time": plan.hooks,
+        "it is distributed": plan.replicas.size > 1,
         "it writes checkpoints": plan.checkpoints is not None,
         "its data is a stream": plan.feed.examples is None,
         "it goes on from an earlier fit": loop.progress.step,

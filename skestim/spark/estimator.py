@@ -1,0 +1,189 @@
+"""`SparkEstimator`."""
+
+import os
+import pickle
+import re
+from dataclasses import replace
+from typing import Any
+
+from pyspark.ml import Estimator
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_type
+from sklearn.base import clone, is_regressor
+
+from skestim.checks import check_count, check_number, unless_auto
+from skestim.compat.skcompat import SKCompat
+from skestim.compat.splitting import stops_early
+from skestim.heads import Multi
+from skestim.inputs.label_shapes import shapes_by_label
+from skestim.nn.recipe import recipe_of
+from skestim.spark import selecting
+from skestim.spark.columns import Columns
+from skestim.spark.model import HasResultColumns, SparkModel, param
+from skestim.spark.persistence import Persistent
+from skestim.spark.training import Job
+from skestim.training.distributed.worker import Outcome, agreed
+from skestim.training.randomness import resolve_seed
+
+_ALLOW_PLAIN_TEXT = "spark.skestim.allowUnencrypted"
+
+
+class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
+    """A skestim estimator as a stage of ``pyspark.ml``, trained on the executors.
+
+    Each worker writes its partition to its local disk, and streams it from there. The workers'
+    traffic is not encrypted. Every argument is a Param, and so can vary in ``CrossValidator``.
+
+    Parameters
+    ----------
+    estimator : TorchClassifier, TorchRegressor or SKCompat
+        Only its parameters are used. Its ``batch_size`` is that of all workers together.
+    feature_cols : str, list of str, or dict of these
+        Columns of scalars, strings, arrays or vectors. A dict gives named inputs.
+    label_cols : str or list of str
+        Several scalar labels of a regressor are the columns of one matrix. Otherwise each
+        label is an output of that name.
+    weight_col : str, optional
+    label_shapes : shape, or list or dict of shapes, optional
+        The shape of each label, with or without a leading -1.
+    validation : str or float, optional
+        A column that is true in the rows to validate on, or the share of rows. By default the
+        estimator's own settings decide on a share.
+    num_workers : int, default=1
+        That many task slots must be free at once.
+    estimator_params : dict, optional
+        For the estimator's ``set_params``, as in ``{"lr": 0.01, "module__hidden": 64}``.
+    prediction_col, probability_col : str, default="prediction" and "probability"
+    """
+
+    __module__ = "skestim.spark"  # Saved pipelines name it.
+
+    estimator = param("estimator", "the skestim estimator")
+    feature_cols = param("feature_cols", "the columns of features")
+    label_cols = param("label_cols", "the columns of labels")
+    weight_col = param("weight_col", "the column of weights")
+    label_shapes = param("label_shapes", "the shape of each label")
+    validation = param("validation", "a column that marks validation rows, or their share")
+    num_workers = param("num_workers", "the number of tasks that train together")
+    estimator_params = param("estimator_params", "parameters to set on the estimator")
+
+    def __init__(
+        self,
+        estimator: SKCompat | None = None,
+        *,
+        feature_cols: Any = None,
+        label_cols: Any = None,
+        weight_col: str | None = None,
+        label_shapes: Any = None,
+        validation: str | float | None = None,
+        num_workers: int = 1,
+        estimator_params: dict[str, Any] | None = None,
+        prediction_col: str = "prediction",
+        probability_col: str = "probability",
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        super().__init__()
+        self._set(**arguments)
+
+    def _fit(self, dataset: DataFrame) -> SparkModel:
+        value = self.getOrDefault
+        n_workers = check_count("num_workers", value("num_workers"))
+        _check_cluster(dataset.sparkSession, n_workers)
+        columns = selecting.named_columns(*map(value, ("feature_cols", "label_cols", "weight_col")))
+        shapes = shapes_by_label(value("label_shapes"), list(columns.labels))
+        model = self._model(shapes, columns)
+        chosen = selecting.selected(dataset, columns)
+        if isinstance(value("validation"), str):
+            selecting.column(dataset, value("validation"), "validation")
+
+        columns, n_rows = selecting.surveyed(dataset.select(chosen), columns, shapes)
+        columns, classified = _label_roles(model, columns, has_shapes=bool(shapes))
+        selecting.check_label_sizes(model, dataset.select(chosen), columns)
+        is_held, stops = self._holding_out(dataset, model, n_rows)
+
+        rows = dataset.select(*chosen, is_held.alias("held")).repartition(n_workers)
+        job = Job(model, columns, classified, stops)
+        pieces = rows.mapInArrow(
+            lambda batches: job(batches), "rank int, piece binary", barrier=True
+        ).collect()
+        payloads = (b"".join(p.piece for p in pieces if p.rank == r) for r in range(n_workers))
+        outcome = agreed([Outcome(*pickle.loads(payload)) for payload in payloads])
+
+        fitted = SparkModel()
+        fitted.estimator_, result_type = outcome.value
+        fitted._columns, fitted._result_type = columns, from_arrow_type(result_type).jsonValue()
+        return self._copyValues(fitted)
+
+    def _model(self, shapes: dict[Any, Any], columns: Columns) -> SKCompat:
+        given = self.getOrDefault("estimator")
+        if not isinstance(given, SKCompat):
+            raise TypeError(
+                f"estimator must be a TorchClassifier, TorchRegressor or SKCompat, got {given!r}."
+            )
+        model: SKCompat = clone(given).set_params(**self.getOrDefault("estimator_params") or {})
+        core: Any = getattr(model, "estimator", model)
+        if core.distributed or isinstance(core.device, list | tuple):
+            raise ValueError("On Spark, num_workers says how many processes train. Set only that.")
+        if shapes:
+            core.label_shapes = shapes if len(columns.labels) > 1 else shapes[columns.labels[0]]
+        return model
+
+    def _holding_out(self, dataset: DataFrame, model: SKCompat, n_rows: int) -> tuple[Column, bool]:
+        """Return which rows are for validation, and whether training stops early by them."""
+        validation, params = self.getOrDefault("validation"), model._core_params()
+        recipe = recipe_of(params["module"])
+        stops = stops_early(model, recipe, n_rows, has_validation=validation is not None)
+        if isinstance(validation, str):
+            marks = selecting.column(dataset, validation, "validation").cast("boolean")
+            return F.coalesce(marks, F.lit(False)), stops
+        share = unless_auto(model.validation_fraction, recipe.validation_fraction) if stops else 0
+        if validation is not None:
+            share = check_number("validation", validation, high=1, above=True)
+        return F.rand(resolve_seed(params["random_state"])) < share, stops
+
+
+def _label_roles(
+    model: SKCompat, columns: Columns, *, has_shapes: bool
+) -> tuple[Columns, list[str]]:
+    """Settle whether the labels are one matrix, and return those that hold classes."""
+    head, loss = model._head(), getattr(model, "loss", None)
+    by_output = (
+        head._outputs() if isinstance(head, Multi) else loss if isinstance(loss, dict) else {}
+    )
+    classified = [
+        name
+        for name in columns.labels
+        if (getattr(by_output.get(name), "estimator_type", None) or head.estimator_type)
+        == "classifier"
+    ]
+    are_scalars = not has_shapes and not columns.lengths.keys() & columns.labels
+    takes_matrix = is_regressor(model) or (hasattr(model, "estimator") and not by_output)
+    if isinstance(getattr(model, "class_weight", None), str) and not (
+        are_scalars and len(columns.labels) == 1
+    ):
+        raise ValueError('On Spark, class_weight="balanced" takes one class per row. Give a dict.')
+    as_matrix = len(columns.labels) > 1 and are_scalars and takes_matrix and not by_output
+    return replace(columns, labels_as_matrix=as_matrix), classified
+
+
+def _check_cluster(spark: Any, n_workers: int) -> None:
+    def is_set(name: str) -> bool:
+        return str(spark.conf.get(name, "false")).lower() == "true"
+
+    encrypts = any(
+        map(is_set, ("spark.ssl.enabled", "spark.ssl.rpc.enabled", "spark.network.crypto.enabled"))
+    )
+    if encrypts and not is_set(_ALLOW_PLAIN_TEXT):
+        raise ValueError(
+            f"This cluster encrypts its traffic, and the workers' would not be encrypted: "
+            f"gradients, and a sample of rows. If its network is trusted, set {_ALLOW_PLAIN_TEXT} "
+            f"to true."
+        )
+    # A cluster may yet grow. Locally, Spark would wait ten minutes for slots that cannot come.
+    if found := re.fullmatch(r"local(?:\[(\d+|\*)(?:,.*)?\])?", spark.conf.get("spark.master", "")):
+        n_slots = os.cpu_count() if found[1] == "*" else int(found[1] or 1)
+        if n_workers > (n_slots or 1):
+            raise ValueError(
+                f"num_workers={n_workers}, but {found[0]} runs {n_slots} tasks at once."
+            )

@@ -1,0 +1,58 @@
+"""Make the tasks of a barrier stage a torch process group."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from pyspark import BarrierTaskContext
+
+from skestim.training.devices import resolve_device
+from skestim.training.distributed.replicas import TIMEOUT
+from skestim.training.distributed.worker import loopback_interface
+
+
+def _hosts(context: BarrierTaskContext) -> list[str]:
+    return [task.address.rpartition(":")[0].strip("[]") for task in context.getTaskInfos()]
+
+
+@contextmanager
+def process_group(context: BarrierTaskContext) -> Iterator[None]:
+    """Start the default group, and leave the process as it was: Spark will use it again."""
+    hosts, rank = _hosts(context), context.partitionId()
+    family, *_, (address, *_) = socket.getaddrinfo(hosts[0], None, type=socket.SOCK_STREAM)[0]
+    # On a socket of its own making, the store would listen on every interface.
+    server = None if rank else socket.create_server((address, 0), family=family)
+    port = int(context.allGather(str(server.getsockname()[1]) if server else "")[0])
+    store = dist.TCPStore(
+        str(address),
+        port,
+        len(hosts),
+        not rank,
+        TIMEOUT,
+        master_listen_fd=server and server.detach(),  # type: ignore[arg-type]
+    )
+    is_local = ipaddress.ip_address(address).is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ
+    if is_local:
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
+    try:
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=len(hosts), timeout=TIMEOUT
+        )
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+    finally:
+        if is_local:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def task_device(context: BarrierTaskContext, device: object) -> torch.device:
+    """Return the GPU that Spark has given this task, or else one by its place on its host."""
+    hosts, rank, gpus = _hosts(context), context.partitionId(), context.resources().get("gpu")
+    index = int(gpus.addresses[0]) if gpus else hosts[:rank].count(hosts[rank])
+    return resolve_device(device, index)

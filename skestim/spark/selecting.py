@@ -1,0 +1,146 @@
+"""On the driver: check a DataFrame's columns, and select them in types that Arrow carries."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyspark.ml.functions import vector_to_array
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from sklearn.base import clone
+
+from skestim.checks import listing, nearest
+from skestim.heads.single import LabelSizeError
+from skestim.spark.columns import Columns
+
+_SCALARS = (
+    T.NumericType,
+    T.BooleanType,
+    T.StringType,
+    T.DateType,
+    T.TimestampType,
+    T.TimestampNTZType,
+)
+_TRIAL_ROWS = 4
+
+
+def column(data: DataFrame, name: Any, argument: str) -> Column:
+    """Return a column, with vectors as arrays and decimals as floats."""
+    if name not in data.columns:
+        raise ValueError(
+            f"{argument} names {name!r}, and the DataFrame has no such column. The nearest are "
+            f"{nearest(str(name), data.columns)}."
+        )
+    found, kind = F.col("`" + name.replace("`", "``") + "`"), data.schema[name].dataType
+    if isinstance(kind, VectorUDT):
+        return F.when(found.isNotNull(), vector_to_array(found))
+    inner = kind
+    while isinstance(inner, T.ArrayType):
+        inner = inner.elementType
+    if not isinstance(inner, _SCALARS):
+        raise ValueError(
+            f"Column {name!r} in {argument} has the type {kind.simpleString()}. It must hold "
+            f"numbers, booleans, strings or dates, or arrays or vectors of these."
+        )
+    if isinstance(inner, T.DecimalType):
+        return found.cast(kind.simpleString().replace(inner.simpleString(), "double"))
+    return found
+
+
+def named_columns(feature_cols: Any, label_cols: Any, weight_col: Any) -> Columns:
+    """Read the arguments of these names."""
+
+    def as_list(names: Any) -> list[str]:
+        return [names] if isinstance(names, str) else list(names or ())
+
+    features: Any = as_list(feature_cols)
+    if isinstance(feature_cols, Mapping):
+        features = {key: as_list(names) for key, names in feature_cols.items()}
+    columns = Columns(features, as_list(label_cols), weight_col, {})
+    if not (features and all(columns.groups) and columns.labels):
+        raise ValueError("feature_cols and label_cols must each name at least one column.")
+    if both := [name for name in columns.labels if name in columns.feature_names]:
+        raise ValueError(f"{listing(both)} is in feature_cols and in label_cols.")
+    return columns
+
+
+def selected(data: DataFrame, columns: Columns) -> list[Column]:
+    """Return `Columns.names`, under names that are safe anywhere in Spark."""
+    arguments = dict.fromkeys(columns.names, "weight_col")
+    arguments |= dict.fromkeys(columns.labels, "label_cols")
+    arguments |= dict.fromkeys(columns.feature_names, "feature_cols")
+    return [
+        column(data, name, arguments[name]).alias(f"c{index}")
+        for index, name in enumerate(columns.names)
+    ]
+
+
+def surveyed(rows: DataFrame, columns: Columns, shapes: dict[Any, Any]) -> tuple[Columns, int]:
+    """Look over the `selected` columns in one job. Return their lengths, and the number of rows."""
+    questions = {"rows": F.count(F.lit(1))}
+    for index, name in enumerate(columns.names):
+        own, kind = F.col(f"c{index}"), rows.schema[index].dataType
+        is_float = isinstance(kind, T.FloatType | T.DoubleType)
+        questions[f"known{index}"] = F.count(F.when(~F.isnan(own), own) if is_float else own)
+        if name == columns.weight and isinstance(kind, T.NumericType):
+            questions["lightest"] = F.min(own)
+        if isinstance(kind, T.ArrayType):
+            questions[f"lengths{index}"] = F.array(F.min(F.size(own)), F.max(F.size(own)))
+            while isinstance(kind := kind.elementType, T.ArrayType):
+                own = F.flatten(own)
+            questions[f"sizes{index}"] = F.array(F.min(F.size(own)), F.max(F.size(own)))
+    answers = (
+        rows.agg(*(value.alias(key) for key, value in questions.items())).collect()[0].asDict()
+    )
+    if not answers["rows"]:
+        raise ValueError("The DataFrame has no rows.")
+    if (answers.get("lightest") or 0) < 0:
+        raise ValueError(f"Column {columns.weight!r} has negative weights.")
+
+    lengths = {}
+    for index, name in enumerate(columns.names):
+        span = answers.get(f"lengths{index}")
+        n_missing = answers["rows"] - answers[f"known{index}"]
+        if n_missing and (span or name not in columns.feature_names):
+            raise ValueError(f"Column {name!r} is missing in {n_missing} rows. Drop or fill those.")
+        if span:
+            lengths[name] = span[0] if span[0] == span[1] else None
+        sizes = answers.get(f"sizes{index}", [1, 1])
+        if name in shapes and set(sizes) != {size := math.prod(shapes[name])}:
+            raise ValueError(
+                f"Column {name!r} has {' to '.join(map(str, dict.fromkeys(sizes)))} values per "
+                f"row, but label_shapes gives it the shape {shapes[name]}, which has {size}."
+            )
+    return replace(columns, lengths=_with_sequences(columns, lengths)), answers["rows"]
+
+
+def _with_sequences(columns: Columns, lengths: dict[str, int | None]) -> dict[str, int | None]:
+    for group in (group for group in columns.groups if len(group) > 1):
+        if varying := [name for name in group if lengths.get(name, 0) is None]:
+            raise ValueError(
+                f"The arrays in column {varying[0]!r} vary in length, so they cannot stand beside "
+                f"other columns. Give feature_cols as a dict of named inputs."
+            )
+    return lengths
+
+
+def check_label_sizes(model: Any, rows: DataFrame, columns: Columns) -> None:
+    """Try a copy of the model on a few rows, to see that its outputs suit the labels.
+
+    Nothing else counts: on so few rows, much can go wrong that would not on all.
+    """
+    table = rows.limit(_TRIAL_ROWS).toArrow().rename_columns(columns.names)
+    trial = clone(model)
+    quiet = {"hooks": None, "model_dir": None, "checkpoint_steps": None, "verbose": False}
+    getattr(trial, "estimator", trial).set_params(device="cpu", compile=False, **quiet)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            trial.set_params(early_stopping=False).fit(*columns.labelled(table), steps=1)
+    except LabelSizeError:
+        raise
+    except Exception:
+        return

@@ -1,0 +1,131 @@
+"""On an executor: fit one model together with the other tasks, each on its own partition."""
+
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import pyarrow as pa
+import torch.distributed as dist
+from pyspark import BarrierTaskContext
+
+from skestim.compat.skcompat import SKCompat
+from skestim.inputs import ordering
+from skestim.inputs.batch import Shard
+from skestim.inputs.blocks import BUFFER_ROWS, BlockInput
+from skestim.inputs.examples import Examples
+from skestim.inputs.parquet_files import ParquetFiles
+from skestim.spark.columns import Columns
+from skestim.spark.rendezvous import process_group, task_device
+from skestim.spark.results import predicted
+from skestim.spark.spilling import Spill, pooled_sample
+from skestim.training.distributed.replicas import Replicas
+from skestim.training.distributed.worker import attempt
+
+_BUFFER_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the driver sends. `classified` are the label columns that hold classes."""
+
+    model: SKCompat
+    columns: Columns
+    classified: list[str]
+    stops_early: bool
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Yield this task's pickled `Outcome`, in pieces. The first's has the fitted model."""
+        context = BarrierTaskContext.get()
+        rank = context.partitionId()
+        outcome = attempt(lambda: self._run(batches, context), rank)
+        for _ in batches:  # Spark waits until its rows have been read.
+            pass
+        payload = cloudpickle.dumps(tuple(outcome))
+        for start in range(0, len(payload), _CHUNK_BYTES):
+            piece = pa.array([payload[start : start + _CHUNK_BYTES]], pa.binary())
+            yield pa.record_batch({"rank": pa.array([rank], pa.int32()), "piece": piece})
+
+    def _run(self, batches: Iterator[pa.RecordBatch], context: BarrierTaskContext) -> Any:
+        rank, n_workers = context.partitionId(), len(context.getTaskInfos())
+        with tempfile.TemporaryDirectory(prefix="skestim-") as folder:
+            spill = Spill(self.columns, self.classified, n_workers, seed=rank)
+            try:
+                spill.write(batches, Path(folder))
+            finally:
+                # Before the group is there, so that its timeout does not run while rows come in.
+                have_ended_well = context.allGather("" if sys.exception() else "well")
+            if not all(have_ended_well):
+                return None
+            with process_group(context):
+                result = self._fit(spill, context)
+        return None if rank else result
+
+    def _fit(self, spill: Spill, context: BarrierTaskContext) -> tuple[SKCompat, pa.DataType]:
+        files = {role: ParquetFiles(path, self.columns.names) for role, path in spill.paths.items()}
+        own = ({role: f.n_rows for role, f in files.items()}, spill.class_totals, spill.samples())
+        counts, totals, samples = zip(*Replicas(dist.group.WORLD).gather(own), strict=True)
+        table, model = pooled_sample(list(samples)), self.model
+        core: Any = getattr(model, "estimator", model)
+        given = {"device": core.device, "distributed": False}
+        core.set_params(device=task_device(context, core.device), distributed=True)
+        class_weight = getattr(model, "class_weight", None)
+        if isinstance(class_weight, str):
+            model.set_params(class_weight=_balanced(sum(totals, Counter())))
+
+        fit = model._begin(*self.columns.labelled(table), (None, None, None), partial=False)
+        n_rows = sum(count.get("training", 0) for count in counts)
+        sample, encode = fit.prepare_for_blocks(n_rows)
+
+        def convert(block: pa.Table) -> Examples:
+            return encode(model._read(*self.columns.labelled(block)))
+
+        def source(role: str) -> _Partition:
+            rows = min(BUFFER_ROWS, int(_BUFFER_BYTES / spill.row_bytes))
+            blocks = (files.get(role), convert, fit.result.batch_size, rows, 1, model.shuffle)
+            return _Partition(sample, [count.get(role, 0) for count in counts], *blocks)
+
+        validation = source("validation") if any("validation" in own for own in counts) else None
+        if validation is None and self.stops_early:
+            raise ValueError("Early stopping has no row to validate on. Hold more rows out.")
+        fit.train(source("training"), validation, n_rows, stops=self.stops_early)
+        model._keep(fit.result)
+        result_type = predicted(model, self.columns, table.slice(0, 1)).type
+
+        for estimator in (core, model.estimator_):
+            estimator.set_params(**given)
+        if class_weight is not None:
+            model.set_params(class_weight=class_weight)
+        return model, result_type
+
+
+def _balanced(totals: Counter[Any]) -> dict[Any, float]:
+    return {label: totals.total() / len(totals) / total for label, total in totals.items()}
+
+
+class _Partition(BlockInput):
+    """A task's rows, if it has any. `sample` stands for all rows, and is the same in each."""
+
+    complete = True
+
+    def __init__(self, sample: Examples, rows_by_rank: list[int], *blocks: Any) -> None:
+        super().__init__(*blocks)
+        self._sample, self._rows_by_rank = sample, rows_by_rank
+
+    def sample(self) -> Examples:
+        return self._sample
+
+    def identity(self) -> dict[str, Any]:
+        return {"data": [self._sample.digest(), self._rows_by_rank], "batch_size": self.batch_size}
+
+    def _own_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
+        n_batches = 0
+        for rank, n_rows in enumerate(self._rows_by_rank):
+            size = self._own_batch_size(shard._replace(rank=rank), min_rows)
+            n_batches = max(n_batches, len(ordering.batch_sizes(n_rows, size, min_rows)))
+        return self.files, n_batches

@@ -1,0 +1,1 @@
+"""Train one model in several processes, each on its share of every batch."""

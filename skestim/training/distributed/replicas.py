@@ -1,0 +1,131 @@
+"""The processes that train one model, and all that they say to each other."""
+
+import atexit
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from skestim import storage
+from skestim.inputs.batch import EMPTY, Batch, Shard
+
+# A process that dies is noticed at once. This is for a machine that falls silent.
+TIMEOUT = timedelta(minutes=10)
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_Value = TypeVar("_Value")
+
+
+class PeerLostError(RuntimeError):
+    """Another process of the same fit has failed or has ended."""
+
+
+class Replicas:
+    """One process's place among them. Made with no groups, it is alone and talks to no one.
+
+    Counts and objects go through `control`, on the host. Tensors on a GPU go through `data`.
+    """
+
+    def __init__(self, control: Any = None, data: Any = None) -> None:
+        self._control, self._data = control, data or control
+        self.rank = 0 if control is None else dist.get_rank(control)
+        self.size = 1 if control is None else dist.get_world_size(control)
+
+    @property
+    def shard(self) -> Shard | None:
+        return Shard(self.rank, self.size) if self.size > 1 else None
+
+    def gather(self, value: _Value) -> list[_Value]:
+        """Return every process's value, by rank. Their tensors arrive on the CPU."""
+        if self.size == 1:
+            return [value]
+        records: list[Any] = [None] * self.size
+        self._talk(dist.all_gather_object, records, storage.dump(value), group=self._control)
+        return list(map(storage.load, records))
+
+    def first(self, value: _Value) -> _Value:
+        """Return the value of rank 0."""
+        shared = self.gather(None if self.rank else value)[0]
+        return shared if self.rank else value  # type: ignore[return-value]
+
+    def add(self, counts: list[int]) -> list[int]:
+        """Add up whole numbers, place by place."""
+        if self.size == 1:
+            return counts
+        total = torch.tensor(counts, dtype=torch.int64, device="cpu")
+        self._talk(dist.all_reduce, total, group=self._control)
+        return total.tolist()
+
+    def add_in_place(self, tensor: Tensor) -> None:
+        self._talk(dist.all_reduce, tensor, group=self._data)
+
+    def copy_from_first(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            buffer = tensor.detach().contiguous()
+            self._talk(dist.broadcast, buffer, group=self._data, group_src=0)
+            tensor.detach().copy_(buffer)
+
+    def in_step(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+        """Yield as many batches in every process, each with the size of the whole batch."""
+        with closing(batches):
+            while True:
+                own = next(batches, None)
+                batch = own or EMPTY
+                n_going, total, n_weighted = self.add(
+                    [own is not None, batch.size, len(batch.weights)]
+                )
+                if not n_going:
+                    return
+                if total:
+                    yield batch._replace(whole=(total, bool(n_weighted)))
+
+    def _talk(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        try:
+            collective(*args, **kwargs)
+            return
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+        finally:
+            kwargs.clear()  # A traceback must not keep the group, and its connections, alive.
+        raise PeerLostError(
+            f"Process {self.rank} of {self.size} has lost another process of this fit, which has "
+            f"failed or was killed: look for its error. With a model_dir, resume=True goes on from "
+            f"the last checkpoint. torch says: {reason}"
+        )
+
+    def close(self) -> None:
+        """Hang up, so that the others fail at once if they are still waiting for this one."""
+        groups, self._control, self._data = {self._control, self._data} - {None}, None, None
+        while groups:
+            dist.destroy_process_group(groups.pop())
+
+
+def local_rank() -> int:
+    """Return which of this machine's processes this is."""
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Replicas]:
+    """Join the other processes of the launcher, in groups that last for one call."""
+    if not dist.is_initialized():
+        if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
+            raise ValueError(
+                f"distributed=True needs a launcher, and {missing[0]} is not set. Start the script "
+                f"with torchrun; or set distributed=False, with a list of devices if you like."
+            )
+        dist.init_process_group("gloo", timeout=TIMEOUT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        replicas = Replicas(
+            dist.new_group(backend="gloo", timeout=TIMEOUT),
+            dist.new_group(backend="nccl", timeout=TIMEOUT) if device.type == "cuda" else None,
+        )
+        with closing(replicas):
+            yield replicas
