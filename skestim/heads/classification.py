@@ -248,7 +248,7 @@ class Classification(SingleHead):
         if self._unseen:
             logits = F.pad(logits, (0, len(self._unseen)), value=torch.finfo(logits.dtype).min)
         if method == "predict_proba":
-            return logits.softmax(dim=-1)
+            return _softmax(logits)
         return logits[..., 1] - logits[..., 0] if logits.shape[-1] == 2 else logits
 
     def _decode(self, predictions: np.ndarray) -> np.ndarray:
@@ -267,3 +267,10 @@ class Classification(SingleHead):
         pred = Coded(response, labels) if method == "predict" else response
         is_mask = weights is None or weights.dtype == torch.bool
         return Coded(target, labels, are_columns=True), pred, None if is_mask else weights
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    # A CPU works on a vector of classes at a time. With few classes, a vector of rows is faster.
+    if logits.ndim == 2 and len(logits) >= 256 and logits.shape[1] < 16 and logits.is_cpu:
+        return logits.T.softmax(dim=0).T.contiguous()
+    return logits.softmax(dim=-1)

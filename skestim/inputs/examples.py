@@ -82,7 +82,7 @@ class Examples:
 
     def digest(self) -> str:
         """Fingerprint the data, whatever its container and memory layout."""
-        digest = hashlib.blake2b(self.row_numbers().tobytes(), digest_size=16)
+        digest = hashlib.sha256(self.row_numbers().tobytes())
         for part in sorted(self.parts(), key=lambda part: part.name):
             digest.update(repr(part.shape).encode())
             for values in _stored_arrays(part):
@@ -91,7 +91,7 @@ class Examples:
                     block = values[start : start + step]
                     numeric = block.dtype.kind in "biuf"
                     digest.update(
-                        block.astype(np.float64).tobytes()
+                        np.ascontiguousarray(block, np.float64).data
                         if numeric
                         else repr(block.tolist()).encode()
                     )

@@ -14,7 +14,7 @@ from skestim.inputs.nested import Tree
 from skestim.training.backward import Backward
 from skestim.training.capture.captured import Captured, record
 from skestim.training.capture.tape import Tape
-from skestim.training.distributed.gradients import summed
+from skestim.training.distributed.gradients import GradientSum
 from skestim.training.distributed.replicas import Replicas
 from skestim.training.hooks import interfering, listeners
 from skestim.training.model import Model
@@ -85,6 +85,7 @@ class Step:
         self._scale = None
         if execution.dtype == torch.float16:
             self._scale = LossScale(progress.loss_scale, device)
+        self._sum = GradientSum(replicas, optimizer.parameters)
         self._backward = Backward(device, model.dtype)
         self._latest: Tensor | None = None
         self._card: Scorecard | None = None
@@ -120,7 +121,7 @@ class Step:
             n_rows = self._count_whole(batches, is_new=card is not None)
             batches = [batch for batch in batches if batch.size]
             loss, results, gradients = self._own_gradients(batches, n_rows, False)
-            loss, gradients = summed(self._replicas, loss, gradients, self._optimizer.parameters)
+            loss, gradients = self._sum(loss, gradients)
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
             parameter.grad = gradient
         if self._scale is not None:

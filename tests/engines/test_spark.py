@@ -104,6 +104,7 @@ def test_whole_batches_give_the_model_of_one_process(num_workers, data):
     assert result.prediction.tolist() == alone.predict(TABLE[features]).tolist()
     probabilities = [vector.toArray() for vector in result.probability]
     np.testing.assert_allclose(probabilities, alone.predict_proba(TABLE[features]), atol=1e-6)
+    plain.set_params(class_weight=None)
     assert plain.partial_fit(TABLE[features], TABLE.name).global_step_ == 21
 
 

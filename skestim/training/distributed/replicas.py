@@ -57,7 +57,17 @@ class Replicas:
         if self.size == 1:
             return counts
         total = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        self._talk(dist.all_reduce, total, group=self._control)
+        # Through the first process, which takes a tenth of the time of gloo's ring.
+        if self.rank:
+            self._talk(dist.send, total, group=self._control, group_dst=0)
+            self._talk(dist.recv, total, group=self._control, group_src=0)
+        else:
+            theirs = torch.empty_like(total)
+            for rank in range(1, self.size):
+                self._talk(dist.recv, theirs, group=self._control, group_src=rank)
+                total += theirs
+            for rank in range(1, self.size):
+                self._talk(dist.send, total, group=self._control, group_dst=rank)
         return total.tolist()
 
     def add_in_place(self, tensor: Tensor) -> None:
