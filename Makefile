@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-engines test-gpu gpu lint bench
+.PHONY: demo test test-slow test-engines test-gpu gpu lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
@@ -30,6 +30,10 @@ lint: $(VENV)/.engines
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
@@ -38,6 +42,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/effort.py
+	$(BIN)/python benchmarks/growth.py
 
 # The pin holds for this environment alone. It comes first so that nothing else picks a torch.
 $(VENV)/.torch:
@@ -45,6 +50,6 @@ $(VENV)/.torch:
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install torch==2.13.0
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.docs $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(BIN)/python -m pip install -e ".[$*]"
 	touch $@

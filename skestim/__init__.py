@@ -6,9 +6,11 @@ from skestim.compat.skcompat import SKCompat
 from skestim.compat.tables.encoder import TableEncoder
 from skestim.compat.tokens import TokenEncoder
 from skestim.estimator import Estimator
+from skestim.export import onnx as _onnx  # noqa: F401  It provides `to_onnx`.
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.named import Inputs
 from skestim.inputs.parquet import parquet_input_fn
+from skestim.loading import load
 from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
 
 __version__ = "0.1.0"
@@ -26,6 +28,7 @@ __all__ = [
     "array_input_fn",
     "heads",
     "hooks",
+    "load",
     "metrics",
     "nn",
     "parquet_input_fn",

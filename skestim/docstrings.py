@@ -97,7 +97,7 @@ early_stopping : bool or "auto", default="auto"
     Whether to stop when validation no longer improves, and restore the best weights. "auto"
     does if there is an ``X_val``, if one of the next three arguments is set, or if there are
     enough rows (1,000 for your own modules) and no ``steps``. With `False`, all rows are trained
-    on, the next two arguments have no effect, and ``X_val`` is only recorded.
+    on, the next two arguments must not be set, and ``X_val`` is only recorded.
 validation_fraction : float or "auto", default="auto"
     The share of rows held out if there is no ``X_val``; "auto" is 0.1 for your own modules.
 patience : int or "auto", default="auto"

@@ -4,13 +4,14 @@ from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 
+from skestim.exporting import Exportable
 from skestim.storage import Stored, storable
 
 _PREFIXES = ("module", "optimizer", "schedule")
 
 
 @storable
-class Parametrised(Stored, BaseEstimator):
+class Parametrised(Exportable, Stored, BaseEstimator):
     """Base class of skestim's estimators."""
 
     def _prefixes(self) -> list[str]:

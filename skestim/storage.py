@@ -9,9 +9,12 @@ The module-level functions here are named in stored files: they must keep their 
 """
 
 import copy
+import inspect
 import io
 import pickle
 import sys
+import zlib
+from pathlib import Path
 from types import CodeType
 from typing import Any, Self, SupportsIndex, TypeVar
 
@@ -22,6 +25,7 @@ from torch.nn.utils import parametrize
 
 FORMAT_VERSION = 1
 
+_FIELDS = {"version", "python", "graph", "buffers", "checksum"}
 _PROTOCOL = 5
 _CLASSES: dict[str, type] = {}
 _Class = TypeVar("_Class", bound=type)
@@ -39,6 +43,12 @@ class Stored:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return load, (dump(self),)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An estimator from an earlier release gets the defaults of arguments added since.
+        arguments = inspect.signature(type(self)).parameters if hasattr(self, "get_params") else {}
+        defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
+        vars(self).update(defaults | state)
+
     # Copies would otherwise go through `__reduce_ex__`, and lose their device.
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -52,21 +62,40 @@ class Stored:
         return twin
 
 
+class StoredModelError(ValueError):
+    """A stored form cannot be loaded here."""
+
+
 def load(record: dict[str, Any]) -> Any:
     """Rebuild an estimator from its stored form."""
-    if record["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"This model has format version {record['version']}, and this skestim reads up to "
-            f"version {FORMAT_VERSION}. Upgrade skestim to load it."
+    if isinstance(version := record.get("version"), int) and version > FORMAT_VERSION:
+        raise StoredModelError(
+            f"This model has format version {version}, and this skestim reads up to version "
+            f"{FORMAT_VERSION}. Upgrade skestim to load it."
         )
+    if record.keys() != _FIELDS or record["checksum"] != _checksum(record):
+        raise StoredModelError("This stored model is damaged: its checksum is wrong.")
     if record["python"] not in (None, _python_version()):
-        raise ValueError(
+        raise StoredModelError(
             f"This model holds classes or functions that were defined in a notebook or script, "
             f"as Python {record['python']} bytecode, and this is Python {_python_version()}. Load "
             f"it with Python {record['python']}. Models whose classes can be imported from a "
             f"module load with any version."
         )
-    return pickle.loads(record["graph"], buffers=[np.array(b) for b in record["buffers"]])
+    try:
+        return pickle.loads(record["graph"], buffers=[np.array(b) for b in record["buffers"]])
+    except (ImportError, AttributeError) as error:
+        raise StoredModelError(
+            f"This model names a class or function that cannot be imported here: {error}. Install "
+            f"the code that defines it, as it was when the model was saved."
+        ) from error
+
+
+def _checksum(record: dict[str, Any]) -> int:
+    checksum = zlib.crc32(record["graph"])
+    for buffer in record["buffers"]:
+        checksum = zlib.crc32(np.ascontiguousarray(buffer).data, checksum)
+    return checksum
 
 
 def _python_version() -> str:
@@ -79,12 +108,13 @@ def dump(value: Any) -> dict[str, Any]:
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
     pickler.dump(value)
-    return {
+    record = {
         "version": FORMAT_VERSION,
         "python": _python_version() if pickler.holds_bytecode else None,
         "graph": graph.getvalue(),
         "buffers": [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers],
     }
+    return {**record, "checksum": _checksum(record)}
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -102,12 +132,22 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
             base = parametrize.type_before_parametrizations(obj)
             return _parametrized, (base, list(obj.parametrizations)), vars(obj)  # type: ignore[arg-type]
+        if isinstance(obj, Path):  # Its class differs between systems, and moves between Pythons.
+            return _path, (str(obj),)
         if isinstance(obj, CodeType):
             self.holds_bytecode = True
         return super().reducer_override(obj)
 
 
+def _path(text: str) -> Path:
+    return Path(text)
+
+
 def _class(name: str) -> type:
+    if name not in _CLASSES:
+        raise StoredModelError(
+            f"This model holds a {name}, which needs a newer skestim or an extra."
+        )
     return _CLASSES[name]
 
 

@@ -138,6 +138,43 @@ def test_bytecode_of_another_python_is_refused_and_importable_classes_are_not():
         load({**record, "version": 999})
 
 
+@pytest.mark.parametrize(
+    "dump", [joblib.dump, lambda model, path: path.write_bytes(pickle.dumps(model))]
+)
+def test_a_damaged_file_is_an_error_and_never_another_model(dump, tmp_path):
+    X, y = blobs()
+    model, path = TorchClassifier(Net, max_epochs=1).fit(X, y), tmp_path / "model"
+    dump(model, path)
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for size in (0, 1, 50, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="cut short or damaged"):
+            skestim.load(path)
+    n_refused = 0
+    for position in rng.integers(len(whole), size=100):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        try:
+            loaded = skestim.load(path)
+        except ValueError:
+            n_refused += 1
+        else:  # It hit padding.
+            assert_same_weights(loaded, model)
+    assert n_refused > 90
+
+
+def test_a_class_that_is_gone_is_named(tmp_path, monkeypatch):
+    stored = pickle.dumps(TorchClassifier(Net))
+    monkeypatch.delattr("tests.support.Net")
+    with pytest.raises(ValueError, match="cannot be imported here.*Net"):
+        pickle.loads(stored)
+
+
+def test_an_argument_that_a_stored_model_lacks_gets_its_default():
+    model = TorchClassifier(Net)
+    del model.compile
+    assert pickle.loads(pickle.dumps(model)).get_params()["compile"] == "auto"
+
+
 def test_a_model_whose_device_is_absent_predicts_on_the_cpu():
     X, y = blobs()
     model = TorchClassifier(Net, max_epochs=1, device="cpu").fit(X, y)

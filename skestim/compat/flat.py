@@ -10,9 +10,10 @@ from skestim.checks import check_choice
 from skestim.compat.skcompat import SKCompat
 from skestim.estimator import Estimator
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
-from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.nn import MLP, TabularNet
 from skestim.storage import storable
+from skestim.tensors import to_numpy
 
 _CORE_PARAMS = [name for name in inspect.signature(Estimator).parameters if name != "head"]
 _HEADS_BY_LOSS: dict[str, type[heads.Head]] = {"poisson": heads.Poisson, "quantile": heads.Quantile}

@@ -16,8 +16,9 @@ from skestim.heads.classes import class_numbers, distinct_labels
 from skestim.heads.regression import Numeric
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves
-from skestim.inputs.parts import Dense, Part, Ragged, to_numpy
+from skestim.inputs.parts import Dense, Part, Ragged
 from skestim.inputs.reading import read_part, read_tree
+from skestim.tensors import to_numpy
 
 
 def read_labels(y: Any, name: str, features: Tree, owner: str) -> Tree:

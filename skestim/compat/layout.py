@@ -7,9 +7,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from skestim.inputs.frames import as_frame, has_names, in_column_order
-from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Shape, to_numpy
+from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Shape
 from skestim.inputs.reading import read_part
 from skestim.storage import storable
+from skestim.tensors import to_numpy
 
 _Part = TypeVar("_Part", bound=Part)
 

@@ -54,6 +54,8 @@ def stops_early(
         check_count("patience", settings.patience)
     if not is_auto(settings.validation_fraction):
         check_number("validation_fraction", settings.validation_fraction, high=1, above=True)
+    if not partial:  # Those of `fit` may stay set for `partial_fit`.
+        _check_not_ignored(settings, has_validation)
     if not is_auto(choice):
         if choice and partial:
             raise ValueError(
@@ -66,3 +68,14 @@ def stops_early(
     if not all(map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))):
         return True
     return has_validation or (n_rows >= recipe.rows_to_validate and steps is None)
+
+
+def _check_not_ignored(settings: Any, has_validation: bool) -> None:
+    if has_validation and not is_auto(settings.validation_fraction):
+        raise ValueError("validation_fraction would be ignored: there are validation rows already.")
+    for name in ("patience", "validation_fraction"):
+        if not settings.early_stopping and not is_auto(getattr(settings, name)):
+            raise ValueError(
+                f"{name} would be ignored with early_stopping=False. Leave it unset; in a search, "
+                f"give a list of grids."
+            )

@@ -15,6 +15,7 @@ from skestim.heads.single import SingleHead
 from skestim.inputs.batch import widest_float
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
+from skestim.limits import MAX_CLASSES
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.storage import storable
 
@@ -112,6 +113,11 @@ class Classification(SingleHead):
             ~np.isin(found, [label for label in self.padding_ if not 0 <= label < len(found) - 1])
         ]
         n_classes = None if self.n_classes is None else check_count("n_classes", self.n_classes)
+        if (count := max(n_classes or 0, len(found))) > MAX_CLASSES:
+            raise ValueError(
+                f"{labels.name} would have {count:,} classes, and the limit is {MAX_CLASSES:,}. If "
+                f"it holds amounts, use a regressor."
+            )
         if self.classes is not None:
             found = distinct_labels(np.asarray(self.classes), "classes")
         elif (
@@ -271,6 +277,7 @@ class Classification(SingleHead):
 
 def _softmax(logits: Tensor) -> Tensor:
     # A CPU works on a vector of classes at a time. With few classes, a vector of rows is faster.
-    if logits.ndim == 2 and len(logits) >= 256 and logits.shape[1] < 16 and logits.is_cpu:
+    has_few = logits.ndim == 2 and logits.shape[1] < 16 and logits.is_cpu
+    if has_few and not torch.compiler.is_exporting() and len(logits) >= 256:
         return logits.T.softmax(dim=0).T.contiguous()
     return logits.softmax(dim=-1)

@@ -15,12 +15,13 @@ from skestim.heads.base import Head, Survey
 from skestim.heads.losses import Loss, check_logits
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.inputs.nested import Key, Tree, describe, leaves
-from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse
 from skestim.inputs.weights import value_weights, weights_by_output
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.metrics.values import Values, spread_over, tensor_of
 from skestim.storage import storable
+from skestim.tensors import to_numpy
 
 
 class LabelSizeError(ValueError):
@@ -248,8 +249,8 @@ class SingleHead(Head):
 
     def _like_label(self, output: Tensor) -> Tensor:
         """Reshape an output to the labels, where their sizes allow it."""
-        if not self._is_ragged and output.numel() == len(output) * self._label_size:
-            return output.reshape(len(output), *self.label_shape_)  # type: ignore[arg-type]
+        if not self._is_ragged and math.prod(output.shape[1:]) == self._label_size:
+            return output.reshape(output.shape[0], *self.label_shape_)  # type: ignore[arg-type]
         extra_axis = output.ndim == len(self.label_shape_) + 2
         return output.squeeze(-1) if extra_axis else output
 
@@ -264,7 +265,7 @@ class SingleHead(Head):
     def _constant(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return an attribute as a tensor beside `like`. It is sent to a device only once."""
         key = (name, like.device, dtype or like.dtype)
-        if key not in self._constants:
+        if key not in self._constants or torch.compiler.is_exporting():
             self._constants[key] = torch.tensor(getattr(self, name), device=key[1], dtype=key[2])
         return self._constants[key]
 

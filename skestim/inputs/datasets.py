@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from skestim.inputs.parts import to_numpy
+from skestim.tensors import to_numpy
 
 
 class DatasetInput:

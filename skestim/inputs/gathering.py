@@ -10,10 +10,11 @@ from skestim.inputs import ordering
 from skestim.inputs.batch import EMPTY, Batch, Format, widest_float
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
-from skestim.inputs.parts import Dense, Part, Ragged, to_numpy, to_tensor
+from skestim.inputs.parts import Dense, Part, Ragged, to_tensor
 from skestim.inputs.reading import check_numeric
 from skestim.inputs.transfer import fits_on, moved, sent
 from skestim.inputs.weights import check_same_lengths, weights_by_output
+from skestim.tensors import to_numpy
 
 # Dense rows are gathered for many batches at once. On the CPU the chunk should stay in the cache.
 _CHUNK_VALUES_CPU = 1 << 17

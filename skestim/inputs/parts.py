@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 
 from skestim.inputs.frames import in_column_order
+from skestim.tensors import to_numpy
 
 Shape = tuple[int | None, ...]
 
@@ -41,13 +42,6 @@ def sparse_tensor(
     # Earlier versions warn that the checks are off even when that was asked for.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return torch.sparse_coo_tensor(indices, values, shape, **options)
-
-
-def to_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
-    """Bring values to the host."""
-    if not isinstance(values, torch.Tensor):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 @dataclass(frozen=True, eq=False)

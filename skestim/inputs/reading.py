@@ -12,30 +12,38 @@ from torch.utils.data import DataLoader, Dataset
 from skestim.inputs.frames import as_frame, column_values, frame_values
 from skestim.inputs.named import Inputs
 from skestim.inputs.nested import Tree, child_name
-from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse
+from skestim.limits import MAX_DEPTH
+from skestim.tensors import to_numpy
 
 _BLOCK = 1 << 20  # Values checked at a time, so that no temporary is as large as the data.
 
 
-def read_tree(data: Any, name: str, read: Callable[[Any, str], Any] | None = None) -> Tree:
+def read_tree(
+    data: Any, name: str, read: Callable[[Any, str], Any] | None = None, depth: int = 0
+) -> Tree:
     """Apply `read`, by default `read_part`, to each array in `data`."""
     if data is None:
         return None
     if isinstance(data, np.ndarray):
         return (read or read_part)(data, name)
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"{name.partition('[')[0]} nests more than {MAX_DEPTH} deep. Does it contain itself?"
+        )
     if isinstance(data, Mapping | Inputs) and not sparse.issparse(data):  # DOK is a dict too.
-        if not data.keys():
+        if not (keys := data.keys()):
             raise ValueError(f"{name} is an empty dict.")
-        return {key: read_tree(data[key], child_name(name, key), read) for key in data.keys()}  # noqa: SIM118
+        return {key: read_tree(data[key], child_name(name, key), read, depth + 1) for key in keys}
     if isinstance(data, tuple) and not _is_tuple_of_rows(data):
-        return tuple(read_tree(part, child_name(name, i), read) for i, part in enumerate(data))
+        return tuple(read_tree(x, child_name(name, i), read, depth + 1) for i, x in enumerate(data))
     return (read or read_part)(data, name)
 
 
 def _is_tuple_of_rows(data: tuple[Any, ...]) -> bool:
     """Tell ``((1, 2), (3, 4))``, a matrix, from ``(array, array)``, two inputs."""
-    if data and isinstance(data[0], tuple):
-        return _is_tuple_of_rows(data[0])
+    while data and isinstance(data[0], tuple):
+        data = data[0]
     return not data or np.isscalar(data[0])
 
 

@@ -13,8 +13,8 @@ from skestim.inputs.datasets import DatasetInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import leaves, map_leaves
-from skestim.inputs.parts import to_numpy
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Source
+from skestim.tensors import to_numpy
 
 _END = object()
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from skestim.inputs.nested import Key, Tree, child_name, children
-from skestim.inputs.parts import Dense, Part, Ragged, Sparse, to_numpy
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.inputs.reading import check_finite, check_numeric, read_part
+from skestim.tensors import to_numpy
 
 
 def read_weights(data: Any, name: str) -> Part:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from skestim.metrics.probabilities import column_of_each, in_column_order
 from skestim.metrics.states import Rows, State
 from skestim.metrics.values import Coded, Values, flat_if_column, positive_label, tensor_of
 from skestim.storage import storable
+from skestim.tensors import to_numpy
 
 
 class AllRows(NamedTuple):
@@ -53,9 +53,7 @@ class OfAllRows(Metric):
 
 
 def _on_host(values: Values) -> np.ndarray:
-    if isinstance(values, Coded):
-        return values.decode()
-    return (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
+    return values.decode() if isinstance(values, Coded) else to_numpy(values)
 
 
 @storable

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from skestim.checks import check_count
 from skestim.inputs.nested import Tree, children, from_children, leaves
 from skestim.inputs.schema import Schema
+from skestim.limits import MAX_IDS
 from skestim.storage import storable
 
 PADDING, UNKNOWN = 0, 1
@@ -66,7 +67,7 @@ def layer_widths(n_features: Tree, hidden: int | Sequence[int], schema: Tree) ->
 def side_by_side(inputs: tuple[Tree, ...], named: dict[str, Tree]) -> Tensor:
     """Join several inputs into one matrix."""
     parts = in_name_order((inputs, named))
-    parts = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in parts]
+    parts = [part if part.ndim == 2 else part.reshape(part.shape[0], -1) for part in parts]
     if len(parts) == 1:
         return parts[0]  # type: ignore[no-any-return]
     if any(part.is_sparse for part in parts):
@@ -133,7 +134,13 @@ def check_schema(
 
 def count_tokens(n_tokens: int | None, schema: Schema | None) -> int:
     """Return the size of the vocabulary, from the user or else from the data."""
-    n_tokens = n_tokens or (schema.n_ids if schema else None)
+    n_ids = (schema and schema.n_ids) or 0
+    if not n_tokens and n_ids > MAX_IDS:
+        raise ValueError(
+            f"The largest id in X is {n_ids - 1:,}, and an embedding has a row for each up to that. "
+            f"Number the tokens from 0, as TokenEncoder does: the limit is {MAX_IDS:,}."
+        )
+    n_tokens = n_tokens or n_ids
     if not n_tokens:
         raise ValueError("The number of token ids is not known. Set n_tokens in module_params.")
     return n_tokens

@@ -126,4 +126,4 @@ def _reversed(steps: Tensor, mask: Tensor) -> Tensor:
     """
     position = torch.arange(mask.shape[1], device=mask.device)
     source = torch.where(mask, mask.sum(dim=1, keepdim=True) - 1 - position, position)
-    return steps.gather(1, source[..., None].expand_as(steps))
+    return steps.gather(1, source[..., None].expand(-1, -1, steps.shape[2]))

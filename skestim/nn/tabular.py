@@ -114,6 +114,8 @@ class TabularNet(nn.Module):
 
     def forward(self, /, *inputs: Tree, **named: Tree) -> Tree:
         x = side_by_side(inputs, named)
+        if torch.compiler.is_exporting():
+            return split_outputs(self._outputs(x.T[None]).mean(dim=0).T, self.n_outputs)
         # Rows left over after the last full vector would be rounded differently from the rest.
         padded = F.pad(x.T, (0, -len(x) % _VECTOR_ROWS))
         return split_outputs(self._outputs(padded[None]).mean(dim=0).T[: len(x)], self.n_outputs)

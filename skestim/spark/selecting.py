@@ -139,7 +139,8 @@ def check_label_sizes(model: Any, rows: DataFrame, columns: Columns) -> None:
     getattr(trial, "estimator", trial).set_params(device="cpu", compile=False, **quiet)
     try:
         with warnings.catch_warnings(action="ignore"):
-            trial.set_params(early_stopping=False).fit(*columns.labelled(table), steps=1)
+            trial.set_params(early_stopping=False, patience="auto", validation_fraction="auto")
+            trial.fit(*columns.labelled(table), steps=1)
     except LabelSizeError:
         raise
     except Exception:

@@ -7,21 +7,21 @@ Each run has a folder of its own in ``model_dir``, which it locks while it write
 """
 
 import json
-import os
 import tempfile
 import time
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import filelock
 import torch
 from torch import nn
 
 from skestim.checks import check_count
+from skestim.files import write_whole
 from skestim.storage import FORMAT_VERSION
 from skestim.training.identity import described
 from skestim.training.progress import Progress
@@ -80,13 +80,13 @@ class Checkpoints:
                 )
             assert self.folder is not None
             if not self._run_is_written:
-                _write_whole(
+                write_whole(
                     self.folder / "run.json",
                     lambda f: f.write(json.dumps(self._run, indent=1).encode()),
                 )
                 self._run_is_written = True
             path = self.folder / f"step-{progress.step:09d}.pt"
-            _write_whole(path, lambda file: torch.save(content, file))
+            write_whole(path, lambda file: torch.save(content, file))
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise OSError(
@@ -95,8 +95,9 @@ class Checkpoints:
             ) from error
         # Later ones are damaged files that a resumed run had to pass over.
         files = _newest_first(self.folder)
-        for stale in files[: files.index(path)] + files[files.index(path) + self.keep :]:
-            stale.unlink()
+        stale = files[: files.index(path)] + files[files.index(path) + self.keep :]
+        for file in [*stale, *self.folder.glob(".*.partial")]:
+            file.unlink()
 
     def resume(self, module: nn.Module, *, among_others: bool) -> Progress | None:
         """Load the newest whole checkpoint of this run, if there is one.
@@ -189,19 +190,6 @@ def _read_run(folder: Path) -> Any:
         return json.loads((folder / "run.json").read_text())
     except ValueError as error:
         raise ValueError(f"Cannot resume: {folder / 'run.json'} is damaged.") from error
-
-
-def _write_whole(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
-    """Write so that `path` is, at every moment, either absent, as it was, or complete."""
-    partial = path.with_name("writing.partial")
-    try:
-        with open(partial, "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,9 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import nn
 
-from skestim.inputs.parts import to_numpy
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import leaves
+from skestim.tensors import to_numpy
 
 _MAX_DEPTH = 8
 
@@ -21,6 +23,16 @@ def described_module(module: nn.Module) -> list[Any]:
     """Describe a module's structure. Its weights are left out: they differ with the seed."""
     shapes = {name: tuple(getattr(v, "shape", ())) for name, v in module.state_dict().items()}
     return [repr(module), shapes]
+
+
+def batch_digest(batch: Batch, n_batches: int | None) -> int:
+    """Fingerprint a pass by its length and by the start of its first batch."""
+    digest = n_batches or 0
+    for tensor in leaves((batch.features, batch.labels)):
+        if not tensor.is_meta:
+            values = tensor.values() if tensor.is_sparse else tensor
+            digest = zlib.crc32(values.flatten()[:4096].cpu().float().numpy().tobytes(), digest)
+    return digest
 
 
 def described(value: Any, depth: int = 0) -> str:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
-from skestim.inputs.parts import Dense, to_numpy
+from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.inputs.transfer import sent
+from skestim.tensors import to_numpy
 from skestim.training.calling import Call
 from skestim.training.devices import memory_advice
 from skestim.training.model import Model

@@ -2,75 +2,39 @@
 
 import math
 import statistics
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from skestim.inputs.batch import Batch
-from skestim.inputs.nested import leaves
 from skestim.inputs.source import Feed
-from skestim.nn.recipe import Recipe
 from skestim.training import randomness
 from skestim.training.averaging import Averaging
-from skestim.training.checkpoints import Checkpoints
-from skestim.training.distributed.replicas import Replicas
+from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.evaluation import evaluate, evaluate_members
-from skestim.training.goals import Goal, Watched, with_defaults
+from skestim.training.goals import with_defaults
 from skestim.training.hooks import Hook, interfering, listeners
+from skestim.training.identity import batch_digest
 from skestim.training.inference import Inference
 from skestim.training.interrupts import Uninterrupted
 from skestim.training.model import Model
 from skestim.training.optimizers import Optimizer
+from skestim.training.plan import Plan
 from skestim.training.progress import Progress
 from skestim.training.randomness import Purpose, borrowed_generators, derive
 from skestim.training.schedules import Schedule
 from skestim.training.scorecard import Scorecard
-from skestim.training.settings import Settings
-from skestim.training.step import Execution, Step
-from skestim.training.stopping import Budget, EarlyStopping
+from skestim.training.step import Step
+from skestim.training.stopping import EarlyStopping
 
 _STEPS_BETWEEN_CHECKS = 1000
-# No trained weight is this large, and the product of two that are overflows float32.
-_ABSURD_WEIGHT = 1e15
 
 Request = tuple[list[Batch], Scorecard]
 """The batches of the next step, and where its results go."""
 Requests = Generator[Request, None, None]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What one call of ``train`` is to do.
-
-    Attributes
-    ----------
-    validates_members : bool
-        Whether each member of a stacked module has validation rows of its own.
-    goal : Goal
-        What early stopping and the "plateau" schedule watch.
-    still : list of torch.nn.Module
-        Layers that stay in evaluation mode.
-    """
-
-    feed: Feed
-    validation: Feed | None
-    validates_members: bool
-    budget: Budget
-    settings: Settings
-    recipe: Recipe
-    execution: Execution
-    metrics: Watched
-    goal: Goal
-    patience: int | None
-    hooks: list[Any]
-    still: list[torch.nn.Module]
-    checkpoints: Checkpoints | None
-    replicas: Replicas
 
 
 class Loop:
@@ -153,7 +117,7 @@ class Loop:
             self._notify("on_train_begin")
             while not self._is_done():
                 yield from self._run_epoch()
-            self._check_weights()
+            check_weights(self.optimizer, self.progress.step)
             if self._stopping is not None:
                 self.progress.best_epoch = self._stopping.restore_best()
         except BaseException as error:
@@ -218,7 +182,7 @@ class Loop:
         """Skip the batches that an open epoch has used, if the input is the same as it was."""
         progress = self.progress
         first = next(batches)
-        (digest,) = self._replicas.add([_digest(first, self.plan.feed.n_batches)])
+        (digest,) = self._replicas.add([batch_digest(first, self.plan.feed.n_batches)])
         batches = chain([first], batches)
         if progress.open_epoch and progress.open_epoch["digest"] != digest:
             progress.close_epoch()
@@ -261,9 +225,9 @@ class Loop:
             if card.metrics:
                 card.flush()
             if not progress.step % _STEPS_BETWEEN_CHECKS:
-                self._check_loss(card.pooled(self._replicas))
+                checked_losses(card.pooled(self._replicas), self.optimizer, progress.step)
             if save_every and not progress.step % save_every and progress.step < self._step_limit:
-                self._check_loss(self._mark_place(card))
+                checked_losses(self._mark_place(card), self.optimizer, progress.step)
                 self._save_checkpoint()
             if after:
                 self._notify_within_epoch(after)
@@ -297,7 +261,7 @@ class Loop:
     def _end_epoch(self, card: Scorecard, whole: bool) -> None:
         progress, plan = self.progress, self.plan
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
-        row |= self._check_loss(card) | card.metric_values()
+        row |= checked_losses(card, self.optimizer, progress.step) | card.metric_values()
         self.module.eval()
         self._share_buffers()
         watched, scores = row, list[float]()
@@ -359,37 +323,6 @@ class Loop:
 
     def _save_checkpoint(self) -> None:
         if self.plan.checkpoints is not None:
-            self._check_weights()
+            check_weights(self.optimizer, self.progress.step)
             if not self.rank:
                 self.plan.checkpoints.save(self.module, self.progress)
-
-    def _check_loss(self, card: Scorecard) -> dict[str, Any]:
-        losses = card.losses()
-        if not math.isfinite(losses["loss"]) and self._device.type != "meta":
-            raise self._diverged(f"the loss is {losses['loss']}")
-        return losses
-
-    def _check_weights(self) -> None:
-        for weight in self.optimizer.parameters if self._device.type != "meta" else ():
-            if (
-                weight.numel()
-                and not torch.linalg.vector_norm(weight.detach(), math.inf).item() < _ABSURD_WEIGHT
-            ):
-                raise self._diverged("the weights have blown up")
-
-    def _diverged(self, sign: str) -> ValueError:
-        return ValueError(
-            f"Training diverged: {sign} by step {self.progress.step}. Lower lr (now "
-            f"{self.optimizer.lr:g}), set clip_norm, or scale the features; and check that the "
-            f"data has no NaN or infinity."
-        )
-
-
-def _digest(batch: Batch, n_batches: int | None) -> int:
-    """Fingerprint a pass by its length and by the start of its first batch."""
-    digest = n_batches or 0
-    for tensor in leaves((batch.features, batch.labels)):
-        if not tensor.is_meta:
-            values = tensor.values() if tensor.is_sparse else tensor
-            digest = zlib.crc32(values.flatten()[:4096].cpu().float().numpy().tobytes(), digest)
-    return digest

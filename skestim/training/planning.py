@@ -16,8 +16,8 @@ from skestim.training.distributed.agreement import check_same_fit, start_alike
 from skestim.training.distributed.replicas import Replicas
 from skestim.training.hooks import TimeLimit, as_list
 from skestim.training.identity import described, described_module
-from skestim.training.loop import Plan
 from skestim.training.patterns import frozen
+from skestim.training.plan import Plan
 from skestim.training.precision import resolve_precision
 from skestim.training.reporting import ProgressBar
 from skestim.training.settings import Settings

@@ -14,8 +14,8 @@ import pandas as pd
 
 from skestim.inputs.frames import is_numeric
 
-_MISSING = {"", "?", "-", "--", "n/a", "#n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "none"}
-_BOOLEANS = {"true": "1", "false": "0"}
+MISSING = {"", "?", "-", "--", "n/a", "#n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "none"}
+BOOLEANS = {"true": "1", "false": "0"}
 _CELL_TYPES = (str, bytes, int, float, np.generic, decimal.Decimal, datetime.date, datetime.time)
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.ASCII)
@@ -78,7 +78,7 @@ def _spelling(value: Any, name: str) -> str | None:
         )
     text = unicodedata.normalize("NFKC", str(value)).replace("\N{MINUS SIGN}", "-")
     text = " ".join(text.split()).casefold()
-    return None if text in _MISSING else _BOOLEANS.get(text, text)
+    return None if text in MISSING else BOOLEANS.get(text, text)
 
 
 def category_key(text: str) -> str:

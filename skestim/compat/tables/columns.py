@@ -11,7 +11,7 @@ from skestim.compat.tables import cells
 from skestim.storage import storable
 
 _MAX_KINDS_OF_STRAY = 2
-_SECONDS_A_DAY = 86_400
+SECONDS_A_DAY = 86_400
 DATE_PARTS = ("time", "day of year", "day of week", "time of day")
 
 
@@ -77,7 +77,7 @@ class Date:
             if not self.lenient:
                 _check_strays(found, parsed, name, "date")
             seconds = found.by_row(parsed, np.nan)
-        days, time_of_day = np.divmod(seconds, _SECONDS_A_DAY)
+        days, time_of_day = np.divmod(seconds, SECONDS_A_DAY)
         dates = np.nan_to_num(days).astype(np.int64).astype("datetime64[D]")
         new_year = dates.astype("datetime64[Y]").astype("datetime64[D]").astype(np.int64)
         # 1 January 1970 was a Thursday.

@@ -226,6 +226,13 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
             (i, column) for i, column in enumerate(self._columns) if isinstance(column, Category)
         ]
 
+    def _usual_range(self, index: int) -> tuple[float, float]:
+        """Return the centre and the scale of a column's numbers, or of its dates in seconds."""
+        slot = sum(_width(column) for i, column in self._numeric(self._columns) if i < index)
+        for place in np.flatnonzero(self._varying == slot):
+            return self._scaling.centre[place], self._scaling.scale[place]
+        return 0, 1
+
     def _numbers(self, table: Dense, columns: list[Column]) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the unscaled numbers in blocks of rows, so that no float64 copy is ever whole."""
         numeric = self._numeric(columns)

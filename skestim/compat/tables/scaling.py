@@ -7,7 +7,8 @@ import numpy as np
 
 from skestim.storage import storable
 
-_CLIP = 3.0
+CLIP = 3.0
+FAR = 1e9  # Scaled values are cut off here first, so that their squares are finite.
 _N_KNOTS = 33
 _MAX_COLUMNS_WITH_KNOTS = 256
 
@@ -45,8 +46,8 @@ class Scaling:
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Scale values. Missing ones become 0, the median."""
         with np.errstate(over="ignore"):
-            scaled = np.clip((values - self.centre) / self.scale, -1e9, 1e9)
-        scaled /= np.sqrt(1 + np.square(scaled / _CLIP))
+            scaled = np.clip((values - self.centre) / self.scale, -FAR, FAR)
+        scaled /= np.sqrt(1 + np.square(scaled / CLIP))
         scaled[np.isnan(scaled)] = 0
         return np.asarray(scaled)
 

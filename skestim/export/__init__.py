@@ -1,0 +1,1 @@
+"""Write a fitted model as ONNX."""

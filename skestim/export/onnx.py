@@ -1,0 +1,131 @@
+"""Export a model, and check the result against the model before it is written."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skestim.checks import import_extra
+from skestim.compat.features import read_features
+from skestim.compat.skcompat import SKCompat
+from skestim.export.graph import exported, output_names, plain_labels
+from skestim.export.ports import Arrays, ports_of
+from skestim.exporting import EXPORTERS
+from skestim.files import write_whole
+from skestim.inputs.arrays import array_input_fn
+from skestim.inputs.nested import Tree, children, leaves, map_leaves, matched
+from skestim.nn.layers import SparseLinear
+from skestim.training import inference
+from skestim.training.model import Model
+
+_EXAMPLE_ROWS = 3
+_CHECKED_ROWS = (1, 37)
+_TOLERANCE = 1e-3
+
+
+def to_onnx(estimator: Any, path: Any, X: Any) -> None:
+    """Do the work of `Exportable.to_onnx`."""
+    for module in ("onnx", "onnxscript"):
+        import_extra(module, "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
+    is_compat = isinstance(estimator, SKCompat)
+    model = _copy_for_export((estimator.estimator_ if is_compat else estimator)._trained().model)
+    ports = ports_of(model, estimator._fitted.inputs if is_compat else None)
+    rng = np.random.default_rng(0)
+
+    def made_up(n_rows: int) -> Tree:
+        return map_leaves(lambda port: port.made_up(n_rows, rng), ports)
+
+    def expected(rows: Any) -> dict[str, Tree]:
+        methods = ["predict", "predict_proba"]
+        if is_compat:
+            return estimator._respond_all(rows, methods)  # type: ignore[no-any-return]
+        source: Any = array_input_fn(rows)
+        return next(inference.responses(estimator._placed_model(), source, methods, lazily=False))
+
+    trials = list(map(made_up, _CHECKED_ROWS)) if X is None else [X]
+    try:
+        results = list(map(expected, trials))
+    except Exception as error:
+        if X is None:
+            error.add_note("These rows were made up to check the export. Pass real ones as X.")
+        raise
+    example = _arrays(ports, made_up(_EXAMPLE_ROWS))
+    try:
+        proto = exported(model, ports, example)
+        _describe(proto, model)
+        content = proto.SerializeToString()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        served = [session.run(None, _arrays(ports, rows)) for rows in trials]
+    except Exception as error:
+        raise ValueError(
+            f"This model cannot be exported to ONNX: {_root_cause(error)}\nThe module must take "
+            f"any number of rows (write x.shape[0] for len(x)), must not branch on the values of "
+            f"tensors, and must use operators that onnxruntime has in its dtype."
+        ) from error
+    for own, theirs in zip(results, served, strict=True):
+        _compare(model, own, dict(zip(output_names(model), theirs, strict=True)))
+    write_whole(Path(path), lambda file: file.write(content))
+
+
+EXPORTERS["onnx"] = to_onnx
+
+
+def _copy_for_export(model: Model) -> Model:
+    twin = copy.deepcopy(model)
+    for layer in twin.module.cpu().eval().modules():
+        if isinstance(layer, SparseLinear):
+            layer.sparse = False
+    return twin
+
+
+def _arrays(ports: Tree, X: Any) -> Arrays:
+    parts = matched(read_features(X), ports, "X")
+    found = [port.arrays(part) for port, part in zip(leaves(ports), leaves(parts), strict=True)]
+    arrays = {name: values for own in found for name, values in own.items()}
+    if len(arrays) < sum(map(len, found)):
+        raise ValueError(f"Two inputs would have the same name, among {list(arrays)}. Rename one.")
+    return arrays
+
+
+def _describe(proto: Any, model: Model) -> None:
+    """Note the classes that the columns of each output of probabilities stand for."""
+    for name, (key, method) in output_names(model).items():
+        if method == "predict_proba":
+            classes = plain_labels(model.head._outputs()[key].classes_).tolist()
+            proto.metadata_props.add(key=f"{name}_classes", value=json.dumps(classes))
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def _compare(model: Model, expected: dict[str, Tree], served: Arrays) -> None:
+    heads = model.head._outputs()
+    for name, (key, method) in output_names(model).items():
+        own, theirs = children(expected[method])[key], served[name]
+        if isinstance(own, list):  # Sequences, which come back padded.
+            theirs = np.concatenate(
+                [row[: len(real)] for row, real in zip(theirs, own, strict=True)]
+            )
+            own = np.concatenate(own)
+        if own.shape != theirs.shape:
+            problem = f"have the shape {theirs.shape}, and not {own.shape}"
+        elif method == "predict" and heads[key].estimator_type == "classifier":
+            continue  # Rounding may tip a tie. The probabilities are compared.
+        else:
+            scale = getattr(heads[key], "scale_", None)
+            unit = max(np.max(1 if scale is None else scale), own.std())
+            if (difference := np.abs(own - theirs).max()) <= _TOLERANCE * unit:
+                continue
+            problem = f"differ from the model's by up to {difference:.3g}"
+        raise ValueError(
+            f"The export was not written: its {name} {problem}. Does the module draw random "
+            f"numbers, or keep state, in evaluation mode?"
+        )

@@ -1,0 +1,158 @@
+"""The inputs of an exported model: what each is called, and how X gets in through them."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from skestim.compat.features import Input
+from skestim.compat.tables.columns import Category, Ignored
+from skestim.export import tables
+from skestim.inputs.nested import Tree, children, from_children
+from skestim.inputs.parts import Dense, Part
+from skestim.inputs.reading import read_part
+from skestim.inputs.schema import Schema, conformed
+from skestim.tensors import to_numpy
+from skestim.training.model import Model
+
+Arrays = dict[str, np.ndarray]
+
+
+class Port(ABC):
+    """The inputs of the graph that stand for one array or table of X.
+
+    Attributes
+    ----------
+    patterns : dict
+        For each input of strings, the regular expressions that make it one-hot for torch.
+    is_ragged : bool
+    """
+
+    is_ragged = False
+
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        self.name, self.dtype = name, dtype
+        self.patterns: dict[str, list[str]] = {}
+
+    @abstractmethod
+    def made_up(self, n_rows: int, rng: np.random.Generator) -> Any:
+        """Return rows as a user would pass them to ``predict``."""
+
+    @abstractmethod
+    def arrays(self, part: Part) -> Arrays:
+        """Return what a server would pass for these rows."""
+
+    @abstractmethod
+    def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Return what the module gets, and the lengths of sequences."""
+
+
+class _Plain(Port):
+    """Numbers that reach the module as they are."""
+
+    def __init__(self, name: str, dtype: torch.dtype, schema: Schema, takes_lengths: bool) -> None:
+        super().__init__(name, dtype)
+        self._schema, self.is_ragged = schema, None in schema.shape
+        self._lengths = f"{name}_lengths" if self.is_ragged and takes_lengths else None
+
+    def made_up(self, n_rows: int, rng: np.random.Generator) -> Any:
+        def values(*shape: Any) -> np.ndarray:
+            if self.dtype.is_floating_point:
+                return rng.normal(size=shape)
+            return rng.integers(self._schema.n_ids or 1, size=shape)
+
+        if self.is_ragged:
+            lengths = n_rows + 4 - np.arange(n_rows) * (self._lengths is not None)
+            return np.fromiter((values(n, *self._schema.shape[1:]) for n in lengths), dtype=object)
+        rows, columns = values(n_rows, *self._schema.shape), self._schema.columns
+        return rows if columns is None else pd.DataFrame(rows, columns=columns)
+
+    def arrays(self, part: Part) -> Arrays:
+        if isinstance(part, Dense) and part.values is part.frame:
+            part = read_part(part.frame, part.name)
+        part = conformed(part, self._schema)
+        result = {self.name: to_numpy(part.take(np.arange(len(part))).to_dense().to(self.dtype))}
+        if self._lengths is not None:
+            result[self._lengths] = part.lengths().astype(np.int64)  # type: ignore[attr-defined]
+        return result
+
+    def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        return inputs[self.name], inputs.get(self._lengths or "")
+
+
+class _Table(Port):
+    """What passes through the encoder: a matrix of numbers as it is, and a table by column."""
+
+    def __init__(self, name: str, dtype: torch.dtype, known: Input, is_only: bool) -> None:
+        super().__init__(name, dtype)
+        assert known.encoder is not None
+        self._layout, self._encoder = known.layout, known.encoder
+        columns, titles = self._encoder._columns, known.layout.columns
+        self._is_matrix = titles is None and all(column.kind == "number" for column in columns)
+        prefix = "" if is_only and titles else f"{name}_"
+        self._names = {
+            index: f"{prefix}{titles[index] if titles else index}"
+            for index, column in enumerate(columns)
+            if not isinstance(column, Ignored)
+        }
+        if self._encoder.get_feature_names_out().tolist() == ["nothing"]:
+            raise ValueError(
+                f"No column of {name} reaches the model, so it has no input to export."
+            )
+        for index, column in self._encoder._categorical():
+            self.patterns[self._names[index]] = tables.level_patterns(column)
+
+    def made_up(self, n_rows: int, rng: np.random.Generator) -> Any:
+        width = math.prod(size or 1 for size in self._layout.shape)
+        columns = [tables.made_up_column(self._encoder, i, n_rows, rng) for i in range(width)]
+        if self._is_matrix:
+            return np.column_stack(columns).reshape(n_rows, *self._layout.shape)  # type: ignore[arg-type]
+        frame = pd.DataFrame(dict(zip(self._layout.columns or range(width), columns, strict=True)))
+        for title, column in zip(frame, self._encoder._columns, strict=True):
+            if column.kind == "date":
+                frame[title] = frame[title].dt.tz_localize("UTC")
+        return frame
+
+    def arrays(self, part: Part) -> Arrays:
+        part = self._layout.match(part, "The model")
+        if self._is_matrix:
+            return {self.name: np.asarray(to_numpy(part.values), np.float64)}
+        frame, result = pd.DataFrame(part.values), {}
+        for index, name in self._names.items():
+            cells, column = frame.iloc[:, index], self._encoder._columns[index]
+            if isinstance(column, Category):
+                result[name] = np.array([str(cell) for cell in cells], dtype=object)
+            elif not isinstance(column, Ignored):
+                result[name] = column.read(cells, part.column_name(index))[:, 0]
+        return result
+
+    def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, None]:
+        if self._is_matrix:
+            numbers = [inputs[self.name].flatten(1)]
+        else:
+            numbers = [inputs[n][:, None] for n in self._names.values() if n not in self.patterns]
+        categories = [inputs[name] for name in self.patterns]
+        return tables.encoded(self._encoder, numbers, categories).to(self.dtype), None
+
+
+def ports_of(model: Model, inputs: Tree) -> Tree:
+    """Return a tree of `Port` like X. `inputs` is a tree of `Input`, or `None` for the core."""
+
+    def port(schema: Tree, dtype: Tree, known: Tree, name: str | None) -> Tree:
+        if isinstance(schema, Schema):
+            if known is None or known.encoder is None:
+                return _Plain(name or "X", dtype, schema, model.call.knows_padding)
+            return _Table(name or "X", dtype, known, is_only=name is None)
+        branches = {}
+        for key, own in children(schema).items():
+            is_named = name is None and isinstance(key, str)
+            branches[key] = port(
+                own, dtype[key], known and known[key], key if is_named else f"{name or 'X'}_{key}"
+            )
+        return from_children(branches, schema)
+
+    return port(model.schema, model.format(labelled=False).dtypes, inputs, None)

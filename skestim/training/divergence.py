@@ -1,0 +1,36 @@
+"""Notice that training has diverged."""
+
+import math
+from typing import Any
+
+import torch
+
+from skestim.training.optimizers import Optimizer
+from skestim.training.scorecard import Scorecard
+
+# No trained weight is this large, and the product of two that are overflows float32.
+_ABSURD_WEIGHT = 1e15
+
+
+def checked_losses(card: Scorecard, optimizer: Optimizer, step: int) -> dict[str, Any]:
+    """Read back the losses so far, which must be finite."""
+    losses = card.losses()
+    if not math.isfinite(losses["loss"]) and not optimizer.parameters[0].is_meta:
+        raise _diverged(f"the loss is {losses['loss']}", optimizer, step)
+    return losses
+
+
+def check_weights(optimizer: Optimizer, step: int) -> None:
+    """Refuse weights that are not finite, or soon would not be."""
+    for weight in optimizer.parameters:
+        if weight.numel() and not weight.is_meta:
+            largest = torch.linalg.vector_norm(weight.detach(), math.inf).item()
+            if not largest < _ABSURD_WEIGHT:
+                raise _diverged("the weights have blown up", optimizer, step)
+
+
+def _diverged(sign: str, optimizer: Optimizer, step: int) -> ValueError:
+    return ValueError(
+        f"Training diverged: {sign} by step {step}. Lower lr (now {optimizer.lr:g}), set clip_norm, "
+        f"or scale the features; and check that the data has no NaN or infinity."
+    )

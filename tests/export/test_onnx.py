@@ -1,0 +1,145 @@
+"""Exported models, served by onnxruntime."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn.exceptions import NotFittedError
+
+from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads, nn
+from tests.support import Net, blobs, run_python, sequences
+
+X, Y = blobs()
+NAMES = np.array(["ant", "bee", "cat"])[Y]
+TOKENS = sequences(120)
+
+
+def served(model, folder, **inputs):
+    model.to_onnx(folder / "model.onnx")
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def test_a_raw_table_is_served_without_torch(tmp_path):
+    towns = np.array(["Oslo", "Bad  Gießen", None, "São (SP)"])[np.arange(120) % 4]
+    days = pd.Timestamp("1895-12-25 06:00") + pd.to_timedelta(np.arange(120) * 365.6, "D")
+    table = pd.DataFrame(
+        {
+            "size": np.where(np.arange(120) % 7, X[:, 0], np.nan),
+            "cat": towns,  # Also the name of an operator.
+            "code": pd.Categorical(Y * 7 - 7),
+            "sold": days,
+            "same": "x",
+        }
+    )
+    model = TorchClassifier(max_epochs=5, random_state=0).fit(table, NAMES)
+    model.to_onnx(tmp_path / "model.onnx")
+    new = table.assign(
+        cat=[" OSLO", "bad giessen", "n/a", "Rome", "são (sp) ", "Bad Gießen"] * 20,
+        code=["07", "-7.0", "0", "70"] * 30,
+    )
+    np.savez(
+        tmp_path / "rows.npz",
+        size=new["size"],
+        cat=new["cat"].to_numpy(str),
+        code=new.code.to_numpy(str),
+        sold=(days - pd.Timestamp(0)).total_seconds(),
+    )
+    code = """
+        import json, sys, numpy as np, onnxruntime
+        session = onnxruntime.InferenceSession("model.onnx")
+        results = session.run(None, dict(np.load("rows.npz")))
+        assert "torch" not in sys.modules
+        classes = session.get_modelmeta().custom_metadata_map["probabilities_classes"]
+        print(json.dumps([*(values.tolist() for values in results), json.loads(classes)]))
+    """
+    labels, probabilities, classes = json.loads(run_python(code, cwd=tmp_path))
+    assert (labels, classes) == (model.predict(new).tolist(), ["ant", "bee", "cat"])
+    np.testing.assert_allclose(probabilities, model.predict_proba(new), atol=1e-5)
+    assert b"skestim/" not in (tmp_path / "model.onnx").read_bytes()
+
+
+PRICES = 5e5 + 1e4 * X[:, :2]
+DENSE = {
+    "own module": (TorchClassifier(Net), X.astype("f"), Y * 10),
+    "booleans": (TorchClassifier(nn.MLP), X, Y > 0),
+    "multilabel": (TorchClassifier(Net), X.astype("f"), (X > 1).astype(int)),
+    "scaled targets": (TorchRegressor(), X, PRICES),
+    "quantiles": (TorchRegressor(Net, loss="quantile"), X.astype("f"), PRICES[:, 0]),
+    "counts": (TorchRegressor(Net, loss="poisson"), X.astype("f"), Y),
+    "images": (TorchClassifier(nn.ImageCNN), np.tile(X.astype("f"), 16).reshape(-1, 8, 8), NAMES),
+    "sparse": (TorchClassifier(), sparse.random_array((120, 20_000), density=1e-3, dtype="f"), Y),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", DENSE)
+def test_dense_inputs(case, tmp_path):
+    model, rows, y = DENSE[case]
+    model.set_params(max_epochs=3, random_state=0).fit(rows, y)
+    results = served(model, tmp_path, X=rows.toarray() if sparse.issparse(rows) else rows)
+    expected = model.predict(rows)
+    if hasattr(model, "predict_proba"):
+        np.testing.assert_array_equal(results["predictions"], expected)
+        np.testing.assert_allclose(results["probabilities"], model.predict_proba(rows), atol=1e-5)
+    else:
+        np.testing.assert_allclose(results["predictions"], expected, rtol=1e-5)
+    assert results["predictions"].dtype == (object if y is NAMES else expected.dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "params", "y"),
+    [
+        (nn.TextCNN, {}, NAMES),
+        (nn.Recurrent, {"cell": "gru"}, NAMES),
+        (nn.Recurrent, {"bidirectional": True}, TOKENS),
+    ],
+)
+def test_padded_sequences(module, params, y, tmp_path):
+    model = TorchClassifier(module, module_params=params, max_epochs=2).fit(TOKENS, y)
+    ids = np.array([row + [0] * (20 - len(row)) for row in TOKENS])
+    results = served(model, tmp_path, X=ids, X_lengths=np.array([len(row) for row in TOKENS]))
+    for own, theirs in zip(model.predict_proba(TOKENS), results["probabilities"], strict=True):
+        np.testing.assert_allclose(theirs[: len(own)], own, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_core_with_named_inputs_and_outputs(tmp_path):
+    inputs = {"left": X[:, :1].astype("f"), "right": X[:, 1:].astype("f")}
+    head = heads.Multi({"kind": heads.Classification(), "price": heads.Regression(scale=True)})
+    core = Estimator(nn.MLP, head).train(array_input_fn(inputs, {"kind": NAMES, "price": PRICES}))
+    results, (expected,) = served(core, tmp_path, **inputs), core.predict(array_input_fn(inputs))
+    assert list(results) == ["kind_predictions", "kind_probabilities", "price_predictions"]
+    assert results["kind_predictions"].tolist() == expected["predictions"]["kind"].tolist()
+    np.testing.assert_allclose(results["price_predictions"], expected["predictions"]["price"], 1e-6)
+
+
+class Branching(Net):
+    def forward(self, x):
+        return super().forward(x) * (2 if x.max() > 6 else 1)
+
+
+class Noisy(Net):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+@pytest.mark.parametrize(
+    ("module", "message"), [(Branching, "cannot be exported"), (Noisy, "differ from the model's")]
+)
+def test_what_cannot_be_exported_leaves_the_file_as_it_was(module, message, tmp_path):
+    (path := tmp_path / "model.onnx").write_text("earlier")
+    with pytest.raises(ValueError, match=message):
+        TorchClassifier(module, max_epochs=1).fit(X, Y).to_onnx(path, X)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_an_estimator_that_is_not_fitted(tmp_path):
+    with pytest.raises(NotFittedError):
+        TorchClassifier().to_onnx(tmp_path / "model.onnx")
