@@ -43,6 +43,19 @@ class Echo(nn.Module):
         return x + self.bias
 
 
+class Annealed(Net):
+    """Changes between epochs, and not in `forward`."""
+
+    temperature = 16.0
+
+    def train(self, mode=True):
+        self.temperature = max(self.temperature / (1 + mode), 1)
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
 class Tagger(nn.Module):
     def __init__(self, n_features, n_outputs):
         super().__init__()

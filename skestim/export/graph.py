@@ -41,7 +41,7 @@ class _Served(nn.Module):
         results = {port: port.features(inputs) for port in leaves(self._ports[0])}
         features, lengths = (
             map_leaves(lambda p, i=i: results[p][i], self._ports[0]) for i in (0, 1)
-        )  # type: ignore[misc]
+        )
         batch = Batch(tensors[0].shape[0], features, {}, {}, lengths)
         outputs, heads = model.outputs(self.module, batch), model.head._outputs()
         return tuple(

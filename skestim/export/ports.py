@@ -77,7 +77,7 @@ class _Plain(Port):
         part = conformed(part, self._schema)
         result = {self.name: to_numpy(part.take(np.arange(len(part))).to_dense().to(self.dtype))}
         if self._lengths is not None:
-            result[self._lengths] = part.lengths().astype(np.int64)  # type: ignore[attr-defined]
+            result[self._lengths] = part.lengths().astype(np.int64)
         return result
 
     def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -110,7 +110,7 @@ class _Table(Port):
         width = math.prod(size or 1 for size in self._layout.shape)
         columns = [tables.made_up_column(self._encoder, i, n_rows, rng) for i in range(width)]
         if self._is_matrix:
-            return np.column_stack(columns).reshape(n_rows, *self._layout.shape)  # type: ignore[arg-type]
+            return np.column_stack(columns).reshape(n_rows, *self._layout.shape)
         frame = pd.DataFrame(dict(zip(self._layout.columns or range(width), columns, strict=True)))
         for title, column in zip(frame, self._encoder._columns, strict=True):
             if column.kind == "date":

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from skestim.checks import listing
+from skestim.limits import MAX_CLASSES
 
 
 def distinct_labels(values: np.ndarray, name: str) -> np.ndarray:
@@ -21,12 +22,22 @@ def distinct_labels(values: np.ndarray, name: str) -> np.ndarray:
                 f"Unknown label type: continuous. {name} has values such as "
                 f"{found[found != found.round()][0]}; use a regressor to predict numbers."
             )
+    check_class_count(len(found), name)
     try:
         return np.sort(found)
     except TypeError:
         raise ValueError(
             f"Unknown label type: {name} mixes types, as in {listing(found)}."
         ) from None
+
+
+def check_class_count(count: int, name: str) -> None:
+    """Refuse more classes than any real task has."""
+    if count > MAX_CLASSES:
+        raise ValueError(
+            f"{name} makes {count:,} classes, and the limit is {MAX_CLASSES:,}. To predict "
+            f"amounts, use a regressor."
+        )
 
 
 def class_numbers(values: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from skestim.checks import check_count, listing
-from skestim.heads.classes import class_numbers, class_weights, distinct_labels
+from skestim.heads.classes import check_class_count, class_numbers, class_weights, distinct_labels
 from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import widest_float
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
-from skestim.limits import MAX_CLASSES
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.storage import storable
 
@@ -113,11 +112,7 @@ class Classification(SingleHead):
             ~np.isin(found, [label for label in self.padding_ if not 0 <= label < len(found) - 1])
         ]
         n_classes = None if self.n_classes is None else check_count("n_classes", self.n_classes)
-        if (count := max(n_classes or 0, len(found))) > MAX_CLASSES:
-            raise ValueError(
-                f"{labels.name} would have {count:,} classes, and the limit is {MAX_CLASSES:,}. If "
-                f"it holds amounts, use a regressor."
-            )
+        check_class_count(n_classes or 0, "n_classes")
         if self.classes is not None:
             found = distinct_labels(np.asarray(self.classes), "classes")
         elif (

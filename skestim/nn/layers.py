@@ -137,7 +137,7 @@ def count_tokens(n_tokens: int | None, schema: Schema | None) -> int:
     n_ids = (schema and schema.n_ids) or 0
     if not n_tokens and n_ids > MAX_IDS:
         raise ValueError(
-            f"The largest id in X is {n_ids - 1:,}, and an embedding has a row for each up to that. "
+            f"The largest id in X is {n_ids - 1:,}, and an embedding has a row for every id. "
             f"Number the tokens from 0, as TokenEncoder does: the limit is {MAX_IDS:,}."
         )
     n_tokens = n_tokens or n_ids

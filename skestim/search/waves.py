@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from skestim.inputs.transfer import free_bytes
 from skestim.search.fibers import Fiber
 from skestim.training.loop import Loop
@@ -27,6 +29,8 @@ def run_tasks(
     on_progress: Callable[[float], None] = lambda n_done: None,
 ) -> tuple[list[Any], Report]:
     """Return each task's result, and what `train_together` reports."""
+    if gpu is None and torch.cuda.is_initialized():
+        gpu = torch.cuda.current_device()  # Each thread has its own.
     fibers = [Fiber(task, gpu) for task in tasks]
     unstarted, report = deque(fibers), []
     waiting: list[Fiber] = []

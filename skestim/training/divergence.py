@@ -31,6 +31,6 @@ def check_weights(optimizer: Optimizer, step: int) -> None:
 
 def _diverged(sign: str, optimizer: Optimizer, step: int) -> ValueError:
     return ValueError(
-        f"Training diverged: {sign} by step {step}. Lower lr (now {optimizer.lr:g}), set clip_norm, "
-        f"or scale the features; and check that the data has no NaN or infinity."
+        f"Training diverged: {sign} by step {step}. Lower lr (now {optimizer.lr:g}), set "
+        f"clip_norm, or scale the features; and check that the data has no NaN or infinity."
     )

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
 
@@ -13,6 +13,7 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.source import Feed
 from skestim.training import randomness
 from skestim.training.averaging import Averaging
+from skestim.training.capture.purity import Watch
 from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.evaluation import evaluate, evaluate_members
 from skestim.training.goals import with_defaults
@@ -95,7 +96,16 @@ class Loop:
         self.optimizer = Optimizer(model.module, plan.settings, plan.recipe, progress.optimizer)
         self.step = Step(model, self.optimizer, progress, plan.execution, plan.replicas)
         latest = max(progress.step - progress.call["step"] - 1, 0)
-        self.optimizer.lr_factor = self._schedule.factor(latest)
+        with self._watched():
+            self.optimizer.lr_factor = self._schedule.factor(latest)
+        self._has_entered_training = False
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Watch a user's code that runs between steps: a replay would miss what it changes."""
+        with (watch := Watch()).watching():
+            yield
+        self.step.captured.refuse(watch.objection)
 
     def run(self) -> None:
         """Train until the budget, the patience or a hook says to stop."""
@@ -295,7 +305,9 @@ class Loop:
             return evaluate(inference, feed, metrics, self._replicas), []
 
     def _enter_training_mode(self) -> None:
-        self.module.train()
+        with nullcontext() if self._has_entered_training else self._watched():
+            self.module.train()
+        self._has_entered_training = True
         for layer in self.plan.still:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 

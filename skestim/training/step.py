@@ -25,8 +25,6 @@ from skestim.training.progress import Progress
 from skestim.training.randomness import Purpose, borrowed_generators, derive
 from skestim.training.scorecard import Scorecard
 
-RAGGED = "its rows are ragged"
-
 
 class Execution(NamedTuple):
     """How a step is to be run.
@@ -90,6 +88,9 @@ class Step:
         self._latest: Tensor | None = None
         self._card: Scorecard | None = None
         self.captured = Captured(device, execution.refusal)
+        if not optimizer.kind.__module__.startswith("torch.optim"):
+            # It might replace the weights' memory, or keep the gradients'.
+            self.captured.refuse("its optimizer is not one of torch's")
 
     def __call__(self, batches: Sequence[Batch], card: Scorecard) -> None:
         self._card = card
@@ -106,9 +107,9 @@ class Step:
         return math.nan if self._latest is None else self._latest.item() / self._model.n_members
 
     def tape(self, batch: Batch) -> Tape:
-        """Record a dry run of the gradients of `batch`, which are the last of its outputs."""
+        """Record a steady dry run of `batch`. The last of its outputs are the gradients."""
         inputs, constants = _split([batch], batch.size, is_new=True)
-        return record(lambda: self._gradients(inputs, constants), self._device)
+        return record(lambda: self._gradients(inputs, constants), self._device, steady=True)
 
     def _differentiate(self, batches: Sequence[Batch]) -> Tensor:
         """Set the gradients, and return the loss."""
@@ -140,7 +141,7 @@ class Step:
                 [None] * len(self._optimizer.parameters),
             )
         if batches[0].lengths is not None:
-            self.captured.refusal = RAGGED
+            self.captured.refuse("its rows are ragged")
         return self.captured(self._gradients, *_split(batches, n_rows, is_new=is_new))
 
     def _count_whole(self, batches: Sequence[Batch], *, is_new: bool) -> int:

@@ -39,7 +39,7 @@ from skestim import (
     TorchRegressor,
     heads,
 )
-from tests.support import Net, assert_same_weights, blobs, plane, sequences
+from tests.support import Annealed, Net, assert_same_weights, blobs, plane, sequences
 
 # With batches of 16, some folds have a batch more than others.
 X, Y = blobs(145)
@@ -230,15 +230,34 @@ class Stateful(Net):
 class Listed(Net):
     """Reaches its weights by a way that stacking cannot replace."""
 
-    def __init__(self, n_features, n_outputs):
-        super().__init__(n_features, n_outputs)
+    def __init__(self, n_features, n_outputs, dropout=0.0):
+        super().__init__(n_features, n_outputs, dropout=dropout)
         self.kept = (self.last.bias,)
 
     def forward(self, x):
         return super().forward(x) + 3 * self.kept[0]
 
 
+class Warming(Net):
+    def __init__(self, n_features, n_outputs):
+        super().__init__(n_features, n_outputs)
+        self.steps = torch.zeros(())
+
+    def forward(self, x):
+        return super().forward(x) * (self.steps.add_(self.training) / 50).clamp(max=1)
+
+
+def masked(n_features, n_outputs):
+    net = Net(n_features, n_outputs, dropout=0.1)
+    net.last.weight.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+    return net
+
+
 ALONE = {
+    "neither a parameter nor a buffer": {"module": Warming, "device": "cpu"},
+    "weights have hooks": {"module": masked},
+    "assigns to temperature": {"module": Annealed},
+    "gave other gradients": {"module": Listed, "module_params": {"dropout": 0.1}},
     "reads a tensor's values": {"module": Branching},
     "assigns to calls": {"module": Stateful},
     "other gradients": {"module": Listed},
@@ -253,6 +272,30 @@ ALONE = {
 def test_what_cannot_be_stacked_is_fitted_one_by_one(reason):
     (note,) = notes(compared(classifier(**ALONE[reason]), RATES, atol=0))
     assert reason in note
+
+
+def test_an_embeddings_padding_is_not_trained_in_any_member():
+    def module(n_outputs):
+        return nn.Sequential(
+            nn.Embedding(5, 4, padding_idx=0), nn.Flatten(), nn.Linear(8, n_outputs)
+        )
+
+    ids = np.column_stack([Y + 1, np.arange(145) < 100])
+    assert notes(compared(classifier(module, shuffle=False), RATES, (ids, Y))) == {"stacked"}
+
+
+def test_candidates_that_differ_only_on_a_short_batch():
+    class Centring(Net):
+        def __init__(self, n_features, n_outputs, min_rows):
+            super().__init__(n_features, n_outputs)
+            self.min_rows = min_rows
+
+        def forward(self, x):
+            return super().forward(
+                x - x.mean(0) if self.training and len(x) >= self.min_rows else x
+            )
+
+    assert len(compared(classifier(Centring), {"module__min_rows": [1, 8]}).stacks_) == 2
 
 
 def test_ragged_rows_are_fitted_one_by_one():
@@ -305,15 +348,12 @@ def test_progress_in_a_log(capsys):
 
 
 def test_ctrl_c_stops_the_search_and_leaves_no_thread():
-    def schedule(done):
-        if done > 0.5 and not sent:
-            sent.append(os.kill(os.getpid(), signal.SIGINT))
-        return 1.0
-
-    sent, n_threads = [], threading.active_count()
-    search = BatchedGridSearchCV(classifier(schedule=schedule), RATES)
+    n_threads = threading.active_count()
+    search = BatchedGridSearchCV(classifier(max_epochs=10**6), RATES)
+    (timer := threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT])).start()
     with pytest.raises(KeyboardInterrupt):
         search.fit(X, Y)
+    timer.join()
     assert not hasattr(search, "cv_results_")
     assert threading.active_count() == n_threads
     assert classifier().fit(X, Y).global_step_ == 80

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import skestim
 from skestim import Estimator, TorchClassifier, array_input_fn, heads
 from skestim.hooks import Hook
-from tests.support import Net, assert_same_weights, blobs, sequences
+from tests.support import Annealed, Net, assert_same_weights, blobs, sequences
 
 X, Y = blobs(200)
 
@@ -77,6 +77,12 @@ SAFE = {
         "head": heads.Multi([heads.Classification(), heads.Quantile(scale=True)]),
         "data": (X, (Y, X[:, 0])),
     },
+    **{
+        loss: {"module": Net, "head": heads.Regression(loss=loss), "data": (X, X[:, 0])}
+        for loss in ("mse", "mae", "huber")
+    },
+    "multilabel": {"module": Net, "head": heads.Multilabel(), "data": (X, X > 1)},
+    "a schedule of one's own": {"module": Net, "schedule": lambda done: max(1 - done, 0.1)},
     "own loss": {
         "module": Net,
         "head": heads.Regression(loss=lambda output, target: (output - target).abs().sum(dim=1)),
@@ -98,11 +104,12 @@ SAFE = {
 
 
 @pytest.mark.parametrize("case", SAFE)
-def test_a_replay_gives_the_eager_fit(case, device):
+def test_a_replay_gives_the_eager_fit(case, device, capfd):
     replayed = train(device=device, **SAFE[case])
     eager = train(device=device, compile=False, **SAFE[case])
     assert (replayed.step_report_, eager.step_report_) == ("replayed", "eager: compile=False")
     assert_same_fit(replayed, eager, device)
+    assert not capfd.readouterr().err
 
 
 CALLS = []
@@ -167,7 +174,28 @@ class Reseeding(Net):
         return super().forward(x + noise.to(x.device))
 
 
+class Registering(Net):
+    def __init__(self, n_features, n_outputs):
+        super().__init__(n_features, n_outputs)
+        self.register_buffer("mean", torch.zeros(n_features))
+
+    def forward(self, x):
+        self.register_buffer("mean", 0.9 * self.mean + 0.1 * x.mean(dim=0))
+        return super().forward(x - self.mean)
+
+
+class Checking(Net):
+    def forward(self, x):
+        return (
+            super().forward(x)
+            * torch.linalg.cholesky(x.T @ x + torch.eye(4, device=x.device))[0, 0].tanh()
+        )
+
+
 UNSAFE = {
+    Registering: "calls register_buffer",
+    Annealed: "assigns to temperature",
+    Checking: "reads a tensor's values",
     Counting: "assigns to calls",
     Logging: "changes a container",
     Branching: "reads a tensor's values",
@@ -205,6 +233,35 @@ def test_a_replay_that_differs_is_not_trusted(device):
             return super().forward(x) + torch.full((), float(self.count[0]), device=x.device)
 
     assert train(Aliased, device).step_report_.startswith("eager")
+
+
+def test_an_optimizer_that_replaces_the_weights_memory(device):
+    class Descent(torch.optim.Optimizer):
+        def __init__(self, parameters, lr=0.1):
+            super().__init__(parameters, {"lr": lr})
+
+        def step(self, closure):
+            closure()
+            for weight in self.param_groups[0]["params"]:
+                weight.data = weight.data - 0.1 * weight.grad
+
+    expected = train(Net, device, optimizer="sgd", lr=0.1)
+    assert_same_weights(train(Net, device, optimizer=Descent), expected, atol=1e-5)
+
+
+def test_a_schedule_that_sets_what_the_module_reads(device):
+    shared = {}
+
+    def schedule(done):
+        shared["temperature"] = 2 - done
+        return 1
+
+    class Reading(Net):
+        def forward(self, x):
+            return super().forward(x) / round(shared["temperature"])
+
+    fits = [train(Reading, device, schedule=schedule, compile=c) for c in ("auto", False)]
+    assert_same_fit(*fits, device)
 
 
 def test_ragged_rows_run_eagerly(device):

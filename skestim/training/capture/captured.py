@@ -1,8 +1,11 @@
 """Decide when a function is replayed, and check the replay before trusting it."""
 
+import re
 import sys
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -73,13 +76,14 @@ class Captured:
         # A real call is watched first: a dry run of an impure function would leave a trace.
         with (watch := Watch()).watching():
             outputs = function(_copies(inputs), constants)
-        if watch.objection is not None:
-            self._refuse(watch.objection)
+        self.refuse(watch.objection)
         return outputs
 
-    def _refuse(self, reason: str) -> None:
-        self.refusal = reason
-        self.forget()
+    def refuse(self, reason: str | None) -> None:
+        """Run eagerly from now on, if there is a reason."""
+        if reason is not None and self.refusal is None:
+            self.refusal = reason
+            self.forget()
 
     def _capture(
         self, function: Function, inputs: Tree, constants: Hashable, key: Hashable
@@ -90,7 +94,7 @@ class Captured:
             tape = record(lambda: function(own, constants), self._device)
             replay, outcome = _tried_replay(tape, leaves(own), leaves(inputs))
         except Exception as error:
-            self._refuse(reason_of(error))
+            self.refuse(reason_of(error))
         if self.refusal is not None:
             return function(_copies(inputs), constants)
 
@@ -98,16 +102,16 @@ class Captured:
         if _agree(outcome, _outcome(tape, outputs), exactly=self._device.type == "cpu"):
             self._replays[key] = replay
         else:
-            self._refuse("its replay gave another result")
+            self.refuse("its replay gave another result")
         return outputs
 
 
-def record(call: Callable[[], Tree], device: torch.device) -> Tape:
+def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = False) -> Tape:
     """Record a dry run, which moves no generator either."""
     limit = _MAX_BYTES_CPU if device.type == "cpu" else int(_SHARE_OF_GPU * free_bytes(device))
     states = generator_states(device)
     try:
-        return Tape(call, device, limit)
+        return Tape(call, device, limit, steady=steady)
     finally:
         set_generator_states(device, states)
 
@@ -115,6 +119,8 @@ def record(call: Callable[[], Tree], device: torch.device) -> Tape:
 def reason_of(error: Exception) -> str:
     """Say in a line why a fast path has stepped aside."""
     line = str(error).partition("\n")[0]
+    if found := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", line):
+        return f"vmap has no batched kernel for {found[1]}"
     return line if isinstance(error, CannotCaptureError) else f"{type(error).__name__}: {line}"
 
 
@@ -138,14 +144,27 @@ class _Replay:
 def _cuda_graph(program: Program, device: torch.device) -> torch.cuda.CUDAGraph:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream), torch.inference_mode():
-        program()  # cuBLAS and cuDNN set a stream up on its first use, which cannot be captured.
-    stream.synchronize()
-    # Outside inference mode, because the generator keeps tensors that are made here.
-    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-    with torch.cuda.device(device), capture, torch.inference_mode():
-        program()
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        # cuBLAS and cuDNN set a stream up on its first use, which cannot be captured. And a kernel
+        # that makes the host wait must be found now: a failed capture can wedge the generator.
+        with torch.inference_mode(), _no_waiting():
+            program()
+        # Begun outside inference mode, because the generator keeps tensors that are made then.
+        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with capture, torch.inference_mode():
+            program()
     return graph
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That it is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 def _tried_replay(tape: Tape, own: list[Tensor], inputs: list[Tensor]) -> tuple[_Replay, Tree]:

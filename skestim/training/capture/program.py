@@ -59,13 +59,19 @@ class Program:
         if name in _BOUND and kernel.operator is not torch.ops.aten.sum.default:
             return partial(getattr(torch, name), *args, **kwargs, out=results[0])
         writer, out_names = _writing_variant(kernel.operator)
-        if writer is None or None in kernel.results or len(out_names) != len(results):
+        if writer is None or len(out_names) != len(results) or not _can_be_written(kernel):
             return partial(_copy_results, partial(kernel.operator, *args, **kwargs), results)
         return partial(writer, *args, **kwargs, **dict(zip(out_names, results, strict=True)))
 
 
 def _name(kernel: Kernel) -> str:
     return str(kernel.operator.overloadpacket.__name__)
+
+
+def _can_be_written(kernel: Kernel) -> bool:
+    # A loss that is reduced to a scalar first uses `out` for all its values, and warns of that.
+    has_scalar = any(place and not place.shape for place in kernel.results)
+    return None not in kernel.results and (not has_scalar or _name(kernel) == "nll_loss_forward")
 
 
 def _copy_results(call: Callable[[], Any], targets: list[Tensor | None]) -> None:

@@ -20,9 +20,11 @@ _ITEM_ASSIGNMENTS = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 # These read a tensor's values without running a kernel.
 _HIDDEN_READS = {"tolist", "numpy", "__dlpack__"}
 _PURE_BUILTINS = {
-    *("abs", "all", "any", "callable", "divmod", "getattr", "hasattr", "isinstance", "iter"),
+    *("abs", "all", "any", "callable", "divmod", "getattr", "hasattr", "id", "isinstance", "iter"),
     *("len", "max", "min", "pow", "round", "sorted", "sum"),
 }
+# Functions of torch's that change Python's state for their caller.
+_STATE_CHANGERS = ("register_", "add_module", "load_state_dict", "__setitem__", "append", "step")
 _CONTAINERS = (list, dict, set, np.ndarray)
 _READING_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
 _MAX_VALUES = 2000
@@ -65,6 +67,10 @@ class Watch:
         elif not _is_trusted(frame):
             found = self._in_code(frame) if event == "call" else self._in_builtin(frame, callee)
             self.objection = found and f"{frame.f_code.co_qualname} {found}"
+        elif event == "call" and frame.f_code.co_name.startswith(_STATE_CHANGERS):
+            caller = frame.f_back
+            if caller is not None and not _is_trusted(caller):
+                self.objection = f"{caller.f_code.co_qualname} calls {frame.f_code.co_name}"
 
     def _in_code(self, frame: FrameType) -> str | None:
         code = frame.f_code

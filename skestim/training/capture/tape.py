@@ -17,6 +17,7 @@ from skestim.inputs.nested import Tree, map_leaves
 aten = torch.ops.aten
 # Their results have shapes that depend on values, and torch does not tag them so.
 _UNTAGGED_DYNAMIC = {"_pack_padded_sequence", "_ctc_loss", "resize_", "resize_as_", "set_"}
+_PLAIN_DRAWS = {"bernoulli", "exponential", "normal", "rand", "randn", "uniform"}
 
 
 class CannotCaptureError(Exception):
@@ -46,6 +47,8 @@ class Kernel(NamedTuple):
 class Tape(TorchDispatchMode):
     """The kernels of a dry run: afterwards, all memory that was there before is as it was.
 
+    If it is `steady`, every random draw is replaced by a constant, so that two runs compare.
+
     Attributes
     ----------
     kernels : list of Kernel
@@ -54,23 +57,33 @@ class Tape(TorchDispatchMode):
         The bytes of each block.
     outside : dict
         The blocks that the call did not allocate: its inputs, weights and constants.
+    written : set of int
+        Those of them that it changed.
     outputs : tree of Tensor
         The call's result, which `place` finds on the tape.
     """
 
-    def __init__(self, call: Callable[[], Tree], device: torch.device, max_bytes: int) -> None:
+    def __init__(
+        self,
+        call: Callable[[], Tree],
+        device: torch.device,
+        max_bytes: int,
+        *,
+        steady: bool = False,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device = device
         self.kernels: list[Kernel] = []
         self.sizes: list[int] = []
         self.outside: dict[int, UntypedStorage] = {}
-        self._spare_bytes = max_bytes
+        self._spare_bytes, self._steady = max_bytes, steady
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._originals: dict[int, Tensor] = {}
         try:
             with self:
                 self.outputs = call()
             map_leaves(self.place, self.outputs)
+            self.written = set(self.changed())
         finally:
             self.rewind()
 
@@ -122,9 +135,12 @@ class Tape(TorchDispatchMode):
         placed = self._placed(args), {name: self._placed(v) for name, v in kwargs.items()}
         n_blocks = len(self.sizes)
         result = operator(*args, **kwargs)
+        if self._steady and torch.Tag.nondeterministic_seeded in operator.tags:
+            _steady(operator.overloadpacket.__name__, args, result)
 
         values = list(result) if isinstance(result, tuple | list) else [result]
-        if not all(value is None or isinstance(value, Tensor) for value in values):
+        only_checks = result is None and not operator._schema.is_mutable
+        if only_checks or not all(value is None or isinstance(value, Tensor) for value in values):
             raise CannotCaptureError("it reads a tensor's values")
         results = [None if value is None else self.place(value, is_new=True) for value in values]
         allocates = len(self.sizes) > n_blocks
@@ -142,10 +158,22 @@ class Tape(TorchDispatchMode):
         return self.place(value) if isinstance(value, Tensor) else value
 
 
+def _steady(name: str, args: Any, result: Any) -> None:
+    if name == "native_dropout":
+        result[0].copy_(args[0])
+        result[1].fill_(True)
+    elif name.rstrip("_").removesuffix("_like") in _PLAIN_DRAWS:
+        result.fill_(1 if name.startswith("bernoulli") else 0.5)
+    else:
+        raise CannotCaptureError(f"its stack could not be checked, since it draws with {name}")
+
+
 def _check_replayable(operator: Any, args: Any) -> None:
     name = operator.overloadpacket.__name__
     if operator.namespace != "aten":
         raise CannotCaptureError(f"it calls {operator}, which is not a kernel of torch's")
+    if name == "mkldnn_rnn_layer":
+        raise CannotCaptureError("its LSTM keeps what the backward pass needs only under autograd")
     if torch.Tag.data_dependent_output in operator.tags:
         raise CannotCaptureError("it reads a tensor's values")
     is_dynamic = torch.Tag.dynamic_output_shape in operator.tags or name in _UNTAGGED_DYNAMIC

@@ -10,19 +10,29 @@ from torch.overrides import TorchFunctionMode
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
+from skestim.training.capture.tape import CannotCaptureError
 from skestim.training.model import Model
 from skestim.training.objective import Objective
 
 
-class _OwnRowsOnly(TorchFunctionMode):
-    """vmap joins the members' embeddings, so an id out of range would reach a neighbour's rows."""
+class _SeparateEmbeddings(TorchFunctionMode):
+    """vmap joins the members' embeddings in one table, and takes no account of that."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.embedding:
-            ids, table, *rest = args
-            is_valid = (ids >= 0) & (ids < len(table))
-            args = (torch.where(is_valid, ids, torch.iinfo(ids.dtype).max // 2), table, *rest)
-        return func(*args, **kwargs or {})
+        return (_embedding if func is nn.functional.embedding else func)(*args, **kwargs or {})
+
+
+def _embedding(
+    ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any
+) -> Tensor:
+    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+        raise CannotCaptureError("its embedding has max_norm or scale_grad_by_freq")
+    # An id out of range would reach a neighbour's rows, and must fail as it does alone.
+    is_valid = (ids >= 0) & (ids < len(table))
+    rows = nn.functional.embedding(ids.where(is_valid, torch.iinfo(ids.dtype).max // 2), table)
+    if padding_idx is None:
+        return rows
+    return torch.where((ids == padding_idx % len(table))[..., None], rows.detach(), rows)
 
 
 class _Forward(nn.Module):
@@ -33,7 +43,7 @@ class _Forward(nn.Module):
         self.module, self._model = model.module, model
 
     def forward(self, batch: Batch) -> dict[Key, Tensor]:
-        with _OwnRowsOnly():
+        with _SeparateEmbeddings():
             return self._model.outputs(self._model.training_method, batch)
 
 

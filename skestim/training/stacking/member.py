@@ -16,7 +16,6 @@ from skestim.training.capture.tape import Tape
 from skestim.training.loop import Loop, Request
 from skestim.training.modules import named_tensors
 from skestim.training.randomness import generator_states, set_generator_states
-from skestim.training.step import RAGGED
 
 
 def obstacle(loop: Loop) -> str | None:
@@ -30,6 +29,9 @@ def obstacle(loop: Loop) -> str | None:
         "it goes on from an earlier fit": loop.progress.step,
         "it accumulates gradients": plan.settings.accumulate_steps > 1,
         "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
+        "its weights have hooks": any(
+            p._backward_hooks or p._post_accumulate_grad_hooks for p in loop.module.parameters()
+        ),
         "it trains in 16 bits": plan.execution.dtype is not None,
     }
     return next((text for text, holds in obstacles.items() if holds), plan.execution.refusal)
@@ -85,8 +87,9 @@ class Member:
                 self._step(advance=False)
             reason = None
             if self.request is not None:
-                is_ragged = self.first_batch.lengths is not None
-                reason = RAGGED if is_ragged else watch.objection or self._find_structure()
+                reason = (
+                    self.loop.step.captured.refusal or watch.objection or self._find_structure()
+                )
                 self.advance()
         return "it ended within two steps" if self.request is None else reason
 
@@ -134,6 +137,17 @@ class Member:
         self.first_gradients = tape.outputs[-1]
         places = [*own.values(), *map(tape.place, leaves(batch.tensors))]
         shared = sorted(tape.outside.keys() - {place.block for place in places})
+        if tape.written.intersection(shared):
+            return "it changes a tensor that is neither a parameter nor a buffer"
+        # Settings that show in no kernel of this batch may show in a shorter one's.
+        settings = [
+            [
+                v
+                for k, v in vars(layer).items()
+                if isinstance(v, int | float | str) and k != "training"
+            ]
+            for layer in loop.module.modules()
+        ]
         values = [zlib.crc32(tape.bytes_of(block).cpu().numpy().data) for block in shared]
         optimizer = loop.optimizer
         self.structure = repr(
@@ -143,6 +157,7 @@ class Member:
                 own,
                 places,
                 values,
+                settings,
                 optimizer.kind,
                 optimizer.shared_options,
             ]

@@ -66,9 +66,7 @@ class Stack:
         inputs, constants = _stacked(batches), (0, len(batches), batches[0].size)
         # vmap warns where it has no batched kernel, and would loop over the members.
         with warnings.catch_warnings(action="error", category=UserWarning):
-            tape = record(lambda: self._gradients(inputs, constants), self._device)
-        if self._is_random:
-            return
+            tape = record(lambda: self._gradients(inputs, constants), self._device, steady=True)
         for index, member in enumerate(self._members):
             alone = torch.cat([g.flatten() for g in member.first_gradients if g is not None])
             stacked = torch.cat([gradient[index].flatten() for gradient in tape.outputs[-1]])
