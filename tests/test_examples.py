@@ -39,7 +39,7 @@ def test_no_example_is_left_out():
 
 PAGES = [
     page
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"))
     if "```python" in page.read_text()
 ]
 

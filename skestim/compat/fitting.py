@@ -103,6 +103,7 @@ class Fit:
         elif validation is not None:
             validation = replace(validation, features=training.features)
         source = self._training_source(training, len(training), batch_size)
+        source.encoding = [known.encoder._summary() for known in leaves(inputs) if known.encoder]
         size = source.rows_per_batch(len(training))
         self.result = Fitted(self._core, inputs, settings.encode, split_seed, size)
         held = None if validation is None else ArrayInput(validation, size, enlarge=True)

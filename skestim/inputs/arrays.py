@@ -81,6 +81,8 @@ class ArrayInput(InputFn):
     """
 
     complete = True
+    encoding: Any = None
+    """What the examples have been encoded with. Other data may encode to the same numbers."""
 
     def __init__(
         self,
@@ -120,6 +122,9 @@ class ArrayInput(InputFn):
             "steps_per_epoch": self.steps_per_epoch,
             "shuffle": bool(self.shuffle),
         }
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {**self.identity(), "data before encoding": self.encoding}
 
     def open(self, format: Format, *, training: bool) -> Feed:
         gatherer = Gatherer(self.examples, format)

@@ -36,8 +36,8 @@ class BlockInput(InputFn):
     def open(self, format: Format, *, training: bool) -> Feed:
         shard, min_rows = format.shard or Shard(0, 1), format.min_rows
         files, n_batches = self._own_rows(shard, min_rows)
-        batch_size = self._own_batch_size(shard, min_rows)
-        block_rows = batch_size * max(1, self.buffer_rows // 2 // batch_size)
+        cycle = self._own_sizes(shard, min_rows)
+        block_rows = sum(cycle) * max(1, self.buffer_rows // 2 // sum(cycle))
         format = replace(format, shard=None)
 
         def batches(seed: int) -> Generator[Batch, None, None]:
@@ -49,15 +49,16 @@ class BlockInput(InputFn):
             tables = files.tables(block_rows, 0 if rng is None else block_rows, mixing)
             with closing(prefetched(map(self.convert, tables), self.prefetch)) as blocks:
                 for index, block in enumerate(blocks):
-                    sizes = ordering.batch_sizes(len(block), batch_size, min_rows)
+                    sizes = ordering.cycled_sizes(len(block), cycle, min_rows)
                     yield from Gatherer(block, format).batches(
                         sizes, rng, training=training, first_row=index * block_rows
                     )
 
         return Feed(batches, n_batches)
 
-    def _own_batch_size(self, shard: Shard, min_rows: int) -> int:
-        return len(shard.span(self.batch_size, min_rows)) or min_rows
+    def _own_sizes(self, shard: Shard, min_rows: int) -> list[int]:
+        """Return its shares of some batches in a row, which then repeat."""
+        return [len(shard.span(self.batch_size, min_rows)) or min_rows]
 
     def _own_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
         """Return as many rows as its shares of all batches have, and the number of batches."""

@@ -15,10 +15,20 @@ _SMALL_BATCH_STEPS = 1 << 14
 
 def batch_sizes(n_rows: int, batch_size: int, min_rows: int = 1) -> list[int]:
     """Cut `n_rows` into full batches and a last short one."""
-    full, rest = divmod(n_rows, batch_size)
-    if full and 0 < rest < min_rows:
-        return [batch_size] * (full - 1) + [batch_size + rest]
-    return [batch_size] * full + [rest] * (rest > 0)
+    return cycled_sizes(n_rows, [batch_size], min_rows)
+
+
+def cycled_sizes(n_rows: int, cycle: list[int], min_rows: int = 1) -> list[int]:
+    """Cut `n_rows` into batches whose sizes go round `cycle`, and a last short one."""
+    n_rounds, rest = divmod(n_rows, sum(cycle))
+    sizes = cycle * n_rounds
+    for size in cycle:
+        if sizes and 0 < rest < min_rows:
+            sizes[-1] += rest
+        elif rest > 0:
+            sizes.append(min(size, rest))
+        rest -= size
+    return sizes
 
 
 def sizes_for_steps(n_rows: int, n_steps: int, min_rows: int = 1) -> list[int]:

@@ -27,11 +27,14 @@ class Feed:
         The length of a pass, if it is known.
     examples : Examples or None
         The data, if it is all in memory.
+    checksum : callable
+        Sums up what the latest pass has read, where several processes must have read the same.
     """
 
     batches: Callable[[int], Generator[Batch, None, None]]
     n_batches: int | None
     examples: Examples | None = None
+    checksum: Callable[[], int] | None = None
 
 
 class Source(ABC):

@@ -1,5 +1,6 @@
 """Any callable that yields batches, as a source."""
 
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -91,13 +92,18 @@ class Stream(Source):
         self._first, self._rest = _END, None
 
     def open(self, format: Format, *, training: bool) -> Feed:
+        checksum = 0
+
         def gathered() -> Iterator[Batch]:
+            nonlocal checksum
             self._start()
             assert self._rest is not None
             batches = chain([self._first], self._rest)
             self.close()
-            n_rows = 0
+            n_rows = checksum = 0
             for examples in map(_read_batch, batches):
+                if format.shard is not None and examples.labels is not None:
+                    checksum = zlib.crc32(Examples(examples.labels).digest().encode(), checksum)
                 gatherer, size = Gatherer(examples, format), len(examples)
                 yield from gatherer.batches([size], None, training=training, first_row=n_rows)
                 n_rows += size
@@ -105,7 +111,7 @@ class Stream(Source):
         def batches(seed: int) -> Generator[Batch, None, None]:
             yield from _last_row_joined(gathered()) if format.min_rows > 1 else gathered()
 
-        return Feed(batches, self._n_batches)
+        return Feed(batches, self._n_batches, checksum=lambda: checksum)
 
 
 def _on_host(row: Any) -> Any:

@@ -24,6 +24,8 @@ class Columns:
     weight : str or None
     lengths : dict
         For each column of arrays or vectors, their length; `None` if it varies.
+    families : dict
+        What each column holds, such as "numbers" or "arrays of strings".
     labels_as_matrix : bool
         Whether several labels are one table, and not an output each.
     """
@@ -32,6 +34,7 @@ class Columns:
     labels: list[str]
     weight: str | None
     lengths: dict[str, int | None]
+    families: dict[str, str]
     labels_as_matrix: bool = False
 
     @property
@@ -82,6 +85,6 @@ class Columns:
         if (odd := np.setdiff1d(part.lengths(), [length])).size:
             raise ValueError(
                 f"Column {name!r} had {length} values in each row when the model was fitted, and "
-                f"now has a row with {odd[0]}."
+                f"now has a row with {odd[0]}. If it holds sequences, name it in ragged_cols."
             )
         return Dense(part.name, part.values.reshape(len(part), length, *part.shape[1:]))

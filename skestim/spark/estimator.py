@@ -26,6 +26,9 @@ from skestim.spark.training import Job
 from skestim.training.distributed.worker import Outcome, agreed
 from skestim.training.randomness import resolve_seed
 
+_ENCRYPTION = [
+    f"spark.{part}.enabled" for part in ("ssl", "ssl.rpc", "network.crypto", "io.encryption")
+]
 _ALLOW_PLAIN_TEXT = "spark.skestim.allowUnencrypted"
 
 
@@ -47,6 +50,8 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
     weight_col : str, optional
     label_shapes : shape, or list or dict of shapes, optional
         The shape of each label, with or without a leading -1.
+    ragged_cols : list of str, optional
+        Columns of sequences. Those whose lengths vary in `fit` are found without this.
     validation : str or float, optional
         A column that is true in the rows to validate on, or the share of rows. By default the
         estimator's own settings decide on a share.
@@ -55,6 +60,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
     estimator_params : dict, optional
         For the estimator's ``set_params``, as in ``{"lr": 0.01, "module__hidden": 64}``.
     prediction_col, probability_col : str, default="prediction" and "probability"
+        An empty name leaves that column out.
     """
 
     __module__ = "skestim.spark"  # Saved pipelines name it.
@@ -64,6 +70,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
     label_cols = param("label_cols", "the columns of labels")
     weight_col = param("weight_col", "the column of weights")
     label_shapes = param("label_shapes", "the shape of each label")
+    ragged_cols = param("ragged_cols", "the columns of arrays whose lengths may vary")
     validation = param("validation", "a column that marks validation rows, or their share")
     num_workers = param("num_workers", "the number of tasks that train together")
     estimator_params = param("estimator_params", "parameters to set on the estimator")
@@ -76,6 +83,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         label_cols: Any = None,
         weight_col: str | None = None,
         label_shapes: Any = None,
+        ragged_cols: list[str] | None = None,
         validation: str | float | None = None,
         num_workers: int = 1,
         estimator_params: dict[str, Any] | None = None,
@@ -97,7 +105,9 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         if isinstance(value("validation"), str):
             selecting.column(dataset, value("validation"), "validation")
 
-        columns, n_rows = selecting.surveyed(dataset.select(chosen), columns, shapes)
+        columns, n_rows = selecting.surveyed(
+            dataset.select(chosen), columns, shapes, value("ragged_cols") or []
+        )
         columns, classified = _label_roles(model, columns, has_shapes=bool(shapes))
         selecting.check_label_sizes(model, dataset.select(chosen), columns)
         is_held, stops = self._holding_out(dataset, model, n_rows)
@@ -121,6 +131,8 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
             raise TypeError(
                 f"estimator must be a TorchClassifier, TorchRegressor or SKCompat, got {given!r}."
             )
+        if getattr(given, "_skl_callbacks", None):
+            raise ValueError("scikit-learn's callbacks cannot follow a fit on Spark. Use hooks.")
         model: SKCompat = clone(given).set_params(**self.getOrDefault("estimator_params") or {})
         core: Any = getattr(model, "estimator", model)
         if core.distributed or isinstance(core.device, list | tuple):
@@ -171,19 +183,18 @@ def _check_cluster(spark: Any, n_workers: int) -> None:
     def is_set(name: str) -> bool:
         return str(spark.conf.get(name, "false")).lower() == "true"
 
-    encrypts = any(
-        map(is_set, ("spark.ssl.enabled", "spark.ssl.rpc.enabled", "spark.network.crypto.enabled"))
-    )
+    encrypts = any(map(is_set, _ENCRYPTION))
     if encrypts and not is_set(_ALLOW_PLAIN_TEXT):
         raise ValueError(
-            f"This cluster encrypts its traffic, and the workers' would not be encrypted: "
-            f"gradients, and a sample of rows. If its network is trusted, set {_ALLOW_PLAIN_TEXT} "
-            f"to true."
+            f"This cluster encrypts its data, and the workers would not: neither their traffic nor "
+            f"their rows on disk. If its network and disks are trusted, set {_ALLOW_PLAIN_TEXT} to "
+            f"true."
         )
     # A cluster may yet grow. Locally, Spark would wait ten minutes for slots that cannot come.
     if found := re.fullmatch(r"local(?:\[(\d+|\*)(?:,.*)?\])?", spark.conf.get("spark.master", "")):
-        n_slots = os.cpu_count() if found[1] == "*" else int(found[1] or 1)
-        if n_workers > (n_slots or 1):
+        n_cores = (os.cpu_count() or 1) if found[1] == "*" else int(found[1] or 1)
+        n_slots = int(n_cores / float(spark.conf.get("spark.task.cpus", "1")))
+        if n_workers > n_slots:
             raise ValueError(
                 f"num_workers={n_workers}, but {found[0]} runs {n_slots} tasks at once."
             )

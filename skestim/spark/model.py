@@ -15,7 +15,7 @@ from skestim.compat.skcompat import SKCompat
 from skestim.spark.columns import Columns
 from skestim.spark.persistence import Persistent
 from skestim.spark.results import predicted
-from skestim.spark.selecting import column
+from skestim.spark.selecting import column, family
 
 
 def param(name: str, description: str) -> Param[Any]:
@@ -59,11 +59,20 @@ class SparkModel(Model, HasResultColumns, Persistent):
         model, columns, names = self.estimator_, self._columns, self._columns.feature_names
         result_type = T.StructType.fromJson(self._result_type)
         targets = {f.name: self.getOrDefault(f"{f.name}_col") for f in result_type.fields}
-        for taken in set(targets.values()).intersection(dataset.columns):
-            raise ValueError(f"The DataFrame has a column {taken!r} already. Drop or rename it.")
+        targets = {field: name for field, name in targets.items() if name}
+        taken = [name.lower() for name in dataset.columns]
+        for name in targets.values():
+            if name.lower() in taken:  # Spark would replace it.
+                raise ValueError(f"There is a column {name!r} already. Drop or rename it.")
+            taken.append(name.lower())
         features = [
             column(dataset, name, "feature_cols").alias(f"c{i}") for i, name in enumerate(names)
         ]
+        for name in names:
+            if (found := family(dataset.schema[name].dataType)) != columns.families[name]:
+                raise ValueError(
+                    f"Column {name!r} holds {found}, and held {columns.families[name]} in fit."
+                )
 
         def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
             for rows in batches:
@@ -73,10 +82,10 @@ class SparkModel(Model, HasResultColumns, Persistent):
         result = F.arrow_udf(predict, result_type).asNondeterministic()  # type: ignore[attr-defined]
         both = f"{self.uid}_result"
         dataset = dataset.withColumn(both, result(F.struct(*features)))
-        for field in result_type.fields:
-            own = F.col(both)[field.name]
-            own = _as_vectors(own, field.dataType) if field.name == "probability" else own
-            dataset = dataset.withColumn(targets[field.name], own)
+        for field, name in targets.items():
+            own = F.col(both)[field]
+            own = _as_vectors(own, result_type[field].dataType) if field == "probability" else own
+            dataset = dataset.withColumn(name, own)
         return dataset.drop(both)
 
 

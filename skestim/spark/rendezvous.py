@@ -54,5 +54,11 @@ def process_group(context: BarrierTaskContext) -> Iterator[None]:
 def task_device(context: BarrierTaskContext, device: object) -> torch.device:
     """Return the GPU that Spark has given this task, or else one by its place on its host."""
     hosts, rank, gpus = _hosts(context), context.partitionId(), context.resources().get("gpu")
-    index = int(gpus.addresses[0]) if gpus else hosts[:rank].count(hosts[rank])
+    if gpus is None:
+        return resolve_device(device, hosts[:rank].count(hosts[rank]))
+    # Spark names a GPU as NVIDIA's driver does, and torch counts only those that are visible.
+    address, visible = gpus.addresses[0], os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    index = (
+        visible.index(address) if address in visible else int(address) if address.isdigit() else 0
+    )
     return resolve_device(device, index)

@@ -31,9 +31,10 @@ _TRIAL_ROWS = 4
 def column(data: DataFrame, name: Any, argument: str) -> Column:
     """Return a column, with vectors as arrays and decimals as floats."""
     if name not in data.columns:
+        in_other_case = [own for own in data.columns if own.lower() == str(name).lower()]
         raise ValueError(
             f"{argument} names {name!r}, and the DataFrame has no such column. The nearest are "
-            f"{nearest(str(name), data.columns)}."
+            f"{nearest(str(name), in_other_case or data.columns)}."
         )
     found, kind = F.col("`" + name.replace("`", "``") + "`"), data.schema[name].dataType
     if isinstance(kind, VectorUDT):
@@ -46,9 +47,22 @@ def column(data: DataFrame, name: Any, argument: str) -> Column:
             f"Column {name!r} in {argument} has the type {kind.simpleString()}. It must hold "
             f"numbers, booleans, strings or dates, or arrays or vectors of these."
         )
+    if argument in ("weight_col", "validation") and family(inner) != "numbers":
+        raise ValueError(f"Column {name!r} in {argument} must hold numbers or booleans.")
     if isinstance(inner, T.DecimalType):
         return found.cast(kind.simpleString().replace(inner.simpleString(), "double"))
     return found
+
+
+def family(kind: T.DataType) -> str:
+    """Name a type so that those which a model reads alike have one name."""
+    if isinstance(kind, VectorUDT):
+        return "arrays of numbers"
+    if isinstance(kind, T.ArrayType):
+        return f"arrays of {family(kind.elementType)}"
+    if isinstance(kind, T.NumericType | T.BooleanType):
+        return "numbers"
+    return "strings" if isinstance(kind, T.StringType) else "dates"
 
 
 def named_columns(feature_cols: Any, label_cols: Any, weight_col: Any) -> Columns:
@@ -60,7 +74,7 @@ def named_columns(feature_cols: Any, label_cols: Any, weight_col: Any) -> Column
     features: Any = as_list(feature_cols)
     if isinstance(feature_cols, Mapping):
         features = {key: as_list(names) for key, names in feature_cols.items()}
-    columns = Columns(features, as_list(label_cols), weight_col, {})
+    columns = Columns(features, as_list(label_cols), weight_col, {}, {})
     if not (features and all(columns.groups) and columns.labels):
         raise ValueError("feature_cols and label_cols must each name at least one column.")
     if both := [name for name in columns.labels if name in columns.feature_names]:
@@ -79,7 +93,9 @@ def selected(data: DataFrame, columns: Columns) -> list[Column]:
     ]
 
 
-def surveyed(rows: DataFrame, columns: Columns, shapes: dict[Any, Any]) -> tuple[Columns, int]:
+def surveyed(
+    rows: DataFrame, columns: Columns, shapes: dict[Any, Any], ragged: list[str]
+) -> tuple[Columns, int]:
     """Look over the `selected` columns in one job. Return their lengths, and the number of rows."""
     questions = {"rows": F.count(F.lit(1))}
     for index, name in enumerate(columns.names):
@@ -108,24 +124,29 @@ def surveyed(rows: DataFrame, columns: Columns, shapes: dict[Any, Any]) -> tuple
         if n_missing and (span or name not in columns.feature_names):
             raise ValueError(f"Column {name!r} is missing in {n_missing} rows. Drop or fill those.")
         if span:
-            lengths[name] = span[0] if span[0] == span[1] else None
+            lengths[name] = span[0] if span[0] == span[1] and name not in ragged else None
         sizes = answers.get(f"sizes{index}", [1, 1])
         if name in shapes and set(sizes) != {size := math.prod(shapes[name])}:
             raise ValueError(
                 f"Column {name!r} has {' to '.join(map(str, dict.fromkeys(sizes)))} values per "
                 f"row, but label_shapes gives it the shape {shapes[name]}, which has {size}."
             )
-    return replace(columns, lengths=_with_sequences(columns, lengths)), answers["rows"]
+    if others := [name for name in ragged if name not in lengths]:
+        raise ValueError(f"ragged_cols names {listing(others)}, and uses no such arrays.")
+    _check_sequences_stand_alone(columns, lengths)
+    families = {
+        name: family(field.dataType) for name, field in zip(columns.names, rows.schema, strict=True)
+    }
+    return replace(columns, lengths=lengths, families=families), answers["rows"]
 
 
-def _with_sequences(columns: Columns, lengths: dict[str, int | None]) -> dict[str, int | None]:
+def _check_sequences_stand_alone(columns: Columns, lengths: dict[str, int | None]) -> None:
     for group in (group for group in columns.groups if len(group) > 1):
         if varying := [name for name in group if lengths.get(name, 0) is None]:
             raise ValueError(
                 f"The arrays in column {varying[0]!r} vary in length, so they cannot stand beside "
                 f"other columns. Give feature_cols as a dict of named inputs."
             )
-    return lengths
 
 
 def check_label_sizes(model: Any, rows: DataFrame, columns: Columns) -> None:

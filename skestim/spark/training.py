@@ -123,9 +123,15 @@ class _Partition(BlockInput):
     def identity(self) -> dict[str, Any]:
         return {"data": [self._sample.digest(), self._rows_by_rank], "batch_size": self.batch_size}
 
+    def _own_sizes(self, shard: Shard, min_rows: int) -> list[int]:
+        # Partitions are equally long, so the tasks take turns with the rows that do not divide.
+        size, n_ranks = self.batch_size, shard.n_ranks
+        firsts = ((shard.rank - step * size) % n_ranks for step in range(n_ranks))
+        return [max(len(range(first, size, n_ranks)), min_rows) for first in firsts]
+
     def _own_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
         n_batches = 0
         for rank, n_rows in enumerate(self._rows_by_rank):
-            size = self._own_batch_size(shard._replace(rank=rank), min_rows)
-            n_batches = max(n_batches, len(ordering.batch_sizes(n_rows, size, min_rows)))
+            cycle = self._own_sizes(shard._replace(rank=rank), min_rows)
+            n_batches = max(n_batches, len(ordering.cycled_sizes(n_rows, cycle, min_rows)))
         return self.files, n_batches

@@ -14,6 +14,7 @@ from skestim.inputs.source import Feed
 from skestim.training import randomness
 from skestim.training.averaging import Averaging
 from skestim.training.capture.purity import Watch
+from skestim.training.distributed.agreement import check_same_pass, make_alike
 from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.evaluation import evaluate, evaluate_members
 from skestim.training.goals import with_defaults
@@ -255,12 +256,8 @@ class Loop:
         self._stopped = bool(n_stopped)
         if n_interrupted:
             self._mark_place(card)
-            self._share_buffers()
+            make_alike(self._replicas, self.module)
             raise KeyboardInterrupt
-
-    def _share_buffers(self) -> None:
-        """Give all processes the running statistics of the first."""
-        self._replicas.copy_from_first(list(self.module.buffers()))
 
     def _mark_place(self, card: Scorecard) -> Scorecard:
         """Note what it takes to go on from here, within the epoch. Return all processes' card."""
@@ -273,10 +270,13 @@ class Loop:
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= checked_losses(card, self.optimizer, progress.step) | card.metric_values()
         self.module.eval()
-        self._share_buffers()
+        make_alike(self._replicas, self.module)
+        if whole:
+            check_same_pass(self._replicas, plan.feed)
         watched, scores = row, list[float]()
         if plan.validation is not None:
             watched, scores = self._validate(plan.validation)
+            check_same_pass(self._replicas, plan.validation)
             row |= {f"val_{name}": value for name, value in watched.items()}
 
         with self._uninterrupted:

@@ -12,9 +12,9 @@ from skestim.inputs.source import Feed, Source
 from skestim.nn.recipe import recipe_of
 from skestim.training import goals
 from skestim.training.checkpoints import Checkpoints
-from skestim.training.distributed.agreement import check_same_fit, start_alike
+from skestim.training.distributed.agreement import check_own_gpus, check_same_fit, make_alike
 from skestim.training.distributed.replicas import Replicas
-from skestim.training.hooks import TimeLimit, as_list
+from skestim.training.hooks import TimeLimit, as_list, listeners
 from skestim.training.identity import described, described_module
 from skestim.training.patterns import frozen
 from skestim.training.plan import Plan
@@ -60,7 +60,14 @@ def planned(
     settings = Settings.of(estimator, recipe)
     if replicas.size > 1:
         identity = _identity(estimator, state, order, settings, "fingerprint")
-        check_same_fit(replicas, identity | vars(order.budget) | {"step": state.progress.step})
+        identity |= {
+            "step": state.progress.step,
+            "metrics": estimator.metrics,
+            "checkpoints": [estimator.model_dir is None, estimator.checkpoint_steps, order.resume],
+            "hooks": bool(listeners([*state.hooks, *as_list(order.hooks)], "on_batch_begin")),
+        }
+        check_same_fit(replicas, identity | vars(order.budget))
+        check_own_gpus(replicas, model.device)
 
     def feed(source: Source, *, training: bool) -> Feed:
         format = model.format(training=training, by_member=source.by_member)
@@ -72,7 +79,7 @@ def planned(
             checkpoints = stack.enter_context(
                 _checkpoints(estimator, state, order, settings, replicas)
             )
-        start_alike(replicas, model.module)
+        make_alike(replicas, model.module)
         metrics = goals.recorded_metrics(model.head, estimator.metrics)
         goal = goals.Goal.of(model.head, order.monitor, metrics)
         hooks = [*state.hooks, *as_list(order.hooks)]

@@ -169,7 +169,33 @@ def fail_in_one(**where):
     classifier(hooks=hook, **where).fit(X, Y)
 
 
+class Buffered(Net):
+    def __init__(self, n_features, n_outputs):
+        super().__init__(n_features, n_outputs)
+        self.table = nn.Embedding(10, 4, max_norm=0.5)  # It changes the rows that it looks up.
+        self.register_buffer("sparse", torch.eye(3).to_sparse(), persistent=False)
+        self.register_buffer("expanded", torch.arange(4).expand(2, -1))
+        self.register_buffer("short", torch.zeros(1, dtype=torch.int16))
+
+    def forward(self, ids):
+        self.short = ids.flatten().short()
+        return super().forward(self.table(ids).mean(dim=1))
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def from_stream(n_batches, **where):
+    batches = [(X[i::6], Y[i::6]) for i in range(n_batches)]
+    Estimator(Net, heads.Classification(3), **where).train(lambda: iter(batches))
+
+
 ONLY_TOGETHER = {
+    "odd buffers": lambda **where: classifier(Buffered, **where).fit(abs(X).astype(int), Y),
+    "other scale": lambda **where: classifier(None, **where).fit(X * 2 ** rank(), Y),
+    "other metrics": lambda **where: classifier(metrics=["accuracy"] * rank(), **where).fit(X, Y),
+    "other stream": lambda **where: from_stream(4 + rank(), **where),
     "unseeded": lambda **where: classifier(
         module_params={"dropout": 0.3, "norm": True},
         early_stopping=True,
@@ -178,9 +204,7 @@ ONLY_TOGETHER = {
         **where,
     ).fit(X, Y),
     "rows seen": rows_seen,
-    "other data": lambda **where: classifier(**where).fit(
-        X[int(os.environ["RANK"]) :][:90], Y[:90]
-    ),
+    "other data": lambda **where: classifier(**where).fit(X[rank() :][:90], Y[:90]),
     "own sampler": lambda **where: Estimator(Net, heads.Classification(3), **where).train(
         loader(sampler=DistributedSampler)
     ),

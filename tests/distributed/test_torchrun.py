@@ -85,6 +85,10 @@ def test_replicas_end_alike_with_no_seed_and_with_batch_norm_and_one_shows_progr
     assert job["log"].count("epoch 1/4") == 1
 
 
+def test_replicas_end_alike_whatever_their_forward_pass_changes(job):
+    assert_same_weights(*models(job, "odd buffers"))
+
+
 def test_each_parquet_row_is_read_by_one_process(job):
     first, second = models(job, "rows seen")
     assert [len(a) + len(b) for a, b in zip(first, second, strict=True)] == [15] * 6 + [7]
@@ -102,6 +106,9 @@ def test_a_resumed_fit_is_the_unbroken_one_and_one_process_writes(job):
     ("case", "message"),
     [
         ("other data", "differ in their data"),
+        ("other scale", "data before encoding"),
+        ("other metrics", "differ in their metrics"),
+        ("other stream", "different labels"),
         ("own sampler", "DistributedSampler"),
         ("diverges", "diverged"),
     ],

@@ -185,6 +185,24 @@ def test_a_class_and_an_id_of_one_row_among_more_than_the_sample_holds(spark):
     assert (plain.module_[0].num_embeddings, plain.global_step_) == (501, 100)
 
 
+def test_a_batch_that_does_not_divide_among_the_workers(data):
+    fitted = stage(TorchClassifier(Net, batch_size=3, max_epochs=1)).fit(data.limit(60))
+    assert fitted.estimator_.global_step_ == 20
+
+
+def test_transform_checks_its_columns_on_the_driver(data):
+    rows = data.withColumn("ids", F.array("y", "y"))
+    model = TorchClassifier(skestim.nn.Recurrent, max_epochs=1)
+    fitted = stage(model, "ids", ragged_cols=["ids"], probability_col="").fit(rows)
+    longer = fitted.transform(data.withColumn("ids", F.array("y", "y", "y")))
+    assert longer.columns == [*rows.columns, "prediction"]
+    assert longer.first().prediction in (0, 10, 20)
+    with pytest.raises(ValueError, match="'ids' holds strings, and held arrays of numbers"):
+        fitted.transform(data.withColumn("ids", F.col("name")))
+    with pytest.raises(ValueError, match="'prediction' already"):
+        fitted.transform(rows.withColumn("Prediction", F.lit(1)))
+
+
 def test_a_worker_with_no_rows(data):
     fitted = stage(TorchRegressor(Net, max_epochs=3), labels="price").fit(data.limit(1))
     assert fitted.estimator_.global_step_ == 3
@@ -203,6 +221,7 @@ REFUSED = {
     "label_cols names 'z'": ({"labels": "z"}, None),
     "weight_col names 'v'": ({"weight_col": "v"}, None),
     "validation names 'hold'": ({"validation": "hold"}, None),
+    "'name' in weight_col must hold numbers": ({"weight_col": "name"}, None),
     "validation must be": ({"validation": 1.5}, None),
     "'a' has negative weights": ({"features": "b", "weight_col": "a"}, None),
     "'pair' has 2 values per row.*which has 3": (

@@ -226,6 +226,9 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
             (i, column) for i, column in enumerate(self._columns) if isinstance(column, Category)
         ]
 
+    def _summary(self) -> list[Any]:
+        return [self._columns, self._scaling.centre, self._scaling.scale]
+
     def _usual_range(self, index: int) -> tuple[float, float]:
         """Return the centre and the scale of a column's numbers, or of its dates in seconds."""
         slot = sum(_width(column) for i, column in self._numeric(self._columns) if i < index)

@@ -16,7 +16,7 @@ import cloudpickle
 import torch
 
 from skestim.training.distributed.replicas import PeerLostError
-from skestim.training.distributed.worker import Outcome, agreed, loopback_interface
+from skestim.training.distributed.worker import Outcome, agreed, global_settings, loopback_interface
 
 _POLL_SECONDS = 0.02
 # After one process has failed, the others get this long to say why.
@@ -29,7 +29,7 @@ def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.devic
     An error in any process is raised here. Ctrl-C is passed on. No process outlives the call.
     """
     try:
-        payload = cloudpickle.dumps(job)
+        payload = cloudpickle.dumps((global_settings(), job))
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"A list of devices sends the data, the module and the hooks to other processes, and "
@@ -67,7 +67,7 @@ def _start(rank: int, devices: list[torch.device], folder: str) -> subprocess.Po
         "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
     }
     code = "from skestim.training.distributed.worker import main; main()"
-    arguments = [folder, rank, len(devices), devices[rank], torch.get_default_dtype()]
+    arguments = [folder, rank, len(devices), devices[rank]]
     # In a session of its own, it gets Ctrl-C from here alone, and not from the terminal too.
     return subprocess.Popen(
         [sys.executable, "-c", code, *map(str, arguments)],

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import random
 import socket
 import sys
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -60,15 +62,37 @@ def loopback_interface() -> str:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
 
 
+def global_settings() -> dict[str, Any]:
+    """Return what a new process would not inherit, and a fit can depend on."""
+    return {
+        "dtype": torch.get_default_dtype(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "matmul": torch.backends.cuda.matmul.fp32_precision,
+        "cudnn": (torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic),
+        "generators": (random.getstate(), np.random.get_state()),  # noqa: NPY002
+    }
+
+
+def _adopt(settings: dict[str, Any]) -> None:
+    torch.set_default_dtype(settings["dtype"])
+    if settings["deterministic"]:
+        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+    torch.backends.cuda.matmul.fp32_precision = settings["matmul"]
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = settings["cudnn"]
+    random.setstate(settings["generators"][0])
+    np.random.set_state(settings["generators"][1])  # noqa: NPY002
+
+
 def main() -> None:
     """Do the job that `launch` sends."""
-    folder, rank, size, device, dtype = sys.argv[1:]
+    folder, rank, size, device = sys.argv[1:]
     payload = [pickle.load(sys.stdin.buffer)]
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    torch.set_default_dtype(getattr(torch, dtype.removeprefix("torch.")))
 
     def job() -> Any:
-        own = pickle.loads(payload.pop())
+        settings, own = pickle.loads(payload.pop())
+        _adopt(settings)
         # A file, because a TCP store would listen on every interface.
         store = dist.FileStore(os.path.join(folder, "store"), int(size))
         dist.init_process_group(

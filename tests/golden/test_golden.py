@@ -1,0 +1,62 @@
+"""What a release has stored still opens, and what it made public is still there."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.pipeline import Pipeline
+
+import skestim
+from tests.golden.write import CASES, ROOT, ROWS, X, checkpointed, responses, signatures
+
+pytestmark = [
+    pytest.mark.parametrize("folder", sorted(ROOT.glob("v*")), ids=lambda folder: folder.name),
+    # One file holds a Pipeline, and scikit-learn warns if its own version has changed.
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning"),
+]
+
+
+def stored(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_predicts_as_it_did_and_trains_on(name, folder):
+    model, (_, features, y) = skestim.load(folder / f"{name}.joblib"), CASES[name]
+    expected = stored(folder, "expected")[name]
+    np.testing.assert_allclose(responses(model, features), expected, rtol=1e-4, atol=1e-5)
+    if isinstance(model, Pipeline):
+        model, features = model[-1], model[0].transform(features)
+    model = getattr(model, "best_estimator_", model)
+    n_steps = model.global_step_
+    assert model.set_params(warm_start=True).fit(features, y).global_step_ > n_steps
+
+
+def test_a_checkpoint_is_resumed(folder, tmp_path):
+    shutil.copytree(folder / "runs", tmp_path / "runs")
+    first_steps = []
+    model = checkpointed(tmp_path / "runs", hooks=lambda run: first_steps.append(run.global_step))
+    model.fit(X, X[:, 0], ROWS + 1, resume=True)
+    assert first_steps == [6, 9]
+    np.testing.assert_allclose(
+        responses(model, X), stored(folder, "expected")["resumed"], atol=1e-4
+    )
+
+
+def test_a_checkpoint_has_the_fields_that_the_manual_names(folder):
+    content = torch.load(next(folder.glob("runs/run/*.pt")), weights_only=True)
+    manual = (ROOT.parents[1] / "docs" / "saving.md").read_text()
+    assert f"v{content['version']}" == folder.name
+    assert all(f"`{field}`" in manual for field in content)
+
+
+def test_no_public_name_or_argument_is_gone(folder):
+    released, now = stored(folder, "names"), signatures()
+    assert set(released["stored classes"]) <= skestim.storage._CLASSES.keys()
+    for name, arguments in released["signatures"].items():
+        assert set(arguments.split()) <= set(now[name].split()), name
+        positional = [argument for argument in arguments.split() if argument[0] != "*"]
+        still = [argument for argument in now[name].split() if argument[0] != "*"]
+        assert still[: len(positional)] == positional, name
