@@ -141,7 +141,7 @@ hooks_ : list
 warm_start_report_ : dict or None
     The names of the weights that were "loaded", "missing", "extra" or "reshaped".
 step_report_ : str
-    How the steps were run: "replayed", "compiled", or "eager" and why.
+    How the steps were run: "replayed", "compiled", or "eager" and why, in words that may change.
 checkpoint_dir_ : path or None
     This fit's folder in `model_dir`."""
 

@@ -15,6 +15,7 @@ from torch import nn
 from skestim import docstrings
 from skestim.checks import check_choice
 from skestim.heads import Head
+from skestim.inputs.source import Source
 from skestim.inputs.streams import as_source
 from skestim.params import Parametrised
 from skestim.storage import dump, load, storable
@@ -31,6 +32,7 @@ from skestim.training.handover import run_loop
 from skestim.training.loop import Loop
 from skestim.training.model import Model
 from skestim.training.planning import Order, planned
+from skestim.training.randomness import borrowed_generators
 from skestim.training.state import (
     TrainedState,
     all_or_nothing,
@@ -45,11 +47,6 @@ _TRAINING_REMEDY = (
     "Lower batch_size, and raise accumulate_steps by the same factor to keep the gradient; or set "
     'precision="bfloat16"; or freeze a part of the module.'
 )
-_RESPONSE_KEYS = {
-    "predict": "predictions",
-    "predict_proba": "probabilities",
-    "decision_function": "scores",
-}
 
 
 @storable
@@ -293,11 +290,13 @@ class Estimator(Parametrised):
             behind them. With several outputs, each of these is a dict by output. Results per
             step are lists of arrays, each as long as its input.
         """
-        source = as_source(input_fn, training=False)
+        source = _started(input_fn)
         batches = inference.responses(
-            self._placed_model(), source, list(_RESPONSE_KEYS), lazily=True
+            self._placed_model(), source, list(inference.RESULT_NAMES), lazily=True
         )
-        return ({_RESPONSE_KEYS[name]: values for name, values in b.items()} for b in batches)
+        return (
+            {inference.RESULT_NAMES[name]: values for name, values in b.items()} for b in batches
+        )
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_state" in vars(self)
@@ -318,7 +317,7 @@ class Estimator(Parametrised):
 
     def _evaluate(self, input_fn: Any, metrics: goals.Watched, *, loss: bool) -> dict[str, Any]:
         model = self._placed_model()
-        with closing(as_source(input_fn, training=False)) as source:
+        with closing(_started(input_fn)) as source:
             if source.complete and source.sample().labels is not None:
                 model = model.covering(source.sample().labels)
             feed = source.open(model.format(), training=False)
@@ -386,6 +385,15 @@ class Estimator(Parametrised):
     def _note_folder(self, before: Path | None) -> None:
         if self._state.checkpoint_dir not in (None, before):
             self._own_folder = self._state.checkpoint_dir
+
+
+def _started(input_fn: Any) -> Source:
+    """Begin a pass outside training. A ``DataLoader`` draws a seed then, even if it is in order."""
+    source = as_source(input_fn, training=False)
+    if not source.complete:
+        with borrowed_generators(torch.device("cpu"), 0):
+            source.sample()
+    return source
 
 
 def _train_replica(estimator: Estimator, order: Order, device: torch.device) -> Any:

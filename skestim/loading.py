@@ -5,9 +5,10 @@ from typing import Any
 
 import joblib
 
-from skestim.storage import StoredModelError
+from skestim.storage import StoredModelError, storable
 
 
+@storable
 def load(path: str | os.PathLike[str]) -> Any:
     """Read a file that ``joblib.dump`` or ``pickle.dump`` wrote, and say so if it is damaged.
 

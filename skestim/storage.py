@@ -13,9 +13,14 @@ import inspect
 import io
 import pickle
 import sys
+import uuid
+import warnings
+import weakref
 import zlib
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Self, SupportsIndex, TypeVar
 
 import cloudpickle
@@ -23,18 +28,24 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
+from skestim.tensors import sparse_tensor
+
 FORMAT_VERSION = 1
 
 _FIELDS = {"version", "python", "graph", "buffers", "checksum"}
 _PROTOCOL = 5
-_CLASSES: dict[str, type] = {}
-_Class = TypeVar("_Class", bound=type)
+_LARGE_GLOBAL_ROWS = 100
+_NAMED: dict[str, Any] = {}
+_Named = TypeVar("_Named", bound=Callable[..., Any])
+# Classes that go by value: an id for each, and the classes that were defined in this process.
+_CLASS_IDS = weakref.WeakKeyDictionary[type, str]()
+_ORIGINALS = weakref.WeakValueDictionary[str, type]()
 
 
-def storable(cls: _Class) -> _Class:
-    """Register a class of skestim's under its name, so that it may appear in stored models."""
-    _CLASSES[cls.__name__] = cls
-    return cls
+def storable(named: _Named) -> _Named:
+    """Register a class or function of skestim's, so that it may appear in stored models."""
+    _NAMED[named.__name__] = named
+    return named
 
 
 class Stored:
@@ -73,7 +84,7 @@ def load(record: dict[str, Any]) -> Any:
             f"This model has format version {version}, and this skestim reads up to version "
             f"{FORMAT_VERSION}. Upgrade skestim to load it."
         )
-    if record.keys() != _FIELDS or record["checksum"] != _checksum(record):
+    if not record.keys() >= _FIELDS or record["checksum"] != _checksum(record):
         raise StoredModelError("This stored model is damaged: its checksum is wrong.")
     if record["python"] not in (None, _python_version()):
         raise StoredModelError(
@@ -98,6 +109,12 @@ def _checksum(record: dict[str, Any]) -> int:
     return checksum
 
 
+@cache
+def _versions() -> dict[str, str]:
+    names = ("skestim", "torch", "sklearn", "numpy", "cloudpickle")
+    return {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in names}
+
+
 def _python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -108,9 +125,17 @@ def dump(value: Any) -> dict[str, Any]:
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
     pickler.dump(value)
+    if pickler.large_globals and getattr(value, "__sklearn_is_fitted__", bool)():
+        warnings.warn(
+            f"The stored model holds all of {', '.join(sorted(pickler.large_globals))}, because "
+            f"code of your script or notebook names it. If that is training data, take sizes from "
+            f"n_features and n_outputs instead.",
+            stacklevel=2,
+        )
     record = {
         "version": FORMAT_VERSION,
         "python": _python_version() if pickler.holds_bytecode else None,
+        "written_by": _versions(),
         "graph": graph.getvalue(),
         "buffers": [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers],
     }
@@ -119,12 +144,20 @@ def dump(value: Any) -> dict[str, Any]:
 
 class _Pickler(cloudpickle.Pickler):
     holds_bytecode = False
+    large_globals: frozenset[str] = frozenset()
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj.__module__.startswith("skestim."):
-            if _CLASSES.get(obj.__name__) is not obj:
+        if isinstance(obj, type | FunctionType) and _NAMED.get(name := obj.__name__) is obj:
+            return _named, (name,)
+        if isinstance(obj, type):
+            if obj.__module__.startswith("skestim."):
                 raise pickle.PicklingError(f"{obj.__name__} cannot be part of a stored model.")
-            return _class, (obj.__name__,)
+            return _reduce_class(obj, super().reducer_override(obj))
+        if isinstance(obj, FunctionType) and obj.__module__ == "__main__":
+            for name in obj.__code__.co_names:
+                shape = getattr(obj.__globals__.get(name), "shape", ())
+                if isinstance(shape, tuple) and shape[:1] >= (_LARGE_GLOBAL_ROWS,):
+                    self.large_globals |= {name}
         if isinstance(obj, Stored):
             return object.__reduce_ex__(obj, _PROTOCOL)
         if isinstance(obj, torch.Tensor):
@@ -143,18 +176,50 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
-def _class(name: str) -> type:
-    if name not in _CLASSES:
+def _named(name: str) -> Any:
+    if name not in _NAMED:
         raise StoredModelError(
             f"This model holds a {name}, which needs a newer skestim or an extra."
         )
-    return _CLASSES[name]
+    return _NAMED[name]
+
+
+def _reduce_class(cls: type, reduced: Any) -> Any:
+    """Take a class that goes by value out of cloudpickle's own register.
+
+    That would overwrite the methods of a class that exists at loading: the caller's own, or that
+    of another stored model.
+    """
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    make, arguments, state, _, _, fill = reduced
+    if cls not in _CLASS_IDS:
+        _CLASS_IDS[cls] = uuid.uuid4().hex
+        _ORIGINALS[_CLASS_IDS[cls]] = cls
+    untracked = (*arguments[:-2], None, arguments[-1])
+    return _own_class, (_CLASS_IDS[cls], make, untracked), (fill, state), None, None, _fill_class
+
+
+def _own_class(class_id: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    cls = _ORIGINALS.get(class_id) or make(*arguments)
+    _CLASS_IDS[cls] = class_id
+    return cls
+
+
+def _fill_class(cls: type, filling: tuple[Callable[..., Any], Any]) -> None:
+    if _ORIGINALS.get(_CLASS_IDS[cls]) is not cls:
+        filling[0](cls, filling[1])
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if tensor.is_sparse and type(tensor) is torch.Tensor and not tensor.requires_grad:
+        entries = tensor.coalesce()
+        return _sparse, (entries.indices(), entries.values(), tuple(tensor.shape))
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not plain or tensor.is_meta or tensor.is_quantized:
         return NotImplemented if tensor.is_cpu or tensor.is_meta else tensor.cpu().__reduce_ex__(2)
+    if getattr(tensor, "_backward_hooks", None):
+        warnings.warn("A hook on a weight's gradient is not stored with the model.", stacklevel=2)
     values = tensor.detach().cpu()
     strides = torch.empty_like(values, device="meta").stride()
     data = torch.empty(values.numel(), dtype=values.dtype).copy_(values.reshape(-1))
@@ -183,6 +248,10 @@ def _tensor(
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
+
+
+def _sparse(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return sparse_tensor(indices, values, shape, is_coalesced=True)
 
 
 def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:

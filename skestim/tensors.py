@@ -1,4 +1,7 @@
-"""Bring a tensor to numpy."""
+"""Make and convert tensors."""
+
+import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,3 +12,15 @@ def to_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
     if not isinstance(values, torch.Tensor):
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def sparse_tensor(
+    indices: torch.Tensor, values: torch.Tensor, shape: Any, *, is_coalesced: bool = False
+) -> torch.Tensor:
+    """Make a sparse tensor of entries that are known to be sound."""
+    options: dict[str, Any] = {"is_coalesced": is_coalesced, "check_invariants": False}
+    if torch.__version__ >= "2.13":
+        return torch.sparse_coo_tensor(indices, values, shape, **options)
+    # Earlier versions warn that the checks are off even when that was asked for.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.sparse_coo_tensor(indices, values, shape, **options)

@@ -185,3 +185,48 @@ def test_a_model_whose_device_is_absent_predicts_on_the_cpu():
     for call in (lambda: loaded.partial_fit(X, y), lambda: model.predict(X)):
         with pytest.raises(ValueError, match="not available"):
             call()
+
+
+def test_every_public_class_and_function_can_be_part_of_a_model():
+    for module in (skestim, heads, skestim.hooks, metrics, skestim.nn, skestim.plot):
+        public = [own for name in module.__all__ if callable(own := getattr(module, name))]
+        stored = pickle.dumps(TorchClassifier(module_params={"names": public}))
+        assert stored.count(b"skestim.") == stored.count(b"skestim.storage")
+        assert pickle.loads(stored).module_params["names"] == public
+
+
+def test_a_notebooks_class_is_not_rewritten_by_loading_and_its_data_draws_a_warning(tmp_path):
+    code = """
+        import warnings, joblib, torch
+        from skestim import TorchRegressor
+        from tests.support import plane
+
+        X, y = plane()
+        class Local(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x) * 0 + SCALE
+
+        model = TorchRegressor(Local(4, 1), scale_target=False, max_epochs=1)
+        for SCALE in (1, 10):
+            joblib.dump(model.fit(X, y), f"model-{SCALE}")
+        assert type(joblib.load("model-1").module_) is Local
+        SCALE = 5
+        assert model.predict(X)[0] == 5
+
+        with warnings.catch_warnings(record=True) as caught:
+            sized = TorchRegressor(lambda: torch.nn.Linear(X.shape[1], 1), max_epochs=1)
+            joblib.dump(sized.fit(X, y), "sized")
+        print(caught[0].message)
+    """
+    assert "holds all of X" in run_python(code, cwd=tmp_path)
+    models = [joblib.load(tmp_path / f"model-{scale}") for scale in (1, 10)]
+    assert [model.predict(plane()[0])[0] for model in models] == [1, 10]
+
+
+def test_a_hook_on_a_gradient_is_kept_by_the_fit_and_its_loss_is_announced():
+    module = Net(4, 3)
+    module.last.weight.register_hook(torch.zeros_like)
+    model = TorchClassifier(module, max_epochs=1)
+    assert torch.equal(model.fit(*blobs()).module_.last.weight, module.last.weight)
+    with pytest.warns(UserWarning, match="hook on a weight"):
+        pickle.dumps(model)

@@ -207,7 +207,7 @@ class Fit:
             lambda part: Input.fit(part, weights, encoder if encode else None, bool(always)),
             training.features,
         )
-        return self._inherited(inputs)
+        return inputs if is_custom else self._inherited(inputs)
 
     def _inherited(self, inputs: Tree) -> Tree:
         """Encode as `warm_start_from` does, if it read the same table: its weights mean X so."""

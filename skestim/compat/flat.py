@@ -39,6 +39,10 @@ class Flat(SKCompat):
     def _store(self, arguments: dict[str, Any]) -> None:
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
+    @property
+    def _core_settings(self) -> Any:
+        return self
+
     def _core_params(self, sparse: bool = False) -> dict[str, Any]:
         params = {name: getattr(self, name) for name in _CORE_PARAMS}
         if params["module"] is None:

@@ -39,7 +39,7 @@ def _responds_to(method: str) -> Callable[["SKCompat"], bool]:
 
 
 def _offers_embeddings(estimator: "SKCompat") -> bool:
-    module = unwrapped(getattr(getattr(estimator, "estimator", estimator), "module", None))
+    module = unwrapped(getattr(estimator._core_settings, "module", None))
     return callable(getattr(module if isinstance(module, type) else type(module), "embed", None))
 
 
@@ -302,6 +302,11 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             tags.transformer_tags = TransformerTags(preserves_dtype=[])
         return tags
 
+    @property
+    def _core_settings(self) -> Any:
+        """The object that has the core's arguments as attributes."""
+        return self.estimator
+
     def _core_params(self, sparse: bool = False) -> dict[str, Any]:
         """Return the core's arguments, for X that is `sparse` or not. `_head` settles its head."""
         if not isinstance(self.estimator, Estimator):
@@ -383,7 +388,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
     def _current_core(self) -> Estimator:
         """Return the trained core, with the settings that matter after training as they are now."""
         core = self.estimator_
-        settings: Any = getattr(self, "estimator", self)
+        settings = self._core_settings
         core.device, core.metrics = settings.device, settings.metrics
         return core
 

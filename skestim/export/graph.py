@@ -13,10 +13,11 @@ from skestim.checks import import_extra
 from skestim.export.ports import Arrays, Port
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
+from skestim.training.inference import RESULT_NAMES
 from skestim.training.model import Model
 
 OPSET = 20  # The first with regular expressions.
-_RESULTS = {"predict": "predictions", "predict_proba": "probabilities"}
+_RESULTS = {method: RESULT_NAMES[method] for method in ("predict", "predict_proba")}
 
 
 def output_names(model: Model) -> dict[str, tuple[Key, str]]:

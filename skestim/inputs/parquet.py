@@ -19,11 +19,13 @@ from skestim.inputs.parts import Dense, Part, Ragged
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.inputs.source import DEFAULT_BATCH_SIZE
 from skestim.inputs.weights import read_weights
+from skestim.storage import storable
 
 _Columns = str | Sequence[str]
 _SAMPLE_ROWS = 1024
 
 
+@storable
 def parquet_input_fn(
     paths: Any,
     *,

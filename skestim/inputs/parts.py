@@ -1,7 +1,6 @@
 """One array's worth of data: dense, ragged or sparse. Each kind knows how to hand out rows."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,7 +10,7 @@ import pandas as pd
 import torch
 
 from skestim.inputs.frames import in_column_order
-from skestim.tensors import to_numpy
+from skestim.tensors import sparse_tensor, to_numpy
 
 Shape = tuple[int | None, ...]
 
@@ -30,18 +29,6 @@ def to_tensor(values: np.ndarray) -> torch.Tensor:
     elif not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
     return torch.from_numpy(values)
-
-
-def sparse_tensor(
-    indices: torch.Tensor, values: torch.Tensor, shape: Any, *, is_coalesced: bool = False
-) -> torch.Tensor:
-    """Make a sparse tensor of entries that are known to be sound."""
-    options: dict[str, Any] = {"is_coalesced": is_coalesced, "check_invariants": False}
-    if torch.__version__ >= "2.13":
-        return torch.sparse_coo_tensor(indices, values, shape, **options)
-    # Earlier versions warn that the checks are off even when that was asked for.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.sparse_coo_tensor(indices, values, shape, **options)
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,8 @@ class Feed:
         The length of a pass, if it is known.
     examples : Examples or None
         The data, if it is all in memory.
+    is_users_own : bool
+        Whether a pass runs the user's code, which may change what the step does.
     checksum : callable
         Sums up what the latest pass has read, where several processes must have read the same.
     """
@@ -34,6 +36,7 @@ class Feed:
     batches: Callable[[int], Generator[Batch, None, None]]
     n_batches: int | None
     examples: Examples | None = None
+    is_users_own: bool = False
     checksum: Callable[[], int] | None = None
 
 

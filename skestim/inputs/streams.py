@@ -72,14 +72,13 @@ class Stream(Source):
 
     def identity(self) -> dict[str, Any]:
         # A stream may be random by design, so only rows that can be looked up say anything.
-        with torch.random.fork_rng(devices=[]):
-            batches = self.input_fn()
-            rows = getattr(batches, "dataset", batches)
-            if not isinstance(rows, list | tuple | Dataset) or isinstance(rows, IterableDataset):
-                return {"data": None}
-            n_rows = len(rows)  # type: ignore[arg-type]
-            places = range(0, n_rows, max(1, n_rows // 16))
-            first, again = (joblib.hash([_on_host(rows[i]) for i in places]) for _ in range(2))
+        batches = self.input_fn()
+        rows = getattr(batches, "dataset", batches)
+        if not isinstance(rows, list | tuple | Dataset) or isinstance(rows, IterableDataset):
+            return {"data": None}
+        n_rows = len(rows)  # type: ignore[arg-type]
+        places = range(0, n_rows, max(1, n_rows // 16))
+        first, again = (joblib.hash([_on_host(rows[i]) for i in places]) for _ in range(2))
         size = getattr(batches, "batch_size", None)
         return {"data": [n_rows, first if first == again else None], "batch_size": size}
 
@@ -111,7 +110,7 @@ class Stream(Source):
         def batches(seed: int) -> Generator[Batch, None, None]:
             yield from _last_row_joined(gathered()) if format.min_rows > 1 else gathered()
 
-        return Feed(batches, self._n_batches, checksum=lambda: checksum)
+        return Feed(batches, self._n_batches, is_users_own=True, checksum=lambda: checksum)
 
 
 def _on_host(row: Any) -> Any:

@@ -20,6 +20,7 @@ from skestim.metrics.whole import AllRows, OfAllRows
 from skestim.storage import storable
 
 
+@storable
 def custom(
     name: str,
     fn: Callable[..., Any],

@@ -12,7 +12,7 @@ from skestim.storage import Stored, storable
 _SHARED = """\
 Fits that run the same kernels are trained as one stacked model, each with its own rows, seed,
 learning rate, decay, schedule and stopping. All others are trained one by one. Scores equal
-scikit-learn's up to rounding, except that a stack draws dropout masks of its own.
+scikit-learn's up to rounding, except that a stack makes random draws of its own.
 
 The arguments and results are scikit-learn's. With ``verbose=1`` there is a progress bar.
 Fits wait for each other in memory, within scikit-learn's ``working_memory`` for each worker.
@@ -22,7 +22,7 @@ Attributes
 ----------
 stacks_ : list of dict
     A row for each stack, and for each fit that was trained alone: ``n_fits``, and a ``note``
-    that is "stacked" or else says why not."""
+    that is "stacked" or else says why not, in words that may change."""
 
 
 @storable

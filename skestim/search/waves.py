@@ -11,7 +11,8 @@ import torch
 from skestim.inputs.transfer import free_bytes
 from skestim.search.fibers import Fiber
 from skestim.training.loop import Loop
-from skestim.training.stacking.member import Member, obstacle
+from skestim.training.stacking.member import Member
+from skestim.training.stacking.obstacles import obstacle
 from skestim.training.stacking.together import train_together
 
 MAX_WAVE = 128

@@ -134,7 +134,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         if getattr(given, "_skl_callbacks", None):
             raise ValueError("scikit-learn's callbacks cannot follow a fit on Spark. Use hooks.")
         model: SKCompat = clone(given).set_params(**self.getOrDefault("estimator_params") or {})
-        core: Any = getattr(model, "estimator", model)
+        core = model._core_settings
         if core.distributed or isinstance(core.device, list | tuple):
             raise ValueError("On Spark, num_workers says how many processes train. Set only that.")
         if shapes:

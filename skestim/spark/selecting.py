@@ -157,7 +157,7 @@ def check_label_sizes(model: Any, rows: DataFrame, columns: Columns) -> None:
     table = rows.limit(_TRIAL_ROWS).toArrow().rename_columns(columns.names)
     trial = clone(model)
     quiet = {"hooks": None, "model_dir": None, "checkpoint_steps": None, "verbose": False}
-    getattr(trial, "estimator", trial).set_params(device="cpu", compile=False, **quiet)
+    trial._core_settings.set_params(device="cpu", compile=False, **quiet)
     try:
         with warnings.catch_warnings(action="ignore"):
             trial.set_params(early_stopping=False, patience="auto", validation_fraction="auto")

@@ -71,7 +71,7 @@ class Job:
         own = ({role: f.n_rows for role, f in files.items()}, spill.class_totals, spill.samples())
         counts, totals, samples = zip(*Replicas(dist.group.WORLD).gather(own), strict=True)
         table, model = pooled_sample(list(samples)), self.model
-        core: Any = getattr(model, "estimator", model)
+        core = model._core_settings
         given = {"device": core.device, "distributed": False}
         core.set_params(device=task_device(context, core.device), distributed=True)
         class_weight = getattr(model, "class_weight", None)

@@ -50,6 +50,7 @@ class Checkpoints:
         self.keep = check_count("keep_checkpoints", keep)
         self.folder: Path | None = None
         self._run: dict[str, Any] = {
+            "version": FORMAT_VERSION,
             "identity": {name: described(value) for name, value in identity.items()},
             "budget": described(budget),
         }
@@ -128,7 +129,8 @@ class Checkpoints:
 
     def _differences(self, run: dict[str, Any]) -> list[str]:
         ours, theirs = self._run["identity"], run["identity"]
-        return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        # What a run does not name was added by a later release, and cannot have been set in it.
+        return [name for name in theirs if ours.get(name) != theirs[name]]
 
 
 def read_checkpoint(path: Path) -> Any:

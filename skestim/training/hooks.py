@@ -12,6 +12,7 @@ from skestim.checks import check_number
 from skestim.storage import storable
 
 
+@storable
 class Run(Protocol):
     """A call of ``train`` or ``fit`` as hooks see it. Read these, and do not set them.
 
@@ -58,6 +59,20 @@ class Run(Protocol):
 
     def stop(self) -> None:
         """End training before the next step."""
+
+
+class RunView:
+    """Shows a hook the part of the loop that `Run` describes."""
+
+    __slots__ = ("_loop",)
+
+    def __init__(self, loop: Run) -> None:
+        self._loop = loop
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (hasattr(Run, name) or name in Run.__annotations__):
+            raise AttributeError(f"A run has no {name!r}. See skestim.hooks.Run for what it has.")
+        return getattr(self._loop, name)
 
 
 @storable

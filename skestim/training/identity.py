@@ -1,5 +1,6 @@
 """Describe a run in a way that is the same in every process, and differs for every other run."""
 
+import inspect
 import re
 import zlib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import nn
 
+from skestim.checks import is_same
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
 from skestim.tensors import to_numpy
@@ -54,7 +56,11 @@ def described(value: Any, depth: int = 0) -> str:
     if isinstance(value, type):
         return value.__name__
     if isinstance(value, BaseEstimator):
-        return type(value).__name__ + inner(value.get_params(deep=False))
+        # Only what was changed, so that a release may add arguments.
+        defaults = inspect.signature(type(value)).parameters
+        given = value.get_params(deep=False).items()
+        changed = {k: v for k, v in given if not is_same(v, defaults[k].default)}
+        return type(value).__name__ + inner(changed)
     if isinstance(value, nn.Module):
         own = {k: v for k, v in vars(value).items() if isinstance(v, str | int | float)}
         return repr(value) + inner([{**own, "training": None}, value.state_dict()])

@@ -20,6 +20,11 @@ from skestim.training.devices import memory_advice
 from skestim.training.model import Model
 from skestim.training.modules import copy_module
 
+RESULT_NAMES = {
+    "predict": "predictions",
+    "predict_proba": "probabilities",
+    "decision_function": "scores",
+}
 _MAX_WEIGHTS_IN_FLOAT64 = 1 << 20
 INFERENCE_REMEDY = (
     'Pass fewer rows at a time, or run it elsewhere, as with set_params(device="cpu").'
@@ -68,13 +73,15 @@ class Inference:
         outputs = self.model.head._pick(self(batch, method))
         if self._wide is not None:
             outputs = self._refined(outputs, batch)
-        for output in outputs.values():
+        heads = self.model.head._outputs()
+        for key, output in outputs.items():
             if output.shape[:1] != (batch.size,) and batch.size > 1:
                 raise ValueError(
                     f"The module returned shape {tuple(output.shape)} for {batch.size} rows."
                 )
             # Minus infinity is a fair logit.
-            if output.numel() and not output.max().item() < math.inf:
+            sizes = output.abs() if heads[key].estimator_type == "regressor" else output
+            if output.numel() and not sizes.max().item() < math.inf:
                 raise ValueError(
                     "The module's output has NaN or infinity. Either X has such values, or values "
                     "too large for the module's dtype, or training diverged."

@@ -18,7 +18,7 @@ from skestim.training.distributed.agreement import check_same_pass, make_alike
 from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.evaluation import evaluate, evaluate_members
 from skestim.training.goals import with_defaults
-from skestim.training.hooks import Hook, interfering, listeners
+from skestim.training.hooks import Hook, RunView, interfering, listeners
 from skestim.training.identity import batch_digest
 from skestim.training.inference import Inference
 from skestim.training.interrupts import Uninterrupted
@@ -161,10 +161,10 @@ class Loop:
         self._notify("on_epoch_begin")
         if self._is_stopped():
             return
-        if self._hooks_may_interfere:
+        if self._hooks_may_interfere or self.plan.feed.is_users_own:
             self.step.captured.forget()
-            if self.optimizer.is_out_of_date(self.module):
-                self._build_step()  # A hook has frozen or unfrozen something.
+        if self._hooks_may_interfere and self.optimizer.is_out_of_date(self.module):
+            self._build_step()  # A hook has frozen or unfrozen something.
         seed = progress.order_seed()
         with (
             borrowed_generators(self._device, seed),
@@ -313,17 +313,17 @@ class Loop:
 
     def _notify(self, event: str) -> None:
         for listener in self._listeners[event]:
-            listener(self)
+            listener(RunView(self))
 
     def _notify_within_epoch(self, listeners: list[Callable[[Any], Any]]) -> None:
         if not self._hooks_may_interfere:
             for listener in listeners:
-                listener(self)
+                listener(RunView(self))
             return
         states = randomness.generator_states(self._device)
         try:
             for listener in listeners:
-                listener(self)
+                listener(RunView(self))
         finally:
             # Only if a hook has drawn: setting a GPU's generator also resets cuDNN's dropout.
             now = randomness.generator_states(self._device)

@@ -78,6 +78,9 @@ def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Modul
     lazy = (buffer for buffer in module.buffers() if nn.parameter.is_lazy(buffer))
     memo |= {id(buffer): nn.UninitializedBuffer() for buffer in lazy}
     twin = copy.deepcopy(module, memo)
+    for original, weight in zip(module.parameters(), twin.parameters(), strict=True):
+        for hook in (getattr(original, "_backward_hooks", None) or {}).values():
+            weight.register_hook(hook)
     for part in twin.modules():
         for name, value in vars(part).items():
             if isinstance(value, FunctionType) and value.__closure__:

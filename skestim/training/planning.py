@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from skestim.checks import check_choice
 from skestim.inputs.source import Feed, Source
 from skestim.nn.recipe import recipe_of
@@ -19,6 +21,7 @@ from skestim.training.identity import described, described_module
 from skestim.training.patterns import frozen
 from skestim.training.plan import Plan
 from skestim.training.precision import resolve_precision
+from skestim.training.randomness import borrowed_generators
 from skestim.training.reporting import ProgressBar
 from skestim.training.settings import Settings
 from skestim.training.state import TrainedState
@@ -110,9 +113,14 @@ def _identity(
 ) -> dict[str, Any]:
     """Return all that makes a fit this fit, with the data as the method `describe` tells it."""
     donor = None if estimator.warm_start_from is None else weights_of(estimator.warm_start_from)
+    with borrowed_generators(torch.device("cpu"), 0):  # A dataset may draw.
+        data = getattr(order.source, describe)()
+        validation = order.validation and getattr(order.validation, describe)()["data"]
+    # The names are stored with checkpoints.
     return {
-        **getattr(order.source, describe)(),
-        "validation data": order.validation and getattr(order.validation, describe)()["data"],
+        **data,
+        "validation data": validation,
+        "input_dtypes": estimator.input_dtypes,
         "model (module or its parameters)": [
             described_module(state.model.module),
             estimator.module_params,

@@ -31,7 +31,7 @@ _SHORT_NAMES = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16", "fp16"
 _FIRST_SCALE = 2.0**12
 # The scale doubles over this many sound steps.
 _GROWTH = 2 ** (1 / 1000)
-_MAX_SCALE = 2.0**24
+_MIN_SCALE, _MAX_SCALE = 2.0**-8, 2.0**24
 
 
 def resolve_precision(precision: Any) -> Precision:
@@ -67,7 +67,10 @@ class LossScale:
     def unscale(self, gradients: list[Tensor]) -> None:
         values = [g._values() if g.is_sparse else g for g in gradients]
         is_sound = torch.nn.utils.get_total_norm(values).isfinite()
-        inverse = is_sound / self.factor
+        # At the smallest scale it is no overflow, and must show as the divergence that it is.
+        inverse = torch.where(
+            is_sound | (self.factor > _MIN_SCALE), is_sound / self.factor, torch.nan
+        )
         for value in values:
             value.nan_to_num_(0, 0, 0).mul_(inverse)
-        self.factor.mul_(torch.where(is_sound, _GROWTH, 0.5)).clamp_(1, _MAX_SCALE)
+        self.factor.mul_(torch.where(is_sound, _GROWTH, 0.5)).clamp_(_MIN_SCALE, _MAX_SCALE)

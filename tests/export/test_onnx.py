@@ -102,6 +102,8 @@ def test_dense_inputs(case, tmp_path):
     ],
 )
 def test_padded_sequences(module, params, y, tmp_path):
+    if module is nn.Recurrent and torch.__version__ < "2.13":
+        pytest.skip("torch's exporter fixes an RNN's number of steps")
     model = TorchClassifier(module, module_params=params, max_epochs=2).fit(TOKENS, y)
     ids = np.array([row + [0] * (20 - len(row)) for row in TOKENS])
     results = served(model, tmp_path, X=ids, X_lengths=np.array([len(row) for row in TOKENS]))

@@ -54,7 +54,7 @@ def test_a_checkpoint_has_the_fields_that_the_manual_names(folder):
 
 def test_no_public_name_or_argument_is_gone(folder):
     released, now = stored(folder, "names"), signatures()
-    assert set(released["stored classes"]) <= skestim.storage._CLASSES.keys()
+    assert set(released["stored classes"]) <= skestim.storage._NAMED.keys()
     for name, arguments in released["signatures"].items():
         assert set(arguments.split()) <= set(now[name].split()), name
         positional = [argument for argument in arguments.split() if argument[0] != "*"]

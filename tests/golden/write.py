@@ -128,7 +128,7 @@ def main():
     expected["resumed"] = responses(unbroken, X)
     rounded = {name: np.round(values, 6).tolist() for name, values in expected.items()}
     (folder / "expected.json").write_text(json.dumps(rounded) + "\n")
-    names = {"stored classes": sorted(storage._CLASSES), "signatures": signatures()}
+    names = {"stored classes": sorted(storage._NAMED), "signatures": signatures()}
     (folder / "names.json").write_text(json.dumps(names, indent=1) + "\n")
 
 

@@ -249,6 +249,35 @@ def test_an_optimizer_that_replaces_the_weights_memory(device):
     assert_same_weights(train(Net, device, optimizer=Descent), expected, atol=1e-5)
 
 
+def test_a_stream_that_sets_what_the_module_reads(device):
+    shared = {}
+
+    class Reading(Net):
+        def forward(self, x):
+            return super().forward(x) / shared["passes"]
+
+    def input_fn():
+        shared["passes"] += 1
+        return [(X[start : start + 10], Y[start : start + 10]) for start in range(0, 200, 10)]
+
+    fits = []
+    for compile in ("auto", False):
+        shared["passes"] = 0
+        core = Estimator(
+            Reading, heads.Classification(3), compile=compile, device=device, random_state=0
+        )
+        fits.append(core.train(input_fn, epochs=3))
+    assert_same_fit(*fits, device)
+
+
+def test_float16_does_not_hide_gradients_that_are_never_finite(device):
+    def loss(output, target):
+        return torch.where(output > 0, output.sqrt(), 0).sum(dim=1)
+
+    with pytest.raises(ValueError, match="diverged"):
+        train(Net, device, heads.Classification(loss=loss), precision="float16")
+
+
 def test_a_schedule_that_sets_what_the_module_reads(device):
     shared = {}
 

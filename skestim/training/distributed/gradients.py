@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from skestim.inputs.parts import sparse_tensor
+from skestim.tensors import sparse_tensor
 from skestim.training.distributed.replicas import Replicas
 from skestim.training.distributed.shared_memory import SharedSum
 

@@ -18,25 +18,6 @@ from skestim.training.modules import named_tensors
 from skestim.training.randomness import generator_states, set_generator_states
 
 
-def obstacle(loop: Loop) -> str | None:
-    """Say why a fit cannot be stacked, if its settings show that."""
-    plan = loop.plan
-    obstacles = {
-        "it has hooks, callbacks, verbose or max_time": plan.hooks,
-        "it is distributed": plan.replicas.size > 1,
-        "it writes checkpoints": plan.checkpoints is not None,
-        "its data is a stream": plan.feed.examples is None,
-        "it goes on from an earlier fit": loop.progress.step,
-        "it accumulates gradients": plan.settings.accumulate_steps > 1,
-        "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
-        "its weights have hooks": any(
-            p._backward_hooks or p._post_accumulate_grad_hooks for p in loop.module.parameters()
-        ),
-        "it trains in 16 bits": plan.execution.dtype is not None,
-    }
-    return next((text for text, holds in obstacles.items() if holds), plan.execution.refusal)
-
-
 class Member:
     """One fit, held at its request for a step.
 

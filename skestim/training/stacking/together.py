@@ -12,19 +12,15 @@ import torch
 from skestim.inputs.transfer import free_bytes
 from skestim.training.capture.captured import reason_of
 from skestim.training.randomness import borrowed_generators
-from skestim.training.stacking.member import Member, obstacle
+from skestim.training.stacking.member import Member
+from skestim.training.stacking.obstacles import obstacle, obstacle_in
 from skestim.training.stacking.stack import Stack
 
-# On a CPU, a stack gains while its step stays in the cache, and the arithmetic is not most of it.
+# On a CPU, a stack's step should stay in the cache.
 _STACK_BYTES_CPU = 1 << 23
-_MEMBER_BYTES_CPU = 1 << 20
 _STACK_SHARE_OF_GPU = 0.05
 _MIN_MEMBERS = 3
-# Setting a stack up costs as much as this many steps of each member.
-_MIN_STEPS = 30
 _STEPS_BETWEEN_REPORTS = 64
-# Stacked, these become grouped convolutions, which a CPU runs no faster.
-_SLOW_ON_CPU = "convolution"
 
 
 def train_together(members: list[Member], on_progress: Callable[[], None]) -> list[dict[str, Any]]:
@@ -44,9 +40,9 @@ def train_together(members: list[Member], on_progress: Callable[[], None]) -> li
         groups = defaultdict(list)
         for member in members:
             stack.callback(member.close)
-            if (reason := obstacle(member.loop) or _too_short(member)) is not None:
+            if (reason := obstacle(member.loop)) is not None:
                 train_alone(member, reason, begun=False)
-            elif (reason := member.begin() or _slower_stacked(member)) is not None:
+            elif (reason := member.begin() or obstacle_in(member.tape)) is not None:
                 train_alone(member, reason)
             else:
                 groups[member.structure].append(member)
@@ -61,16 +57,6 @@ def train_together(members: list[Member], on_progress: Callable[[], None]) -> li
             for member in group if reason else ():
                 train_alone(member, reason or "")
     return report
-
-
-def _too_short(member: Member) -> str | None:
-    return "it is too short to gain" if (member.loop.last_step or math.inf) < _MIN_STEPS else None
-
-
-def _slower_stacked(member: Member) -> str | None:
-    tape = member.tape
-    is_slow = sum(tape.sizes) > _MEMBER_BYTES_CPU or _SLOW_ON_CPU in member.structure
-    return "a stack would be no faster" if is_slow and tape.device.type == "cpu" else None
 
 
 def _cut_to_memory(members: list[Member]) -> list[list[Member]]:
