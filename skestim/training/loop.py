@@ -40,7 +40,7 @@ Requests = Generator[Request, None, None]
 
 
 class Loop:
-    """Trains `model`, and moves `progress` on. Hooks see it as a `hooks.Run`."""
+    """Trains `model`, and moves `progress` on. Hooks see it through a `hooks.RunView`."""
 
     def __init__(self, model: Model, progress: Progress, plan: Plan) -> None:
         self.module = model.module

@@ -1,5 +1,6 @@
 """`SparkEstimator` on a real local SparkSession with two workers."""
 
+import json
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from torch import nn
 
 import skestim
 from skestim import TorchClassifier, TorchRegressor
+from tests.golden import write as golden
 from tests.support import ROOT, Net, Tagger, assert_same_weights, blobs, sequences
 
 pytest.importorskip("pyspark")
@@ -25,7 +27,7 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuil
 from pyspark.sql import SparkSession  # noqa: E402
 from pyspark.sql import functions as F  # noqa: E402
 
-from skestim.spark import SparkEstimator  # noqa: E402
+from skestim.spark import SparkEstimator, SparkModel  # noqa: E402
 
 X, Y = blobs(201)
 NUMBERS = list("abcd")
@@ -201,6 +203,16 @@ def test_transform_checks_its_columns_on_the_driver(data):
         fitted.transform(data.withColumn("ids", F.col("name")))
     with pytest.raises(ValueError, match="'prediction' already"):
         fitted.transform(rows.withColumn("Prediction", F.lit(1)))
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/golden/v*")), ids=lambda path: path.name)
+def test_a_model_that_a_release_saved_predicts_as_it_did(folder, spark):
+    model = SparkModel.load(str(folder / "spark_model"))
+    result = transformed(model, golden.spark_table(spark))
+    expected = json.loads((folder / "expected.json").read_text())["spark"]
+    np.testing.assert_allclose(
+        np.concatenate([v.toArray() for v in result.probability]), expected, atol=1e-5
+    )
 
 
 def test_a_worker_with_no_rows(data):

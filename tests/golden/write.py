@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import os
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -114,6 +116,33 @@ def signatures(modules=("", ".heads", ".hooks", ".metrics", ".nn", ".plot")):
     return found
 
 
+def spark_table(spark):
+    return spark.createDataFrame(TABLE.assign(pair=X[:, :2].tolist()))
+
+
+def write_spark_model(path):
+    """Save a model the Spark way, and return its probabilities."""
+    from pyspark.sql import SparkSession
+
+    from skestim.spark import SparkEstimator
+
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
+    with (
+        SparkSession.builder.master("local[1]")
+        .config("spark.ui.enabled", False)
+        .getOrCreate() as spark
+    ):
+        stage = SparkEstimator(
+            small(TorchClassifier, None, TINY), feature_cols=["size", "pair"], label_cols="kind"
+        )
+        model = stage.fit(spark_table(spark))
+        model.save(str(path))
+        rows = model.transform(spark_table(spark)).orderBy("id").collect()
+    for checksum in path.rglob(".*.crc"):
+        checksum.unlink()
+    return [value for row in rows for value in row.probability]
+
+
 def main():
     folder = ROOT / f"v{storage.FORMAT_VERSION}"
     folder.mkdir()
@@ -126,9 +155,10 @@ def main():
     (folder / "runs" / "run" / ".lock").unlink(missing_ok=True)
     unbroken = checkpointed(None, checkpoint_steps=None).fit(X, X[:, 0], ROWS + 1)
     expected["resumed"] = responses(unbroken, X)
+    names = {"stored classes": sorted(storage._NAMED), "signatures": signatures()}
+    expected["spark"] = write_spark_model(folder / "spark_model")
     rounded = {name: np.round(values, 6).tolist() for name, values in expected.items()}
     (folder / "expected.json").write_text(json.dumps(rounded) + "\n")
-    names = {"stored classes": sorted(storage._NAMED), "signatures": signatures()}
     (folder / "names.json").write_text(json.dumps(names, indent=1) + "\n")
 
 

@@ -21,7 +21,8 @@ from skestim.training.randomness import generator_states, set_generator_states
 # Capturing costs about as much as a dozen steps, so a shape must first prove common.
 _EAGER_CALLS = 8
 _MAX_REPLAYS = 8
-_MAX_BYTES_CPU = 1 << 27
+# A larger step is all arithmetic, and would not earn its recording back.
+_MAX_BYTES_CPU = 1 << 25
 _SHARE_OF_GPU = 0.1
 
 Function = Callable[[Tree, Any], Tree]
