@@ -31,6 +31,7 @@ class ParquetFiles:
     """Some columns of some files, all checked to be there."""
 
     def __init__(self, paths: Any, columns: list[str]) -> None:
+        import_extra("pyarrow", "parquet")
         self.paths = _find_files(paths)
         self.columns = list(dict.fromkeys(columns))
         self.n_rows = 0
