@@ -119,7 +119,7 @@ SAME_AS_ALONE = {
         X, {"a": Y, "b": Y % 2}, {"a": WEIGHTS}
     ),
     "sparse gradients": lambda **where: classifier(None, module_params={"hidden": 2}, **where).fit(
-        sparse.random_array((97, 20_000), density=1e-3, rng=0), Y
+        sparse.random_array((97, 20_000), density=1e-3, random_state=0), Y
     ),
     "gradients of one process": lambda **where: classifier(Gated, **where).fit(X, Y),
     "a stop in one process": lambda **where: classifier(hooks=StopInLastProcess(), **where).fit(

@@ -80,6 +80,8 @@ DENSE = {
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DENSE)
 def test_dense_inputs(case, tmp_path):
+    if case == "images" and torch.__version__ < "2.13":
+        pytest.skip("torch's exporter has no adaptive max pooling")
     model, rows, y = DENSE[case]
     model.set_params(max_epochs=3, random_state=0).fit(rows, y)
     results = served(model, tmp_path, X=rows.toarray() if sparse.issparse(rows) else rows)
