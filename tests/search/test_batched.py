@@ -349,7 +349,7 @@ def test_progress_in_a_log(capsys):
 
 def test_ctrl_c_stops_the_search_and_leaves_no_thread():
     n_threads = threading.active_count()
-    search = BatchedGridSearchCV(classifier(max_epochs=10**6), RATES)
+    search = BatchedGridSearchCV(classifier(max_epochs=3000), RATES)
     (timer := threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT])).start()
     with pytest.raises(KeyboardInterrupt):
         search.fit(X, Y)
