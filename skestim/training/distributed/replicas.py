@@ -74,7 +74,7 @@ class Replicas:
         self._talk(dist.all_reduce, tensor, group=self._data)
 
     def copy_from_first(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
+        for tensor in tensors:
             buffer = tensor.detach().contiguous()
             self._talk(dist.broadcast, buffer, group=self._data, group_src=0)
             tensor.detach().copy_(buffer)

@@ -9,6 +9,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from skestim.files import write_whole
 from skestim.training.distributed.replicas import TIMEOUT, PeerLostError
 
 
@@ -102,9 +104,7 @@ def main() -> None:
         return None if int(rank) else result
 
     outcome = attempt(job, int(rank))
-    partial = Path(folder, f"partial-{rank}")
-    partial.write_bytes(cloudpickle.dumps(tuple(outcome)))
-    partial.replace(Path(folder, f"outcome-{rank}"))
+    write_whole(Path(folder, f"outcome-{rank}"), partial(cloudpickle.dump, tuple(outcome)))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(outcome.error is not None)

@@ -48,14 +48,13 @@ def train_together(members: list[Member], on_progress: Callable[[], None]) -> li
                 groups[member.structure].append(member)
 
         for group in (part for alike in groups.values() for part in _cut_to_memory(alike)):
-            reason = "too few fits are like it"
-            if (
-                len(group) >= _MIN_MEMBERS
-                and (reason := _train_stacked(group, on_progress)) is None
-            ):
+            is_enough = len(group) >= _MIN_MEMBERS
+            reason = _train_stacked(group, on_progress) if is_enough else "too few fits are like it"
+            if reason is None:
                 report.append({"n_fits": len(group), "note": "stacked"})
-            for member in group if reason else ():
-                train_alone(member, reason or "")
+            else:
+                for member in group:
+                    train_alone(member, reason)
     return report
 
 
