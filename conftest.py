@@ -2,8 +2,11 @@
 
 import os
 import signal
+import sys
 
 import pytest
+
+from tests import simulator
 
 # Tests run side by side, and small networks are slower on threads that must share a core.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -12,9 +15,35 @@ os.environ["MPLBACKEND"] = "Agg"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    """Add `--simulate`."""
+    parser.addoption("--simulate", choices=simulator.KINDS, help="add a simulated GPU of this kind")
+
+
+def pytest_configure(config):
+    """Give this process, and those that it starts, the simulated device."""
+    if kind := config.getoption("simulate"):
+        assert "torch" not in sys.modules, "torch finds its backends when it is first imported"
+        os.environ.update(simulator.environment(kind))
+        sys.path.append(str(simulator.SITE))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """With `-m gpu`, import only the files that have such tests. Others need more packages."""
+    if config.getoption("markexpr").startswith("gpu") and collection_path.suffix == ".py":
+        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
 def pytest_runtest_setup(item):
-    """Skip the tests marked `gpu` where there is none."""
+    """Skip the tests that need another device than this process has."""
     import torch
 
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip("needs a GPU, or --simulate")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a real CUDA device")
+    if (marker := item.get_closest_marker("simulated")) is not None:
+        kinds = marker.args or simulator.KINDS
+        if simulator.kind() not in kinds:
+            pytest.skip(f"needs --simulate={kinds[0]}")

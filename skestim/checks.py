@@ -75,3 +75,8 @@ def is_same(first: Any, second: Any) -> bool:
     if hasattr(first, "shape") and hasattr(second, "shape"):
         return first is second or (first.shape == second.shape and bool((first == second).all()))
     return first is second or (first == second) is True
+
+
+def first_line(error: BaseException) -> str:
+    """Sum an error up for a report."""
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0]

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from skestim import docstrings
-from skestim.checks import check_choice
+from skestim.checks import check_choice, is_auto
 from skestim.heads import Head
 from skestim.inputs.source import Source
 from skestim.inputs.streams import as_source
@@ -22,9 +22,10 @@ from skestim.storage import dump, load, storable
 from skestim.training import evaluation, goals, inference
 from skestim.training.devices import (
     DeviceAbsentError,
-    memory_advice,
+    device_advice,
     resolve_device,
     resolve_devices,
+    suited_device,
 )
 from skestim.training.distributed.launch import run_everywhere
 from skestim.training.distributed.replicas import Replicas, joined, local_rank
@@ -321,10 +322,8 @@ class Estimator(Parametrised):
             if source.complete and source.sample().labels is not None:
                 model = model.covering(source.sample().labels)
             feed = source.open(model.format(), training=False)
-            with memory_advice(inference.INFERENCE_REMEDY):
-                return evaluation.evaluate(
-                    inference.Inference(model), feed, metrics, Replicas(), loss=loss
-                )
+            with device_advice(inference.INFERENCE_REMEDY):
+                return evaluation.evaluate(inference.Inference(model), feed, metrics, loss=loss)
 
     def _placed_model(self) -> Model:
         """Return the model, on the device that is asked for now."""
@@ -338,7 +337,7 @@ class Estimator(Parametrised):
                         raise
                     device = torch.device("cpu")  # The model was loaded on another machine.
                     warnings.warn(f"{error} Predicting on the CPU.", stacklevel=3)
-                model.module.to(device)
+                model.module.to(suited_device(model, device, is_chosen=not is_auto(self.device)))
                 self._placed_for = self.device
         return model
 
@@ -352,7 +351,7 @@ class Estimator(Parametrised):
                 closing(order.source),
             ):
                 stack.enter_context(context)
-            stack.enter_context(memory_advice(_TRAINING_REMEDY))
+            stack.enter_context(device_advice(_TRAINING_REMEDY))
             stack.enter_context(all_or_nothing(self))
             replicas = stack.enter_context(joined(device)) if shared else Replicas()
             last, whole_epochs = getattr(self, "_state", None), order.budget.epochs is not None
@@ -364,9 +363,7 @@ class Estimator(Parametrised):
             with planned(self, state, order, replicas) as plan:
                 loop = Loop(state.model, state.progress, plan)
                 run_loop(loop)
-                state.step_report = (
-                    "compiled" if plan.execution.compile else loop.step.captured.report
-                )
+                state.step_report = "compiled" if plan.execution.compile else loop.step.report
 
     def _train_in_new_processes(self, order: Order, devices: list[torch.device]) -> None:
         if self.__sklearn_is_fitted__():

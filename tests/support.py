@@ -11,6 +11,15 @@ import torch
 from torch import nn
 
 ROOT = Path(__file__).parents[1]
+GPU = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cuda")).type
+
+
+def gpu_has_float64():
+    try:
+        torch.zeros(1, dtype=torch.float64, device=GPU)
+    except (RuntimeError, TypeError):
+        return False
+    return True
 
 
 class Net(nn.Module):
@@ -104,7 +113,8 @@ def weights_differ(first, second):
 
 def start_python(code, *args, **options):
     """Start a new Python process that can import this file."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": paths, **options.pop("env", {})}
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     return subprocess.Popen(command, env=env, text=True, **pipes)

@@ -31,7 +31,11 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
         import_extra(module, "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     is_compat = isinstance(estimator, SKCompat)
-    model = _copy_for_export((estimator.estimator_ if is_compat else estimator)._trained().model)
+    # The file is checked against the CPU's results. A GPU may round its products to TF32.
+    estimator = copy.deepcopy(estimator)
+    core = estimator.estimator_ if is_compat else estimator
+    core.device = (estimator._core_settings if is_compat else core).device = "cpu"
+    model = _copy_for_export(core._placed_model())
     ports = ports_of(model, estimator._fitted.inputs if is_compat else None)
     rng = np.random.default_rng(0)
 
@@ -77,7 +81,7 @@ EXPORTERS["onnx"] = to_onnx
 
 def _copy_for_export(model: Model) -> Model:
     twin = copy.deepcopy(model)
-    for layer in twin.module.cpu().eval().modules():
+    for layer in twin.module.eval().modules():
         if isinstance(layer, SparseLinear):
             layer.sparse = False
     return twin

@@ -102,6 +102,10 @@ class Head(Stored, BaseEstimator, ABC):
         heads = self._outputs()
         return {k: heads[k]._numbers(part) for k, part in self._labels_by_output(labels).items()}
 
+    def _narrow(self, labels: dict[Key, Part]) -> dict[Key, Part]:
+        """Prepare encoded labels for the loss on a device that has no float64."""
+        return {key: self._outputs()[key]._in_float32(part) for key, part in labels.items()}
+
 
 def checked_head(head: Any) -> Head:
     """Return the `head` argument, which must be a head and not, say, its class."""

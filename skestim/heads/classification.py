@@ -12,10 +12,10 @@ from skestim.checks import check_count, listing
 from skestim.heads.classes import check_class_count, class_numbers, class_weights, distinct_labels
 from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING
 from skestim.heads.single import SingleHead
-from skestim.inputs.batch import widest_float
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
 from skestim.metrics.values import Coded, Values, spread_over
+from skestim.runtime.accelerator import widest_float
 from skestim.storage import storable
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from skestim.checks import check_choice
+from skestim.runtime.mixing import MixingDevices
 
 TORCHS_PADDING = -100
 ON_PROBABILITIES = ("BCELoss", "binary_cross_entropy")
@@ -62,10 +63,13 @@ class Loss:
         return self.name is None and self.torch_name is None
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
-        losses = self._beside(output)(output, target)
-        if self.name is None:
-            _check_per_row(losses, output, target)
-        return losses  # type: ignore[no-any-return]
+        if self.name is not None:
+            return self.fn(output, target)  # type: ignore[no-any-return]
+        # It may hold tensors that `to` does not reach, in a closure or a partial.
+        with MixingDevices(output.device):
+            losses = self._beside(output)(output, target)
+        _check_per_row(losses, output, target)
+        return losses.to(output.device)  # type: ignore[no-any-return]
 
     def _beside(self, output: Tensor) -> Any:
         """Return the loss with its buffers, such as class weights, where the output is."""

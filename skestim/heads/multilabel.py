@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from skestim.heads.losses import ON_CLASSES, ON_PROBABILITIES
 from skestim.heads.single import SingleHead
-from skestim.inputs.batch import widest_float
 from skestim.inputs.parts import Part, Sparse
 from skestim.inputs.reading import check_finite, check_numeric
+from skestim.runtime.accelerator import as_float64
 from skestim.storage import storable
 
 
@@ -83,7 +83,7 @@ class Multilabel(SingleHead):
         return self._valuewise_losses(output, target.to(output.dtype))
 
     def _response(self, output: Tensor, method: str) -> Tensor:
-        logits = self._like_label(output).to(widest_float(output.device))
+        logits = as_float64(self._like_label(output))
         if method == "predict_proba":
             # Rounding would otherwise claim certainty.
             limits = torch.finfo(logits.dtype)

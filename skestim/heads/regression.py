@@ -13,11 +13,11 @@ from torch.nn import functional as F
 
 from skestim.heads.losses import ON_CLASSES, ON_LOG_RATES, ON_ONE_LOGIT
 from skestim.heads.single import SingleHead
-from skestim.inputs.batch import widest_float
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
+from skestim.runtime.accelerator import as_float64
 from skestim.storage import storable
 
 _FAR = 100  # In deviations of the targets that the scaling was learnt from.
@@ -90,7 +90,7 @@ class Numeric(SingleHead):
         check_numeric(labels, "Use a classifier to predict categories.")
         check_finite(labels, "Drop those rows.")
         values = np.asarray(labels.values, np.float64)
-        if self.scale_ is not None and values.shape[-1:][: self.scale_.ndim] == self.scale_.shape:
+        if self._has_targets(values.shape):
             far = np.abs(values - np.asarray(self.offset_)) / _FAR > self.scale_
             if far.size and far.mean() > 0.9:
                 warnings.warn(
@@ -101,15 +101,26 @@ class Numeric(SingleHead):
                 )
         return labels.with_values(values)
 
+    def _in_float32(self, labels: Part) -> Part:
+        # Scaled first, or else a large offset would take the digits that matter.
+        if self.scale_ is not None and self._has_targets(labels.values.shape):
+            labels = labels.with_values((labels.values - self.offset_) / self.scale_)
+        return super()._in_float32(labels)
+
+    def _has_targets(self, shape: tuple[int, ...]) -> bool:
+        """Tell whether labels of this shape have as many targets as are scaled."""
+        return self.scale_ is not None and shape[-1:][: self.scale_.ndim] == self.scale_.shape
+
     def _scaled(self, target: Tensor, output: Tensor) -> Tensor:
-        if self.scale_ is not None:
-            if self.scale_.ndim and target.shape[-1:] != self.scale_.shape:
-                raise self._size_error(output, target, f"The model has {self.scale_.size} targets")
+        if self.scale_ is not None and not self._has_targets(target.shape):
+            raise self._size_error(output, target, f"The model has {self.scale_.size} targets")
+        # In any other dtype, they have been scaled by `_in_float32`.
+        if self.scale_ is not None and target.dtype == torch.float64:
             target = (target - self._constant("offset_", target)) / self._constant("scale_", target)
         return target.to(output.dtype)
 
     def _unscaled(self, values: Tensor) -> Tensor:
-        values = values.to(widest_float(values.device))
+        values = as_float64(values)
         if self.scale_ is None:
             return values
         return values * self._constant("scale_", values) + self._constant("offset_", values)
@@ -198,7 +209,7 @@ class Poisson(Numeric):
         return labels
 
     def _response(self, output: Tensor, method: str) -> Tensor:
-        return super()._response(output.to(widest_float(output.device)).exp(), method)
+        return super()._response(as_float64(output).exp(), method)
 
 
 @storable

@@ -70,6 +70,11 @@ class SingleHead(Head):
     def _response(self, output: Tensor, method: str) -> Tensor:
         """Return a response, with classes still as numbers."""
 
+    def _in_float32(self, labels: Part) -> Part:
+        """Return what `_losses` takes in place of labels in float64."""
+        is_wide = labels.values.dtype.kind == "f" and labels.values.itemsize > 4
+        return labels.with_values(labels.values.astype(np.float32)) if is_wide else labels
+
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
         return self._losses(output, target).mean()
 

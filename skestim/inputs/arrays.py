@@ -8,12 +8,13 @@ from torch.utils.data import Dataset
 
 from skestim.checks import check_count
 from skestim.inputs import ordering
-from skestim.inputs.batch import Batch, Format
+from skestim.inputs.batch import Format
 from skestim.inputs.datasets import DatasetInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Ragged, Sparse
+from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, InputFn
 from skestim.storage import storable
 
@@ -139,7 +140,7 @@ class ArrayInput(InputFn):
         if training:
             gatherer.settle()
 
-        def batches(seed: int) -> Generator[Batch, None, None]:
+        def batches(seed: int) -> Generator[AnyBatch, None, None]:
             yield from gatherer.batches(sizes, self.rng(seed, training), training=training)
 
         if training and gatherer.lengths is not None:

@@ -9,6 +9,10 @@ import torch
 
 from skestim.inputs.nested import Key, Tree, map_leaves
 from skestim.inputs.parts import Part
+from skestim.runtime.transfer import Failures
+
+HostLabels = tuple[dict[Key, torch.Tensor], dict[Key, torch.Tensor]]
+"""A batch's labels and weights on the CPU, with all their digits. Metrics take these."""
 
 
 class Batch(NamedTuple):
@@ -30,6 +34,8 @@ class Batch(NamedTuple):
         Where the rows stood in the input, if bucketing took them out of order.
     whole : tuple or None
         If this is one process's share: the rows of the whole batch, and whether it has weights.
+    host_copy : tuple or None
+        Its `host_labels`, if the batch is not on the CPU.
     """
 
     size: int
@@ -39,14 +45,23 @@ class Batch(NamedTuple):
     lengths: Tree = None
     positions: np.ndarray | None = None
     whole: tuple[int, bool] | None = None
+    host_copy: HostLabels | None = None
 
     @property
     def tensors(self) -> Tree:
         """All its tensors, such that ``Batch(size, *tensors)`` is the batch again."""
         return self[1:5]
 
+    @property
+    def host_labels(self) -> HostLabels:
+        return self.host_copy or (self.labels, self.weights)
+
+    def gathered(self) -> "Batch":
+        return self
+
     def copy(self) -> "Batch":
-        return Batch(self.size, *map_leaves(torch.Tensor.clone, self.tensors))
+        tensors, host_copy = map_leaves(torch.Tensor.clone, (self.tensors, self.host_copy))
+        return Batch(self.size, *tensors)._replace(host_copy=host_copy)
 
 
 EMPTY = Batch(0, None, {}, {})
@@ -90,8 +105,12 @@ class Format:
         Brings features to the structure that the model was built for.
     encode_labels : callable or None
         Turns labels into numbers, by output. `None` drops them, for prediction.
+    narrow_labels : callable or None
+        Brings those numbers to float32, for a device that has no float64.
     shard : Shard or None
         Which share of each batch to make, if not all of it.
+    failures : list or None
+        Where to note that a fast way to the device has failed.
     """
 
     device: torch.device
@@ -103,9 +122,6 @@ class Format:
     allow_padding: bool = True
     conform: Callable[[Tree], Tree] | None = None
     encode_labels: Callable[[Tree], dict[Key, Part]] | None = None
+    narrow_labels: Callable[[dict[Key, Part]], dict[Key, Part]] | None = None
     shard: Shard | None = None
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """Return float64, where the device has it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    failures: Failures | None = None

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from skestim.inputs import ordering
-from skestim.inputs.batch import Batch, Format, Shard
+from skestim.inputs.batch import Format, Shard
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.parquet_files import ParquetFiles
 from skestim.inputs.prefetch import prefetched
+from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import Feed, InputFn
 
 BUFFER_ROWS = 65_536
@@ -40,7 +41,7 @@ class BlockInput(InputFn):
         block_rows = sum(cycle) * max(1, self.buffer_rows // 2 // sum(cycle))
         format = replace(format, shard=None)
 
-        def batches(seed: int) -> Generator[Batch, None, None]:
+        def batches(seed: int) -> Generator[AnyBatch, None, None]:
             if files is None:
                 return
             rng = self.rng(seed + shard.rank, training)

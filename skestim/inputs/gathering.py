@@ -1,19 +1,22 @@
 """Gather rows of data in memory into batches on a device."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, pairwise, repeat
 
 import numpy as np
 import torch
 
 from skestim.inputs import ordering
-from skestim.inputs.batch import EMPTY, Batch, Format, widest_float
+from skestim.inputs.batch import EMPTY, Batch, Format, HostLabels
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, to_tensor
 from skestim.inputs.reading import check_numeric
-from skestim.inputs.transfer import fits_on, moved, sent
+from skestim.inputs.resident import AnyBatch, ResidentData, Selection, fits_on
 from skestim.inputs.weights import check_same_lengths, weights_by_output
+from skestim.runtime.accelerator import widest_float
+from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
 
 # Dense rows are gathered for many batches at once. On the CPU the chunk should stay in the cache.
@@ -42,6 +45,8 @@ class Gatherer:
                 raise ValueError("Training and evaluation need labels, and the input has none.")
             self.labels = format.encode_labels(examples.labels)
             self.weights = weights_by_output(examples.weights, self.labels)
+        self._narrowed = format.narrow_labels and format.narrow_labels(self.labels)
+        self._resident: ResidentData | None = None
 
         inputs = [part for part in leaves(self.features) if isinstance(part, Ragged)]
         sequences = [part for part in self.labels.values() if isinstance(part, Ragged)]
@@ -58,23 +63,37 @@ class Gatherer:
 
     def settle(self) -> None:
         """Prepare for many passes: move dense data to the device, once, if it fits."""
-        device = self.format.device
-        dense = [part for part in self._parts() if isinstance(part, Dense)]
-        resident = fits_on(device, sum(part.values.nbytes for part in dense))
+        device, parts = self.format.device, self._parts()
+        in_memory = all(isinstance(p, Dense) and not isinstance(p.values, np.memmap) for p in parts)
+        if in_memory and fits_on(device, sum(part.values.nbytes for part in parts)):
+            wide = widest_float(device)
+            tensors = (
+                map_leaves(self._moved, self.features, self.dtypes),
+                map_leaves(self._moved, self._narrowed or self.labels),
+                map_leaves(lambda part: self._moved(part, wide), self.weights),
+            )
+            host_labels = partial(_host_labels, self.labels, self.weights)
+            self._resident = ResidentData(tensors, self.dtypes, host_labels)
+            return
 
-        def settled(part: Part) -> Part:
-            if not isinstance(part, Dense) or isinstance(part.values, np.memmap):
-                return part
-            if resident:
-                return part.with_values(moved(part.values, device))
-            if isinstance(part.values, np.ndarray) and part.values.nbytes <= _COPIED_BYTES:
-                # A frame keeps columns together, and gathering is faster with rows together.
-                return part.with_values(np.ascontiguousarray(part.values))
-            return part
+        def by_row(part: Part) -> Part:
+            # A frame keeps columns together, and gathering is faster with rows together.
+            is_array = isinstance(part, Dense) and type(part.values) is np.ndarray
+            is_small = is_array and part.values.nbytes <= _COPIED_BYTES
+            return part.with_values(np.ascontiguousarray(part.values)) if is_small else part
 
         self.features, self.labels, self.weights = map_leaves(
-            settled, (self.features, self.labels, self.weights)
+            by_row, (self.features, self.labels, self.weights)
         )
+
+    def _moved(self, part: Part, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Put all rows on the device: as `dtype`, unless they take less room as they are."""
+        values = part.values
+        if not isinstance(values, torch.Tensor):
+            values = to_tensor(np.require(values[:], requirements=["C", "W"]))
+        if dtype is not None and dtype.itemsize <= values.itemsize:
+            values = values.to(dtype)
+        return values.detach().contiguous().to(self.format.device)
 
     def batches(
         self,
@@ -83,7 +102,7 @@ class Gatherer:
         *,
         training: bool,
         first_row: int = 0,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[AnyBatch]:
         """Yield each row once, in batches of the given sizes, shuffled if there is an `rng`.
 
         `first_row` is where these rows begin in a longer stream.
@@ -105,7 +124,9 @@ class Gatherer:
             batches = self._dense_batches(order[:, own], [len(span) for span in spans if len(span)])
             yield from (next(batches) if len(span) else EMPTY for span in spans)
 
-    def _dense_batches(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
+    def _dense_batches(self, order: np.ndarray, sizes: list[int]) -> Iterator[AnyBatch]:
+        if self._resident is not None:
+            return self._selections(self._resident, order, sizes)
         if len(sizes) > 1 and all(isinstance(part, Dense) for part in self._parts()):
             return self._in_chunks(order, sizes)
         spans = pairwise(accumulate(sizes, initial=0))
@@ -129,53 +150,90 @@ class Gatherer:
         split = ordering.without_wasteful_padding if padding else ordering.without_padding
         return [rows for batch in batches for rows in split(batch, self.lengths)]
 
+    def _selections(
+        self, data: ResidentData, order: np.ndarray, sizes: list[int]
+    ) -> Iterator[Selection]:
+        for rows, own_sizes in _chunks(order, sizes, _CHUNK_VALUES_DEVICE):
+            index = self._sent(to_tensor(np.array(rows, np.int64))).split_with_sizes(own_sizes)
+            on_host = (rows[a:b] for a, b in pairwise(accumulate(own_sizes, initial=0)))
+            yield from map(Selection, own_sizes, repeat(data), index, on_host)
+
     def _in_chunks(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
-        on_cpu, n_members = self.format.device.type == "cpu", len(order)
-        batch_values = n_members * sizes[0] * sum(part.row_size for part in self._parts())
-        per_chunk = max(1, (_CHUNK_VALUES_CPU if on_cpu else _CHUNK_VALUES_DEVICE) // batch_values)
-        bounds = [0, *accumulate(sizes)]
-        for first in range(0, len(sizes), per_chunk):
-            own = bounds[first : first + per_chunk + 1]
-            spans = pairwise(own) if n_members > 1 else [(own[0], own[-1])]
-            chunk = self.gather(np.concatenate([order[:, a:b].ravel() for a, b in spans]))
-            chunk_sizes = [n_members * size for size in sizes[first : first + per_chunk]]
-            trees = (chunk.features, chunk.labels, chunk.weights)
-            yield from map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in trees))
+        n_values = _CHUNK_VALUES_CPU if self.format.device.type == "cpu" else _CHUNK_VALUES_DEVICE
+        row_size = sum(part.row_size for part in self._parts())
+        for rows, own_sizes in _chunks(order, sizes, n_values // row_size):
+            chunk = self.gather(rows)
+            yield from map(Batch, own_sizes, *(_split(tree, own_sizes) for tree in chunk[1:]))
 
     def gather(self, rows: np.ndarray) -> Batch:
         """Make one batch of the given rows."""
-        device = self.format.device
-        wide = widest_float(device)
 
         def feature(part: Part, dtype: torch.dtype) -> torch.Tensor:
-            values = sent(part.take(rows), device, dtype)
-            return values.to_dense() if values.is_sparse and not self.format.keep_sparse else values
+            values = part.take(rows)
+            if not values.is_sparse or self.format.keep_sparse:
+                return self._sent(values, dtype)
+            # Only the entries travel, and the device need not know sparse tensors.
+            dense = torch.zeros(values.shape, dtype=dtype, device=self.format.device)
+            places = tuple(self._sent(values.indices()))
+            return dense.index_put_(places, self._sent(values.values(), dtype))
 
         def lengths(part: Part) -> torch.Tensor | None:
-            return sent(to_tensor(part.lengths(rows)), device) if isinstance(part, Ragged) else None
+            return self._sent(to_tensor(part.lengths(rows))) if isinstance(part, Ragged) else None
 
-        labels, weights = {}, {}
-        for key, part in self.labels.items():
-            weight = (
-                sent(self.weights[key].take(rows), device, wide) if key in self.weights else None
+        labels, weights = _host_labels(self.labels, self.weights, rows)
+        host_copy = None
+        if self.format.device.type != "cpu":
+            host_copy, wide = (labels, weights), widest_float(self.format.device)
+            if self._narrowed:
+                labels = {key: _take_labels(part, rows) for key, part in self._narrowed.items()}
+            labels, weights = map_leaves(
+                lambda x: self._sent(x, wide if x.dtype == torch.float64 else None),
+                (labels, weights),
             )
-            if isinstance(part, Ragged):
-                # Padding repeats a real label, on which every loss is finite.
-                values = part.take(rows, fill=part.values[0] if len(part.values) else 0)
-                mask = sent(to_tensor(part.mask(rows)), device)
-                weight = mask if weight is None else mask * weight.view(len(rows), -1)
-            else:
-                values = part.take(rows).to_dense()
-            labels[key] = sent(values, device, wide if values.dtype == torch.float64 else None)
-            if weight is not None:
-                weights[key] = weight
         return Batch(
             len(rows),
             map_leaves(feature, self.features, self.dtypes),
             labels,
             weights,
             None if self.lengths is None else map_leaves(lengths, self.features),
+            host_copy=host_copy,
         )
+
+    def _sent(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return to_device(tensor, self.format.device, dtype, self.format.failures)
+
+
+def _host_labels(labels: dict[Key, Part], weights: dict[Key, Part], rows: np.ndarray) -> HostLabels:
+    own_labels, own_weights = {}, {}
+    for key, part in labels.items():
+        own_labels[key] = _take_labels(part, rows)
+        weight = weights[key].take(rows) if key in weights else None
+        if isinstance(part, Ragged):
+            mask = to_tensor(part.mask(rows))
+            weight = mask if weight is None else mask * weight.view(len(rows), -1)
+        if weight is not None:
+            own_weights[key] = weight
+    return own_labels, own_weights
+
+
+def _take_labels(part: Part, rows: np.ndarray) -> torch.Tensor:
+    if isinstance(part, Ragged):
+        # Padding repeats a real label, on which every loss is finite.
+        return part.take(rows, fill=part.values[0] if len(part.values) else 0)
+    return part.take(rows).to_dense()
+
+
+def _chunks(
+    order: np.ndarray, sizes: list[int], max_rows: int
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """Yield the rows of several batches with their sizes. A batch has a block for each member."""
+    n_members, bounds = len(order), [0, *accumulate(sizes)]
+    per_chunk = max(1, max_rows // (n_members * max(sizes, default=1)))
+    for first in range(0, len(sizes), per_chunk):
+        own = bounds[first : first + per_chunk + 1]
+        spans = pairwise(own) if n_members > 1 else [(own[0], own[-1])]
+        rows = np.concatenate([order[:, a:b].ravel() for a, b in spans])
+        yield rows, [n_members * size for size in sizes[first : first + per_chunk]]
 
 
 def _check_feature(part: Part, dtype: torch.dtype) -> None:
@@ -190,8 +248,8 @@ def _check_feature(part: Part, dtype: torch.dtype) -> None:
 def _split(tree: Tree, sizes: list[int]) -> Iterator[Tree]:
     if isinstance(tree, torch.Tensor):
         return iter(tree.split_with_sizes(sizes))
+    if not tree:
+        return repeat(tree, len(sizes))
     branches = children(tree)
-    if not branches:
-        return repeat(tree)
     pieces = zip(*(_split(branch, sizes) for branch in branches.values()), strict=True)
     return pieces if isinstance(tree, tuple) else map(dict, map(zip, repeat(tree), pieces))

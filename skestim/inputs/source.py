@@ -11,6 +11,7 @@ import torch
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, children, from_children
+from skestim.inputs.resident import AnyBatch
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -33,7 +34,7 @@ class Feed:
         Sums up what the latest pass has read, where several processes must have read the same.
     """
 
-    batches: Callable[[int], Generator[Batch, None, None]]
+    batches: Callable[[int], Generator[AnyBatch, None, None]]
     n_batches: int | None
     examples: Examples | None = None
     is_users_own: bool = False
@@ -100,7 +101,7 @@ class InputFn(Source):
             encode_labels=None if like is None else _numeric_labels,
         )
         for batch in self.open(format, training=True).batches(seed):
-            yield _plain(batch, like, format.dtype)
+            yield _plain(batch.gathered(), like, format.dtype)
 
 
 def _numeric_labels(labels: Tree) -> Any:

@@ -104,7 +104,8 @@ class Stream(Source):
                 if format.shard is not None and examples.labels is not None:
                     checksum = zlib.crc32(Examples(examples.labels).digest().encode(), checksum)
                 gatherer, size = Gatherer(examples, format), len(examples)
-                yield from gatherer.batches([size], None, training=training, first_row=n_rows)
+                for batch in gatherer.batches([size], None, training=training, first_row=n_rows):
+                    yield batch.gathered()
                 n_rows += size
 
         def batches(seed: int) -> Generator[Batch, None, None]:
@@ -141,10 +142,11 @@ def _last_row_joined(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Join each batch of a single row with the batch before it, if their shapes allow."""
     held = next(batches)
     for batch in batches:
-        pair = [(b.features, b.labels, b.weights) for b in (held, batch)]
+        pair = [(b.tensors, b.host_copy) for b in (held, batch)]
         shapes = [[leaf.shape[1:] for leaf in leaves(trees)] for trees in pair]
         if batch.size == 1 and held.size and batch.lengths is None and shapes[0] == shapes[1]:
-            held = Batch(held.size + 1, *map_leaves(lambda a, b: torch.cat([a, b]), *pair))
+            tensors, host_copy = map_leaves(lambda a, b: torch.cat([a, b]), *pair)
+            held = Batch(held.size + 1, *tensors)._replace(host_copy=host_copy)
         else:
             yield held
             held = batch

@@ -10,6 +10,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from skestim.metrics.responses import responses_of
 from skestim.metrics.states import State
 from skestim.metrics.values import Coded, Values, flat_if_column, numbers, read, shape_of
+from skestim.runtime.accelerator import has_float64
 from skestim.storage import Stored, storable
 
 _CPU = torch.device("cpu")
@@ -134,10 +135,9 @@ class Metric(Stored, ABC):
 
     def _device_for(self, y_pred: Any) -> torch.device:
         tensor = y_pred.codes if isinstance(y_pred, Coded) else y_pred
-        # MPS has no float64.
-        if self.keep_on_cpu or not isinstance(tensor, torch.Tensor) or tensor.is_mps:
+        if self.keep_on_cpu or not isinstance(tensor, torch.Tensor):
             return _CPU
-        return tensor.device
+        return tensor.device if has_float64(tensor.device) else _CPU
 
     def _absorb(self, state: State) -> None:
         self._state = state if self._state is None else self._state.merged(state)

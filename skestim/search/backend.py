@@ -13,6 +13,7 @@ import joblib
 import sklearn
 from joblib.parallel import ParallelBackendBase
 
+from skestim.runtime.global_settings import global_settings, using_settings
 from skestim.search.progress import SearchProgress
 from skestim.search.waves import MAX_WAVE, Report, Task, run_tasks
 
@@ -80,10 +81,10 @@ class Collector(ParallelBackendBase):
         per_round = n_workers * (MAX_WAVE if self._n_gpus else _TASKS_PER_CHUNK)
         size = math.ceil(len(tasks) / (n_workers * math.ceil(len(tasks) / per_round)))
         chunks = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-        results = []
+        results, settings = [], global_settings()
         for own, report in joblib.Parallel(n_jobs, return_as="generator", batch_size=1)(
-            joblib.delayed(run_tasks)(
-                chunk, max_bytes, index % self._n_gpus if self._n_gpus else None
+            joblib.delayed(_run_with_settings)(
+                settings, chunk, max_bytes, index % self._n_gpus if self._n_gpus > 1 else None
             )
             for index, chunk in enumerate(chunks)
         ):
@@ -91,3 +92,8 @@ class Collector(ParallelBackendBase):
             self.report += report
             progress.show(len(results))
         return results
+
+
+def _run_with_settings(settings: dict[str, Any], *arguments: Any) -> tuple[list[Any], Report]:
+    with using_settings(settings):
+        return run_tasks(*arguments)

@@ -56,7 +56,7 @@ class Fiber:
         try:
             RUNNER.set(self._wait_for)
             if gpu is not None:
-                torch.cuda.set_device(gpu)
+                torch.accelerator.set_device_index(gpu)
             self.result = task()
         except BaseException as error:
             self.error = error

@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-import torch
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 
 from skestim import docstrings
+from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.search.backend import Collector
 from skestim.storage import Stored, storable
 
@@ -57,7 +57,8 @@ def _count_gpus(estimator: Any) -> int:
     """Return the number of GPUs that the fits may be spread over."""
     params = estimator.get_params() if hasattr(estimator, "get_params") else {}
     devices = [str(value) for name, value in params.items() if name.split("__")[-1] == "device"]
-    return torch.cuda.device_count() if {"auto", "cuda"}.intersection(devices) else 0
+    kind = accelerator_type()
+    return device_count(kind) if kind and {"auto", kind}.intersection(devices) else 0
 
 
 @storable

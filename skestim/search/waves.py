@@ -6,9 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
-from skestim.inputs.transfer import free_bytes
+from skestim.runtime.accelerator import current_gpu, free_bytes, is_accelerator
 from skestim.search.fibers import Fiber
 from skestim.training.loop import Loop
 from skestim.training.stacking.member import Member
@@ -30,8 +28,7 @@ def run_tasks(
     on_progress: Callable[[float], None] = lambda n_done: None,
 ) -> tuple[list[Any], Report]:
     """Return each task's result, and what `train_together` reports."""
-    if gpu is None and torch.cuda.is_initialized():
-        gpu = torch.cuda.current_device()  # Each thread has its own.
+    gpu = current_gpu() if gpu is None else gpu  # Each thread has its own.
     fibers = [Fiber(task, gpu) for task in tasks]
     unstarted, report = deque(fibers), []
     waiting: list[Fiber] = []
@@ -75,7 +72,7 @@ def _has_room(loops: list[Loop], max_bytes: float) -> bool:
     if not loops:
         return True
     each, device = _bytes_held(loops[-1]), loops[-1].model.device
-    if device.type == "cuda" and len(loops) * each > free_bytes(device):
+    if is_accelerator(device) and len(loops) * each > free_bytes(device):
         return False
     return len(loops) < MAX_WAVE and (len(loops) + 1) * each <= max_bytes
 

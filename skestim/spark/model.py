@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+import torch
+from pyspark import TaskContext
 from pyspark.ml import Model
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import Param, Params
@@ -12,8 +14,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from skestim.compat.skcompat import SKCompat
+from skestim.runtime.global_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
 from skestim.spark.persistence import Persistent
+from skestim.spark.rendezvous import task_gpu
 from skestim.spark.results import predicted
 from skestim.spark.selecting import column, family
 
@@ -74,9 +78,14 @@ class SparkModel(Model, HasResultColumns, Persistent):
                     f"Column {name!r} holds {found}, and held {columns.families[name]} in fit."
                 )
 
+        settings = global_settings()
+
         def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-            for rows in batches:
-                yield predicted(model, columns, pa.Table.from_arrays(rows.flatten(), names))
+            # "auto" and "cuda" mean the current GPU.
+            gpu = torch.accelerator.device_index(task_gpu(TaskContext.get()))
+            with gpu, using_settings(settings):
+                for rows in batches:
+                    yield predicted(model, columns, pa.Table.from_arrays(rows.flatten(), names))
 
         # Otherwise Spark may call it once for each field.
         result = F.arrow_udf(predict, result_type).asNondeterministic()  # type: ignore[attr-defined]

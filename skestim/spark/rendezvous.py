@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from pyspark import BarrierTaskContext
+from pyspark import BarrierTaskContext, TaskContext
 
+from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.training.devices import resolve_device
 from skestim.training.distributed.replicas import TIMEOUT
 from skestim.training.distributed.worker import loopback_interface
@@ -36,8 +37,8 @@ def process_group(context: BarrierTaskContext) -> Iterator[None]:
         master_listen_fd=server and server.detach(),  # type: ignore[arg-type]
     )
     is_local = ipaddress.ip_address(address).is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ
-    if is_local:
-        os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
+    if loopback := loopback_interface() if is_local else None:
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
     try:
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=len(hosts), timeout=TIMEOUT
@@ -47,18 +48,23 @@ def process_group(context: BarrierTaskContext) -> Iterator[None]:
         finally:
             dist.destroy_process_group()
     finally:
-        if is_local:
+        if loopback:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 def task_device(context: BarrierTaskContext, device: object) -> torch.device:
     """Return the GPU that Spark has given this task, or else one by its place on its host."""
-    hosts, rank, gpus = _hosts(context), context.partitionId(), context.resources().get("gpu")
-    if gpus is None:
-        return resolve_device(device, hosts[:rank].count(hosts[rank]))
+    hosts, rank, gpu = _hosts(context), context.partitionId(), task_gpu(context)
+    return resolve_device(device, hosts[:rank].count(hosts[rank]) if gpu is None else gpu)
+
+
+def task_gpu(context: TaskContext | None) -> int | None:
+    """Return torch's index of the GPU that Spark has given a task, if it has given one."""
+    gpus = context and context.resources().get("gpu")
+    if not gpus or (kind := accelerator_type()) is None:
+        return None
     # Spark names a GPU as NVIDIA's driver does, and torch counts only those that are visible.
     address, visible = gpus.addresses[0], os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    index = (
-        visible.index(address) if address in visible else int(address) if address.isdigit() else 0
-    )
-    return resolve_device(device, index)
+    if address in visible:
+        return visible.index(address)
+    return int(address) if address.isdigit() and device_count(kind) > 1 else 0

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from skestim.inputs.batch import Shard
 from skestim.inputs.blocks import BUFFER_ROWS, BlockInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.parquet_files import ParquetFiles
+from skestim.runtime.global_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
 from skestim.spark.rendezvous import process_group, task_device
 from skestim.spark.results import predicted
@@ -38,6 +39,7 @@ class Job:
     columns: Columns
     classified: list[str]
     stops_early: bool
+    settings: dict[str, Any] = field(default_factory=global_settings)
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Yield this task's pickled `Outcome`, in pieces. The first's has the fitted model."""
@@ -62,7 +64,7 @@ class Job:
                 have_ended_well = context.allGather("" if sys.exception() else "well")
             if not all(have_ended_well):
                 return None
-            with process_group(context):
+            with process_group(context), using_settings(self.settings):
                 result = self._fit(spill, context)
         return None if rank else result
 

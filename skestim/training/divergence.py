@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from skestim.runtime.backlog import Backlog
 from skestim.training.optimizers import Optimizer
 from skestim.training.scorecard import Scorecard
 
@@ -13,20 +14,22 @@ _ABSURD_WEIGHT = 1e15
 
 
 def checked_losses(card: Scorecard, optimizer: Optimizer, step: int) -> dict[str, Any]:
-    """Read back the losses so far, which must be finite."""
+    """Return the losses so far, which must be finite."""
     losses = card.losses()
-    if not math.isfinite(losses["loss"]) and not optimizer.parameters[0].is_meta:
+    if not math.isfinite(losses["loss"]):
         raise _diverged(f"the loss is {losses['loss']}", optimizer, step)
     return losses
 
 
-def check_weights(optimizer: Optimizer, step: int) -> None:
-    """Refuse weights that are not finite, or soon would not be."""
-    for weight in optimizer.parameters:
-        if weight.numel() and not weight.is_meta:
-            largest = torch.linalg.vector_norm(weight.detach(), math.inf).item()
-            if not largest < _ABSURD_WEIGHT:
-                raise _diverged("the weights have blown up", optimizer, step)
+def check_weights(optimizer: Optimizer, step: int, backlog: Backlog) -> None:
+    """Have the backlog refuse weights that are not finite, or soon would not be."""
+
+    def check(largest: list[torch.Tensor]) -> None:
+        if not largest[0].item() < _ABSURD_WEIGHT:
+            raise _diverged("the weights have blown up", optimizer, step)
+
+    weights = [weight for weight in optimizer.parameters if weight.numel()]
+    backlog.add([torch.nn.utils.get_total_norm(weights, math.inf)], check)
 
 
 def _diverged(sign: str, optimizer: Optimizer, step: int) -> ValueError:

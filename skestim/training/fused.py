@@ -2,20 +2,24 @@
 
 `torch.optim` spends longer on checks and bookkeeping than a small network spends on its step.
 The kernels behind it are private, so they are used here only, and only after they have
-reproduced a known result. Otherwise `torch.optim` takes over, with the same state.
+reproduced a known result. If one fails, `torch.optim` takes over, with the same state.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from skestim.checks import first_line
+from skestim.runtime.transfer import Failures
 
 _OPTIONS: dict[type, dict[str, Any]] = {
     torch.optim.AdamW: {"betas": (0.9, 0.999), "eps": 1e-8},
     torch.optim.Adam: {"betas": (0.9, 0.999), "eps": 1e-8},
     torch.optim.SGD: {"momentum": 0.0, "nesterov": False},
 }
+_ERRORS = (AttributeError, RuntimeError, TypeError)
 
 
 def can_fuse(kind: Any, options: dict[str, Any], parameters: list[Tensor]) -> bool:
@@ -25,11 +29,10 @@ def can_fuse(kind: Any, options: dict[str, Any], parameters: list[Tensor]) -> bo
         kind in _OPTIONS
         and options.keys() <= {"lr", "weight_decay", *_OPTIONS[kind]}
         and _are_plain({**_OPTIONS[kind], **options})
-        and first.device.type in ("cpu", "cuda")
+        and not first.is_meta
         and first.dtype in (torch.float32, torch.float64)
         and all(type(p) is torch.nn.Parameter and p.is_contiguous() for p in parameters)
         and all((p.device, p.dtype) == (first.device, first.dtype) for p in parameters)
-        and _kernel_works(kind, first.device)
     )
 
 
@@ -43,36 +46,85 @@ def _are_plain(options: dict[str, Any]) -> bool:
     )
 
 
+def rate_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype in which a device's kernels take the learning rate."""
+    return torch.float64 if device.type == "cpu" else torch.float32
+
+
 @cache
-def _kernel_works(kind: type, device: torch.device) -> bool:
+def _check_kernel(kind: type, device: torch.device) -> None:
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float32, device=device))
     weight.grad = torch.ones_like(weight)
-    try:
-        FusedGroup(kind, {"lr": 0.25, "weight_decay": 0.0}, [weight], [{}]).step()
-    except (AttributeError, RuntimeError, TypeError):
-        return False
+    lr = torch.full((), 0.25, dtype=rate_dtype(device), device=device)
+    _Kernel(kind, {"weight_decay": 0.0}, lr, [weight], [{}])([weight.grad])
     # With a gradient of one, the first step of all three is as long as the learning rate.
-    return weight.is_leaf and abs(weight.item() - 0.75) < 1e-6
+    if not (weight.is_leaf and abs(weight.item() - 0.75) < 1e-6):
+        raise RuntimeError("it gave a wrong result")
 
 
 class FusedGroup:
-    """Parameters that share their settings. `states` are laid out as `torch.optim` has them."""
+    """Parameters that share their settings. `states` are laid out as `torch.optim` has them.
+
+    The learning rate is the tensor `lr`, so that a schedule can change it under a replay.
+    """
 
     def __init__(
         self,
         kind: type,
         options: dict[str, Any],
+        lr: Tensor,
+        parameters: list[Tensor],
+        states: list[dict[str, Any]],
+        failures: Failures,
+    ) -> None:
+        self._parameters, self._lr, self._failures = parameters, lr, failures
+        self._kernel = _Kernel(kind, options, lr, parameters, states)
+        self._make_plain = partial(_plain_optimizer, kind, options, parameters, states)
+        self._plain: torch.optim.Optimizer | None = None
+        try:
+            _check_kernel(kind, parameters[0].device)
+        except _ERRORS as error:
+            self._step_aside(error)
+
+    def step(self) -> None:
+        if self._plain is None:
+            try:
+                return self._kernel([parameter.grad for parameter in self._parameters])
+            except torch.OutOfMemoryError:
+                raise
+            except _ERRORS as error:  # A kernel checks its arguments before it changes any.
+                self._step_aside(error)
+        assert self._plain is not None
+        self._plain.param_groups[0]["lr"] = self._lr.item()
+        self._plain.step()
+
+    def _step_aside(self, error: Exception) -> None:
+        self._failures.append(f"the fused optimizer failed ({first_line(error)})")
+        self._plain = self._make_plain()
+
+
+def _plain_optimizer(
+    kind: type, options: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Any]]
+) -> torch.optim.Optimizer:
+    optimizer: torch.optim.Optimizer = kind(parameters, **options, foreach=False)
+    optimizer.state.update(zip(parameters, states, strict=True))
+    return optimizer
+
+
+class _Kernel:
+    """One of torch's fused kernels, with all its arguments but the gradients."""
+
+    def __init__(
+        self,
+        kind: type,
+        options: dict[str, Any],
+        lr: Tensor,
         parameters: list[Tensor],
         states: list[dict[str, Any]],
     ) -> None:
         options = {**_OPTIONS[kind], **options}
-        device = parameters[0].device
-        self.parameters = parameters
-        self.base_lr = options["lr"]
-        # In a tensor, a schedule can change it without the step being built again.
-        lr_dtype = torch.float64 if device.type == "cpu" else torch.float32
-        self.lr = torch.tensor(self.base_lr, dtype=lr_dtype, device=device)
-        self.arguments = {"lr": self.lr, "weight_decay": options["weight_decay"], "maximize": False}
+        self._name, self._parameters = f"_fused_{kind.__name__.lower()}_", parameters
+        self._arguments = {"lr": lr, "weight_decay": options["weight_decay"], "maximize": False}
 
         def slot(name: str) -> list[Tensor]:
             for parameter, state in zip(parameters, states, strict=True):
@@ -80,45 +132,38 @@ class FusedGroup:
                     state[name] = torch.zeros_like(parameter)
             return [state[name] for state in states]
 
-        self.steps: Any = None
+        self._steps: Tensor | None = None
         if kind is torch.optim.SGD:
-            self.kernel: Any = torch._fused_sgd_
-            self.slots = [slot("momentum_buffer") if options["momentum"] else []]
-            self.arguments |= {key: options[key] for key in ("momentum", "nesterov")}
-            self.arguments |= {"dampening": 0.0, "is_first_step": False}
+            self._slots = [slot("momentum_buffer") if options["momentum"] else []]
+            self._arguments |= {key: options[key] for key in ("momentum", "nesterov")}
+            self._arguments |= {"dampening": 0.0, "is_first_step": False}
         else:
-            self.kernel = torch._fused_adamw_ if kind is torch.optim.AdamW else torch._fused_adam_
             # The counters are views of one tensor, so that one addition moves them all.
             counts = [float(state.get("step", 0)) for state in states]
-            self.steps = torch.tensor(counts, dtype=torch.float32, device=device)
-            for state, step in zip(states, self.steps.unbind(), strict=True):
+            self._steps = torch.tensor(counts, dtype=torch.float32, device=parameters[0].device)
+            self._one = torch.ones_like(self._steps)  # Quicker to add than a Python number.
+            for state, step in zip(states, self._steps.unbind(), strict=True):
                 state["step"] = step
-            if device.type == "cpu":
-                self.steps = self.steps.numpy()  # The same memory, and quicker to add to.
-            self.slots = [slot("exp_avg"), slot("exp_avg_sq"), [], slot("step")]
-            self.arguments |= dict(zip(("beta1", "beta2"), options["betas"], strict=True))
-            self.arguments |= {"eps": options["eps"], "amsgrad": False}
+            self._slots = [slot("exp_avg"), slot("exp_avg_sq"), [], slot("step")]
+            self._arguments |= dict(zip(("beta1", "beta2"), options["betas"], strict=True))
+            self._arguments |= {"eps": options["eps"], "amsgrad": False}
 
-    def set_lr_factor(self, factor: float) -> None:
-        self.lr.fill_(self.base_lr * factor)
-
-    def step(self) -> None:
-        gradients = [parameter.grad for parameter in self.parameters]
-        for gradient in gradients:
-            if gradient is None or gradient.is_sparse:
-                return self._step_some(gradients)
-        if self.steps is not None:
-            self.steps += 1
-        self.kernel(self.parameters, gradients, *self.slots, **self.arguments)
-
-    def _step_some(self, gradients: list[Tensor | None]) -> None:
-        # As in `torch.optim`, a parameter that took no part in the loss stays as it is.
-        used = {
-            i: gradient.to_dense() for i, gradient in enumerate(gradients) if gradient is not None
-        }
-        if used:
-            slots = [[slot[i] for i in used] if slot else [] for slot in self.slots]
-            for step in slots[-1] if self.steps is not None else ():
-                step.add_(1)
-            parameters = [self.parameters[i] for i in used]
-            self.kernel(parameters, list(used.values()), *slots, **self.arguments)
+    def __call__(self, gradients: list[Tensor | None]) -> None:
+        parameters, slots = self._parameters, self._slots
+        counters = [] if self._steps is None else [(self._steps, self._one)]
+        if any(gradient is None or gradient.is_sparse for gradient in gradients):
+            # As in `torch.optim`, a parameter that took no part in the loss stays as it is.
+            used = {i: own.to_dense() for i, own in enumerate(gradients) if own is not None}
+            if not used:
+                return
+            parameters, gradients = [parameters[i] for i in used], list(used.values())
+            slots = [[slot[i] for i in used] if slot else [] for slot in slots]
+            counters = counters and [(step, self._one[0]) for step in slots[-1]]
+        for counter, one in counters:
+            counter.add_(one)
+        try:
+            getattr(torch, self._name)(parameters, gradients, *slots, **self._arguments)
+        except _ERRORS:
+            for counter, one in counters:
+                counter.sub_(one)
+            raise

@@ -13,10 +13,11 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
-from skestim.inputs.transfer import sent
+from skestim.runtime.accelerator import has_float64
+from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
 from skestim.training.calling import Call
-from skestim.training.devices import memory_advice
+from skestim.training.devices import device_advice
 from skestim.training.model import Model
 from skestim.training.modules import copy_module
 
@@ -69,24 +70,28 @@ class Inference:
         }
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
-        """Return each head's tensor, which must be sound."""
+        """Return each head's tensor."""
         outputs = self.model.head._pick(self(batch, method))
         if self._wide is not None:
             outputs = self._refined(outputs, batch)
-        heads = self.model.head._outputs()
-        for key, output in outputs.items():
+        for output in outputs.values():
             if output.shape[:1] != (batch.size,) and batch.size > 1:
                 raise ValueError(
                     f"The module returned shape {tuple(output.shape)} for {batch.size} rows."
                 )
-            # Minus infinity is a fair logit.
-            sizes = output.abs() if heads[key].estimator_type == "regressor" else output
-            if output.numel() and not sizes.max().item() < math.inf:
-                raise ValueError(
-                    "The module's output has NaN or infinity. Either X has such values, or values "
-                    "too large for the module's dtype, or training diverged."
-                )
         return {key: with_row_axis(output, batch) for key, output in outputs.items()}
+
+
+def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
+    """Refuse outputs that no response can be made of."""
+    for key, output in outputs.items():
+        # Minus infinity is a fair logit.
+        sizes = output.abs() if heads[key].estimator_type == "regressor" else output
+        if output.numel() and not sizes.max().item() < math.inf:
+            raise ValueError(
+                "The module's output has NaN or infinity. Either X has such values, or values "
+                "too large for the module's dtype, or training diverged."
+            )
 
 
 def with_row_axis(output: Tensor, batch: Batch) -> Tensor:
@@ -98,7 +103,7 @@ def _widens(model: Model) -> bool:
     return (
         any(head.estimator_type == "regressor" for head in model.head._outputs().values())
         and model.dtype == torch.float32
-        and model.device.type != "mps"
+        and has_float64(model.device)
         and model.input_dtypes is None
         and all(len(part.shape) <= 1 and None not in part.shape for part in leaves(model.schema))
         and sum(weight.numel() for weight in model.module.parameters()) <= _MAX_WEIGHTS_IN_FLOAT64
@@ -116,12 +121,12 @@ class _Piece(NamedTuple):
 def _pieces(model: Model, source: Source, compute: Callable[[Batch], Tree]) -> Iterator[_Piece]:
     feed = source.open(model.format(labelled=False), training=False)
     with closing(source), closing(feed.batches(0)) as batches:
-        for batch in batches:
+        for batch in (batch.gathered() for batch in batches):
             tagged = map_leaves(
                 lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
             )
             lengths = next(map(to_numpy, leaves((tagged, batch.lengths))), None)
-            with torch.no_grad(), memory_advice(INFERENCE_REMEDY):
+            with torch.no_grad(), device_advice(INFERENCE_REMEDY):
                 values = map_leaves(to_numpy, compute(batch))
             yield _Piece(values, lengths, batch.positions)
 
@@ -171,6 +176,7 @@ def responses(
 
     def compute(batch: Batch) -> Tree:
         outputs = inference.outputs(batch)
+        check_finite(outputs, heads)
         return {
             m: {k: heads[k]._response(outputs[k], m) for k in keys} for m, keys in wanted.items()
         }
@@ -189,10 +195,11 @@ def responses(
 def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
     """Return what `responses` would, for checked rows that the module takes as floats at once."""
     format, results = model.format(labelled=False), {}
-    features = sent(matrix.take(np.arange(len(matrix))), format.device, format.dtypes)
+    features = to_device(matrix.take(np.arange(len(matrix))), format.device, format.dtypes)
     with torch.no_grad():
         outputs = Inference(model).outputs(Batch(len(matrix), features, {}, {}))
-        for key, head in model.head._outputs().items():
+        check_finite(outputs, heads := model.head._outputs())
+        for key, head in heads.items():
             if method in head._response_methods:
                 values = to_numpy(head._response(outputs[key], method))
                 results[key] = head._decode(values) if method == "predict" else values.copy()

@@ -19,6 +19,7 @@ from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.schema import Schema, conformed, schema_of
+from skestim.runtime.accelerator import has_float64
 from skestim.storage import storable
 from skestim.training.calling import Call
 from skestim.training.modules import build_module, copy_module
@@ -144,6 +145,7 @@ class Model:
             allow_padding=training or self.call.knows_padding,
             conform=partial(conformed, schema=self.schema),
             encode_labels=self.head._encode if labelled else None,
+            narrow_labels=None if has_float64(self.device) else self.head._narrow,
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skestim.inputs.batch import Batch, widest_float
+from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key
+from skestim.runtime.accelerator import widest_float
 from skestim.training.inference import with_row_axis
 from skestim.training.model import Model
 from skestim.training.scorecard import weighted_total
@@ -17,6 +18,13 @@ Weights = dict[Key, tuple[Tensor, Tensor]]
 
 Losses = dict[Key, tuple[Tensor, Tensor | None]]
 """By output: the mean loss and `None`, or else the weighted sum of losses and that of weights."""
+
+
+def add_losses(sums: Tensor, losses: Losses, n_rows: int) -> None:
+    """Add a batch to `sums`, whose last axes are the outputs, and their total loss and weight."""
+    for own, (loss, weight) in zip(sums.unbind(-2), losses.values(), strict=True):
+        own[..., 0].add_(loss, alpha=n_rows if weight is None else 1)
+        own[..., 1].add_(n_rows if weight is None else weight)
 
 
 class Objective:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from skestim.checks import check_choice, check_number, is_auto, listing
 from skestim.nn.recipe import Recipe
-from skestim.training.fused import FusedGroup, can_fuse
+from skestim.runtime.transfer import Failures
+from skestim.training.fused import FusedGroup, can_fuse, rate_dtype
 from skestim.training.patterns import fits, matching
 from skestim.training.settings import Settings
 
@@ -27,6 +28,8 @@ class Optimizer:
     ----------
     lr_factor : float
         What the schedule makes of every group's learning rate in the next step.
+    is_fused : bool
+        Whether `step` is all kernels, and so can be replayed.
     states, options : dict
         By the name of each trainable parameter.
     shared_options : dict or None
@@ -34,7 +37,12 @@ class Optimizer:
     """
 
     def __init__(
-        self, module: nn.Module, settings: Settings, recipe: Recipe, memory: dict[str, Any]
+        self,
+        module: nn.Module,
+        settings: Settings,
+        recipe: Recipe,
+        memory: dict[str, Any],
+        failures: Failures,
     ) -> None:
         kind = self.kind = _optimizer_class(settings.optimizer)
         options = _options(kind, settings, recipe, module)
@@ -71,8 +79,16 @@ class Optimizer:
             self._sparse = set(self.parameters)
 
         split = [(group.pop("params"), group) for group in map(dict, groups)]
-        if all(can_fuse(kind, own, parameters) for parameters, own in split):
-            self._fused = [FusedGroup(kind, own, ps, [states[p] for p in ps]) for ps, own in split]
+        device = self.parameters[0].device
+        if all(can_fuse(kind, own, ps) and ps[0].device == device for ps, own in split):
+            # One tensor for all groups, which a schedule moves in one launch.
+            rates = [own["lr"] for _, own in split]
+            self._base_rates = torch.tensor(rates, dtype=rate_dtype(device), device=device)
+            self._rates = self._base_rates.clone()
+            self._fused = [
+                FusedGroup(kind, own, lr, ps, [states[p] for p in ps], failures)
+                for (ps, own), lr in zip(split, self._rates.unbind(), strict=True)
+            ]
         else:
             self._main = kind(groups, **options)
         self._others: list[Any] = [*self._fused, *self._torch]
@@ -84,7 +100,8 @@ class Optimizer:
         rest = [
             {k: own[k] for k in sorted(own.keys() - {"lr", "weight_decay"})} for _, own in split
         ]
-        is_uniform = self._fused and not self._torch and all(own == rest[0] for own in rest)
+        self.is_fused = not self._torch
+        is_uniform = self.is_fused and all(own == rest[0] for own in rest)
         self.shared_options = rest[0] if is_uniform else None
 
     @property
@@ -95,35 +112,35 @@ class Optimizer:
         """Tell whether other parameters are trainable now than when this was built."""
         return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
 
-    def _apply_lr_factor(self) -> None:
+    def apply_lr_factor(self) -> None:
+        """Set the rates of the next step. A replay finds them in memory."""
+        if self.lr_factor == self._applied_factor:
+            return
         factor = self._applied_factor = self.lr_factor
-        for fused in self._fused:
-            fused.set_lr_factor(factor)
+        if self._fused:
+            torch.mul(self._base_rates, factor, out=self._rates)
         for group, lr in self._base_lrs:
             group["lr"] = lr * factor
 
-    def step(self, differentiate: Callable[..., Tensor], *arguments: Any) -> None:
+    def step(self, differentiate: Callable[[], Tensor]) -> None:
         """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
-        if self.lr_factor != self._applied_factor:
-            self._apply_lr_factor()
-        if self._main is not None:
-            self._main.step(lambda: self._gradients(differentiate, arguments))  # type: ignore[arg-type,return-value]
+
+        def closure() -> Any:
+            loss = differentiate()
+            if self._torch or self.clip_norm is not None:
+                self._tidy_gradients()
+            return loss
+
+        if self._main is None:
+            closure()
         else:
-            self._gradients(differentiate, arguments)
+            self._main.step(closure)
         for updater in self._others:
             updater.step()
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
-
-    def _gradients(
-        self, differentiate: Callable[..., Tensor], arguments: tuple[Any, ...]
-    ) -> Tensor:
-        loss = differentiate(*arguments)
-        if self._torch or self.clip_norm is not None:
-            self._tidy_gradients()
-        return loss
 
     def _tidy_gradients(self) -> None:
         """Make sparse gradients dense where the optimizer needs that, and clip."""

@@ -7,6 +7,7 @@ import torch
 
 from skestim.inputs.source import Feed
 from skestim.nn.recipe import Recipe
+from skestim.runtime.transfer import Failures
 from skestim.training.checkpoints import Checkpoints
 from skestim.training.distributed.replicas import Replicas
 from skestim.training.goals import Goal, Watched
@@ -27,6 +28,8 @@ class Plan:
         What early stopping and the "plateau" schedule watch.
     still : list of torch.nn.Module
         Layers that stay in evaluation mode.
+    failures : list of str
+        Why fast paths have failed in this call. The feeds add to it.
     """
 
     feed: Feed
@@ -43,3 +46,4 @@ class Plan:
     still: list[torch.nn.Module]
     checkpoints: Checkpoints | None
     replicas: Replicas
+    failures: Failures

@@ -12,6 +12,7 @@ import torch
 from skestim.checks import check_choice
 from skestim.inputs.source import Feed, Source
 from skestim.nn.recipe import recipe_of
+from skestim.runtime.transfer import Failures
 from skestim.training import goals
 from skestim.training.checkpoints import Checkpoints
 from skestim.training.distributed.agreement import check_own_gpus, check_same_fit, make_alike
@@ -72,9 +73,12 @@ def planned(
         check_same_fit(replicas, identity | vars(order.budget))
         check_own_gpus(replicas, model.device)
 
+    failures: Failures = []
+
     def feed(source: Source, *, training: bool) -> Feed:
         format = model.format(training=training, by_member=source.by_member)
-        return source.open(replace(format, shard=replicas.shard), training=training)
+        format = replace(format, shard=replicas.shard, failures=failures)
+        return source.open(format, training=training)
 
     with ExitStack() as stack:
         checkpoints = None
@@ -105,6 +109,7 @@ def planned(
             still=stack.enter_context(frozen(model.module, estimator.freeze)),
             checkpoints=checkpoints,
             replicas=replicas,
+            failures=failures,
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from skestim.checks import check_count
+from skestim.runtime.accelerator import is_accelerator
 
 # Modules draw from torch's global generators, so fits in threads must take turns with them.
 _TURN = threading.RLock()
@@ -42,7 +43,7 @@ def derive(seed: int, purpose: Purpose, epoch: int = 0) -> int:
 def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
     """Return the states of the generators that work on `device` draws from."""
     states = {"cpu": torch.get_rng_state()}
-    if device.type not in ("cpu", "meta"):
+    if is_accelerator(device):
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
     return states
 
@@ -57,9 +58,9 @@ def set_generator_states(device: torch.device, states: dict[str, torch.Tensor]) 
 def seed_generators(device: torch.device, seed: int) -> None:
     """Seed the generators of the CPU and `device`. `torch.manual_seed` would seed every GPU."""
     torch.default_generator.manual_seed(seed)
-    if device.type not in ("cpu", "meta"):
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
+    if is_accelerator(device):
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Add up the loss and the metrics of one pass over data."""
 
-import math
 from itertools import groupby
 from typing import Any
 
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor
 
 from skestim.heads import Head
-from skestim.inputs.batch import Batch, widest_float
+from skestim.inputs.batch import HostLabels
 from skestim.inputs.nested import Key
 from skestim.metrics.responses import first_method
 from skestim.training.distributed.replicas import Replicas
 from skestim.training.goals import Watched
 
-# Metrics read values back from the device, so they are given many batches at a time.
+# An update of a metric has a fixed cost, so each is given many batches.
 _BUFFERED_VALUES = 1 << 20
 
 
@@ -31,53 +30,38 @@ def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
 
 
 class Scorecard:
-    """Running totals on the device. Adding a batch reads nothing back."""
+    """Running totals on the host."""
 
-    def __init__(
-        self, head: Head, metrics: Watched, device: torch.device, sums: dict[Key, Any] | None = None
-    ) -> None:
+    def __init__(self, head: Head, metrics: Watched) -> None:
         self.head = head
         self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
-        # By output: the total loss, the weight of weighted rows, and the number of other rows.
-        self.sums: dict[Key, list[Any]] = {}
-        self._on_cpu = device.type == "cpu"
-        for key in head._outputs():
-            *totals, n_rows = (sums or {}).get(key, (0.0, 0.0, 0))
-            totals = list(map(float, totals))
-            if not self._on_cpu:
-                totals = [
-                    torch.full((), x, dtype=widest_float(device), device=device) for x in totals
-                ]
-            self.sums[key] = [*totals, n_rows]
+        # By output: the total loss, and the weight or number of the rows that it is of.
+        self.sums: dict[Key, list[float]] = {key: [0.0, 0.0] for key in head._outputs()}
         self._buffers: dict[Key, list[tuple[Tensor, Tensor, Tensor | None]]] = {
             key: [] for key, _ in metrics.values()
         }
         self._buffered = 0
         self._has_rows = False
 
-    def add_step(self, batch: Batch, losses: dict[Key, Any], outputs: dict[Key, Tensor]) -> None:
-        """Add the results of `Objective`. Outputs are copied, since a replay overwrites them."""
-        for key, (loss, weight) in losses.items():
-            self.add_loss(key, loss, weight, batch.size)
-        if self._buffers:
-            self.add_outputs({key: outputs[key].detach().clone() for key in self._buffers}, batch)
+    @property
+    def scored_outputs(self) -> list[Key]:
+        """The outputs that `add_outputs` takes, in its order."""
+        return list(self._buffers)
 
-    def add_loss(self, key: Key, loss: Any, weight: Any, n_rows: int) -> None:
-        """Add the mean loss of `n_rows`, or else a weighted sum of losses with that of weights."""
-        sums = self.sums[key]
-        if self._on_cpu:  # There is no device to wait for, and floats add faster than tensors.
-            loss, weight = float(loss), weight if weight is None else float(weight)
-        if weight is None:
-            sums[0] += loss * n_rows
-            sums[2] += n_rows
-        else:
-            sums[0] += loss
-            sums[1] += weight
+    def add_loss(self, key: Key, total: float, weight: float) -> None:
+        self.sums[key][0] += total
+        self.sums[key][1] += weight
 
-    def add_outputs(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
-        for key, buffer in self._buffers.items():
-            buffer.append((outputs[key], batch.labels[key], batch.weights.get(key)))
-            self._buffered += outputs[key].numel()
+    def set_sums(self, sums: list[Tensor]) -> None:
+        """Take the totals of a `Step`, in place of any earlier ones."""
+        self.sums = dict(zip(self.sums, sums[0].tolist(), strict=True))
+
+    def add_outputs(self, host_labels: HostLabels, outputs: list[Tensor]) -> None:
+        labels, weights = host_labels
+        for (key, buffer), output in zip(self._buffers.items(), outputs, strict=True):
+            weight = weights[key].to(output.device) if key in weights else None
+            buffer.append((output, labels[key].to(output.device), weight))
+            self._buffered += output.numel()
 
     def flush(self, at_least: int = _BUFFERED_VALUES) -> None:
         """Hand the buffered batches to the metrics, if there are enough of them."""
@@ -105,15 +89,10 @@ class Scorecard:
             return self
         self.flush(at_least=1)
         states = {name: metric._state for name, (_, metric) in self.metrics.items()}
-        card = Scorecard(self.head, self.metrics, torch.device("cpu"))
+        card = Scorecard(self.head, self.metrics)
         for sums, own in replicas.gather((self.sums, states)):
-            for key, (total, weight, n_rows) in sums.items():
-                so_far = card.sums[key]
-                card.sums[key] = [
-                    so_far[0] + float(total),
-                    so_far[1] + float(weight),
-                    so_far[2] + n_rows,
-                ]
+            for key, (total, weight) in sums.items():
+                card.add_loss(key, total, weight)
             for name, state in own.items():
                 if state is not None:
                     card.metrics[name][1]._absorb(state)
@@ -121,11 +100,8 @@ class Scorecard:
         return card
 
     def losses(self) -> dict[str, float]:
-        """Read back the mean loss, and each output's if there are several."""
-        means = {}
-        for key, (total, weight, n_rows) in self.sums.items():
-            is_meta = getattr(total, "is_meta", False)
-            means[key] = math.nan if is_meta else float(total) / ((float(weight) + n_rows) or 1)
+        """Return the mean loss, and each output's if there are several."""
+        means = {key: total / (weight or 1) for key, (total, weight) in self.sums.items()}
         loss = sum(self.head._loss_weight(key) * mean for key, mean in means.items())
         return {"loss": loss, **{f"{k}_loss": mean for k, mean in means.items() if k is not None}}
 
@@ -137,4 +113,4 @@ class Scorecard:
 
 
 def _layout(tensors: tuple[Tensor | None, ...]) -> list[Any]:
-    return [None if tensor is None else (tensor.shape[1:], tensor.dtype) for tensor in tensors]
+    return [None if x is None else (x.shape[1:], x.dtype, x.device) for x in tensors]

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from skestim.checks import is_same
+from skestim.checks import is_auto, is_same
 from skestim.heads.base import Survey
 from skestim.inputs.source import Source
+from skestim.runtime.accelerator import has_float64
 from skestim.storage import storable
+from skestim.training.devices import suited_device
 from skestim.training.distributed.replicas import Replicas
 from skestim.training.hooks import as_list, copied
 from skestim.training.model import Model
@@ -98,8 +100,11 @@ def next_state(
         model = replace(last.model, head=head, input_dtypes=estimator.input_dtypes)
         state = replace(last, model=model, progress=progress, built_from=arguments)
     if dtype is not None:
+        if dtype == torch.float64 and not has_float64(model.device):
+            model.module.cpu()
         model.module.to(dtype)
-    model.module.to(device)
+    is_chosen = replicas.size > 1 or not is_auto(estimator.device)
+    model.module.to(suited_device(model, device, is_chosen=is_chosen))
     if last is None and estimator.warm_start_from is not None:
         state.warm_start_report = load_weights(
             model.module, estimator.warm_start_from, estimator.warm_start_skip

@@ -5,9 +5,11 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from skestim.checks import check_count
+from skestim.runtime.transfer import to_device
 from skestim.training.modules import copy_weights, put_weights
 from skestim.training.progress import Progress
 
@@ -93,9 +95,14 @@ class EarlyStopping:
         if "weights" not in memory or len(better) == n_members:
             memory["weights"] = copy_weights(self._module)
         elif better:
-            for name, weight in self._module.named_parameters():
-                kept = memory["weights"][name]
-                kept[better] = weight.detach()[better].to(kept.device)
+            weights = dict(self._module.named_parameters())
+            members = to_device(
+                torch.tensor(better, device="cpu"), next(iter(weights.values())).device
+            )
+            for name, weight in weights.items():
+                # A checkpoint has put them on the CPU.
+                kept = memory["weights"][name] = memory["weights"][name].to(weight.device)
+                kept[members] = weight.detach()[members]
 
     def restore_best(self) -> int | None:
         """Put the best weights back, and return their epoch; of several members, the median."""

@@ -7,7 +7,6 @@ import warnings
 
 import psutil
 import pytest
-import torch
 
 from tests.distributed.cases import WEIGHTS, X, Y, classifier
 from tests.support import Net, assert_same_weights, start_python, weights_of
@@ -102,10 +101,3 @@ def test_no_process_outlives_the_script_and_ctrl_c_keeps_the_steps(number):
 def test_lists_that_cannot_work(arguments, message):
     with pytest.raises(ValueError, match=message):
         classifier(**arguments).fit(X, Y)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus():
-    model = classifier(device=["cuda:0", "cuda:1"]).fit(X, Y, WEIGHTS)
-    assert_same_weights(model, classifier(device="cpu").fit(X, Y, WEIGHTS), atol=1e-6)

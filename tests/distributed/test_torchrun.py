@@ -40,7 +40,9 @@ def torchrun(folder, *arguments, restarts=0):
 pytestmark = pytest.mark.xdist_group("torchrun")
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.cuda])]
+)
 def job(request, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

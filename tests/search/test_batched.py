@@ -39,7 +39,16 @@ from skestim import (
     TorchRegressor,
     heads,
 )
-from tests.support import Annealed, Net, assert_same_weights, blobs, plane, sequences
+from tests.support import (
+    GPU,
+    Annealed,
+    Net,
+    assert_same_weights,
+    blobs,
+    gpu_has_float64,
+    plane,
+    sequences,
+)
 
 # With batches of 16, some folds have a batch more than others.
 X, Y = blobs(145)
@@ -60,10 +69,12 @@ def compared(model, grid, data=(X, Y), fit_params=None, atol=1e-8, **arguments):
         for search in (GridSearchCV, BatchedGridSearchCV)
     )
     assert batched.cv_results_.keys() == plain.cv_results_.keys()
+    # With more rounding, two candidates that are the same fit no longer tie.
+    compares_ranks = atol <= 1e-8 or getattr(model, "device", "cpu") != GPU
     for name, expected in plain.cv_results_.items():
-        if name.startswith(("split", "rank")):
+        if name.startswith("split") or (name.startswith("rank") and compares_ranks):
             np.testing.assert_allclose(batched.cv_results_[name], expected, 0, atol, err_msg=name)
-    assert batched.best_params_ == plain.best_params_
+    assert not compares_ranks or batched.best_params_ == plain.best_params_
     return batched
 
 
@@ -91,12 +102,13 @@ GRIDS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("grid", GRIDS)
 def test_scores_equal_the_plain_searchs(grid, device):
-    search = compared(
-        classifier(device=device), GRIDS[grid], atol=1e-8 if device == "cpu" else 1e-5
-    )
+    model, atol = classifier(device=device), 1e-8 if device == "cpu" else 1e-5
+    if device != "cpu" and not gpu_has_float64():
+        model, atol = model.set_params(precision="float32"), 1e-3
+    search = compared(model, GRIDS[grid], atol=atol)
     assert notes(search) == {"stacked"}
 
 
@@ -364,6 +376,7 @@ def test_a_search_is_spread_over_the_gpus():
     def gpu(model, X, y):
         return next(model.module_.parameters()).device.index
 
-    grid = {"random_state": range(2 * torch.cuda.device_count())}
-    search = BatchedGridSearchCV(classifier(), grid, scoring=gpu, cv=3, refit=False).fit(X, Y)
-    assert set(search.cv_results_["split0_test_score"]) == set(range(torch.cuda.device_count()))
+    n_gpus = torch.accelerator.device_count()
+    model, grid = classifier(device=GPU, precision="auto"), {"random_state": range(2 * n_gpus)}
+    search = BatchedGridSearchCV(model, grid, scoring=gpu, cv=3, refit=False).fit(X, Y)
+    assert set(search.cv_results_["split0_test_score"]) == set(range(n_gpus))

@@ -1,6 +1,6 @@
 """A replayed step gives the eager step's result, or steps aside.
 
-The same tests run on a GPU, where the replay is a CUDA graph.
+The same tests run on a GPU, where the replay is a graph.
 """
 
 import itertools
@@ -15,12 +15,12 @@ from torch.nn import functional as F
 import skestim
 from skestim import Estimator, TorchClassifier, array_input_fn, heads
 from skestim.hooks import Hook
-from tests.support import Annealed, Net, assert_same_weights, blobs, sequences
+from tests.support import GPU, Annealed, Net, assert_same_weights, blobs, gpu_has_float64, sequences
 
 X, Y = blobs(200)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 def device(request):
     return request.param
 
@@ -355,6 +355,9 @@ def test_float16_gradients_neither_vanish_nor_overflow(factor, device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param(GPU, marks=[pytest.mark.gpu, pytest.mark.cuda])]
+)
 def test_torch_compile_gives_the_eager_fit_and_a_plain_module(device):
     compiled = train(Net, device, compile=True)
     assert (compiled.step_report_, type(compiled.module_)) == ("compiled", Net)
@@ -382,7 +385,7 @@ def test_a_gpu_that_is_really_full_leaves_the_estimator_usable():
         def forward(self, x):
             return super().forward(x) + x.new_zeros(1 << 40 if len(x) > 100 else 1)[0]
 
-    model = TorchClassifier(Wide, device="cuda", max_epochs=1)
+    model = TorchClassifier(Wide, device=GPU, max_epochs=1)
     with pytest.raises(torch.OutOfMemoryError, match="Lower batch_size"):
         model.fit(X, Y, batch_size=200)
     assert model.fit(X, Y, batch_size=50).global_step_ == 4
@@ -404,5 +407,6 @@ def test_a_few_rows_are_predicted_as_they_are_among_many(method, module, device)
     model = TorchClassifier(module, max_epochs=2, device=device).fit(X, Y * 10)
     respond = getattr(model, method)
     np.testing.assert_allclose(respond(X[::-1][:3]), respond(X)[::-1][:3], atol=1e-5)
-    model.module_.double()
-    np.testing.assert_allclose(respond(X[:1]), respond(X)[:1], atol=1e-9)
+    if device == "cpu" or gpu_has_float64():
+        model.module_.double()
+        np.testing.assert_allclose(respond(X[:1]), respond(X)[:1], atol=1e-9)

@@ -1,21 +1,22 @@
 """Decide when a function is replayed, and check the replay before trusting it."""
 
 import re
-import sys
-import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skestim.checks import first_line
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.inputs.transfer import free_bytes
+from skestim.runtime.accelerator import free_bytes, graph_class
+from skestim.training.capture.checking import Outcome, are_same_call, objection
+from skestim.training.capture.graph import Graph
+from skestim.training.capture.host import CannotCaptureError
 from skestim.training.capture.program import Program
-from skestim.training.capture.purity import Watch
-from skestim.training.capture.tape import CannotCaptureError, Tape
+from skestim.training.capture.purity import Watch, running_tool
+from skestim.training.capture.tape import Tape
 from skestim.training.randomness import generator_states, set_generator_states
 
 # Capturing costs about as much as a dozen steps, so a shape must first prove common.
@@ -24,6 +25,8 @@ _MAX_REPLAYS = 8
 # A larger step is all arithmetic, and would not earn its recording back.
 _MAX_BYTES_CPU = 1 << 25
 _SHARE_OF_GPU = 0.1
+# A GPU's results can vary in their last bits, and several runs show by how much.
+_TRIALS_ON_GPU = 3
 
 Function = Callable[[Tree, Any], Tree]
 
@@ -42,11 +45,7 @@ class Captured:
 
     def __init__(self, device: torch.device, refusal: str | None) -> None:
         self._device = device
-        self.refusal = refusal
-        if refusal is None and device.type not in ("cpu", "cuda"):
-            self.refusal = f"it runs on {device.type}"
-        elif refusal is None and sys.gettrace() is not None:
-            self.refusal = "a debugger is running"
+        self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
         self._replays: dict[Hashable, _Replay] = {}
         self._counts = Counter[Hashable]()
 
@@ -67,7 +66,11 @@ class Captured:
         tensors = leaves(inputs)
         key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         if (replay := self._replays.get(key)) is not None:
-            return replay(tensors)
+            try:
+                return replay(tensors)
+            except CannotCaptureError as error:
+                self.refuse(str(error))
+                return function(_copies(inputs), constants)
 
         self._counts[key] += len(self._replays) < _MAX_REPLAYS
         if self._counts[key] > _EAGER_CALLS:
@@ -93,17 +96,23 @@ class Captured:
         try:
             own = _copies(inputs)
             tape = record(lambda: function(own, constants), self._device)
-            replay, outcome = _tried_replay(tape, leaves(own), leaves(inputs))
+            if self._device.type != "cpu":
+                again = record(lambda: function(own, constants), self._device)
+                if not are_same_call(tape, again):
+                    raise CannotCaptureError("its kernels or their numbers vary from call to call")
+                del again
+            replay, outcomes = _tried_replay(tape, leaves(own), leaves(inputs))
         except Exception as error:
             self.refuse(reason_of(error))
         if self.refusal is not None:
             return function(_copies(inputs), constants)
 
         outputs = function(own, constants)
-        if _agree(outcome, _outcome(tape, outputs), exactly=self._device.type == "cpu"):
-            self._replays[key] = replay
-        else:
-            self.refuse("its replay gave another result")
+        self._replays[key] = replay
+        try:
+            self.refuse(objection(Outcome.of(tape, outputs), *outcomes))
+        except Exception as error:
+            self.refuse(reason_of(error))
         return outputs
 
 
@@ -119,57 +128,32 @@ def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = Fal
 
 def reason_of(error: Exception) -> str:
     """Say in a line why a fast path has stepped aside."""
-    line = str(error).partition("\n")[0]
-    if found := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", line):
+    if found := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", str(error)):
         return f"vmap has no batched kernel for {found[1]}"
-    return line if isinstance(error, CannotCaptureError) else f"{type(error).__name__}: {line}"
+    return str(error) if isinstance(error, CannotCaptureError) else first_line(error)
 
 
 class _Replay:
-    """A program with its inputs. On a GPU, all its kernels are launched as one CUDA graph."""
+    """A graph or a program, with its inputs. It raises `CannotCaptureError` only before it runs."""
 
-    def __init__(self, program: Program, inputs: list[Tensor], device: torch.device) -> None:
-        self._program, self._inputs = program, inputs
-        self._run: Callable[[], None] = program
-        if device.type == "cuda":
-            self._run = _cuda_graph(program, device).replay
+    def __init__(self, tape: Tape, inputs: list[Tensor]) -> None:
+        self._inputs, self._host = inputs, tape.host if tape.host else None
+        self._run = Program(tape) if graph_class(tape.device) is None else Graph(tape)
 
     def __call__(self, inputs: list[Tensor]) -> Tree:
+        if self._host is not None and self._host.have_changed():
+            raise CannotCaptureError("it reads a tensor on the CPU that changes")
         with torch.inference_mode():
             for own, given in zip(self._inputs, inputs, strict=True):
                 own.copy_(given)
             self._run()
-        return self._program.outputs
+        return self._run.outputs
 
 
-def _cuda_graph(program: Program, device: torch.device) -> torch.cuda.CUDAGraph:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        # cuBLAS and cuDNN set a stream up on its first use, which cannot be captured. And a kernel
-        # that makes the host wait must be found now: a failed capture can wedge the generator.
-        with torch.inference_mode(), _no_waiting():
-            program()
-        # Begun outside inference mode, because the generator keeps tensors that are made then.
-        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with capture, torch.inference_mode():
-            program()
-    return graph
-
-
-@contextmanager
-def _no_waiting() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That it is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-
-
-def _tried_replay(tape: Tape, own: list[Tensor], inputs: list[Tensor]) -> tuple[_Replay, Tree]:
-    """Return a replay and the outcome of one run of it, which is then undone."""
+def _tried_replay(
+    tape: Tape, own: list[Tensor], inputs: list[Tensor]
+) -> tuple[_Replay, list[Outcome]]:
+    """Return a replay and the outcomes of some runs of it, each of which is undone."""
     states = generator_states(tape.device)
 
     def undo() -> None:
@@ -177,30 +161,14 @@ def _tried_replay(tape: Tape, own: list[Tensor], inputs: list[Tensor]) -> tuple[
         set_generator_states(tape.device, states)
 
     try:
-        replay = _Replay(Program(tape), own, tape.device)
-        undo()
-        return replay, _outcome(tape, _copies(replay(inputs)))
+        # Making a graph moves the generator, so noise that it has frozen is not the trials' noise.
+        replay, outcomes = _Replay(tape, own), []
+        for _ in range(1 if tape.device.type == "cpu" else _TRIALS_ON_GPU):
+            undo()
+            outcomes.append(Outcome.of(tape, replay(inputs)))
+        return replay, outcomes
     finally:
         undo()
-
-
-def _outcome(tape: Tape, outputs: Tree) -> Tree:
-    """Return all that a call has brought about."""
-    if tape.device.type != "cpu":  # There, bytes cannot be compared: sums vary in their last bits.
-        return outputs
-    return outputs, tape.changed(), generator_states(tape.device)
-
-
-@torch.no_grad()
-def _agree(replayed: Tree, eager: Tree, *, exactly: bool) -> bool:
-    def agree(first: Tensor, second: Tensor) -> bool:
-        if exactly or not second.numel():
-            return first.equal(second)
-        return bool((first - second).abs().max() <= 1e-2 * second.abs().max() + 1e-6)
-
-    if map_leaves(Tensor.size, replayed) != map_leaves(Tensor.size, eager):
-        return False
-    return all(leaves(map_leaves(agree, replayed, eager)))
 
 
 def _copies(tree: Tree) -> Tree:

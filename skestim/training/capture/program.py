@@ -1,7 +1,7 @@
-"""Turn a tape into calls on memory that is allocated once."""
+"""Turn a tape into calls on memory that is allocated once, for a device that has no graphs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.training.capture.tape import Kernel, Place, Tape
+from skestim.training.capture.tape import Kernel, Tape, bound, flattened
 
 _COPIES = {"clone", "_to_copy"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones_like": 1, "scalar_tensor": None}
@@ -19,13 +19,13 @@ _BOUND = {
     *("addmm", "baddbmm", "bmm", "mm", "sum", "mul", "add", "div", "neg", "ne", "where", "gather"),
     *("_log_softmax", "_log_softmax_backward_data"),
 }
+_BOUND_IN_PLACE = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 
 
 class Program:
     """Runs the kernels of `tape` again. Each run overwrites `outputs`."""
 
     def __init__(self, tape: Tape) -> None:
-        self._device = tape.device
         self._memory = _planned_memory(tape)
         self.outputs: Tree = map_leaves(lambda x: self._bound(tape.place(x)), tape.outputs)
         with torch.inference_mode():
@@ -39,15 +39,15 @@ class Program:
             call()
 
     def _bound(self, value: Any) -> Any:
-        if isinstance(value, Place):
-            tensor = torch.empty(0, dtype=value.dtype, device=self._device)
-            return tensor.set_(self._memory[value.block], value.offset, value.shape, value.strides)
-        return list(map(self._bound, value)) if isinstance(value, list) else value
+        return bound(value, lambda place: place.within(self._memory[place.block]))
 
     def _call(self, kernel: Kernel) -> Callable[[], Any]:
         args, results = self._bound(kernel.args), self._bound(kernel.results)
-        kwargs = {name: self._bound(value) for name, value in kernel.kwargs.items()}
-        name = _name(kernel)
+        kwargs, name = self._bound(kernel.kwargs), _name(kernel)
+        if name in _BOUND_IN_PLACE:
+            return partial(getattr(torch, name), *args, **kwargs)
+        if name == "add_":
+            return partial(Tensor.add_, *args, **kwargs)
         if kernel.in_place:
             return partial(kernel.operator, *args, **kwargs)
         if name in _COPIES:
@@ -75,10 +75,7 @@ def _can_be_written(kernel: Kernel) -> bool:
 
 
 def _copy_results(call: Callable[[], Any], targets: list[Tensor | None]) -> None:
-    results = call()
-    for target, result in zip(
-        targets, [results] if isinstance(results, Tensor) else results, strict=True
-    ):
+    for target, result in zip(targets, flattened(call()), strict=True):
         if target is not None:
             target.copy_(result)
 
@@ -100,27 +97,22 @@ def _writing_variant(operator: Any) -> tuple[Any, list[str]]:
     return None, []
 
 
-def _blocks(value: Any) -> Iterator[int]:
-    if isinstance(value, Place):
-        yield value.block
-    elif isinstance(value, list):
-        for item in value:
-            yield from _blocks(item)
-
-
 def _planned_memory(tape: Tape) -> dict[int, UntypedStorage]:
     """Give each block memory. One that is no longer needed hands its own on, still in the cache."""
-    used = [list(_blocks([k.args, list(k.kwargs.values()), k.results])) for k in tape.kernels]
-    last_use = {block: index for index, blocks in enumerate(used) for block in blocks}
-    lasting = {*tape.outside, *(tape.place(output).block for output in leaves(tape.outputs))}
-    memory, free = dict(tape.outside), defaultdict[int, list[UntypedStorage]](list)
-    for index, blocks in enumerate(used):
-        for block in blocks:
+    lasting = {tape.place(output).block for output in leaves(tape.outputs)}
+    memory, free = dict(tape.outside), defaultdict[Any, list[UntypedStorage]](list)
+
+    def kind_of(block: int) -> tuple[int, Any]:
+        return tape.sizes[block], "cpu" if block in tape.host_blocks else tape.device
+
+    for kernel, ended in zip(tape.kernels, tape.last_uses(), strict=True):
+        for block in kernel.blocks():
             if block not in memory:
-                size = tape.sizes[block]
-                spare = free[size]
-                memory[block] = spare.pop() if spare else UntypedStorage(size, device=tape.device)
-        for block in dict.fromkeys(blocks):
-            if last_use[block] == index and block not in lasting:
-                free[tape.sizes[block]].append(memory[block])
+                size, device = kind = kind_of(block)
+                if not free[kind]:
+                    new = torch.empty(size, dtype=torch.uint8, device=device)
+                    free[kind].append(new.untyped_storage())
+                memory[block] = free[kind].pop()
+        for block in sorted(ended - lasting):
+            free[kind_of(block)].append(memory[block])
     return memory

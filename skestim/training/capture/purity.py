@@ -30,6 +30,30 @@ _READING_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
 _MAX_VALUES = 2000
 
 
+def running_tool() -> str | None:
+    """Name a debugger or a profiler, which a replay would leave blind, if one is running."""
+    # From Python 3.12, most such tools have a slot of `sys.monitoring` and no trace function.
+    monitoring: Any = getattr(sys, "monitoring", None)
+    slots = {slot for slot in range(6) if monitoring and monitoring.get_tool(slot)}
+    if sys.gettrace() is not None or (slots and monitoring.DEBUGGER_ID in slots):
+        return "a debugger is running"
+    if slots:
+        slots -= {monitoring.COVERAGE_ID, monitoring.OPTIMIZER_ID}
+    return "a profiler is running" if slots or sys.getprofile() is not None else None
+
+
+@contextmanager
+def no_collecting() -> Iterator[None]:
+    """Keep the garbage collector from running finalizers within the block."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Watch:
     """Follows the code that is not torch's or skestim's. `objection` is the first that it found."""
 
@@ -40,21 +64,18 @@ class Watch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if sys.getprofile() is not None:
-            self.objection = "a profiler is running"
+        if (tool := running_tool()) is not None:
+            self.objection = tool
             yield
             return
-        # A GPU's backward pass would otherwise run in a thread that is not watched.
-        with torch.autograd.set_multithreading_enabled(False):
-            collects = gc.isenabled()
-            gc.disable()  # Finalizers would be taken for a part of the call.
+        # A GPU's backward pass would otherwise run in a thread that is not watched, and finalizers
+        # would be taken for a part of the call.
+        with torch.autograd.set_multithreading_enabled(False), no_collecting():
             sys.setprofile(self._on_event)
             try:
                 yield
             finally:
                 sys.setprofile(None)
-                if collects:
-                    gc.enable()
         # A list or dict that the call has made itself may be changed freely.
         if self._sees_container and self._container_changer:
             self.objection = self.objection or f"{self._container_changer} changes a container"

@@ -1,11 +1,12 @@
 """Record the kernels of one call, and the memory that each reads and writes.
 
-torch has no public name for dispatch modes or for an operator's schema. They are used here and in
-`program` only, and a failure of either leaves the step to run eagerly.
+torch has no public name for dispatch modes or for an operator's schema. They are used in this
+package only, and a failure of either leaves the step to run eagerly.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +14,13 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
+from skestim.training.capture.host import CannotCaptureError, HostConstants, Scalar, tensors_in
 
 aten = torch.ops.aten
 # Their results have shapes that depend on values, and torch does not tag them so.
 _UNTAGGED_DYNAMIC = {"_pack_padded_sequence", "_ctc_loss", "resize_", "resize_as_", "set_"}
 _PLAIN_DRAWS = {"bernoulli", "exponential", "normal", "rand", "randn", "uniform"}
-
-
-class CannotCaptureError(Exception):
-    """A replay would not be safe, or not worth its memory."""
+_READS = "it reads a tensor's values"
 
 
 class Place(NamedTuple):
@@ -33,6 +32,26 @@ class Place(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def within(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+def layout_of(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:
+    """Return a `Place` but for its block."""
+    return tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+
+
+def bound(value: Any, tensor_at: Callable[[Place], Tensor]) -> Any:
+    """Put tensors back into a kernel's arguments."""
+    if isinstance(value, Place):
+        return tensor_at(value)
+    if isinstance(value, Scalar):
+        return torch.tensor(value.value, dtype=value.dtype, device="cpu")
+    if isinstance(value, dict):
+        return {name: bound(item, tensor_at) for name, item in value.items()}
+    return [bound(item, tensor_at) for item in value] if isinstance(value, list) else value
+
 
 class Kernel(NamedTuple):
     """One call of an operator, with a `Place` for each tensor."""
@@ -42,6 +61,9 @@ class Kernel(NamedTuple):
     kwargs: dict[str, Any]
     results: list[Place | None]
     in_place: bool
+
+    def blocks(self) -> list[int]:
+        return list(_blocks_in([self.args, list(self.kwargs.values()), self.results]))
 
 
 class Tape(TorchDispatchMode):
@@ -59,6 +81,10 @@ class Tape(TorchDispatchMode):
         The blocks that the call did not allocate: its inputs, weights and constants.
     written : set of int
         Those of them that it changed.
+    host : HostConstants
+        What a step on a GPU has read from the CPU.
+    host_blocks : set of int
+        The results that a GPU's kernels have left on the CPU, for each other.
     outputs : tree of Tensor
         The call's result, which `place` finds on the tape.
     """
@@ -76,16 +102,17 @@ class Tape(TorchDispatchMode):
         self.kernels: list[Kernel] = []
         self.sizes: list[int] = []
         self.outside: dict[int, UntypedStorage] = {}
+        self.host, self.host_blocks = HostConstants(), set[int]()
         self._spare_bytes, self._steady = max_bytes, steady
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._originals: dict[int, Tensor] = {}
+        # Of the outside blocks that the call could change: the memory, and a copy from before.
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         try:
             with self:
                 self.outputs = call()
             map_leaves(self.place, self.outputs)
-            self.written = set(self.changed())
         finally:
-            self.rewind()
+            self.written = self.rewind()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -99,63 +126,155 @@ class Tape(TorchDispatchMode):
         """Return an outside block as a tensor."""
         return torch.empty(0, dtype=torch.uint8, device=self.device).set_(self.outside[block])
 
-    def changed(self) -> dict[int, Tensor]:
-        """Return copies of the outside blocks that are no longer as they were at first."""
-        now = {block: self.bytes_of(block) for block in self._originals}
-        return {b: own.clone() for b, own in now.items() if not own.equal(self._originals[b])}
+    def writable(self) -> list[Tensor]:
+        """Return the outside blocks that the call could change."""
+        return [now for now, _ in self._originals.values()]
 
-    def rewind(self) -> None:
-        for block in self.changed():
-            self.bytes_of(block).copy_(self._originals[block])
+    def rewind(self) -> set[int]:
+        """Put the outside blocks back as they were at first. Return those that had changed."""
+        blocks = {
+            block: (now.view(torch.uint8), before.view(torch.uint8))
+            for block, (now, before) in self._originals.items()
+        }
+        differ = [(now != before).any() for now, before in blocks.values()]
+        changed = set(compress(blocks, torch.stack(differ).tolist())) if differ else set()
+        for block in changed:
+            blocks[block][0].copy_(blocks[block][1])
+        return changed
 
-    def place(self, tensor: Tensor, *, is_new: bool = False) -> Place:
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        if not is_plain or tensor.is_nested or tensor.is_complex() or tensor.is_quantized:
-            raise CannotCaptureError("it has tensors that are not plain and dense")
-        if tensor.device != self.device:
-            raise CannotCaptureError(f"it has a tensor on {tensor.device}")
+    def last_uses(self) -> list[set[int]]:
+        """Return, for each kernel, the call's own blocks that no later one needs."""
+        last = {block: i for i, kernel in enumerate(self.kernels) for block in kernel.blocks()}
+        ended: list[set[int]] = [set() for _ in self.kernels]
+        for block in last.keys() - self.outside.keys():
+            ended[last[block]].add(block)
+        return ended
+
+    def place(self, tensor: Tensor, *, is_new: bool = False, is_source: bool = False) -> Place:
+        """Find a tensor on the tape. The source of a gathering is only read, so needs no copy."""
+        _check_plain(tensor)
         storage = tensor.untyped_storage()
         if storage not in self._blocks:
-            self._spare_bytes -= storage.nbytes()
-            if self._spare_bytes < 0:
-                raise CannotCaptureError("it is too large to gain from a replay")
+            if tensor.device != self.device and not (is_new and tensor.is_cpu):
+                raise CannotCaptureError(f"it has a tensor on {tensor.device}")
             block = self._blocks[storage] = len(self.sizes)
             self.sizes.append(storage.nbytes())
-            if not is_new:
+            if tensor.device != self.device:
+                self.host_blocks.add(block)
+            if is_new:
+                self._spend(storage)
+            else:
                 self.outside[block] = storage
-                self._originals[block] = self.bytes_of(block).clone()
-        layout = (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-        return Place(self._blocks[storage], tensor.dtype, *layout)
+        block = self._blocks[storage]
+        if block in self.outside and block not in self._originals and not is_source:
+            self._spend(storage)
+            whole = torch.empty(0, dtype=tensor.dtype, device=self.device).set_(storage)
+            self._originals[block] = (whole, whole.clone())
+        return Place(block, *layout_of(tensor))
+
+    def _spend(self, storage: UntypedStorage) -> None:
+        self._spare_bytes -= storage.nbytes()
+        if self._spare_bytes < 0:
+            raise CannotCaptureError("it is too large to gain from a replay")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A literal such as torch.tensor([0.0]) is new in each call, and may be written to.
         operator = aten.clone.default if func is aten.lift_fresh.default else func
-        kwargs = kwargs or {}
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if name == "set_" and self._is_placeholder(args[0]):
+            return operator(*args, **kwargs)  # So cuDNN's RNNs make a view of all their weights.
+        if self.device.type != "cpu":
+            tensors = tensors_in([args, list(kwargs.values())])
+            target = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
+            if target.type == "cpu" and all(map(self._is_hosts, tensors)):
+                return self.host.run(operator, tensors, args, kwargs)
+            if target.type == "cpu" and not operator.is_view and name in ("_to_copy", "copy_"):
+                raise CannotCaptureError(_READS)
+            args = self._sent_beforehand(name, args, kwargs)
         _check_replayable(operator, args)
-        placed = self._placed(args), {name: self._placed(v) for name, v in kwargs.items()}
+
+        if name in ("index", "index_select"):
+            placed = [self.place(args[0], is_source=True), *self._placed(args[1:])]
+        else:
+            placed = self._placed(args)
+        placed_kwargs = {key: self._placed(value) for key, value in kwargs.items()}
         n_blocks = len(self.sizes)
         result = operator(*args, **kwargs)
         if self._steady and torch.Tag.nondeterministic_seeded in operator.tags:
-            _steady(operator.overloadpacket.__name__, args, result)
+            _steady(name, args, result)
 
-        values = list(result) if isinstance(result, tuple | list) else [result]
-        only_checks = result is None and not operator._schema.is_mutable
-        if only_checks or not all(value is None or isinstance(value, Tensor) for value in values):
-            raise CannotCaptureError("it reads a tensor's values")
-        results = [None if value is None else self.place(value, is_new=True) for value in values]
+        # Beside tensors, a kernel may return sizes. With none, it has read or checked values.
+        is_mutable = operator._schema.is_mutable
+        if not any(x.device == self.device for x in tensors_in(result)) and not is_mutable:
+            if operator.is_view:
+                return result
+            raise CannotCaptureError(_READS)
+        results = [
+            self.place(value, is_new=True) if isinstance(value, Tensor) else None
+            for value in flattened(result)
+        ]
         allocates = len(self.sizes) > n_blocks
-        if allocates or (
-            operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
-        ):
-            self.kernels.append(Kernel(operator, *placed, results, in_place=not allocates))
+        if allocates or (is_mutable and torch.Tag.inplace_view not in operator.tags):
+            self.kernels.append(Kernel(operator, placed, placed_kwargs, results, not allocates))
         return result
+
+    def _is_placeholder(self, tensor: Tensor) -> bool:
+        block = self._blocks.get(tensor.untyped_storage())
+        return not tensor.numel() and block is not None and block not in self.outside
+
+    def _is_hosts(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is the CPU's own, in a step on another device."""
+        _check_plain(tensor)
+        is_beside = tensor.is_cpu and self.device.type != "cpu"
+        return is_beside and tensor.untyped_storage() not in self._blocks
+
+    def _sent_beforehand(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Replace the CPU's tensors by copies on the device, which a replay finds there."""
+        dtype = args[0].dtype if name == "copy_" else kwargs.get("dtype")
+
+        def sent(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [sent(item) for item in value]
+            is_copied = name in ("_to_copy", "copy_")
+            if isinstance(value, Tensor) and self._is_hosts(value) and (value.ndim or is_copied):
+                self.host.read(value)
+                return value.to((is_copied and dtype) or value.dtype).to(self.device)
+            return value
+
+        return sent(args)
 
     def _placed(self, value: Any) -> Any:
         if isinstance(value, torch.Generator):
             raise CannotCaptureError("it draws from a generator of its own")
         if isinstance(value, list | tuple):
             return [self._placed(item) for item in value]
-        return self.place(value) if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        if self._is_hosts(value) and not value.ndim:
+            self.host.read(value)
+            return Scalar(value.item(), value.dtype)
+        return self.place(value)
+
+
+def flattened(result: Any) -> list[Any]:
+    """Return a kernel's results in one list, as `Kernel.results` has them."""
+    if isinstance(result, list | tuple):
+        return [value for item in result for value in flattened(item)]
+    return [result]
+
+
+def _blocks_in(value: Any) -> Iterator[int]:
+    if isinstance(value, Place):
+        yield value.block
+    elif isinstance(value, list):
+        for item in value:
+            yield from _blocks_in(item)
+
+
+def _check_plain(tensor: Tensor) -> None:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_nested or tensor.is_complex() or tensor.is_quantized:
+        raise CannotCaptureError("it has tensors that are not plain and dense")
 
 
 def _steady(name: str, args: Any, result: Any) -> None:
@@ -174,8 +293,10 @@ def _check_replayable(operator: Any, args: Any) -> None:
         raise CannotCaptureError(f"it calls {operator}, which is not a kernel of torch's")
     if name == "mkldnn_rnn_layer":
         raise CannotCaptureError("its LSTM keeps what the backward pass needs only under autograd")
+    if name == "_cudnn_rnn" and args[11] and args[12]:
+        raise CannotCaptureError("the dropout between its RNN's layers has a generator of cuDNN's")
     if torch.Tag.data_dependent_output in operator.tags:
-        raise CannotCaptureError("it reads a tensor's values")
+        raise CannotCaptureError(_READS)
     is_dynamic = torch.Tag.dynamic_output_shape in operator.tags or name in _UNTAGGED_DYNAMIC
     if name == "index":
         is_dynamic = any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])

@@ -34,7 +34,8 @@ def check_same_pass(replicas: Replicas, feed: Feed) -> None:
 
 def check_own_gpus(replicas: Replicas, device: torch.device) -> None:
     """Refuse processes that share a GPU, which NCCL cannot serve."""
-    own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    properties = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    own = str(properties(device).uuid) if properties else None
     gpus = [gpu for gpu in replicas.gather(own) if gpu is not None]
     if len(set(gpus)) < len(gpus):
         raise ValueError(

@@ -16,7 +16,7 @@ import cloudpickle
 import torch
 
 from skestim.training.distributed.replicas import PeerLostError
-from skestim.training.distributed.worker import Outcome, agreed, global_settings, loopback_interface
+from skestim.training.distributed.worker import Outcome, agreed, inheritance, loopback_interface
 
 _POLL_SECONDS = 0.02
 # After one process has failed, the others get this long to say why.
@@ -29,7 +29,7 @@ def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.devic
     An error in any process is raised here. Ctrl-C is passed on. No process outlives the call.
     """
     try:
-        payload = cloudpickle.dumps((global_settings(), job))
+        payload = cloudpickle.dumps((inheritance(), job))
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"A list of devices sends the data, the module and the hooks to other processes, and "
@@ -41,13 +41,13 @@ def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.devic
             workers.append(_start(rank, devices, folder))
             stack.callback(_end, workers[-1])
         for worker in workers:
-            with suppress(BrokenPipeError):  # It has died already, which `_wait` will find.
-                _send(worker, payload)
+            _send(worker, len(payload).to_bytes(8))
+            _send(worker, payload)
         try:
             _wait(workers)
         except KeyboardInterrupt:
             for worker in workers:
-                worker.send_signal(signal.SIGINT)
+                _send(worker, b"!")
             _wait(workers)
             outcome = _read_outcome(folder, 0)
             if outcome is None or outcome.error is not None:
@@ -59,34 +59,36 @@ def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.devic
 
 
 def _start(rank: int, devices: list[torch.device], folder: str) -> subprocess.Popen[bytes]:
+    loopback = loopback_interface()
     environment = {
-        "GLOO_SOCKET_IFNAME": loopback_interface(),
-        "NCCL_SOCKET_IFNAME": loopback_interface(),
+        **{f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL") if loopback},
         **os.environ,
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(devices), 1)),
         "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
     }
     code = "from skestim.training.distributed.worker import main; main()"
     arguments = [folder, rank, len(devices), devices[rank]]
-    # In a session of its own, it gets Ctrl-C from here alone, and not from the terminal too.
+    # In a group of its own, it gets Ctrl-C from here alone, and not from the terminal too.
     return subprocess.Popen(
         [sys.executable, "-c", code, *map(str, arguments)],
         stdin=subprocess.PIPE,
         env=environment,
         start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
 
 
-def _send(worker: subprocess.Popen[bytes], payload: bytes) -> None:
+def _send(worker: subprocess.Popen[bytes], message: bytes) -> None:
     assert worker.stdin is not None
-    pickle.dump(payload, worker.stdin, protocol=5)
-    worker.stdin.flush()
+    with suppress(OSError):  # It has died already, which `_wait` will find.
+        worker.stdin.write(message)
+        worker.stdin.flush()
 
 
 def _end(worker: subprocess.Popen[bytes]) -> None:
     worker.kill()
     worker.wait()
-    with suppress(BrokenPipeError):
+    with suppress(OSError):
         worker.stdin.close()  # type: ignore[union-attr]
 
 

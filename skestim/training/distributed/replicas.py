@@ -13,6 +13,8 @@ from torch import Tensor
 
 from skestim import storage
 from skestim.inputs.batch import EMPTY, Batch, Shard
+from skestim.inputs.resident import AnyBatch
+from skestim.runtime.accelerator import is_accelerator
 
 # A process that dies is noticed at once. This is for a machine that falls silent.
 TIMEOUT = timedelta(minutes=10)
@@ -79,12 +81,12 @@ class Replicas:
             self._talk(dist.broadcast, buffer, group=self._data, group_src=0)
             tensor.detach().copy_(buffer)
 
-    def in_step(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    def in_step(self, batches: Generator[AnyBatch, None, None]) -> Generator[Batch, None, None]:
         """Yield as many batches in every process, each with the size of the whole batch."""
         with closing(batches):
             while True:
                 own = next(batches, None)
-                batch = own or EMPTY
+                batch = (own or EMPTY).gathered()
                 n_going, total, n_weighted = self.add(
                     [own is not None, batch.size, len(batch.weights)]
                 )
@@ -132,10 +134,15 @@ def joined(device: torch.device) -> Iterator[Replicas]:
             )
         dist.init_process_group("gloo", timeout=TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        replicas = Replicas(
-            dist.new_group(backend="gloo", timeout=TIMEOUT),
-            dist.new_group(backend="nccl", timeout=TIMEOUT) if device.type == "cuda" else None,
-        )
+    with torch.accelerator.device_index(device.index if is_accelerator(device) else None):
+        replicas = Replicas(dist.new_group(backend="gloo", timeout=TIMEOUT), _data_group(device))
         with closing(replicas):
             yield replicas
+
+
+def _data_group(device: torch.device) -> Any:
+    """Return a group of the GPU's own backend. Without one, as on Windows, gloo does it all."""
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    if backend == "gloo" or not dist.is_backend_available(backend):
+        return None
+    return dist.new_group(backend=backend, timeout=TIMEOUT)

@@ -1,5 +1,6 @@
 """A process that `launch` or Spark has started: join the others, do a job, and say how it went."""
 
+import _thread
 import os
 import pickle
 import random
@@ -11,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from skestim.files import write_whole
+from skestim.runtime.global_settings import global_settings, using_settings
 from skestim.training.distributed.replicas import TIMEOUT, PeerLostError
 
 
@@ -59,48 +61,36 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def loopback_interface() -> str:
-    """Return the name of the network interface that stays within this machine."""
-    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+def loopback_interface() -> str | None:
+    """Return the name of the network interface that stays within this machine, if gloo has one."""
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
 
 
-def global_settings() -> dict[str, Any]:
+def inheritance() -> Any:
     """Return what a new process would not inherit, and a fit can depend on."""
-    return {
-        "dtype": torch.get_default_dtype(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "matmul": torch.backends.cuda.matmul.fp32_precision,
-        "cudnn": (torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic),
-        "generators": (random.getstate(), np.random.get_state()),  # noqa: NPY002
-    }
-
-
-def _adopt(settings: dict[str, Any]) -> None:
-    torch.set_default_dtype(settings["dtype"])
-    if settings["deterministic"]:
-        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
-    torch.backends.cuda.matmul.fp32_precision = settings["matmul"]
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = settings["cudnn"]
-    random.setstate(settings["generators"][0])
-    np.random.set_state(settings["generators"][1])  # noqa: NPY002
+    return global_settings(), random.getstate(), np.random.get_state()  # noqa: NPY002
 
 
 def main() -> None:
     """Do the job that `launch` sends."""
     folder, rank, size, device = sys.argv[1:]
-    payload = [pickle.load(sys.stdin.buffer)]
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # On Windows, no library can be loaded while a thread waits on the standard input itself.
+    pipe = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    payload = [pipe.read(int.from_bytes(pipe.read(8)))]
+    threading.Thread(target=_follow_parent, args=(pipe,), daemon=True).start()
 
     def job() -> Any:
-        settings, own = pickle.loads(payload.pop())
-        _adopt(settings)
+        (settings, pythons_generator, numpys_generator), own = pickle.loads(payload.pop())
+        random.setstate(pythons_generator)
+        np.random.set_state(numpys_generator)  # noqa: NPY002
         # A file, because a TCP store would listen on every interface.
         store = dist.FileStore(os.path.join(folder, "store"), int(size))
         dist.init_process_group(
             "gloo", store=store, rank=int(rank), world_size=int(size), timeout=TIMEOUT
         )
-        result = own(torch.device(device))
+        with using_settings(settings):
+            result = own(torch.device(device))
         return None if int(rank) else result
 
     outcome = attempt(job, int(rank))
@@ -110,6 +100,8 @@ def main() -> None:
     os._exit(outcome.error is not None)
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # The pipe closes however the parent ends.
-    os._exit(1)
+def _follow_parent(pipe: IO[bytes]) -> None:
+    """Take each byte as Ctrl-C, which Windows cannot send to one process."""
+    while pipe.read(1):
+        _thread.interrupt_main()
+    os._exit(1)  # The pipe closes however the parent ends.

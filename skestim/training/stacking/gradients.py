@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
-from skestim.training.capture.tape import CannotCaptureError
+from skestim.training.capture.host import CannotCaptureError
 from skestim.training.model import Model
 from skestim.training.objective import Objective
 
@@ -48,7 +48,7 @@ class _Forward(nn.Module):
 
 
 class StackedGradients:
-    """A function for `Captured`. `tensors` are those of `Member.tensors`, stacked."""
+    """`tensors` are those of `Member.tensors`, stacked."""
 
     def __init__(self, model: Model, tensors: dict[Any, Tensor], trained: list[str]) -> None:
         # A copy, since the member itself will validate and end at times of its own.
@@ -58,9 +58,8 @@ class StackedGradients:
         self._forward = _Forward(self._model)
         self._tensors, self._trained = tensors, trained
 
-    def __call__(self, inputs: Tree, constants: Any) -> Tree:
+    def __call__(self, inputs: Tree, start: int, end: int, size: int) -> Tree:
         """Return losses, weights, outputs and gradients of the members from `start` to `end`."""
-        start, end, size = constants
         tensors = {name: tensor[start:end].detach() for name, tensor in self._tensors.items()}
         trained = [tensors[name].requires_grad_() for name in self._trained]
         totals, *results = torch.vmap(self._of_one, (0, 0, None), randomness="different")(

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
+from skestim.runtime.backlog import Backlog
 from skestim.training.capture.captured import reason_of
 from skestim.training.capture.purity import Watch
 from skestim.training.capture.tape import Tape
-from skestim.training.loop import Loop, Request
+from skestim.training.loop import Loop, Request, resume
 from skestim.training.modules import named_tensors
 from skestim.training.randomness import generator_states, set_generator_states
+from skestim.training.step import Outputs
 
 
 class Member:
@@ -49,29 +51,29 @@ class Member:
         self._requests = loop.requests()
         self._generators: dict[str, Tensor] | None = None
 
-    def advance(self) -> None:
-        """Let the loop run on to its next request."""
+    def advance(self, outputs: Outputs | None = None) -> None:
+        """Answer the loop's request, and let it run on to the next."""
         try:
-            self.request = next(self._requests, None)
+            self.request = resume(self._requests, outputs)
         except Exception as error:
             self.request, self.error = None, error
 
     def begin(self) -> str | None:
         """Make two steps alone, to learn its structure. Return why it cannot be stacked, if so."""
         with self._turn():
-            self.advance()
-            if self.request is not None:
-                self.first_batch = self.request[0][0].copy()
-                self._step()
+            self._advance_to_step(None)
+            if isinstance(self.request, list):
+                self.first_batch = self.request[0].gathered().copy()
+                self._advance_to_step(self._step())
             # Not the first step, in which torch imports and sets up what it needs.
             with (watch := Watch()).watching():
-                self._step(advance=False)
+                outputs = self._step()
             reason = None
             if self.request is not None:
                 reason = (
                     self.loop.step.captured.refusal or watch.objection or self._find_structure()
                 )
-                self.advance()
+                self._advance_to_step(outputs)
         return "it ended within two steps" if self.request is None else reason
 
     def finish_alone(self, *, begun: bool = True) -> None:
@@ -91,17 +93,18 @@ class Member:
         means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}
         return {**named_tensors(self.loop.module), **self.constants, **means}
 
-    def _step(self, *, advance: bool = True) -> None:
-        if self.request is None:
-            return
+    def _advance_to_step(self, outputs: Outputs | None) -> None:
+        self.advance(outputs)
+        while isinstance(self.request, Backlog):
+            self.advance()
+
+    def _step(self) -> Outputs | None:
         try:
-            self.loop.step(*self.request)
+            return None if self.request is None else self.loop.answer(self.request)
         except Exception as error:
             self.request, self.error = None, error
             self.close()
-        else:
-            if advance:
-                self.advance()
+            return None
 
     def _find_structure(self) -> str | None:
         loop, batch = self.loop, self.first_batch
@@ -109,6 +112,7 @@ class Member:
             (key, name): value
             for key, head in loop.model.head._outputs().items()
             for name, value in head._constants.items()
+            if value.device == loop.model.device
         }
         try:
             tape = self.tape = loop.step.tape(batch)

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from skestim.inputs.batch import Batch
-from skestim.inputs.nested import Tree, children, from_children
+from skestim.inputs.nested import Tree, children, from_children, map_leaves
+from skestim.inputs.resident import AnyBatch, ResidentData, Selection
+from skestim.runtime.backlog import Backlog, fetch
+from skestim.runtime.transfer import Failures
 from skestim.training.capture.captured import Captured, record
-from skestim.training.capture.tape import CannotCaptureError
+from skestim.training.capture.host import CannotCaptureError
+from skestim.training.objective import add_losses
 from skestim.training.randomness import Purpose, derive, seed_generators
 from skestim.training.stacking.gradients import StackedGradients
 from skestim.training.stacking.member import Member
@@ -30,6 +34,7 @@ class Stack:
         self._views: list[list[Tensor]] = [[] for _ in members]
         self._optimizer: StackedOptimizer | None = None
         self._captured = Captured(self._device, None)
+        self._failures: Failures = []
         self._seed = derive(leader.loop.progress.seed, Purpose.DROPOUT) + leader.loop.progress.step
         self._is_random = leader.tape.is_random
         self.active = list(range(len(members)))
@@ -52,7 +57,12 @@ class Stack:
             self._check()
         optimizers = [member.loop.optimizer for member in members]
         weights = {name: tensors[name] for name in trained}
-        self._optimizer = StackedOptimizer(optimizers, weights, self._adopt)
+        self._optimizer = StackedOptimizer(optimizers, weights, self._adopt, self._failures)
+        sums = [member.loop.step.sums for member in members]
+        self._sums = self._adopt(sums, torch.stack(sums))
+        resident = [batch.data for batch in self._batches() if isinstance(batch, Selection)]
+        self._data = ResidentData.stacked(resident) if len(resident) == len(members) else None
+        self._places = torch.arange(len(members), device=self._device)[:, None]
 
     def _adopt(self, tensors: list[Tensor], like: Tensor) -> Tensor:
         stacked = torch.empty_like(like)
@@ -63,16 +73,16 @@ class Stack:
 
     def _check(self) -> None:
         batches = [member.first_batch for member in self._members]
-        inputs, constants = _stacked(batches), (0, len(batches), batches[0].size)
+        arguments = (_stacked(batches), 0, len(batches), batches[0].size)
         # vmap warns where it has no batched kernel, and would loop over the members.
         with warnings.catch_warnings(action="error", category=UserWarning):
-            tape = record(lambda: self._gradients(inputs, constants), self._device, steady=True)
-        for index, member in enumerate(self._members):
-            alone = torch.cat([g.flatten() for g in member.first_gradients if g is not None])
-            stacked = torch.cat([gradient[index].flatten() for gradient in tape.outputs[-1]])
-            # Not true of NaN: a member that has diverged says nothing about the stack.
-            if (stacked - alone).norm() > 1e-2 * alone.norm() + 1e-7:
-                raise CannotCaptureError("stacked, it gave other gradients")
+            tape = record(lambda: self._gradients(*arguments), self._device, steady=True)
+        stacked = torch.cat([g.reshape(len(batches), -1) for g in tape.outputs[-1]], dim=1)
+        own = [g.flatten() for m in self._members for g in m.first_gradients if g is not None]
+        alone = torch.cat(own).view_as(stacked)
+        # Not true of NaN: a member that has diverged says nothing about the stack.
+        if ((stacked - alone).norm(dim=1) > 1e-2 * alone.norm(dim=1) + 1e-7).any():
+            raise CannotCaptureError("stacked, it gave other gradients")
 
     def step(self) -> None:
         """Make a step for each member, and let its loop run on. After an error none is made."""
@@ -80,46 +90,64 @@ class Stack:
         if self._is_random:  # The members' loops reseed the generators as they please.
             self._seed += 1
             seed_generators(self._device, self._seed)
-        batches = self._batches()
-        start, runs = 0, []
-        for size, alike in groupby(batches, key=lambda batch: batch.size):
-            run = list(alike)
-            constants = (start, start := start + len(run), size)
-            runs.append((constants, self._captured(self._gradients, _stacked(run), constants)))
-        gradients = runs[0][1][-1]
-        if len(runs) > 1:
-            pieces = zip(*(results[-1] for _, results in runs), strict=True)
-            gradients = list(map(_joined, pieces))
-        self._optimizer.step(gradients)
+        if self._failures:
+            self._captured.refuse(self._failures[0])
+        self._optimizer.apply_lr_factors()
+        # Members whose batches have one size lie side by side, and are run together.
+        runs = [list(alike) for _, alike in groupby(self._batches(), lambda batch: batch.size)]
+        inputs: Tree
+        if self._data is None:
+            inputs = tuple([_stacked([batch.gathered() for batch in run]) for run in runs])
+        else:
+            inputs = torch.cat([batch.tensors for run in runs for batch in run])
+        shapes = tuple([(len(run), run[0].size) for run in runs])
+        self._advance(self._captured(self._whole_step, inputs, shapes))
 
-        for (start, end, size), (losses, weights, outputs, _) in runs:
-            self._report(range(start, end), size, losses, weights, outputs)
-        for index in tuple(self.active):
-            member = self._members[index]
-            member.advance()
-            if member.request is None:
-                self._release(index)
-
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[AnyBatch]:
         """Return a batch for each place. One that has been left repeats its neighbour's."""
         batches, latest = [], self._members[self.active[0]].request
         for member in self._members:
             latest = member.request or latest
-            batches.append(latest[0][0])  # type: ignore[index]
+            batches.append(latest[0])  # type: ignore[index]
         return batches
 
-    def _report(self, run: range, size: int, losses: Tree, weights: Tree, outputs: Tree) -> None:
-        split: Any = Tensor.tolist if self._device.type == "cpu" else Tensor.unbind
-        requests = [self._members[index].request for index in run]
-        for key, loss in losses.items():
-            totals = split(weights[key]) if key in weights else [None] * len(run)
-            for request, own, total in zip(requests, split(loss), totals, strict=True):
-                if request is not None:
-                    request[1].add_loss(key, own, total, size)
-        for place, request in enumerate(requests):
-            if request is not None and request[1].metrics:
-                own = {key: output[place] for key, output in outputs.items()}
-                request[1].add_step(request[0][0], {}, own)
+    def _whole_step(self, inputs: Tree, shapes: tuple[tuple[int, int], ...]) -> Tree:
+        """Update all members, and return the outputs of each run of them. This is replayed."""
+        assert self._optimizer is not None
+        if self._data is not None:
+            inputs = inputs.split([n_members * size for n_members, size in shapes])
+        start, runs, results = 0, [], []
+        for own, (n_members, size) in zip(inputs, shapes, strict=True):
+            runs.append(run := slice(start, start := start + n_members))
+            if self._data is not None:
+                own = self._data.take((self._places[run], own.view(n_members, size)))[:3]
+            results.append(self._gradients(own, run.start, run.stop, size))
+
+        pieces = zip(*(gradients for *_, gradients in results), strict=True)
+        self._optimizer.step([own[0] if len(own) == 1 else _joined(own) for own in pieces])
+        for run, (_, size), (losses, weights, *_) in zip(runs, shapes, results, strict=True):
+            pairs = {key: (loss.detach(), weights.get(key)) for key, loss in losses.items()}
+            add_losses(self._sums[run], pairs, size)
+        return tuple([map_leaves(Tensor.detach, outputs) for *_, outputs, _ in results])
+
+    def _advance(self, outputs: Tree) -> None:
+        """Let the loops run on to their next steps. What they read, they read together."""
+        answers: list[Any] = [None] * len(self._members)
+        if any(self._members[index].loop.plan.metrics for index in self.active):
+            answers = [
+                (dict(zip(run, own, strict=True)),)
+                for run in map_leaves(Tensor.clone, outputs)
+                for own in zip(*run.values(), strict=True)
+            ]
+        waiting = [self._members[index] for index in self.active]
+        for index, member in zip(self.active, waiting, strict=True):
+            member.advance(answers[index])
+        while waiting := [member for member in waiting if type(member.request) is Backlog]:
+            fetch([member.request for member in waiting])  # type: ignore[misc]
+            for member in waiting:
+                member.advance()
+        for index in [index for index in self.active if self._members[index].request is None]:
+            self._release(index)
 
     def _release(self, index: int) -> None:
         self.active.remove(index)

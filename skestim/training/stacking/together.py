@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from skestim.inputs.transfer import free_bytes
+from skestim.runtime.accelerator import free_bytes
 from skestim.training.capture.captured import reason_of
 from skestim.training.randomness import borrowed_generators
 from skestim.training.stacking.member import Member

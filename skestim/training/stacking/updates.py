@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skestim.inputs.transfer import sent
-from skestim.training.fused import FusedGroup
+from skestim.runtime.transfer import Failures, overwrite
+from skestim.training.fused import FusedGroup, rate_dtype
 from skestim.training.optimizers import Optimizer
 
 
@@ -26,6 +26,7 @@ class StackedOptimizer:
         optimizers: list[Optimizer],
         weights: dict[str, Tensor],
         adopt: Callable[[list[Tensor], Tensor], Tensor],
+        failures: Failures,
     ) -> None:
         self._optimizers, self._weights = optimizers, list(weights.values())
         leader, like = optimizers[0], self._weights[0]
@@ -37,7 +38,8 @@ class StackedOptimizer:
             )
 
         self._base_rates, decays = table("lr"), table("weight_decay")
-        self._rates, self._factors = self._base_rates.clone(), [1.0] * len(optimizers)
+        self._rates, self._factors = self._base_rates.clone(), like.new_ones(len(optimizers))
+        self._applied_factors = [1.0] * len(optimizers)
         self._rate_columns = self._columns(self._rates)
         self._decays = self._columns(-decays if self._is_decoupled else decays)
         self._has_decay = bool(decays.any())
@@ -54,7 +56,9 @@ class StackedOptimizer:
             }
         self._changes = [torch.zeros_like(weight) for weight in self._weights]
         options = {**(leader.shared_options or {}), "lr": 1.0, "weight_decay": 0.0}
-        self._kernel = FusedGroup(leader.kind, options, self._changes, [*self._states.values()])
+        one = torch.ones((), dtype=rate_dtype(like.device), device=like.device)
+        states = list(self._states.values())
+        self._kernel = FusedGroup(leader.kind, options, one, self._changes, states, failures)
 
     def _columns(self, table: Tensor) -> list[Tensor]:
         """Return views of each row that broadcast against its weight."""
@@ -63,12 +67,15 @@ class StackedOptimizer:
             for row, weight in zip(table.expand(len(self._weights), -1), self._weights, strict=True)
         ]
 
-    def step(self, gradients: list[Tensor]) -> None:
+    def apply_lr_factors(self) -> None:
+        """Set the rates of the next step. A replay finds them in memory."""
         factors = [optimizer.lr_factor for optimizer in self._optimizers]
-        if factors != self._factors:
-            self._factors = factors
-            given = torch.tensor(factors, dtype=self._rates.dtype, device="cpu")
-            torch.mul(self._base_rates, sent(given, self._rates.device), out=self._rates)
+        if factors != self._applied_factors:
+            overwrite(self._factors, factors)
+            self._applied_factors = factors
+
+    def step(self, gradients: list[Tensor]) -> None:
+        torch.mul(self._base_rates, self._factors, out=self._rates)
         if self._clip_norms is not None:
             self._clip(gradients, self._clip_norms)
 

@@ -12,9 +12,20 @@ import torch
 from scipy import sparse
 
 from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads, metrics, nn
-from tests.support import Net, assert_same_weights, blobs, plane, run_python, sequences
+from tests import simulator
+from tests.support import (
+    GPU,
+    Net,
+    assert_same_weights,
+    blobs,
+    gpu_has_float64,
+    plane,
+    run_python,
+    sequences,
+)
 
 X, Y = blobs()
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", simulator.VARIABLE: ""}
 TOKENS = sequences(120)
 SCALED = heads.Regression(scale=True)
 TASKS = {
@@ -62,53 +73,52 @@ def test_the_meta_device_does_catch_a_value_read_back():
         Estimator(Reading, heads.Classification(), device="meta").train(array_input_fn(X, Y))
 
 
-def test_auto_takes_the_best_device_there_is():
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-    assert next(train("classes", "auto").module_.parameters()).device.type == best
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "task", ["classes", "weighted", "multilabel", "targets", "quantiles", "outputs"]
 )
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_the_gpu_gives_the_cpus_weights(task, optimizer):
-    settings = {"optimizer": optimizer, "precision": "float64", "schedule": "cosine"}
-    assert_same_weights(train(task, "cuda", **settings), train(task, "cpu", **settings), atol=1e-6)
+    precision, atol = ("float64", 1e-6) if gpu_has_float64() else ("float32", 1e-4)
+    settings = {"optimizer": optimizer, "precision": precision, "schedule": "cosine"}
+    on_gpu, on_cpu = (train(task, device, **settings) for device in (GPU, "cpu"))
+    assert_same_weights(on_gpu, on_cpu, atol=atol)
+    assert on_gpu.history_[-1] == pytest.approx(on_cpu.history_[-1], rel=100 * atol)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_evaluates_on_the_gpu_as_on_the_cpu(task):
-    core, data = train(task, "cuda"), array_input_fn(*TASKS[task][2:])
-    on_gpu = core.evaluate(data)["loss"]
-    assert core.set_params(device="cpu").evaluate(data)["loss"] == pytest.approx(on_gpu, rel=1e-2)
+    core, data = train(task, GPU), array_input_fn(*TASKS[task][2:])
+    on_gpu = core.evaluate(data)
+    assert core.set_params(device="cpu").evaluate(data) == pytest.approx(on_gpu, rel=1e-2, abs=1e-2)
 
 
 @pytest.mark.gpu
 def test_data_in_any_place_gives_the_same_model(tmp_path):
     np.save(tmp_path / "X.npy", X)
-    places = [X, torch.tensor(X).cuda(), np.load(tmp_path / "X.npy", "r"), sparse.csr_array(X)]
+    on_gpu = torch.tensor(X, dtype=torch.float32, device=GPU)
+    places = [X, on_gpu, np.load(tmp_path / "X.npy", "r"), sparse.csr_array(X)]
     model = TorchClassifier(Net, module_params={"dropout": 0.2}, max_epochs=2, random_state=0)
-    state = torch.cuda.get_rng_state()
-    results = [model.fit(data, Y).predict_proba(data) for data in places]
+    state = torch.get_device_module(GPU).get_rng_state()
+    results = [model.set_params(device=GPU).fit(data, Y).predict_proba(data) for data in places]
     np.testing.assert_allclose(results[1:], [results[0]] * 3, atol=1e-6)
-    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert torch.equal(torch.get_device_module(GPU).get_rng_state(), state)
 
 
 @pytest.mark.gpu
 def test_a_model_from_the_gpu_loads_where_there_is_none(tmp_path):
     features, y = plane()
-    model = TorchRegressor(max_epochs=3).fit(features, y)
+    model = TorchRegressor(max_epochs=3, device=GPU).fit(features, y)
     joblib.dump(model, tmp_path / "model")
     code = """
         import sys, joblib
         from tests.support import plane
         model = joblib.load(sys.argv[1])
         print(model.score(*plane()))
-        model.partial_fit(*plane())
+        model.set_params(device="auto").partial_fit(*plane())
     """
-    score = run_python(code, tmp_path / "model", env={"CUDA_VISIBLE_DEVICES": ""})
+    score = run_python(code, tmp_path / "model", env=NO_GPU)
     assert float(score) == pytest.approx(model.score(features, y), abs=1e-4)
 
 
@@ -118,7 +128,20 @@ def test_a_model_from_the_gpu_loads_where_there_is_none(tmp_path):
 def test_metrics_of_tensors_on_the_gpu(name, keep_on_cpu):
     y, p = torch.tensor([0, 1, 1, 0]), torch.tensor([0.0, 1, 0, 0])
     gc.collect()
-    before = torch.cuda.memory_allocated()
-    metric = metrics.get(name, keep_on_cpu=keep_on_cpu).update(y.cuda(), p.cuda())
-    assert (torch.cuda.memory_allocated() == before) == keep_on_cpu
+    backend = torch.get_device_module(GPU)
+    allocated = getattr(backend, "memory_allocated", None) or backend.current_allocated_memory
+    before = allocated()
+    metric = metrics.get(name, keep_on_cpu=keep_on_cpu).update(y.to(GPU), p.to(GPU))
+    assert (allocated() == before) == (keep_on_cpu or not gpu_has_float64())
     assert metric.compute() == pytest.approx(metrics.get(name).update(y, p).compute())
+
+
+@pytest.mark.gpu
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_list_of_two_gpus():
+    fits = [
+        TorchClassifier(Net, device=device, precision="float64", max_epochs=3, random_state=0)
+        for device in (["cuda:0", "cuda:1"], "cpu")
+    ]
+    assert_same_weights(*(model.fit(X, Y, X[:, 0] ** 2) for model in fits), atol=1e-6)

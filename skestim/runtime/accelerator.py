@@ -1,0 +1,89 @@
+"""Ask a device what it can do, and not what it is called.
+
+Where `torch.accelerator` has no call yet that all vendors answer, the device's own module is
+asked. Each vendor's follows `torch.cuda` in its names.
+"""
+
+import re
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# For a device that does not tell.
+_ASSUMED_FREE_BYTES = 1 << 30
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Tell whether a device computes apart from the host."""
+    return device.type not in ("cpu", "meta")
+
+
+def device_count(kind: str) -> int:
+    """Return how many devices of a type, such as "cuda", this process can use."""
+    if kind in ("cpu", "meta"):
+        return 1
+    backend = getattr(torch, kind, None)
+    return backend.device_count() if backend is not None and backend.is_available() else 0
+
+
+def accelerator_type() -> str | None:
+    """Return the type of this machine's GPUs, if it has any."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return None if device is None else device.type
+
+
+def current_gpu() -> int | None:
+    """Return the index of this thread's GPU, unless asking would be the first use of any."""
+    is_initialized = getattr(getattr(torch, accelerator_type() or "", None), "is_initialized", None)
+    return torch.accelerator.current_device_index() if is_initialized and is_initialized() else None
+
+
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Tell whether a device computes in float64. Apple's GPUs do not, nor some of Intel's."""
+    try:
+        torch.ones((), dtype=torch.float64, device=device)
+    except (RuntimeError, TypeError) as error:
+        if isinstance(error, TypeError) or re.search("float64|fp64|double", str(error), re.I):
+            return False
+        raise
+    return True
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Return float64, where the device has it."""
+    return torch.float64 if has_float64(device) else torch.float32
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """Return a tensor in float64, on the CPU if its own device has none."""
+    return (tensor if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu()).double()
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return the memory that is left on an accelerator, with what torch has only cached."""
+    backend = torch.get_device_module(device)
+    if hasattr(backend, "mem_get_info"):
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + cached)
+    if hasattr(backend, "recommended_max_memory"):
+        return max(int(backend.recommended_max_memory() - backend.current_allocated_memory()), 0)
+    return _ASSUMED_FREE_BYTES
+
+
+def graph_class(device: torch.device) -> Any:
+    """Return the device's class like `torch.cuda.CUDAGraph`, or `None` if it has no graphs."""
+    return getattr(getattr(torch, device.type, None), f"{device.type.upper()}Graph", None)
+
+
+def has_streams(device: torch.device) -> bool:
+    """Tell whether a device can copy on one stream while it computes on another."""
+    return is_accelerator(device) and hasattr(torch.get_device_module(device), "stream")
+
+
+@cache
+def side_stream(device: torch.device, purpose: str) -> Any:
+    """Return the one stream for a purpose. cuBLAS keeps a workspace for each that it has seen."""
+    return torch.get_device_module(device).Stream(device)
