@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from tests import simulator
+
 ROOT = Path(__file__).parents[1]
 GPU = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cuda")).type
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", simulator.VARIABLE: ""}
 
 
 def gpu_has_float64():

@@ -52,6 +52,17 @@ def has_float64(device: torch.device) -> bool:
     return True
 
 
+@cache
+def has_sparse_tensors(device: torch.device) -> bool:
+    """Tell whether a device has what sparse rows and sparse gradients need."""
+    try:
+        entries = torch.ones(1, 1, device="cpu").to_sparse().to(device)
+        (entries + entries).coalesce().to_dense().sparse_mask(entries)
+    except NotImplementedError:
+        return False
+    return True
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Return float64, where the device has it."""
     return torch.float64 if has_float64(device) else torch.float32

@@ -16,10 +16,11 @@ from skestim.runtime.accelerator import (
     device_count,
     graph_class,
     has_float64,
+    has_sparse_tensors,
     is_accelerator,
 )
 from skestim.training.model import Model
-from skestim.training.modules import named_tensors
+from skestim.training.modules import named_tensors, sparse_tables
 
 # Multiplications for a row. With fewer, a CPU has made a step before a GPU has launched it.
 _MIN_WORK_WITHOUT_GRAPHS = 1 << 21
@@ -75,17 +76,32 @@ def resolve_device(device: Any, local_rank: int | None = None) -> torch.device:
 
 def suited_device(model: Model, device: torch.device, *, is_chosen: bool) -> torch.device:
     """Return `device`, or else the CPU if that is better and the user has left the choice open."""
-    if has_float64(device):
+    if not is_accelerator(device):
         return device
+    lack = _lack(model, device)
+    if lack is not None and is_chosen:
+        raise ValueError(lack)
+    is_laptops = not has_float64(device) and graph_class(device) is None
+    is_slower = is_laptops and _work_per_row(model) < _MIN_WORK_WITHOUT_GRAPHS
+    return torch.device("cpu") if not is_chosen and (lack or is_slower) else device
+
+
+def _lack(model: Model, device: torch.device) -> str | None:
+    """Say what the model needs and the device does not have."""
+    format = model.format(labelled=False)
     dtypes = [tensor.dtype for tensor in named_tensors(model.module).values()]
-    needs_float64 = torch.float64 in [*dtypes, *leaves(model.format(labelled=False).dtypes)]
-    if needs_float64 and is_chosen:
-        raise ValueError(
+    if torch.float64 in [*dtypes, *leaves(format.dtypes)] and not has_float64(device):
+        return (
             f"The model has weights, buffers or input_dtypes in float64, and {device.type} has no "
             f'float64. Set device="cpu", or use float32, as with precision="float32".'
         )
-    is_small = graph_class(device) is None and _work_per_row(model) < _MIN_WORK_WITHOUT_GRAPHS
-    return torch.device("cpu") if not is_chosen and (needs_float64 or is_small) else device
+    has_sparse_rows = format.keep_sparse and any(part.sparse for part in leaves(model.schema))
+    if (has_sparse_rows or sparse_tables(model.module)) and not has_sparse_tensors(device):
+        return (
+            f"The model has sparse rows or sparse gradients, and {device.type} has no sparse "
+            f'tensors. Set device="cpu".'
+        )
+    return None
 
 
 def _work_per_row(model: Model) -> int:

@@ -106,6 +106,14 @@ def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torc
     return dict((*parameters, *module.named_buffers(remove_duplicate=not aliases)))
 
 
+def sparse_tables(module: nn.Module) -> set[torch.Tensor]:
+    """Return the weights whose gradients are sparse, such as ``nn.Embedding(sparse=True)``'s."""
+    layers = [layer for layer in module.modules() if getattr(layer, "sparse", False) is True]
+    return {
+        layer.weight for layer in layers if isinstance(getattr(layer, "weight", None), torch.Tensor)
+    }  # type: ignore[misc]
+
+
 def copy_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return a copy of the parameters and buffers, for `put_weights`."""
     copies = {tensor: tensor.detach().clone() for tensor in named_tensors(module).values()}

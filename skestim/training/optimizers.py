@@ -11,6 +11,7 @@ from skestim.checks import check_choice, check_number, is_auto, listing
 from skestim.nn.recipe import Recipe
 from skestim.runtime.transfer import Failures
 from skestim.training.fused import FusedGroup, can_fuse, rate_dtype
+from skestim.training.modules import sparse_tables
 from skestim.training.patterns import fits, matching
 from skestim.training.settings import Settings
 
@@ -67,7 +68,7 @@ class Optimizer:
         self._main: torch.optim.Optimizer | None = None
         self._sparse: set[Tensor] = set()
         if kind in (torch.optim.AdamW, torch.optim.Adam):
-            self._sparse = _sparse_tables(module)
+            self._sparse = sparse_tables(module)
             if tables := _restricted(groups, self._sparse.__contains__):
                 lazy = [
                     {k: g[k] for k in g.keys() & {"params", "lr", "betas", "eps"}} for g in tables
@@ -238,12 +239,6 @@ def _restricted(
 ) -> list[dict[str, Any]]:
     groups = [{**group, "params": list(filter(keep, group["params"]))} for group in groups]
     return [group for group in groups if group["params"]]
-
-
-def _sparse_tables(module: nn.Module) -> set[Tensor]:
-    """Return the weights whose gradients are sparse, such as ``nn.Embedding(sparse=True)``'s."""
-    layers = [layer for layer in module.modules() if getattr(layer, "sparse", False) is True]
-    return {layer.weight for layer in layers if isinstance(getattr(layer, "weight", None), Tensor)}  # type: ignore[misc]
 
 
 def _placed(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:

@@ -38,6 +38,8 @@ class ProgressBar(Hook):
 
     _only_looks = _reports = True
 
+    _bar: Any = None  # Training also ends if an earlier hook has failed before this one began.
+
     def on_train_begin(self, run: Run) -> None:
         self._started = self._logged = time.monotonic()
         self._metrics: dict[str, float] = {}

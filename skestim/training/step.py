@@ -70,6 +70,8 @@ class Step:
     ----------
     sums : Tensor
         For each output, the total loss and the total weight of the steps so far.
+    stack_report : str or None
+        The `report` of a stack, if one has made steps in place of this.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class Step:
         self._backward = Backward(device, model.dtype)
         self._latest: Tensor | None = None
         self._gradients_shown: Tree = None
+        self.stack_report: str | None = None
         self.sums = torch.zeros(
             len(model.head._outputs()), 2, dtype=widest_float(device), device=device
         )
@@ -133,7 +136,9 @@ class Step:
     @property
     def report(self) -> str:
         """Say whether the step was replayed, or else why not."""
-        return f"eager: {self._failures[0]}" if self._failures else self.captured.report
+        if self.stack_report is not None and not self._failures:
+            return self.stack_report
+        return report_of(self.captured, self._failures)
 
     def latest_loss(self) -> float:
         """Read back the loss of the latest step, for hooks."""
@@ -229,6 +234,11 @@ class Step:
             if counts_loss:
                 add_losses(self.sums, losses, batch.size)
         return total, tuple(results), tuple(p.grad for p in self._optimizer.parameters)
+
+
+def report_of(captured: Captured, failures: Failures) -> str:
+    """Return what ``step_report_`` is to say."""
+    return f"eager: {failures[0]}" if failures else captured.report
 
 
 def _split(

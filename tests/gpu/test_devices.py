@@ -15,6 +15,7 @@ from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, 
 from tests import simulator
 from tests.support import (
     GPU,
+    NO_GPU,
     Net,
     assert_same_weights,
     blobs,
@@ -25,7 +26,6 @@ from tests.support import (
 )
 
 X, Y = blobs()
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "", simulator.VARIABLE: ""}
 TOKENS = sequences(120)
 SCALED = heads.Regression(scale=True)
 TASKS = {
@@ -104,6 +104,19 @@ def test_data_in_any_place_gives_the_same_model(tmp_path):
     results = [model.set_params(device=GPU).fit(data, Y).predict_proba(data) for data in places]
     np.testing.assert_allclose(results[1:], [results[0]] * 3, atol=1e-6)
     assert torch.equal(torch.get_device_module(GPU).get_rng_state(), state)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n_columns", [50, 30_000])  # With many, the gradients are sparse too.
+def test_sparse_rows_give_the_cpus_model_or_go_to_the_cpu(n_columns):
+    rows = sparse.random_array((120, n_columns), density=5 / n_columns, rng=0).tocsr()
+    model = TorchClassifier(nn.MLP, module_params={"dropout": 0}, max_epochs=2, random_state=0)
+    expected = model.set_params(device="cpu").fit(rows, Y).predict_proba(rows)
+    model.set_params(device="auto").fit(rows, Y)
+    np.testing.assert_allclose(model.predict_proba(rows), expected, atol=1e-3)
+    if simulator.kind() == "mps":
+        with pytest.raises(ValueError, match="no sparse tensors"):
+            model.set_params(device=GPU).fit(rows, Y)
 
 
 @pytest.mark.gpu

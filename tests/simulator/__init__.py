@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 VARIABLE = "SIMULATED_DEVICE"
-# Like CUDA it has float64, graphs and pinned memory. Like MPS it has none of them.
+# Like CUDA it has float64, sparse tensors, graphs and pinned memory. Like MPS it has none of them.
 KINDS = ("cuda", "mps")
 SITE = Path(__file__).parent / "site"
 

@@ -21,8 +21,7 @@ def install():
     _setup_privateuseone_for_python_backend("sim", _module())
     library = torch.library.Library("aten", "IMPL")
     _libraries.extend([library, torch.library.Library("_", "IMPL")])
-    own = {operator: kernels.kernel_of(operator) for operator in kernels.cpu_operators()}
-    for operator, kernel in [*own.items(), *vendor.kernels()]:
+    for operator, kernel in [*kernels.dense_kernels(), *vendor.kernels()]:
         library.impl(operator, _native(kernel), "PrivateUse1")
     for operator, choose in vendor.choices():
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
@@ -34,6 +33,8 @@ def install():
     # These ask for an allocator, which Python cannot register.
     torch.UntypedStorage.clone = _clone_storage
     if simulator.kind() == "cuda":
+        for operator, kernel in kernels.sparse_kernels():
+            library.impl(operator, _native(kernel), "SparsePrivateUse1")
         torch.Tensor.pin_memory = _pin_memory
         torch.Tensor.record_stream = lambda tensor, stream: None
 

@@ -1,34 +1,57 @@
 """Run an operator on the device: check its tensors, count it, and call the CPU's kernel."""
 
+from functools import partial
+
 import torch
 from torch import Tag
 
 from tests import simulator
 from tests.simulator import memory
 from tests.simulator.memory import laid_out, mapped, on_host, tensors_in
-from tests.simulator.runtime import counts, device_generator, may_fail, state, wait
+from tests.simulator.runtime import counts, device_generator, may_fail, quirks, state, wait
 
 _ALLOCATIONS = {"empty", "empty_strided", "resize_"}
+_SINGLE_LAUNCHES = {"convolution", "convolution_backward", "copy_"}
 _INDEXING = {"index", "_index_put_impl_"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _NO_SCALARS = {"cat", "index_select", *_PRODUCTS}
+_timing = torch.Generator().manual_seed(0)
 
 
-def cpu_operators():
-    """Yield what the CPU has a kernel for, and what a GPU does in one launch besides."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+def _operators():
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
         packet, _, overload = name.partition(".")
-        is_one_launch = packet.startswith("_foreach_") or name in (
-            "convolution",
-            "convolution_backward",
-            "copy_",
-        )
-        if namespace != "aten" or has_kernel(full_name, "CompositeImplicitAutograd"):
-            continue
-        if is_one_launch or has_kernel(full_name, "CPU"):
+        if namespace == "aten":
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _has_kernel(operator, key):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def dense_kernels():
+    """Yield what the CPU has a kernel for, and what a GPU does in one launch besides."""
+    for operator in _operators():
+        name = operator.overloadpacket.__name__
+        is_one_launch = name.startswith("_foreach_") or name in _SINGLE_LAUNCHES
+        is_native = is_one_launch or _has_kernel(operator, "CPU")
+        if is_native and not _has_kernel(operator, "CompositeImplicitAutograd"):
+            yield operator, kernel_of(operator)
+
+
+def sparse_kernels():
+    """Yield the CPU's own. They are made of dense operators, or work on bare addresses."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
+    for operator in _operators():
+        if _has_kernel(operator, "SparseCPU"):
+            is_mask = operator is torch.ops.aten.sparse_mask.default
+            yield operator, _sparse_mask if is_mask else partial(operator.redispatch, keys)
+
+
+def _sparse_mask(dense, mask):
+    values = dense[tuple(mask._indices())]
+    return torch.sparse_coo_tensor(mask._indices(), values, mask.shape, check_invariants=False)
 
 
 def kernel_of(operator, compute=None):
@@ -43,7 +66,11 @@ def kernel_of(operator, compute=None):
 
     def rounding(*args, **kwargs):
         is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return compute(*mapped(_in_tf32, args) if is_tf32 else args, **kwargs)
+        result = compute(*mapped(_in_tf32, args) if is_tf32 else args, **kwargs)
+        if "atomics" in quirks:
+            is_off = torch.rand(result.shape, generator=_timing) < 0.3
+            result.copy_(torch.where(is_off, result.nextafter(2 * result), result))
+        return result
 
     run = drawing if Tag.nondeterministic_seeded in operator.tags else compute
     run = rounding if name in _PRODUCTS else run
@@ -64,7 +91,7 @@ def kernel_of(operator, compute=None):
             state.graph.before_launch((args, kwargs))
         result = _call(run, args, kwargs)
         if state.graph is not None:
-            state.graph.add(run, (args, kwargs), result)
+            state.graph.add(name, run, (args, kwargs), result)
         elif name != "_local_scalar_dense":
             counts["launches"] += 1
         return result
@@ -93,7 +120,7 @@ def _check_devices(operator, name, args, kwargs):
         for tensor in tensors_in(value):
             if not tensor.is_cpu:
                 continue
-            is_written = position == 0 and operator._schema.is_mutable
+            is_written = position == 0 and operator._schema.arguments[0].is_write
             if name in _INDEXING and position == 1:
                 wait("a copy")
                 counts["transfers"] += 1
@@ -135,6 +162,8 @@ def _call(run, args, kwargs):
     def returned(host):
         if getattr(host, "stays_on_host", False):
             return host
+        if host.is_sparse:
+            return host.to("sim")
         if host.dtype == torch.float64 and simulator.kind() == "mps":
             raise TypeError("Cannot convert a sim Tensor to float64: it doesn't support float64.")
         own, address = host.untyped_storage(), host.untyped_storage().data_ptr()

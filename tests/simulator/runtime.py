@@ -15,6 +15,11 @@ and of the "graphs" and "streams" that were made."""
 faults = {}
 """By the name of a kernel, or "capture", "replay" or "pinning": how many more times it works."""
 
+quirks = set()
+"""With "frozen noise", a graph draws the same each time. With "spent noise", it draws the right
+numbers and does not move the generator on. With "atomics", sums vary in their last bit. With
+"skewed graphs", a graph's sums are off by one part in ten thousand."""
+
 
 def may_fail(name):
     if name in faults:
@@ -102,11 +107,11 @@ class Graph:
         """Take note of memory from the graph's pool, which holds garbage until a replay."""
         self._before[storage.host] = storage.host.clone().fill_(255)
 
-    def add(self, kernel, arguments, results):
+    def add(self, name, kernel, arguments, results):
         def frozen(tensor):
             return tensor.clone() if tensor.is_cpu else on_host(tensor)
 
-        self._kernels.append((kernel, mapped(frozen, arguments), mapped(frozen, results)))
+        self._kernels.append((name, kernel, mapped(frozen, arguments), mapped(frozen, results)))
 
     def capture_end(self):
         state.graph = None
@@ -125,8 +130,14 @@ class Graph:
         assert all(storage() is not None for storage in self._foreign), "memory has been freed"
         may_fail("replay")
         counts["replays"] += 1
-        for kernel, (args, kwargs), results in self._kernels:
+        before = state.generator.get_state()
+        if "frozen noise" in quirks:
+            state.generator.set_state(self._generator)
+        for name, kernel, (args, kwargs), results in self._kernels:
             new = tensors_in(kernel(*args, **kwargs))
             for target, result in zip(tensors_in(results), new, strict=True):
                 if target.data_ptr() != result.data_ptr():
-                    target.copy_(result)
+                    is_skewed = "skewed graphs" in quirks and name == "sum"
+                    target.copy_(result * 1.0001 if is_skewed else result)
+        if "spent noise" in quirks:
+            state.generator.set_state(before)

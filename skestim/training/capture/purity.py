@@ -14,7 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-_TRUSTED_PACKAGES = {"torch", "skestim", "abc", "collections", "contextlib", "functools", "typing"}
+_TRUSTED_PACKAGES = {
+    *("torch", "skestim", "abc", "collections", "contextlib", "functools", "typing"),
+    *("weakref", "_weakrefset"),  # Their callbacks run whenever a tensor is freed.
+}
 _ASSIGNMENTS = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"}
 _ITEM_ASSIGNMENTS = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 # These read a tensor's values without running a kernel.

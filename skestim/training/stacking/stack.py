@@ -20,6 +20,10 @@ from skestim.training.randomness import Purpose, derive, seed_generators
 from skestim.training.stacking.gradients import StackedGradients
 from skestim.training.stacking.member import Member
 from skestim.training.stacking.updates import StackedOptimizer
+from skestim.training.step import report_of
+
+# For each run of members with one size of batch: their number, and that size.
+_Shapes = tuple[tuple[int, int], ...]
 
 
 class Stack:
@@ -35,6 +39,7 @@ class Stack:
         self._optimizer: StackedOptimizer | None = None
         self._captured = Captured(self._device, None)
         self._failures: Failures = []
+        self._row_buffers: dict[_Shapes, Tensor] = {}
         self._seed = derive(leader.loop.progress.seed, Purpose.DROPOUT) + leader.loop.progress.step
         self._is_random = leader.tape.is_random
         self.active = list(range(len(members)))
@@ -95,13 +100,19 @@ class Stack:
         self._optimizer.apply_lr_factors()
         # Members whose batches have one size lie side by side, and are run together.
         runs = [list(alike) for _, alike in groupby(self._batches(), lambda batch: batch.size)]
-        inputs: Tree
+        shapes, inputs = tuple([(len(run), run[0].size) for run in runs]), None
         if self._data is None:
             inputs = tuple([_stacked([batch.gathered() for batch in run]) for run in runs])
         else:
-            inputs = torch.cat([batch.tensors for run in runs for batch in run])
-        shapes = tuple([(len(run), run[0].size) for run in runs])
+            torch.cat([batch.tensors for run in runs for batch in run], out=self._rows(shapes))
         self._advance(self._captured(self._whole_step, inputs, shapes))
+
+    def _rows(self, shapes: _Shapes) -> Tensor:
+        """Return the memory in which a step finds the numbers of all members' rows."""
+        if shapes not in self._row_buffers:
+            n_rows = sum(n_members * size for n_members, size in shapes)
+            self._row_buffers[shapes] = torch.empty(n_rows, dtype=torch.int64, device=self._device)
+        return self._row_buffers[shapes]
 
     def _batches(self) -> list[AnyBatch]:
         """Return a batch for each place. One that has been left repeats its neighbour's."""
@@ -111,11 +122,11 @@ class Stack:
             batches.append(latest[0])  # type: ignore[index]
         return batches
 
-    def _whole_step(self, inputs: Tree, shapes: tuple[tuple[int, int], ...]) -> Tree:
+    def _whole_step(self, inputs: Tree, shapes: _Shapes) -> Tree:
         """Update all members, and return the outputs of each run of them. This is replayed."""
         assert self._optimizer is not None
         if self._data is not None:
-            inputs = inputs.split([n_members * size for n_members, size in shapes])
+            inputs = self._rows(shapes).split([n_members * size for n_members, size in shapes])
         start, runs, results = 0, [], []
         for own, (n_members, size) in zip(inputs, shapes, strict=True):
             runs.append(run := slice(start, start := start + n_members))
@@ -155,7 +166,10 @@ class Stack:
             self._optimizer.hand_back(self._members[index].loop.optimizer)
         for tensor in self._views[index]:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self._members[index].loop.step.captured.forget()
+        step = self._members[index].loop.step
+        step.captured.forget()
+        if self._optimizer is not None:
+            step.stack_report = report_of(self._captured, self._failures)
 
     def close(self) -> None:
         """Give the members that are left their tensors back."""
