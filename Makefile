@@ -1,30 +1,36 @@
 PYTHON ?= python3
 VENV ?= .venv
+NEWER := $(VENV)/python3.12
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist=loadgroup
 
-.PHONY: demo test test-slow test-engines test-gpu gpu lint docs bench
+.PHONY: demo test test-slow test-engines test-newer-python gpu lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -m "not slow and not engines"
+	$(PYTEST) -m "not slow and not engines"
+	$(PYTEST) -m "gpu and not slow" --simulate=cuda
+	$(PYTEST) -m "gpu and not slow" --simulate=mps
 
 # scikit-learn's checks with the default training budget, the examples, and the manual's code.
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(PYTEST) -m slow
 
 # Spark and Dask, on loopback. This needs Java 17 or later.
 test-engines: $(VENV)/.engines
 	$(BIN)/python -m pytest -n 0 -m engines
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -m gpu
+# What depends most on Python's version, on a newer one. PyPI has only a CUDA build of torch for
+# it, which takes gigabytes, so this needs micromamba.
+test-newer-python: $(NEWER)/.dev
+	$(NEWER)/bin/python -m pytest -n 2 -m "not slow" tests/golden tests/search tests/test_storage.py \
+		tests/training/test_checkpoints.py tests/training/test_replay.py
 
-# The tests that need a GPU, and then the benchmarks on it.
-gpu: test-gpu $(VENV)/.bench
-	$(BIN)/python benchmarks/speed.py --device cuda
-	$(BIN)/python benchmarks/search.py --device cuda --jobs 1
+# The tests and benchmarks on a real GPU, with whatever PYTHON has. This installs nothing.
+gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 lint: $(VENV)/.engines
 	$(BIN)/ruff check .
@@ -43,6 +49,12 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/effort.py
 	$(BIN)/python benchmarks/growth.py
+
+$(NEWER)/.dev: $(VENV)/.torch pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(NEWER)) --channel conda-forge \
+		python=3.12 pip "pytorch=2.13.0=cpu*"
+	$(NEWER)/bin/python -m pip install ".[parquet,tensorboard]" pytest pytest-xdist
+	touch $@
 
 # The pin holds for this environment alone. It comes first so that nothing else picks a torch.
 $(VENV)/.torch:

@@ -21,8 +21,9 @@ def print_machine(*packages, device="cpu"):
     print(
         f"{(names or [platform.machine()])[0]}, {torch.get_num_threads()} thread(s), {versions}\n"
     )
-    if device.startswith("cuda"):
-        print(torch.cuda.get_device_name(device), "\n")
+    if device != "cpu":
+        name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+        print(name_of(torch.device(device)), "\n")
 
 
 def best_times(contenders, rounds):

@@ -15,10 +15,16 @@ from skestim import BatchedGridSearchCV
 
 RATES, DECAYS = [3e-4, 1e-3, 3e-3, 1e-2], [0, 1e-4, 1e-3]
 EPOCHS = {"small": 10, "medium": 2}
+# One of them, since each takes minutes.
+BASELINE = (
+    {"skorch, GridSearchCV": (GridSearchCV, speed.skorch_model, "lr", "optimizer__weight_decay")}
+    if speed.PEERS
+    else {"plain torch loop, GridSearchCV": (GridSearchCV, speed.PlainLoop, "lr", "weight_decay")}
+)
 CONTENDERS = {
     "skestim, batched": (BatchedGridSearchCV, speed.skestim_model, "lr", "weight_decay"),
     "skestim, GridSearchCV": (GridSearchCV, speed.skestim_model, "lr", "weight_decay"),
-    "skorch, GridSearchCV": (GridSearchCV, speed.skorch_model, "lr", "optimizer__weight_decay"),
+    **BASELINE,
     "scikit-learn MLP, GridSearchCV": (
         GridSearchCV,
         speed.sklearn_model,
@@ -39,16 +45,17 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(EPOCHS))
     parser.add_argument("--jobs", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--epochs", type=int, help="in place of each workload's own")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    common.print_machine("skorch", device=arguments.device)
+    common.print_machine(*speed.PEERS, device=arguments.device)
 
-    header, rows = [""], {name: [name] for name in CONTENDERS}
+    header, rows = [""], {name: [name] for name in speed.present(CONTENDERS, arguments.device)}
     for size in arguments.workloads:
-        work = speed.WORKLOADS[size]._replace(epochs=EPOCHS[size])
+        work = speed.WORKLOADS[size]._replace(epochs=arguments.epochs or EPOCHS[size])
         X, y = speed.make_data(work)
         for n_jobs in arguments.jobs:
-            for name in CONTENDERS:  # First calls import, and start the workers.
+            for name in rows:  # First calls import, and start the workers.
                 search(name, work._replace(epochs=1), X[:1280], y[:1280], arguments.device, n_jobs)
             runs = {n: partial(search, n, work, X, y, arguments.device, n_jobs) for n in rows}
             seconds = common.best_times(runs, arguments.rounds)

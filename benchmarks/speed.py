@@ -9,12 +9,13 @@ import common  # isort: skip
 import argparse
 import warnings
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import skorch
 import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
 from torch import nn
@@ -22,6 +23,7 @@ from torch import nn
 from skestim import TorchClassifier
 
 N_CLASSES, LR = 7, 1e-3
+PEERS = ["skorch"] if find_spec("skorch") else []
 warnings.simplefilter("ignore", ConvergenceWarning)
 
 
@@ -77,6 +79,8 @@ def skestim_model(work, device, **arguments):
 
 
 def skorch_model(work, device):
+    import skorch
+
     return skorch.NeuralNetClassifier(
         Net,
         module__n_features=work.features,
@@ -104,24 +108,42 @@ def sklearn_model(work, device):
     )
 
 
+class PlainLoop(ClassifierMixin, BaseEstimator):
+    """What one writes by hand: the data moves to the device once, and nothing is read back."""
+
+    def __init__(self, work, device, lr=LR, weight_decay=0):
+        self.work, self.device, self.lr, self.weight_decay = work, device, lr, weight_decay
+
+    def fit(self, X, y):
+        work, self.classes_ = self.work, np.arange(N_CLASSES)
+        X, y = torch.from_numpy(X).to(self.device), torch.from_numpy(y).to(self.device)
+        module = self.module_ = Net(work.features, work.hidden).to(self.device)
+        optimizer = torch.optim.Adam(module.parameters(), self.lr, weight_decay=self.weight_decay)
+        for _ in range(work.epochs):
+            order = torch.randperm(len(X), device=self.device)
+            for features, labels in zip(
+                X[order].split(work.batch), y[order].split(work.batch), strict=True
+            ):
+                optimizer.zero_grad()
+                loss = nn.functional.cross_entropy(module(features), labels)
+                loss.backward()
+                optimizer.step()
+        loss.item()
+        return self
+
+    @torch.no_grad()
+    def predict(self, X):
+        return self.module_(torch.from_numpy(X).to(self.device)).argmax(dim=1).cpu().numpy()
+
+
 def fitting(model, **arguments):
     return lambda work, X, y, device: model(work, device, **arguments).fit(X, y)
 
 
-def plain_loop(work, X, y, device):
-    X, y = torch.from_numpy(X).to(device), torch.from_numpy(y).to(device)
-    module = Net(work.features, work.hidden).to(device)
-    optimizer = torch.optim.Adam(module.parameters(), LR)
-    for _ in range(work.epochs):
-        order = torch.randperm(len(X), device=device)
-        for features, labels in zip(
-            X[order].split(work.batch), y[order].split(work.batch), strict=True
-        ):
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(module(features), labels)
-            loss.backward()
-            optimizer.step()
-    loss.item()
+def present(contenders, device):
+    """Leave out skorch where it is not installed, and what cannot use the device."""
+    absent = ["skorch"] * (not PEERS) + ["scikit-learn"] * (device != "cpu")
+    return {name: own for name, own in contenders.items() if not name.startswith(tuple(absent))}
 
 
 def products_alone(work, X, y, device):
@@ -145,7 +167,7 @@ CONTENDERS = {
     "skestim, compile=False": fitting(skestim_model, compile=False),
     "skorch": fitting(skorch_model),
     "scikit-learn MLP": fitting(sklearn_model),
-    "plain torch loop": plain_loop,
+    "plain torch loop": fitting(PlainLoop),
     "matrix products alone": products_alone,
 }
 
@@ -154,17 +176,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, help="in place of each workload's own")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    common.print_machine("skorch", device=arguments.device)
+    common.print_machine(*PEERS, device=arguments.device)
 
-    rows = {name: [name] for name in CONTENDERS}
+    contenders = present(CONTENDERS, arguments.device)
+    rows = {name: [name] for name in contenders}
     for work in map(WORKLOADS.get, arguments.workloads):
+        work = work._replace(epochs=arguments.epochs or work.epochs)
         X, y = make_data(work)
-        for fit in CONTENDERS.values():  # First calls import and allocate.
+        for fit in contenders.values():  # First calls import and allocate.
             fit(work._replace(rows=1024, epochs=1), X[:1024], y[:1024], arguments.device)
         fits = {
-            name: partial(fit, work, X, y, arguments.device) for name, fit in CONTENDERS.items()
+            name: partial(fit, work, X, y, arguments.device) for name, fit in contenders.items()
         }
         seconds = common.best_times(fits, arguments.rounds)
         for name, own in seconds.items():

@@ -65,8 +65,9 @@ checkpoint_steps : int, optional
     The steps between checkpoints. By default there is one after each epoch.
 keep_checkpoints : int, default=3
 device : str, torch.device or list of these, default="auto"
-    "auto" takes CUDA, then MPS, then the CPU. A list trains in a new process for each entry,
-    each on its share of every batch, and predicts on the first.
+    "auto" takes a GPU if there is one, unless the CPU suits the model better, as it does a small
+    network on a Mac. A list trains in a new process for each entry, each on its share of every
+    batch, and predicts on the first.
 distributed : bool, default=False
     Train one model in all the processes that ``torchrun`` has started. Each must make the same
     calls with all of the same data. The batch size is that of all processes together.
@@ -74,7 +75,7 @@ precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto
     "auto" leaves the module in its own dtype. The last two, also spelt "bf16" and "fp16", are
     for the forward pass of training; weights, loss and predictions stay in float32.
 compile : bool or "auto", default="auto"
-    "auto" records the step's kernels and replays them, as a CUDA graph on a GPU, wherever that
+    "auto" records the step's kernels and replays them, as one graph on a GPU, wherever that
     gives the same result. `True` uses ``torch.compile``, and `False` calls the module each time.
 verbose : bool, default=False
     Show a progress bar or, if stderr is not a terminal, a line for each epoch."""
@@ -82,7 +83,7 @@ verbose : bool, default=False
 RANDOM_STATE = """\
 random_state : int, RandomState or Generator, optional
     Fixes the initial weights, the order of rows, dropout and the validation split. The global
-    generators are left as they are."""
+    generators are left as they are. On a GPU, sums can still vary in their last bits."""
 
 FITTING = """\
 batch_size : int or "auto", default="auto"

@@ -25,6 +25,11 @@ def gpu_has_float64():
     return True
 
 
+def tf32_flags():
+    owners = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+    return [owner.fp32_precision for owner in owners]
+
+
 class Net(nn.Module):
     def __init__(self, n_features, n_outputs, hidden=16, dropout=0.0, norm=False):
         super().__init__()

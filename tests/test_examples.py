@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests import simulator
+from tests.support import NO_GPU, ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,24 @@ def test_example(name, tmp_path):
     for label, (low, high) in EXPECTED[name].items():
         assert low <= float(re.search(rf"{label}: (\S+)", result.stdout)[1]) <= high
     assert all(path.stat().st_size for path in picture)
+
+
+def test_the_demo_on_a_simulated_gpu_gives_the_cpus_result(tmp_path):
+    code = """
+        import sys, joblib, torch
+        from examples import penguins
+        if len(sys.argv) > 2:
+            penguins.tune_and_save(sys.argv[1])
+            print(joblib.load(sys.argv[1])[-1].step_report_, torch.accelerator.is_available())
+        else:
+            print(joblib.load(sys.argv[1]).predict(penguins.split_table()[1]).tolist())
+    """
+    predictions = []
+    for name, env in [("gpu", simulator.environment("cuda")), ("cpu", NO_GPU)]:
+        report = run_python(code, tmp_path / name, "tune", env=env).splitlines()[-1]
+        assert report == f"replayed {name == 'gpu'}"
+        predictions.append(run_python(code, tmp_path / name, env=NO_GPU))
+    assert predictions[0] == predictions[1]
 
 
 def test_no_example_is_left_out():

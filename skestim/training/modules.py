@@ -109,9 +109,8 @@ def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torc
 def sparse_tables(module: nn.Module) -> set[torch.Tensor]:
     """Return the weights whose gradients are sparse, such as ``nn.Embedding(sparse=True)``'s."""
     layers = [layer for layer in module.modules() if getattr(layer, "sparse", False) is True]
-    return {
-        layer.weight for layer in layers if isinstance(getattr(layer, "weight", None), torch.Tensor)
-    }  # type: ignore[misc]
+    weights = [getattr(layer, "weight", None) for layer in layers]
+    return {weight for weight in weights if isinstance(weight, torch.Tensor)}
 
 
 def copy_weights(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -1,5 +1,7 @@
 """The estimators inside scikit-learn's tools."""
 
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -169,9 +171,9 @@ class StopAtThree:
 
 
 def test_scikit_learns_callbacks():
-    pytest.importorskip("sklearn.callback")
+    callbacks = pytest.importorskip("sklearn.callback")
     X, y = plane()
-    callback = StopAtThree()
+    callback = type("Callback", (StopAtThree, callbacks.FitCallback), {})()
     model = TorchRegressor(Net, schedule="constant", **GOOD).set_callbacks(callback).fit(X, y)
     assert callback.events == ["setup", "fit", "epoch", "epoch", "epoch", "teardown"]
     assert len(model.history_) == 3
@@ -182,8 +184,10 @@ def test_scikit_learns_callbacks():
 def test_scikit_learns_scoring_monitor():
     callbacks = pytest.importorskip("sklearn.callback")
     X, y = plane()
-    monitor = callbacks.ScoringMonitor(scoring="r2")
-    model = TorchRegressor(Net, **GOOD).set_callbacks(monitor).fit(X, y)
-    scores = [row["r2"] for row in monitor.get_logs().data if row["task_name"] == "epoch"]
+    is_new = "scoring_train" in inspect.signature(callbacks.ScoringMonitor).parameters  # From 1.10.
+    monitor = callbacks.ScoringMonitor(**{"scoring_train" if is_new else "scoring": "r2"})
+    model = TorchRegressor(Net, **GOOD).set_callbacks(monitor).fit(X, y, X[:, 0] ** 2)
+    rows = monitor.get_logs().train_scores if is_new else monitor.get_logs().data
+    scores = [row["r2"] for row in rows if row["task_name"] == "epoch"]
     assert len(scores) == 20
-    assert scores[-1] == pytest.approx(model.score(X, y))
+    assert scores[-1] == pytest.approx(model.score(X, y, X[:, 0] ** 2))

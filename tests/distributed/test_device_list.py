@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.distributed.cases import WEIGHTS, X, Y, classifier
-from tests.support import Net, assert_same_weights, start_python, weights_of
+from tests.support import Net, assert_same_weights, run_python, start_python, weights_of
 
 TWO = ["cpu", "cpu"]
 
@@ -87,6 +87,21 @@ def test_no_process_outlives_the_script_and_ctrl_c_keeps_the_steps(number):
     assert number == signal.SIGKILL or int(out) >= 14
     _, alive = psutil.wait_procs(children, timeout=5)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_a_machine_that_names_its_interfaces_as_windows_does():
+    code = """
+        import socket
+        from tests.distributed.cases import X, Y, classifier
+        socket.if_nameindex = lambda: [(1, "loopback_0"), (2, "ethernet_32768")]
+
+        def report(run):
+            import os
+            print(os.environ.get("GLOO_SOCKET_IFNAME"), os.read(0, 1), flush=True)
+
+        classifier(device=["cpu", "cpu"], max_epochs=1, hooks=report).fit(X, Y)
+    """
+    assert run_python(code) == "None b''\n" * 2
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ IN_FLOAT64 = [
 @needs_a_gpu_without_float64
 @pytest.mark.parametrize("arguments", IN_FLOAT64)
 def test_a_model_in_float64_goes_to_the_cpu_or_is_told_why_it_cannot_stay(arguments):
-    assert device_of(model := TorchRegressor(**arguments, **SETTINGS).fit(X, Y)) == "cpu"
+    model = TorchRegressor(**arguments, **SETTINGS).fit(X, Y)
+    assert device_of(model) == "cpu"
     with pytest.raises(ValueError, match=r'has no float64. Set device="cpu"'):
         model.set_params(device=GPU).predict(X)
     with pytest.raises(ValueError, match=r'has no float64. Set device="cpu"'):

@@ -30,6 +30,9 @@ def install():
     for name in ("linear", "matmul", "conv1d", "conv2d"):
         library.impl(name, _native(_in_16_bits(name)), "AutocastPrivateUse1")
 
+    torch._C._accelerator_exchangeDevice = torch._C._accelerator_maybeExchangeDevice = (
+        _ask_for_index
+    )
     # These ask for an allocator, which Python cannot register.
     torch.UntypedStorage.clone = _clone_storage
     if simulator.kind() == "cuda":
@@ -67,6 +70,12 @@ def _in_16_bits(name):
     return kernel
 
 
+def _ask_for_index(index):
+    """Note the index of `torch.accelerator.device_index`. Tensors are on device 0 all the same."""
+    before, torch.sim.requested_index = torch.sim.requested_index, index
+    return before
+
+
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
     if storage.device.type != "sim":
         return clone(storage)
@@ -92,6 +101,7 @@ def _stream(stream):
 def _module():
     module = ModuleType("torch.sim")
     vars(module).update(
+        requested_index=0,
         is_available=lambda: True,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,

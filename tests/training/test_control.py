@@ -90,6 +90,15 @@ class Meddling(Hook):
         run.module(torch.randn(5, 4))
 
 
+def test_the_error_of_a_hook_is_not_hidden_by_the_progress_bar():
+    class Failing(Hook):
+        def on_train_begin(self, run):
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        TorchClassifier(Net, hooks=Failing(), verbose=True).fit(X, Y)
+
+
 def test_watching_does_not_change_a_fit(tmp_path):
     plain = TorchClassifier(Net, max_epochs=3, early_stopping=False, **SETTINGS).fit(X, Y)
     watching = {"hooks": Meddling(), "metrics": "roc_auc", "verbose": True, "model_dir": tmp_path}

@@ -3,8 +3,10 @@
 The same tests run on a GPU, where the replay is a graph.
 """
 
+import cProfile
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -291,6 +293,24 @@ def test_a_schedule_that_sets_what_the_module_reads(device):
 
     fits = [train(Reading, device, schedule=schedule, compile=c) for c in ("auto", False)]
     assert_same_fit(*fits, device)
+
+
+def test_a_profiler_sees_every_step():
+    with cProfile.Profile() as profile:
+        core = train(Net, "cpu")
+    assert core.step_report_ == "eager: a profiler is running"
+    calls = [entry.callcount for entry in profile.getstats() if entry.code is Net.forward.__code__]
+    assert calls == [core.global_step_]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sys.monitoring is new in Python 3.12")
+def test_a_debugger_that_uses_sys_monitoring_is_noticed():
+    sys.monitoring.use_tool_id(sys.monitoring.DEBUGGER_ID, "a debugger")
+    try:
+        assert train(Net, "cpu").step_report_ == "eager: a debugger is running"
+    finally:
+        sys.monitoring.free_tool_id(sys.monitoring.DEBUGGER_ID)
+    assert train(Net, "cpu").step_report_ == "replayed"
 
 
 def test_ragged_rows_run_eagerly(device):

@@ -13,9 +13,9 @@ from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.runtime.accelerator import free_bytes, graph_class
 from skestim.training.capture.checking import Outcome, are_same_call, objection
 from skestim.training.capture.graph import Graph
-from skestim.training.capture.host import CannotCaptureError
 from skestim.training.capture.program import Program
 from skestim.training.capture.purity import Watch, running_tool
+from skestim.training.capture.rules import CannotCaptureError
 from skestim.training.capture.tape import Tape
 from skestim.training.randomness import generator_states, set_generator_states
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from skestim.checks import first_line
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.runtime.accelerator import graph_class, side_stream
-from skestim.training.capture.host import CannotCaptureError, tensors_in
+from skestim.training.capture.kernels import Place, bound, layout_of, tensors_in
 from skestim.training.capture.purity import no_collecting
-from skestim.training.capture.tape import Place, Tape, bound, layout_of
+from skestim.training.capture.rules import CannotCaptureError
+from skestim.training.capture.tape import Tape
 
 
 class Graph:

@@ -6,24 +6,16 @@ positions that is sent over in each step.
 """
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from skestim.training.capture.kernels import tensors_in
+from skestim.training.capture.rules import CannotCaptureError
+
 # Each is compared before every replay.
 _MAX_VALUES = 1 << 16
-
-
-class CannotCaptureError(Exception):
-    """A replay would not be safe, or not worth its memory."""
-
-
-class Scalar(NamedTuple):
-    """A number that a GPU's kernel takes as a tensor on the CPU."""
-
-    value: Any
-    dtype: torch.dtype
 
 
 class HostConstants:
@@ -61,10 +53,3 @@ class HostConstants:
         given = {tensor.untyped_storage() for tensor in tensors}
         self._derived.update({tensor.untyped_storage() for tensor in tensors_in(result)} - given)
         return result
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors among an operator's arguments or results."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []

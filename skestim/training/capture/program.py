@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.training.capture.tape import Kernel, Tape, bound, flattened
+from skestim.training.capture.kernels import Kernel, bound, flattened
+from skestim.training.capture.tape import Tape
 
 _COPIES = {"clone", "_to_copy"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones_like": 1, "scalar_tensor": None}

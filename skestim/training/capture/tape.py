@@ -5,65 +5,27 @@ package only, and a failure of either leaves the step to run eagerly.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
-from skestim.training.capture.host import CannotCaptureError, HostConstants, Scalar, tensors_in
+from skestim.training.capture.host import HostConstants
+from skestim.training.capture.kernels import Kernel, Place, Scalar, flattened, layout_of, tensors_in
+from skestim.training.capture.rules import (
+    READS_VALUES,
+    CannotCaptureError,
+    check_plain,
+    check_replayable,
+)
 
 aten = torch.ops.aten
-# Their results have shapes that depend on values, and torch does not tag them so.
-_UNTAGGED_DYNAMIC = {"_pack_padded_sequence", "_ctc_loss", "resize_", "resize_as_", "set_"}
+_COPIES = {"_to_copy", "copy_"}
 _PLAIN_DRAWS = {"bernoulli", "exponential", "normal", "rand", "randn", "uniform"}
-_READS = "it reads a tensor's values"
-
-
-class Place(NamedTuple):
-    """Where a tensor lies: in which block of memory, and how."""
-
-    block: int
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def within(self, storage: UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage, self.offset, self.shape, self.strides)
-
-
-def layout_of(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:
-    """Return a `Place` but for its block."""
-    return tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-
-
-def bound(value: Any, tensor_at: Callable[[Place], Tensor]) -> Any:
-    """Put tensors back into a kernel's arguments."""
-    if isinstance(value, Place):
-        return tensor_at(value)
-    if isinstance(value, Scalar):
-        return torch.tensor(value.value, dtype=value.dtype, device="cpu")
-    if isinstance(value, dict):
-        return {name: bound(item, tensor_at) for name, item in value.items()}
-    return [bound(item, tensor_at) for item in value] if isinstance(value, list) else value
-
-
-class Kernel(NamedTuple):
-    """One call of an operator, with a `Place` for each tensor."""
-
-    operator: Any
-    args: list[Any]
-    kwargs: dict[str, Any]
-    results: list[Place | None]
-    in_place: bool
-
-    def blocks(self) -> list[int]:
-        return list(_blocks_in([self.args, list(self.kwargs.values()), self.results]))
 
 
 class Tape(TorchDispatchMode):
@@ -80,7 +42,7 @@ class Tape(TorchDispatchMode):
     outside : dict
         The blocks that the call did not allocate: its inputs, weights and constants.
     written : set of int
-        Those of them that it changed.
+        Those of them that it changed, if it is `steady`.
     host : HostConstants
         What a step on a GPU has read from the CPU.
     host_blocks : set of int
@@ -103,6 +65,7 @@ class Tape(TorchDispatchMode):
         self.sizes: list[int] = []
         self.outside: dict[int, UntypedStorage] = {}
         self.host, self.host_blocks = HostConstants(), set[int]()
+        self._has_host = device.type != "cpu"
         self._spare_bytes, self._steady = max_bytes, steady
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         # Of the outside blocks that the call could change: the memory, and a copy from before.
@@ -111,8 +74,9 @@ class Tape(TorchDispatchMode):
             with self:
                 self.outputs = call()
             map_leaves(self.place, self.outputs)
+            self.written = self._changed() if steady else set()
         finally:
-            self.written = self.rewind()
+            self.rewind()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -130,17 +94,19 @@ class Tape(TorchDispatchMode):
         """Return the outside blocks that the call could change."""
         return [now for now, _ in self._originals.values()]
 
-    def rewind(self) -> set[int]:
-        """Put the outside blocks back as they were at first. Return those that had changed."""
-        blocks = {
-            block: (now.view(torch.uint8), before.view(torch.uint8))
-            for block, (now, before) in self._originals.items()
-        }
-        differ = [(now != before).any() for now, before in blocks.values()]
-        changed = set(compress(blocks, torch.stack(differ).tolist())) if differ else set()
-        for block in changed:
-            blocks[block][0].copy_(blocks[block][1])
-        return changed
+    def rewind(self) -> None:
+        """Put the outside blocks back as they were at first."""
+        # On the CPU, one that is unchanged may be a file that is mapped for reading only.
+        for block in self._originals if self._has_host else self._changed():
+            now, before = self._originals[block]
+            now.copy_(before)
+
+    def _changed(self) -> set[int]:
+        differ = [
+            (now.view(torch.uint8) != before.view(torch.uint8)).any()
+            for now, before in self._originals.values()
+        ]
+        return set(compress(self._originals, torch.stack(differ).tolist())) if differ else set()
 
     def last_uses(self) -> list[set[int]]:
         """Return, for each kernel, the call's own blocks that no later one needs."""
@@ -152,7 +118,7 @@ class Tape(TorchDispatchMode):
 
     def place(self, tensor: Tensor, *, is_new: bool = False, is_source: bool = False) -> Place:
         """Find a tensor on the tape. The source of a gathering is only read, so needs no copy."""
-        _check_plain(tensor)
+        check_plain(tensor)
         storage = tensor.untyped_storage()
         if storage not in self._blocks:
             if tensor.device != self.device and not (is_new and tensor.is_cpu):
@@ -183,15 +149,20 @@ class Tape(TorchDispatchMode):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
         if name == "set_" and self._is_placeholder(args[0]):
             return operator(*args, **kwargs)  # So cuDNN's RNNs make a view of all their weights.
-        if self.device.type != "cpu":
+        if operator.is_view:
+            check_plain(args[0])
+            result, storage = operator(*args, **kwargs), args[0].untyped_storage()
+            if all(view.untyped_storage() is storage for view in tensors_in(result)):
+                return result
+        if self._has_host:
             tensors = tensors_in([args, list(kwargs.values())])
             target = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
             if target.type == "cpu" and all(map(self._is_hosts, tensors)):
                 return self.host.run(operator, tensors, args, kwargs)
-            if target.type == "cpu" and not operator.is_view and name in ("_to_copy", "copy_"):
-                raise CannotCaptureError(_READS)
+            if target.type == "cpu" and name in _COPIES:
+                raise CannotCaptureError(READS_VALUES)
             args = self._sent_beforehand(name, args, kwargs)
-        _check_replayable(operator, args)
+        check_replayable(operator, args)
 
         if name in ("index", "index_select"):
             placed = [self.place(args[0], is_source=True), *self._placed(args[1:])]
@@ -203,16 +174,13 @@ class Tape(TorchDispatchMode):
         if self._steady and torch.Tag.nondeterministic_seeded in operator.tags:
             _steady(name, args, result)
 
-        # Beside tensors, a kernel may return sizes. With none, it has read or checked values.
-        is_mutable = operator._schema.is_mutable
-        if not any(x.device == self.device for x in tensors_in(result)) and not is_mutable:
-            if operator.is_view:
-                return result
-            raise CannotCaptureError(_READS)
         results = [
             self.place(value, is_new=True) if isinstance(value, Tensor) else None
             for value in flattened(result)
         ]
+        is_mutable = operator._schema.is_mutable
+        if not is_mutable and not any(results):  # It has returned values, or checked them.
+            raise CannotCaptureError(READS_VALUES)
         allocates = len(self.sizes) > n_blocks
         if allocates or (is_mutable and torch.Tag.inplace_view not in operator.tags):
             self.kernels.append(Kernel(operator, placed, placed_kwargs, results, not allocates))
@@ -224,9 +192,10 @@ class Tape(TorchDispatchMode):
 
     def _is_hosts(self, tensor: Tensor) -> bool:
         """Tell whether a tensor is the CPU's own, in a step on another device."""
-        _check_plain(tensor)
-        is_beside = tensor.is_cpu and self.device.type != "cpu"
-        return is_beside and tensor.untyped_storage() not in self._blocks
+        if not (self._has_host and tensor.is_cpu):
+            return False
+        check_plain(tensor)
+        return tensor.untyped_storage() not in self._blocks
 
     def _sent_beforehand(self, name: str, args: Any, kwargs: Any) -> Any:
         """Replace the CPU's tensors by copies on the device, which a replay finds there."""
@@ -235,7 +204,7 @@ class Tape(TorchDispatchMode):
         def sent(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return [sent(item) for item in value]
-            is_copied = name in ("_to_copy", "copy_")
+            is_copied = name in _COPIES
             if isinstance(value, Tensor) and self._is_hosts(value) and (value.ndim or is_copied):
                 self.host.read(value)
                 return value.to((is_copied and dtype) or value.dtype).to(self.device)
@@ -256,27 +225,6 @@ class Tape(TorchDispatchMode):
         return self.place(value)
 
 
-def flattened(result: Any) -> list[Any]:
-    """Return a kernel's results in one list, as `Kernel.results` has them."""
-    if isinstance(result, list | tuple):
-        return [value for item in result for value in flattened(item)]
-    return [result]
-
-
-def _blocks_in(value: Any) -> Iterator[int]:
-    if isinstance(value, Place):
-        yield value.block
-    elif isinstance(value, list):
-        for item in value:
-            yield from _blocks_in(item)
-
-
-def _check_plain(tensor: Tensor) -> None:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_complex() or tensor.is_quantized:
-        raise CannotCaptureError("it has tensors that are not plain and dense")
-
-
 def _steady(name: str, args: Any, result: Any) -> None:
     if name == "native_dropout":
         result[0].copy_(args[0])
@@ -285,20 +233,3 @@ def _steady(name: str, args: Any, result: Any) -> None:
         result.fill_(1 if name.startswith("bernoulli") else 0.5)
     else:
         raise CannotCaptureError(f"its stack could not be checked, since it draws with {name}")
-
-
-def _check_replayable(operator: Any, args: Any) -> None:
-    name = operator.overloadpacket.__name__
-    if operator.namespace != "aten":
-        raise CannotCaptureError(f"it calls {operator}, which is not a kernel of torch's")
-    if name == "mkldnn_rnn_layer":
-        raise CannotCaptureError("its LSTM keeps what the backward pass needs only under autograd")
-    if name == "_cudnn_rnn" and args[11] and args[12]:
-        raise CannotCaptureError("the dropout between its RNN's layers has a generator of cuDNN's")
-    if torch.Tag.data_dependent_output in operator.tags:
-        raise CannotCaptureError(_READS)
-    is_dynamic = torch.Tag.dynamic_output_shape in operator.tags or name in _UNTAGGED_DYNAMIC
-    if name == "index":
-        is_dynamic = any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
-    if is_dynamic:
-        raise CannotCaptureError(f"it has shapes that depend on the data, from {name}")

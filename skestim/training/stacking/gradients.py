@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
-from skestim.training.capture.host import CannotCaptureError
+from skestim.training.capture.rules import CannotCaptureError
 from skestim.training.model import Model
 from skestim.training.objective import Objective
 

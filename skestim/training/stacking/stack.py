@@ -14,7 +14,7 @@ from skestim.inputs.resident import AnyBatch, ResidentData, Selection
 from skestim.runtime.backlog import Backlog, fetch
 from skestim.runtime.transfer import Failures
 from skestim.training.capture.captured import Captured, record
-from skestim.training.capture.host import CannotCaptureError
+from skestim.training.capture.rules import CannotCaptureError
 from skestim.training.objective import add_losses
 from skestim.training.randomness import Purpose, derive, seed_generators
 from skestim.training.stacking.gradients import StackedGradients

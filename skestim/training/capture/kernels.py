@@ -1,0 +1,77 @@
+"""A kernel's call, with places in memory instead of tensors."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+class Place(NamedTuple):
+    """Where a tensor lies: in which block of memory, and how."""
+
+    block: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def within(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Scalar(NamedTuple):
+    """A number that a GPU's kernel takes as a tensor on the CPU."""
+
+    value: Any
+    dtype: torch.dtype
+
+
+class Kernel(NamedTuple):
+    """One call of an operator, with a `Place` for each tensor."""
+
+    operator: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[Place | None]
+    in_place: bool
+
+    def blocks(self) -> list[int]:
+        return list(_blocks_in([self.args, list(self.kwargs.values()), self.results]))
+
+
+def layout_of(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:
+    """Return a `Place` but for its block."""
+    return tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+
+
+def bound(value: Any, tensor_at: Callable[[Place], Tensor]) -> Any:
+    """Put tensors back into a kernel's arguments."""
+    if isinstance(value, Place):
+        return tensor_at(value)
+    if isinstance(value, Scalar):
+        return torch.tensor(value.value, dtype=value.dtype, device="cpu")
+    if isinstance(value, dict):
+        return {name: bound(item, tensor_at) for name, item in value.items()}
+    return [bound(item, tensor_at) for item in value] if isinstance(value, list) else value
+
+
+def flattened(result: Any) -> list[Any]:
+    """Return a kernel's results in one list, as `Kernel.results` has them."""
+    if isinstance(result, list | tuple):
+        return [value for item in result for value in flattened(item)]
+    return [result]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors among a kernel's arguments or results."""
+    return [item for item in flattened(value) if isinstance(item, Tensor)]
+
+
+def _blocks_in(value: Any) -> Iterator[int]:
+    if isinstance(value, Place):
+        yield value.block
+    elif isinstance(value, list):
+        for item in value:
+            yield from _blocks_in(item)
