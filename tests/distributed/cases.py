@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-import torchmetrics
 from scipy import sparse
 from sklearn.model_selection import GridSearchCV
 from torch import nn
@@ -54,6 +53,8 @@ def loader(**options):
 
 
 def watched(**where):
+    import torchmetrics  # Here, so that the tests for a GPU can be collected without it.
+
     names = [
         "f1_macro",
         "roc_auc_ovr",

@@ -93,6 +93,7 @@ LOSSES = {
     "literal": lambda out, target: F.cross_entropy(
         out, target, torch.tensor([1, 5, 0.2]), reduction="none"
     ),
+    "in float64": in_a_closure(WEIGHTS.double()),
     "attribute": InAnAttribute(),
 }
 

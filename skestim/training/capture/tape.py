@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
+from skestim.runtime.accelerator import widest_float
 from skestim.training.capture.host import HostConstants
 from skestim.training.capture.kernels import Kernel, Place, Scalar, flattened, layout_of, tensors_in
 from skestim.training.capture.rules import (
@@ -200,6 +201,7 @@ class Tape(TorchDispatchMode):
     def _sent_beforehand(self, name: str, args: Any, kwargs: Any) -> Any:
         """Replace the CPU's tensors by copies on the device, which a replay finds there."""
         dtype = args[0].dtype if name == "copy_" else kwargs.get("dtype")
+        widest = widest_float(self.device)
 
         def sent(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -207,7 +209,8 @@ class Tape(TorchDispatchMode):
             is_copied = name in _COPIES
             if isinstance(value, Tensor) and self._is_hosts(value) and (value.ndim or is_copied):
                 self.host.read(value)
-                return value.to((is_copied and dtype) or value.dtype).to(self.device)
+                own = (is_copied and dtype) or value.dtype
+                return value.to(widest if own == torch.float64 else own).to(self.device)
             return value
 
         return sent(args)
