@@ -215,6 +215,17 @@ def test_a_model_that_a_release_saved_predicts_as_it_did(folder, spark):
     )
 
 
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/golden/v*/every_class")), ids=lambda f: f.parent.name
+)
+def test_a_stage_that_a_release_saved_fits_and_predicts(folder, spark):
+    table, model = golden.spark_table(spark), SparkModel.load(str(folder / "spark_regressor"))
+    expected = json.loads((folder / "expected.json").read_text())["spark"]
+    np.testing.assert_allclose(transformed(model, table).prediction, expected, atol=1e-4)
+    again = SparkEstimator.load(str(folder / "spark_estimator")).fit(table)
+    assert again.estimator_.global_step_ == model.estimator_.global_step_
+
+
 def test_a_worker_with_no_rows(data):
     fitted = stage(TorchRegressor(Net, max_epochs=3), labels="price").fit(data.limit(1))
     assert fitted.estimator_.global_step_ == 3
