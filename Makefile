@@ -25,8 +25,8 @@ test-engines: $(VENV)/.engines
 # What depends most on Python's version, on a newer one. PyPI has only a CUDA build of torch for
 # it, which takes gigabytes, so this needs micromamba.
 test-newer-python: $(NEWER)/.dev
-	$(NEWER)/bin/python -m pytest -n 2 -m "not slow" tests/golden tests/search tests/test_storage.py \
-		tests/training/test_checkpoints.py tests/training/test_replay.py
+	$(NEWER)/bin/python -m pytest -n 2 -m "not slow" tests/golden tests/search tests/storage \
+		tests/hooks tests/replay
 
 # The tests and benchmarks on a real GPU, with whatever PYTHON has. This installs nothing.
 gpu:

@@ -1,5 +1,7 @@
 """PyTorch models as scikit-learn estimators."""
 
+import sys as _sys
+
 from skestim import heads, hooks, metrics, nn, plot
 from skestim.compat.flat import TorchClassifier, TorchRegressor
 from skestim.compat.skcompat import SKCompat
@@ -9,9 +11,9 @@ from skestim.estimator import Estimator
 from skestim.export import onnx as _onnx  # noqa: F401  It provides `to_onnx`.
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.named import Inputs
-from skestim.inputs.parquet import parquet_input_fn
-from skestim.loading import load
+from skestim.inputs.parquet.input_fn import parquet_input_fn
 from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
+from skestim.storage.loading import load
 
 __version__ = "0.1.0"
 
@@ -34,3 +36,12 @@ __all__ = [
     "parquet_input_fn",
     "plot",
 ]
+
+# skops stores an estimator by its class's path, and lists that among the types to trust.
+for _class in (Estimator, SKCompat, TorchClassifier, TorchRegressor, TableEncoder, TokenEncoder):
+    _class.__module__ = __name__
+BatchedGridSearchCV.__module__ = BatchedRandomizedSearchCV.__module__ = __name__
+
+# Pickles from skestim 0.1.0 name `Hook`, `Run`, `TensorBoard` and `load` by these paths.
+_sys.modules["skestim.training.hooks"] = _sys.modules["skestim.training.reporting"] = hooks
+_sys.modules["skestim.loading"] = _sys.modules[__name__]

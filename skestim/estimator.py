@@ -1,47 +1,50 @@
 """The core estimator. It knows `input_fn` only."""
 
+import inspect
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from skestim import docstrings
-from skestim.checks import check_choice, is_auto
+from skestim.checks import is_auto
+from skestim.distributed.launch import run_everywhere
+from skestim.distributed.replicas import Replicas, joined, local_rank
+from skestim.evaluation import goals
+from skestim.evaluation.evaluate import evaluate
 from skestim.heads import Head
 from skestim.inputs.source import Source
 from skestim.inputs.streams import as_source
+from skestim.model import inference
+from skestim.model.model import Model
+from skestim.model.modules import copy_weights, put_weights
+from skestim.model.placement import suited_device
 from skestim.params import Parametrised
-from skestim.storage import dump, load, storable
-from skestim.training import evaluation, goals, inference
-from skestim.training.devices import (
+from skestim.runtime.devices import (
     DeviceAbsentError,
     device_advice,
     resolve_device,
     resolve_devices,
-    suited_device,
 )
-from skestim.training.distributed.launch import run_everywhere
-from skestim.training.distributed.replicas import Replicas, joined, local_rank
-from skestim.training.handover import run_loop
-from skestim.training.loop import Loop
-from skestim.training.model import Model
-from skestim.training.planning import Order, planned
-from skestim.training.randomness import borrowed_generators
+from skestim.runtime.randomness import fork_rng
+from skestim.storage import dump, load
+from skestim.training.config import TrainConfig
+from skestim.training.loop import RUNNER, Loop
+from skestim.training.plan import open_plan
 from skestim.training.state import (
     TrainedState,
-    all_or_nothing,
     changed_arguments,
     lasting_arguments,
     next_state,
 )
-from skestim.training.stopping import Budget
 
 _MOVING = threading.Lock()
 _TRAINING_REMEDY = (
@@ -50,7 +53,15 @@ _TRAINING_REMEDY = (
 )
 
 
-@storable
+class _Job(NamedTuple):
+    """One call of ``train``. `last_folder` is where the call before it wrote checkpoints."""
+
+    config: TrainConfig
+    source: Source
+    validation: Source | None
+    last_folder: Path | None
+
+
 @docstrings.documented(
     module=docstrings.MODULE,
     core=docstrings.CORE,
@@ -92,6 +103,8 @@ class Estimator(Parametrised):
     _state: TrainedState
     _placed_for: Any  # The `device` that the module was last moved for.
     _own_folder: Path | None  # Where the last call wrote checkpoints.
+    # A copy finds its own device, and must not write into the original's folder.
+    _unsaved = ("_placed_for", "_own_folder")
 
     def __init__(
         self,
@@ -240,26 +253,30 @@ class Estimator(Parametrised):
         """
         if (epochs, steps, max_steps) == (None, None, None):
             epochs = 1
-        order = Order(
-            source=as_source(input_fn, training=True),
-            validation=None if eval_input_fn is None else as_source(eval_input_fn, training=False),
-            budget=Budget(epochs, steps, max_steps),
+        source = as_source(input_fn, training=True)
+        validation = None if eval_input_fn is None else as_source(eval_input_fn, training=False)
+        config = TrainConfig(
+            **{name: getattr(self, name) for name in _ARGUMENTS},
+            epochs=epochs,
+            steps=steps,
+            max_steps=max_steps,
             patience=patience,
             monitor=monitor,
-            hooks=hooks,
+            call_hooks=hooks,
             resume=resume,
-            folder=getattr(self, "_own_folder", None),
         )
-        order.check(self)
-        if self.__sklearn_is_fitted__() and order.budget.n_steps(self.global_step_) == 0:
+        if patience is not None and validation is None:
+            raise ValueError("patience needs an eval_input_fn to watch.")
+        if self.__sklearn_is_fitted__() and config.n_steps(self.global_step_) == 0:
             return self
 
-        if check_choice("distributed", self.distributed, [True, False]):
-            self._train_here(order, resolve_device(self.device, local_rank()), shared=True)
+        job = _Job(config, source, validation, getattr(self, "_own_folder", None))
+        if config.distributed:
+            self._train_here(job, resolve_device(self.device, local_rank()), shared=True)
         elif len(devices := resolve_devices(self.device)) > 1:
-            self._train_in_new_processes(order, devices)
+            self._train_in_new_processes(job, devices)
         else:
-            self._train_here(order, devices[0], shared=False)
+            self._train_here(job, devices[0], shared=False)
         return self
 
     def evaluate(self, input_fn: Any, *, metrics: Any = None) -> dict[str, Any]:
@@ -302,10 +319,6 @@ class Estimator(Parametrised):
     def __sklearn_is_fitted__(self) -> bool:
         return "_state" in vars(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy finds its own device, and must not write into the original's folder.
-        return {k: v for k, v in vars(self).items() if k not in ("_placed_for", "_own_folder")}
-
     def _trained(self) -> TrainedState:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Estimator is not trained yet. Call train first.")
@@ -323,7 +336,7 @@ class Estimator(Parametrised):
                 model = model.covering(source.sample().labels)
             feed = source.open(model.format(), training=False)
             with device_advice(inference.INFERENCE_REMEDY):
-                return evaluation.evaluate(inference.Inference(model), feed, metrics, loss=loss)
+                return evaluate(inference.Inference(model), feed, metrics, loss=loss)
 
     def _placed_model(self) -> Model:
         """Return the model, on the device that is asked for now."""
@@ -341,38 +354,55 @@ class Estimator(Parametrised):
                 self._placed_for = self.device
         return model
 
-    def _train_here(self, order: Order, device: torch.device, *, shared: bool) -> None:
+    def _train_here(self, job: _Job, device: torch.device, *, shared: bool) -> None:
         """Run the loop in this process, which may have a `shared` part in the fit."""
-        with ExitStack() as stack:
-            # The caller may have turned gradients off.
-            for context in (
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                closing(order.source),
-            ):
-                stack.enter_context(context)
-            stack.enter_context(device_advice(_TRAINING_REMEDY))
-            stack.enter_context(all_or_nothing(self))
-            replicas = stack.enter_context(joined(device)) if shared else Replicas()
-            last, whole_epochs = getattr(self, "_state", None), order.budget.epochs is not None
-            state = next_state(
-                self, last, order.source, device, replicas, whole_epochs=whole_epochs
-            )
+        config, source, validation, last_folder = job
+        with (
+            torch.inference_mode(False),  # The caller may have turned gradients off.
+            torch.enable_grad(),
+            closing(source),
+            device_advice(_TRAINING_REMEDY),
+            self._all_or_nothing(),
+            joined(device) if shared else nullcontext(Replicas()) as replicas,
+            ExitStack() as stack,
+        ):
+            last = getattr(self, "_state", None)
+            state = next_state(config, last, source, device, replicas)
             self._state, self._placed_for = state, self.device
             stack.callback(self._note_folder, last and last.checkpoint_dir)
-            with planned(self, state, order, replicas) as plan:
-                loop = Loop(state.model, state.progress, plan)
-                run_loop(loop)
-                state.step_report = "compiled" if plan.execution.compile else loop.step.report
+            with open_plan(config, state, source, validation, replicas, last_folder) as plan:
+                loop = Loop(state.model, state.progress, config, plan)
+                RUNNER.get()(loop)
+                state.step_report = "compiled" if config.uses_torch_compile else loop.step.report
 
-    def _train_in_new_processes(self, order: Order, devices: list[torch.device]) -> None:
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """After an error, put the attributes and the weights back. Ctrl-C keeps its steps."""
+        attributes, last = dict(vars(self)), vars(self).get("_state")
+        if last is not None:
+            model = last.model
+            weights, place = copy_weights(model.module), (model.device, model.dtype)
+        try:
+            yield
+        except BaseException as error:
+            first_step = 0 if last is None else last.progress.step
+            has_stepped = getattr(self, "global_step_", 0) > first_step
+            if not (isinstance(error, KeyboardInterrupt) and has_stepped):
+                self.__dict__ = attributes
+                if last is not None:
+                    if (model.device, model.dtype) != place:
+                        model.module.to(*place)
+                    put_weights(model.module, weights)
+            raise
+
+    def _train_in_new_processes(self, job: _Job, devices: list[torch.device]) -> None:
         if self.__sklearn_is_fitted__():
-            changed_arguments(self, self._state)
-        outcome = run_everywhere(partial(_train_replica, self, order), devices)
+            changed_arguments(job.config, self._state)
+        outcome = run_everywhere(partial(_train_replica, self, job), devices)
         if outcome.value is not None:
             before = getattr(self, "checkpoint_dir_", None)
             self._state = load(outcome.value)
-            self._state.built_from = lasting_arguments(self)
+            self._state.built_from = lasting_arguments(job.config)
             self._state.model.module.to(devices[0])
             self._placed_for = self.device
             self._note_folder(before)
@@ -384,17 +414,22 @@ class Estimator(Parametrised):
             self._own_folder = self._state.checkpoint_dir
 
 
+_ARGUMENTS = list(inspect.signature(Estimator).parameters)
+
+
 def _started(input_fn: Any) -> Source:
     """Begin a pass outside training. A ``DataLoader`` draws a seed then, even if it is in order."""
     source = as_source(input_fn, training=False)
     if not source.complete:
-        with borrowed_generators(torch.device("cpu"), 0):
+        with fork_rng(torch.device("cpu"), 0):
             source.sample()
     return source
 
 
-def _train_replica(estimator: Estimator, order: Order, device: torch.device) -> Any:
+def _train_replica(estimator: Estimator, job: _Job, device: torch.device) -> Any:
     """Do one process's part, and return the stored form of what it has trained."""
     with suppress(KeyboardInterrupt):  # The parent knows, and raises it again.
-        estimator._train_here(order, device, shared=True)
+        # The estimator has travelled apart from the config, and its state knows its own arguments.
+        config = replace(job.config, **{name: getattr(estimator, name) for name in _ARGUMENTS})
+        estimator._train_here(job._replace(config=config), device, shared=True)
     return dump(estimator._state) if estimator.__sklearn_is_fitted__() else None

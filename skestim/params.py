@@ -5,12 +5,11 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator
 
 from skestim.exporting import Exportable
-from skestim.storage import Stored, storable
+from skestim.storage import Stored
 
 _PREFIXES = ("module", "optimizer", "schedule")
 
 
-@storable
 class Parametrised(Exportable, Stored, BaseEstimator):
     """Base class of skestim's estimators."""
 

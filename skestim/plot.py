@@ -13,7 +13,6 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skestim.checks import check_choice, import_extra, listing
-from skestim.storage import storable
 
 __all__ = ["HistoryDisplay", "SearchDisplay"]
 
@@ -21,7 +20,6 @@ _PANEL_INCHES = (4.2, 3.2)
 _PANELS_IN_A_ROW = 3
 
 
-@storable
 class HistoryDisplay:
     """Learning curves: the loss and the metrics by epoch, in training and validation.
 
@@ -101,7 +99,6 @@ class HistoryDisplay:
         return self
 
 
-@storable
 class SearchDisplay:
     """A search's scores against one parameter, with a line for each value of another.
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from skestim.training.hooks import Hook, Run
+from skestim.hooks.protocol import Hook, Run
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

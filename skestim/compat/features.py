@@ -12,7 +12,6 @@ from skestim.inputs.frames import is_numeric
 from skestim.inputs.nested import Tree, map_leaves, matched
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import check_finite, check_numeric, read_part, read_tree
-from skestim.storage import storable
 
 
 def read_features(X: Any, name: str = "X") -> Tree:
@@ -25,7 +24,6 @@ def read_features(X: Any, name: str = "X") -> Tree:
     return features
 
 
-@storable
 @dataclass(frozen=True)
 class Input:
     """What `fit` has learnt of one input."""

@@ -23,14 +23,12 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
+from skestim.model.warm_start import unfrozen
 from skestim.nn.recipe import count_members, recipe_of
-from skestim.storage import storable
-from skestim.training.precision import resolve_precision
-from skestim.training.randomness import Purpose, derive, resolve_seed
-from skestim.training.warm_start import unfrozen
+from skestim.runtime.precision import resolve_precision
+from skestim.runtime.randomness import Purpose, derive, resolve_seed
 
 
-@storable
 @dataclass(frozen=True)
 class Fitted:
     """All that a fit leaves behind.
@@ -107,9 +105,8 @@ class Fit:
         size = source.rows_per_batch(len(training))
         self.result = Fitted(self._core, inputs, settings.encode, split_seed, size)
         held = None if validation is None else ArrayInput(validation, size, enlarge=True)
-        self.train(
-            source, held, len(training), stops=stops, steps=steps, hooks=hooks, resume=resume
-        )
+        arguments = self.train_arguments(held, len(training), stops=stops, steps=steps)
+        self._core.train(source, **arguments, hooks=hooks, resume=resume)
 
     def prepare_for_blocks(self, n_rows: int) -> tuple[Examples, Callable[[Examples], Examples]]:
         """Take the examples for a sample of `n_rows`. Return it encoded, and how to encode more."""
@@ -119,29 +116,20 @@ class Fit:
         self.result = Fitted(self._core, inputs, self._settings.encode, self._split_seed(), size)
         return sample, lambda block: self._encoded(block, inputs)
 
-    def train(
-        self,
-        source: Source,
-        validation: Source | None,
-        n_rows: int,
-        *,
-        stops: bool,
-        steps: int | None = None,
-        **options: Any,
-    ) -> None:
-        """Train the core of `result`, with early stopping if it `stops`."""
+    def train_arguments(
+        self, validation: Source | None, n_rows: int, *, stops: bool, steps: int | None = None
+    ) -> dict[str, Any]:
+        """Return the arguments of the core's ``train``, with early stopping if it `stops`."""
         settings = self._settings
         # On one member's few rows, a metric such as F1 is too coarse to pick an epoch by.
         by_loss = settings.scoring is None or (validation is not None and validation.by_member)
-        self._core.train(
-            source,
-            epochs=self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
-            steps=steps,
-            eval_input_fn=validation,
-            patience=unless_auto(settings.patience, self._recipe.patience) if stops else None,
-            monitor=unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
-            **options,
-        )
+        return {
+            "epochs": self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
+            "steps": steps,
+            "eval_input_fn": validation,
+            "patience": unless_auto(settings.patience, self._recipe.patience) if stops else None,
+            "monitor": unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
+        }
 
     def _encoded(self, examples: Examples, inputs: Tree, name: str = "X") -> Examples:
         return replace(examples, features=prepared(examples.features, inputs, self._owner, name))

@@ -12,7 +12,6 @@ from skestim.estimator import Estimator
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.nn import MLP, TabularNet
-from skestim.storage import storable
 from skestim.tensors import to_numpy
 
 _CORE_PARAMS = [name for name in inspect.signature(Estimator).parameters if name != "head"]
@@ -29,7 +28,6 @@ _SHARED_DOCS = {
 }
 
 
-@storable
 class Flat(SKCompat):
     """Makes the core and its head from flat arguments, and from the structure of y."""
 
@@ -78,7 +76,6 @@ class Flat(SKCompat):
         raise NotImplementedError
 
 
-@storable
 @docstrings.documented(class_weight=docstrings.CLASS_WEIGHT, **_SHARED_DOCS)
 class TorchClassifier(Flat):
     """A torch module as a scikit-learn classifier.
@@ -185,7 +182,6 @@ def _is_multilabel(labels: Any) -> bool:
     )
 
 
-@storable
 @docstrings.documented(scale_target=docstrings.SCALE_TARGET, **_SHARED_DOCS)
 class TorchRegressor(Flat):
     """A torch module as a scikit-learn regressor.

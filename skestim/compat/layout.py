@@ -9,7 +9,6 @@ import numpy as np
 from skestim.inputs.frames import as_frame, has_names, in_column_order
 from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Shape
 from skestim.inputs.reading import read_part
-from skestim.storage import storable
 from skestim.tensors import to_numpy
 
 _Part = TypeVar("_Part", bound=Part)
@@ -26,7 +25,6 @@ def on_host(part: Dense) -> Dense:
     return part if part.frame is not None else part.with_values(to_numpy(part.values))
 
 
-@storable
 @dataclass(frozen=True)
 class Layout:
     """The shape of one row of an input, and its column names if it has any."""

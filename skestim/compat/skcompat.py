@@ -1,6 +1,7 @@
 """`SKCompat`: the core behind scikit-learn's interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,21 +22,21 @@ from skestim.compat.labels import (
 )
 from skestim.compat.layout import Layout
 from skestim.estimator import Estimator
+from skestim.evaluation import goals
 from skestim.heads import Classification, Head, Multi, Multilabel
 from skestim.heads.base import checked_head
 from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense, Sparse
+from skestim.model import inference
+from skestim.model.model import Model
 from skestim.nn.recipe import recipe_of, unwrapped
 from skestim.params import Parametrised
-from skestim.storage import storable
-from skestim.training import goals, inference
-from skestim.training.model import Model
 
 
 def _responds_to(method: str) -> Callable[["SKCompat"], bool]:
-    return lambda self: any(method in h._response_methods for h in self._head()._outputs().values())
+    return lambda self: any(method in h.response_methods for h in self._head()._outputs().values())
 
 
 def _offers_embeddings(estimator: "SKCompat") -> bool:
@@ -47,7 +48,6 @@ def _of_core(name: str) -> property:
     return property(lambda self: getattr(self._fit_result().core, name))
 
 
-@storable
 @docstrings.documented(
     fitting=docstrings.FITTING,
     class_weight=docstrings.CLASS_WEIGHT,
@@ -190,9 +190,9 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         self
         """
         fit = self._begin(X, y, sample_weight, (X_val, y_val, sample_weight_val), partial=False)
-        return self._run(
-            fit, X, y, sample_weight, batch_size=batch_size, steps=steps, resume=resume
-        )
+        with self._keeping(fit, X, y, sample_weight) as hooks:
+            fit.run(hooks, batch_size=batch_size, steps=steps, resume=resume)
+        return self
 
     @with_callbacks
     def partial_fit(
@@ -227,7 +227,9 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         fit = self._begin(
             X, y, sample_weight, (X_val, y_val, sample_weight_val), partial=True, classes=classes
         )
-        return self._run(fit, X, y, sample_weight, batch_size=batch_size, steps=None, resume=False)
+        with self._keeping(fit, X, y, sample_weight) as hooks:
+            fit.run(hooks, batch_size=batch_size, steps=None, resume=False)
+        return self
 
     def predict(self, X: Any) -> Any:
         """Return labels, or numbers in float64, shaped as y was.
@@ -365,20 +367,21 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             classes,
         )
 
-    def _run(self, fit: Fit, X: Any, y: Any, sample_weight: Any, **options: Any) -> Self:
+    @contextmanager
+    def _keeping(self, fit: Fit, X: Any, y: Any, sample_weight: Any) -> Iterator[list[Any]]:
+        """Yield hooks for scikit-learn's callbacks, and keep the result unless the fit fails."""
         hooks = []
         if getattr(self, "_skl_callbacks", None):
             metadata = {} if sample_weight is None else {"sample_weight": sample_weight}
             data = {"X": X, "y": y, "metadata": metadata}
             hooks.append(CallbackBridge(self, data, lambda: {"_fitted": fit.result}))
         try:
-            fit.run(hooks, **options)
+            yield hooks
         except KeyboardInterrupt:
             if fit.has_stepped:
                 self._keep(fit.result)
             raise
         self._keep(fit.result)
-        return self
 
     def _keep(self, result: Fitted) -> None:
         self._fitted = result

@@ -13,12 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 from skestim.checks import check_count
 from skestim.inputs.frames import as_frame
 from skestim.nn.layers import UNKNOWN
-from skestim.storage import Stored, storable
+from skestim.storage import Stored
 
 _WORD_OR_SIGN = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 
 
-@storable
 class TokenEncoder(Stored, TransformerMixin, BaseEstimator):
     """Turn texts, or lists of tokens, into sequences of ids.
 

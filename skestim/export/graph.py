@@ -13,8 +13,8 @@ from skestim.checks import import_extra
 from skestim.export.ports import Arrays, Port
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
-from skestim.training.inference import RESULT_NAMES
-from skestim.training.model import Model
+from skestim.model.inference import RESULT_NAMES
+from skestim.model.model import Model
 
 OPSET = 20  # The first with regular expressions.
 _RESULTS = {method: RESULT_NAMES[method] for method in ("predict", "predict_proba")}
@@ -26,7 +26,7 @@ def output_names(model: Model) -> dict[str, tuple[Key, str]]:
         result if key is None else f"{key}_{result}": (key, method)
         for key, head in model.head._outputs().items()
         for method, result in _RESULTS.items()
-        if method in head._response_methods
+        if method in head.response_methods
     }
 
 
@@ -44,9 +44,12 @@ class _Served(nn.Module):
             map_leaves(lambda p, i=i: results[p][i], self._ports[0]) for i in (0, 1)
         )
         batch = Batch(tensors[0].shape[0], features, {}, {}, lengths)
-        outputs, heads = model.outputs(self.module, batch), model.head._outputs()
+        outputs, heads = (
+            model.head._pick(model.call.bind(self.module, batch)()),
+            model.head._outputs(),
+        )
         return tuple(
-            heads[key]._response(outputs[key], method)
+            heads[key].response(outputs[key], method)
             for key, method in output_names(model).values()
         )
 
@@ -113,7 +116,7 @@ class _Editor:
             nodes = [
                 node(
                     "Unsqueeze",
-                    [name, self._constant(f"{inner}.axis", np.array([1]))],
+                    [name, self.constant(f"{inner}.axis", np.array([1]))],
                     [f"{inner}.column"],
                 )
             ]
@@ -133,9 +136,9 @@ class _Editor:
         else:
             is_flag = value.type.tensor_type.elem_type == self._onnx.TensorProto.BOOL
             labels = plain_labels(
-                classifier._decode(np.arange(2 if is_flag else len(classifier.classes_)))
+                classifier.decode(np.arange(2 if is_flag else len(classifier.classes_)))
             )
-            table = self._constant(f"{inner}.labels", labels)
+            table = self.constant(f"{inner}.labels", labels)
             self._graph.node.append(
                 node("Cast", [inner], [f"{inner}.number"], to=self._onnx.TensorProto.INT64)
             )
@@ -143,7 +146,7 @@ class _Editor:
             value.type.tensor_type.elem_type = self._graph.initializer[-1].data_type
         value.name = name
 
-    def _constant(self, name: str, values: np.ndarray) -> str:
+    def constant(self, name: str, values: np.ndarray) -> str:
         self._graph.initializer.append(self._onnx.numpy_helper.from_array(values, name))
         return name
 

@@ -16,9 +16,9 @@ from skestim.exporting import EXPORTERS
 from skestim.files import write_whole
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.nested import Tree, children, leaves, map_leaves, matched
+from skestim.model import inference
+from skestim.model.model import Model
 from skestim.nn.layers import SparseLinear
-from skestim.training import inference
-from skestim.training.model import Model
 
 _EXAMPLE_ROWS = 3
 _CHECKED_ROWS = (1, 37)

@@ -16,8 +16,8 @@ from skestim.inputs.nested import Tree, children, from_children
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_part
 from skestim.inputs.schema import Schema, conformed
+from skestim.model.model import Model
 from skestim.tensors import to_numpy
-from skestim.training.model import Model
 
 Arrays = dict[str, np.ndarray]
 

@@ -8,5 +8,15 @@ from skestim.heads.classification import Classification
 from skestim.heads.multi import Multi
 from skestim.heads.multilabel import Multilabel
 from skestim.heads.regression import Poisson, Quantile, Regression
+from skestim.heads.single import SingleHead
 
-__all__ = ["Classification", "Head", "Multi", "Multilabel", "Poisson", "Quantile", "Regression"]
+__all__ = [
+    "Classification",
+    "Head",
+    "Multi",
+    "Multilabel",
+    "Poisson",
+    "Quantile",
+    "Regression",
+    "SingleHead",
+]

@@ -12,7 +12,7 @@ from skestim.checks import listing
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree
 from skestim.inputs.parts import Part
-from skestim.storage import Stored, storable
+from skestim.storage import Stored
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ class Survey:
     label_shapes: Any = None
 
 
-@storable
 class Head(Stored, BaseEstimator, ABC):
-    """Base class of the heads. It is public for type checks; its methods are internal."""
+    """Base class of the heads. To write one of your own, subclass `SingleHead`."""
 
     @property
     @abstractmethod

@@ -16,10 +16,8 @@ from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.runtime.accelerator import widest_float
-from skestim.storage import storable
 
 
-@storable
 class Classification(SingleHead):
     """Binary or multiclass classification, of rows or of the steps of sequences.
 
@@ -50,8 +48,9 @@ class Classification(SingleHead):
     """
 
     estimator_type = "classifier"
+    default_metric = "accuracy"
     _named_losses: ClassVar = {"cross_entropy": F.cross_entropy}
-    _response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
+    response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
     # Labels that are being evaluated and that training did not see. They are never predicted.
     _unseen: tuple[Any, ...] = ()
 
@@ -202,7 +201,7 @@ class Classification(SingleHead):
             return self._loss.mean(output, target)
         return self._loss.mean(*self._rows_of_logits(output, target))
 
-    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+    def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
         target = target.clamp(min=0) if self.padding_ else target
         if not self._unseen:
             return self._known_losses(output, target)
@@ -237,10 +236,10 @@ class Classification(SingleHead):
         weights = self._without_padding(target, weights)
         if self.class_weight_ is None:
             return weights
-        by_class = self._constant("class_weight_", target, widest_float(target.device))
+        by_class = self.constant("class_weight_", target, widest_float(target.device))
         return weights * F.pad(by_class, (0, len(self._unseen)), value=1)[target]
 
-    def _response(self, output: Tensor, method: str) -> Tensor:
+    def response(self, output: Tensor, method: str) -> Tensor:
         logits = self._logits(output)
         if method == "predict":
             return logits.argmax(dim=-1)
@@ -252,14 +251,14 @@ class Classification(SingleHead):
             return _softmax(logits)
         return logits[..., 1] - logits[..., 0] if logits.shape[-1] == 2 else logits
 
-    def _decode(self, predictions: np.ndarray) -> np.ndarray:
+    def decode(self, predictions: np.ndarray) -> np.ndarray:
         return np.asarray(self.classes_[predictions])
 
     def _for_metrics(
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
     ) -> tuple[Values, Values, Tensor | None]:
         self._rows_of_logits(output, target)
-        response = self._response(output, method)
+        response = self.response(output, method)
         if target.ndim > 1 or self.padding_:
             weights = self._without_padding(target, weights)
             kept = weights > 0

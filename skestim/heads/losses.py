@@ -35,6 +35,9 @@ class Loss:
         self.name = self.torch_name = None
         self.ignore_index: int | None = None
         self._placed: dict[Any, nn.Module] = {}
+        if not named:  # A user's head has its loss in `row_losses`.
+            self.name = "row_losses"
+            return
         if loss is None or isinstance(loss, str):
             self.name = check_choice("loss", loss or next(iter(named)), named)
             self.mean = named[self.name]
@@ -68,7 +71,7 @@ class Loss:
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(output.device):
             losses = self._beside(output)(output, target)
-        _check_per_row(losses, output, target)
+        check_per_row(losses, output, target)
         return losses.to(output.device)  # type: ignore[no-any-return]
 
     def _beside(self, output: Tensor) -> Any:
@@ -99,7 +102,8 @@ def _unreduced(loss: Any) -> Any:
     return partial(loss, reduction="none") if reduces else loss
 
 
-def _check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:
+def check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:
+    """Refuse losses that have been reduced over rows, or have been broadcast."""
     if not isinstance(losses, Tensor) or losses.ndim == 0:
         raise ValueError(
             "The loss function must return a tensor with a loss per row, so that rows can be "

@@ -15,10 +15,8 @@ from skestim.inputs.nested import Key, Tree, child_name, children, describe
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_part
 from skestim.inputs.weights import given_by_output
-from skestim.storage import storable
 
 
-@storable
 class Multi(Head):
     """Several outputs, matched with their labels by name.
 

@@ -12,10 +12,8 @@ from skestim.heads.single import SingleHead
 from skestim.inputs.parts import Part, Sparse
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.runtime.accelerator import as_float64
-from skestim.storage import storable
 
 
-@storable
 class Multilabel(SingleHead):
     """Independent yes-or-no labels, given as a dense or sparse matrix of zeros and ones.
 
@@ -37,8 +35,9 @@ class Multilabel(SingleHead):
     """
 
     estimator_type = "classifier"
+    default_metric = "accuracy"
     _named_losses: ClassVar = {"binary_cross_entropy": F.binary_cross_entropy_with_logits}
-    _response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
+    response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
 
     def __init__(
         self, n_labels: int | None = None, *, loss: Any = None, metrics: Any = None
@@ -79,10 +78,10 @@ class Multilabel(SingleHead):
             raise ValueError(f"{labels.name} has values other than 0 and 1. {remedy}")
         return labels
 
-    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+    def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
         return self._valuewise_losses(output, target.to(output.dtype))
 
-    def _response(self, output: Tensor, method: str) -> Tensor:
+    def response(self, output: Tensor, method: str) -> Tensor:
         logits = as_float64(self._like_label(output))
         if method == "predict_proba":
             # Rounding would otherwise claim certainty.
@@ -90,5 +89,5 @@ class Multilabel(SingleHead):
             return logits.sigmoid().clamp(limits.tiny, 1 - limits.eps / 2)
         return logits > 0 if method == "predict" else logits
 
-    def _decode(self, predictions: np.ndarray) -> np.ndarray:
+    def decode(self, predictions: np.ndarray) -> np.ndarray:
         return predictions.astype(self.label_dtype_)

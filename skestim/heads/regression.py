@@ -18,14 +18,12 @@ from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.runtime.accelerator import as_float64
-from skestim.storage import storable
 
 _FAR = 100  # In deviations of the targets that the scaling was learnt from.
 # torch's losses whose best prediction does not depend on the unit of the target.
 _UNITLESS_TORCH_LOSSES = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
 
 
-@storable
 class Numeric(SingleHead):
     """What the regression heads share: labels in float64, and their scaling.
 
@@ -35,13 +33,7 @@ class Numeric(SingleHead):
         The loss sees ``(label - offset_) / scale_``. `None` if targets are not scaled.
     """
 
-    estimator_type = "regressor"
     scale: bool = False
-    _default_metric = "r2"
-
-    @property
-    def n_outputs_(self) -> int:
-        return math.prod(size or 1 for size in self.label_shape_[self.per_step_ :])
 
     @property
     def _allows_scaling(self) -> bool:
@@ -116,23 +108,22 @@ class Numeric(SingleHead):
             raise self._size_error(output, target, f"The model has {self.scale_.size} targets")
         # In any other dtype, they have been scaled by `_in_float32`.
         if self.scale_ is not None and target.dtype == torch.float64:
-            target = (target - self._constant("offset_", target)) / self._constant("scale_", target)
+            target = (target - self.constant("offset_", target)) / self.constant("scale_", target)
         return target.to(output.dtype)
 
     def _unscaled(self, values: Tensor) -> Tensor:
         values = as_float64(values)
         if self.scale_ is None:
             return values
-        return values * self._constant("scale_", values) + self._constant("offset_", values)
+        return values * self.constant("scale_", values) + self.constant("offset_", values)
 
-    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+    def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
         return self._valuewise_losses(output, self._scaled(target, output))
 
-    def _response(self, output: Tensor, method: str) -> Tensor:
+    def response(self, output: Tensor, method: str) -> Tensor:
         return self._unscaled(self._like_label(output))
 
 
-@storable
 class Regression(Numeric):
     """Regression of one or several targets. The default metric is R².
 
@@ -179,7 +170,6 @@ class Regression(Numeric):
         return self._loss.mean(output, self._like_output(self._scaled(target, output), output))
 
 
-@storable
 class Poisson(Numeric):
     """Regression of counts or rates. The module returns their logarithm; R² is the metric.
 
@@ -208,11 +198,10 @@ class Poisson(Numeric):
             raise ValueError(f"{labels.name} has negative values, which a count cannot have.")
         return labels
 
-    def _response(self, output: Tensor, method: str) -> Tensor:
-        return super()._response(as_float64(output).exp(), method)
+    def response(self, output: Tensor, method: str) -> Tensor:
+        return super().response(as_float64(output).exp(), method)
 
 
-@storable
 class Quantile(Numeric):
     """Regression of several quantiles at once, by the pinball loss, which is also the metric.
 
@@ -230,7 +219,7 @@ class Quantile(Numeric):
     """
 
     _named_losses: ClassVar = {"pinball": F.l1_loss}
-    _default_metric = "pinball"
+    default_metric = "pinball"
 
     def __init__(
         self,
@@ -263,15 +252,15 @@ class Quantile(Numeric):
             )
         return output.reshape(*leading, *self.label_shape_[self.per_step_ :], -1)  # type: ignore[arg-type]
 
-    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+    def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
         predicted = self._by_level(output)
         if predicted.shape[:-1] != target.shape:
             raise self._size_error(output, target, "Return every quantile for each label")
         error = self._scaled(target, output)[..., None] - predicted
-        levels = self._constant("levels_", error)
+        levels = self.constant("levels_", error)
         return torch.maximum(levels * error, (levels - 1) * error)
 
-    def _response(self, output: Tensor, method: str) -> Tensor:
+    def response(self, output: Tensor, method: str) -> Tensor:
         ordered = self._by_level(output).sort(dim=-1).values
         values = self._unscaled(ordered.movedim(-1, 0)).movedim(0, -1)
         if self.label_shape_ == (1,):

@@ -12,15 +12,15 @@ from sklearn.base import clone
 from torch import Tensor
 
 from skestim.heads.base import Head, Survey
-from skestim.heads.losses import Loss, check_logits
+from skestim.heads.losses import Loss, check_logits, check_per_row
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.inputs.nested import Key, Tree, describe, leaves
 from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse
+from skestim.inputs.reading import check_finite, check_numeric
 from skestim.inputs.weights import value_weights, weights_by_output
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.metrics.values import Values, spread_over, tensor_of
-from skestim.storage import storable
 from skestim.tensors import to_numpy
 
 
@@ -28,15 +28,26 @@ class LabelSizeError(ValueError):
     """A label and the output for it differ in size."""
 
 
-@storable
 class SingleHead(Head):
-    """A head of one output.
+    """Base class of the heads of one output. Subclass it to write a head of your own.
 
-    A *label* is what the user gave, a *target* is a batch of labels as numbers, and a *response*
-    is what ``predict``, ``predict_proba`` or ``decision_function`` makes of an output.
+    A *label* is what the user gave, a *target* is a batch of labels as a tensor, and a *response*
+    is what ``predict``, ``predict_proba`` or ``decision_function`` makes of the module's output.
+
+    A subclass must define `row_losses`. The other public methods and attributes have defaults that
+    suit a regressor. Like a scikit-learn estimator, it keeps each argument of ``__init__`` under
+    the argument's name, and what it learns in attributes that end in an underscore.
 
     Attributes
     ----------
+    estimator_type : {"regressor", "classifier"}
+        What scikit-learn is to take the estimator for.
+    default_metric : str or Metric
+        What ``score`` returns.
+    response_methods : list of str
+        The methods that `response` answers.
+    n_outputs_ : int
+        The width of the module's last layer. By default, the number of values in a label.
     label_shape_ : tuple
         The shape of one row's label, with `None` for a length that varies.
     per_step_ : bool
@@ -47,36 +58,90 @@ class SingleHead(Head):
     """
 
     predicts_labels_ = True
+    _unsaved = ("_loss", "_constants")
     _adds_weights = False  # Whether `_weights_in_loss` makes weights where there were none.
     loss: Any = None
     metrics: Any = None
-    _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]]
-    _response_methods: ClassVar[list[str]] = ["predict"]
-    _default_metric = "accuracy"
+    _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]] = {}
+    estimator_type = "regressor"
+    response_methods: ClassVar[list[str]] = ["predict"]
+    default_metric: Any = "r2"
+
+    @property
+    def n_outputs_(self) -> int:
+        return math.prod(size or 1 for size in self.label_shape_[self.per_step_ :])
+
+    def learn_labels(self, y: np.ndarray, sample_weight: np.ndarray) -> None:
+        """Note what depends on the training labels, such as their classes. By default, nothing.
+
+        It is called on a copy of the head, once for each model. For a stream, it gets one batch.
+
+        Parameters
+        ----------
+        y : ndarray
+            The labels, row after row. Those of sequences lie end to end.
+        sample_weight : ndarray
+            A weight for each value of `y`. It is zero for rows that are held out.
+        """
+
+    def encode_labels(self, y: np.ndarray) -> np.ndarray:
+        """Return labels as the numbers that become targets, in the same shape.
+
+        By default, they must be numbers already.
+        """
+        return y
 
     @abstractmethod
+    def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of each row, or of each value within a row, without taking the mean.
+
+        The target has the shape and the dtype of the encoded labels. So that the step can be
+        replayed, read no values here, as ``item()`` does, and take learnt arrays from `constant`.
+        """
+
+    def response(self, output: Tensor, method: str) -> Tensor:
+        """Return what `method` predicts, as numbers. By default, the output shaped as labels."""
+        return self._like_label(output)
+
+    def decode(self, predictions: np.ndarray) -> np.ndarray:
+        """Undo `encode_labels` for the result of ``predict``."""
+        return predictions
+
+    def constant(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the attribute `name` as a tensor on the device of `like`, and in its dtype.
+
+        It is sent to a device only once, and each fit of a batched search keeps its own.
+        """
+        key = (name, like.device, dtype or like.dtype)
+        if key not in self._constants or torch.compiler.is_exporting():
+            self._constants[key] = torch.tensor(getattr(self, name), device=key[1], dtype=key[2])
+        return self._constants[key]
+
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        """Set what depends on the labels' values. `weights` has one for each."""
+        """Set what depends on the labels' values. What `previous` has learnt still holds."""
+        if previous is None:
+            self.learn_labels(labels.values, weights)
+        else:
+            learnt = {name: value for name, value in vars(previous).items() if name.endswith("_")}
+            self.__dict__.update(learnt | vars(self))
 
-    @abstractmethod
     def _numbers(self, labels: Part) -> Part:
         """Check the labels' values, and turn them into numbers."""
-
-    @abstractmethod
-    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
-        """Return the loss of each row, or of each value within it."""
-
-    @abstractmethod
-    def _response(self, output: Tensor, method: str) -> Tensor:
-        """Return a response, with classes still as numbers."""
+        labels = labels.with_values(np.asarray(self.encode_labels(labels.values)))
+        check_numeric(labels, f"Turn them into numbers in {type(self).__name__}.encode_labels.")
+        check_finite(labels, "Drop those rows.")
+        return labels
 
     def _in_float32(self, labels: Part) -> Part:
-        """Return what `_losses` takes in place of labels in float64."""
+        """Return what `row_losses` takes in place of labels in float64."""
         is_wide = labels.values.dtype.kind == "f" and labels.values.itemsize > 4
         return labels.with_values(labels.values.astype(np.float32)) if is_wide else labels
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return self._losses(output, target).mean()
+        losses = self.row_losses(output, target)
+        if not self._named_losses:  # It is a user's own head.
+            check_per_row(losses, output, target)
+        return losses.mean()
 
     def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
         return weights
@@ -92,9 +157,6 @@ class SingleHead(Head):
         if self.estimator_type == "classifier":
             check_logits(output, self._output_name)
 
-    def _decode(self, predictions: np.ndarray) -> np.ndarray:
-        return predictions
-
     def _metric(self, metric: Any) -> Metric:
         return get_metric(metric)
 
@@ -105,7 +167,7 @@ class SingleHead(Head):
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
     ) -> tuple[Values, Values, Tensor | None]:
         """Return the arguments of `Metric.update`, with each step of a sequence as a row."""
-        response = self._response(output, method)
+        response = self.response(output, method)
         if self.per_step_ and weights is None:
             weights = torch.ones(len(target), dtype=torch.bool, device=target.device)
         if weights is not None and (self.per_step_ or weights.ndim > 1):
@@ -266,16 +328,6 @@ class SingleHead(Head):
     @cached_property
     def _constants(self) -> dict[Any, Tensor]:
         return {}
-
-    def _constant(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Return an attribute as a tensor beside `like`. It is sent to a device only once."""
-        key = (name, like.device, dtype or like.dtype)
-        if key not in self._constants or torch.compiler.is_exporting():
-            self._constants[key] = torch.tensor(getattr(self, name), device=key[1], dtype=key[2])
-        return self._constants[key]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_loss", "_constants")}
 
 
 def _lone_part(labels: Tree) -> Part:

@@ -16,13 +16,11 @@ from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Ragged, Sparse
 from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, InputFn
-from skestim.storage import storable
 
 _LARGE_BATCH_ROWS = 4096
 _LARGE_BATCH_VALUES = 1 << 22
 
 
-@storable
 def array_input_fn(
     X: Any,
     y: Any = None,

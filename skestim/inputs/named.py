@@ -7,10 +7,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import _safe_indexing  # Documented as public, despite its name.
 
-from skestim.storage import storable
 
-
-@storable
 class Inputs:
     """Several named inputs with the same rows, in a form that scikit-learn can split.
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from skestim.inputs.nested import Tree, map_leaves, matched
 from skestim.inputs.parts import Dense, Part, Shape, Sparse
-from skestim.storage import storable
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +16,6 @@ class Encoded(Dense):
     knots: dict[int, np.ndarray] = field(default_factory=dict)
 
 
-@storable
 @dataclass(frozen=True)
 class Schema:
     """The layout of one input. Nested inputs have a dict or tuple of these.

@@ -1,27 +1,36 @@
 """The metric protocol."""
 
 import copy
-from abc import ABC, abstractmethod
 from typing import Any, Self
 
 import torch
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from skestim.metrics.responses import responses_of
-from skestim.metrics.states import State
-from skestim.metrics.values import Coded, Values, flat_if_column, numbers, read, shape_of
+from skestim.metrics.states import State, Sums
+from skestim.metrics.values import (
+    Coded,
+    Values,
+    as_tensors,
+    flat_if_column,
+    numbers,
+    read,
+    shape_of,
+)
 from skestim.runtime.accelerator import has_float64
-from skestim.storage import Stored, storable
+from skestim.storage import Stored
 
 _CPU = torch.device("cpu")
 
 
-@storable
-class Metric(Stored, ABC):
+class Metric(Stored):
     """A number computed over batches of labels and predictions. Make one with `get` or `custom`.
 
     The result is exact over all rows, however they were batched or merged. A scalar metric is
     also a scikit-learn scorer: ``GridSearchCV(model, grid, scoring=metrics.get("rmse"))``.
+
+    To write a metric that needs only sums over rows, subclass this and define `batch_sums` and
+    `from_sums`.
 
     Attributes
     ----------
@@ -70,6 +79,25 @@ class Metric(Stored, ABC):
         if sizes["y_true"]:
             self._absorb(self._summarise(true, pred, weights))
         return self
+
+    def batch_sums(
+        self, y_true: torch.Tensor, y_pred: torch.Tensor, sample_weight: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Return named sums over the rows of one batch. A subclass defines this.
+
+        Parameters
+        ----------
+        y_true, y_pred : Tensor
+            In float64. Labels that are text come as numbers, which are equal where the labels are.
+            Beside probabilities or scores by class, `y_true` holds the numbers of their columns.
+        sample_weight : Tensor
+            One weight for each row, which is 1 if none were given.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define batch_sums and from_sums.")
+
+    def from_sums(self, sums: dict[str, torch.Tensor]) -> Any:
+        """Return the metric's value from the totals of `batch_sums`. A subclass defines this."""
+        raise NotImplementedError(f"{type(self).__name__} must define batch_sums and from_sums.")
 
     def merge(self, other: "Metric") -> Self:
         """Add the rows that `other`, a metric with the same options, has seen.
@@ -142,13 +170,15 @@ class Metric(Stored, ABC):
     def _absorb(self, state: State) -> None:
         self._state = state if self._state is None else self._state.merged(state)
 
-    @abstractmethod
     def _summarise(self, y_true: Values, y_pred: Values, weights: torch.Tensor | None) -> State:
-        """Reduce one batch to a state."""
+        """Reduce one batch to a state. The built-in metrics have states that sums cannot be."""
+        true, pred = as_tensors(y_true, y_pred)
+        sums = self.batch_sums(true, pred, row_weights(weights, true))
+        return Sums({k: torch.as_tensor(x, device=true.device).double() for k, x in sums.items()})
 
-    @abstractmethod
     def _finish(self, state: Any) -> Any:
         """Turn the state into the value."""
+        return self.from_sums(state.sums)
 
     def _positive(self, weight: torch.Tensor) -> torch.Tensor:
         """Return the total weight, unless there is none to divide by."""

@@ -17,10 +17,8 @@ from skestim.metrics.responses import RESPONSE_METHODS
 from skestim.metrics.states import State
 from skestim.metrics.values import Coded, Values, tensor_of
 from skestim.metrics.whole import AllRows, OfAllRows
-from skestim.storage import storable
 
 
-@storable
 def custom(
     name: str,
     fn: Callable[..., Any],
@@ -60,7 +58,6 @@ def custom(
     return Custom(name, fn, greater_is_better, response_method)
 
 
-@storable
 class Custom(OfAllRows):
     """The metric behind `custom`."""
 
@@ -131,7 +128,6 @@ class _Replay(BaseEstimator):
         return method
 
 
-@storable
 class SklearnScorer(OfAllRows):
     """A scorer from ``get_scorer`` or ``make_scorer``. Its value keeps the scorer's sign."""
 
@@ -162,7 +158,6 @@ def _weighted(weights: np.ndarray | None) -> dict[str, np.ndarray]:
     return {} if weights is None else {"sample_weight": weights}
 
 
-@storable
 @dataclass(frozen=True)
 class _TorchMetricState(State):
     metric: Any
@@ -179,7 +174,6 @@ class _TorchMetricState(State):
         return type(self)(copy.deepcopy(self.metric).to(device))
 
 
-@storable
 class TorchMetric(Metric):
     """A torchmetrics object. It gets classes as numbers from 0, and probabilities if there are."""
 

@@ -19,7 +19,6 @@ from skestim.metrics.values import (
     positive_label,
     shape_of,
 )
-from skestim.storage import storable
 
 
 def _as_pair(y_true: Values, y_pred: Values) -> tuple[Values, Values]:
@@ -53,7 +52,6 @@ def _class_counts(y_true: Values, y_pred: Values, weights: Tensor | None) -> Sum
     return SumsByKey(labels, torch.stack(columns, dim=1))
 
 
-@storable
 class Accuracy(Metric):
     """The share of rows that are right. A row of several labels is right only if all are."""
 
@@ -67,7 +65,6 @@ class Accuracy(Metric):
         return state.value
 
 
-@storable
 class BalancedAccuracy(Metric):
     """The mean recall of the classes that occur. With `adjusted`, chance scores zero."""
 
@@ -85,7 +82,6 @@ class BalancedAccuracy(Metric):
         return (recalls.mean() - chance) / (1 - chance)
 
 
-@storable
 class ClassRatio(Metric):
     """What precision, recall and F1 share: a ratio for each class, and ways to average it."""
 
@@ -151,7 +147,6 @@ class ClassRatio(Metric):
         return ratios.nanmean()
 
 
-@storable
 class Precision(ClassRatio):
     """The share of predictions of a class that are right."""
 
@@ -159,7 +154,6 @@ class Precision(ClassRatio):
         return predicted
 
 
-@storable
 class Recall(ClassRatio):
     """The share of a class that is found."""
 
@@ -167,7 +161,6 @@ class Recall(ClassRatio):
         return true
 
 
-@storable
 class F1(ClassRatio):
     """The harmonic mean of precision and recall."""
 
@@ -175,7 +168,6 @@ class F1(ClassRatio):
         return (predicted + true) / 2
 
 
-@storable
 class ConfusionMatrix(Metric):
     """The weight of each true class (rows) that was predicted as each class (columns)."""
 

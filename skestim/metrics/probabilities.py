@@ -22,7 +22,6 @@ from skestim.metrics.values import (
     shape_of,
     spread_over,
 )
-from skestim.storage import storable
 
 # Up to this many classes, labels need not be known in advance. That takes classes² of state.
 _MAX_UNDECLARED_CLASSES = 1024
@@ -67,7 +66,6 @@ def _distributions(y_pred: Values) -> Tensor:
     return values
 
 
-@storable
 class ByTrueClass(Metric):
     """A mean over rows of a value that depends on the scores and on the true class's column.
 
@@ -124,7 +122,6 @@ def _from_one_hot(y_true: Values, scores: Tensor) -> Coded:
     return Coded(marks.long().argmax(dim=1), range(marks.shape[1]), are_columns=True)
 
 
-@storable
 class LogLoss(ByTrueClass):
     """The mean negative log-probability of the true class, clipped as scikit-learn clips it."""
 
@@ -139,7 +136,6 @@ class LogLoss(ByTrueClass):
         return -scores.gather(1, columns).log()
 
 
-@storable
 class Brier(ByTrueClass):
     """The mean squared distance of the probabilities from the truth, halved for two classes."""
 
@@ -151,7 +147,6 @@ class Brier(ByTrueClass):
         return (others + (1 - own).square()) / (2 if scores.shape[1] <= 2 else 1)
 
 
-@storable
 class TopKAccuracy(ByTrueClass):
     """The share of rows whose true class has one of the `k` highest scores."""
 
@@ -171,7 +166,6 @@ class TopKAccuracy(ByTrueClass):
         return torch.zeros_like(scores).scatter_(1, top, 1.0).gather(1, columns)
 
 
-@storable
 class BinaryAccuracy(Metric):
     """The share of zeros and ones that a probability above `threshold` gets right."""
 
@@ -199,7 +193,6 @@ class BinaryAccuracy(Metric):
         return state.value
 
 
-@storable
 class Perplexity(Metric):
     """The exponential of the mean negative log-probability of each token.
 

@@ -11,7 +11,6 @@ from skestim.checks import listing, nearest
 from skestim.metrics import labels, probabilities, regression, whole
 from skestim.metrics.base import Metric
 from skestim.metrics.foreign import SklearnScorer, TorchMetric
-from skestim.storage import storable
 
 _METRICS: dict[str, type[Metric]] = {
     "accuracy": labels.Accuracy,
@@ -37,13 +36,11 @@ _METRICS: dict[str, type[Metric]] = {
 }
 
 
-@storable
 def names() -> list[str]:
     """Return the names of skestim's own metrics."""
     return sorted(_METRICS)
 
 
-@storable
 def get(
     metric: Any, /, *, name: str | None = None, keep_on_cpu: bool = False, **options: Any
 ) -> Metric:

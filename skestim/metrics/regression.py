@@ -11,10 +11,8 @@ from skestim.checks import check_choice
 from skestim.metrics.base import Metric, row_weights
 from skestim.metrics.states import Mean, Pair, RootMeanSquare, Spread, State
 from skestim.metrics.values import Values, check_same_shape, flat_if_column, numbers
-from skestim.storage import storable
 
 
-@storable
 class ByTarget(Metric):
     """A metric with a value for each target, averaged unless `multioutput` is "raw_values"."""
 
@@ -47,7 +45,6 @@ class ByTarget(Metric):
         return values if self.multioutput == "raw_values" else values.mean()
 
 
-@storable
 class RMSE(ByTarget):
     """The root of the mean squared error."""
 
@@ -55,7 +52,6 @@ class RMSE(ByTarget):
         return RootMeanSquare.of(true - pred, weights)
 
 
-@storable
 class MSE(RMSE):
     """The mean squared error."""
 
@@ -63,7 +59,6 @@ class MSE(RMSE):
         return super()._by_target(state).square()
 
 
-@storable
 class RMSLE(ByTarget):
     """The root of the mean squared error of ``log(1 + value)``."""
 
@@ -73,7 +68,6 @@ class RMSLE(ByTarget):
         return RootMeanSquare.of(true.log1p() - pred.log1p(), weights)
 
 
-@storable
 class MAE(ByTarget):
     """The mean absolute error."""
 
@@ -81,7 +75,6 @@ class MAE(ByTarget):
         return Mean.of((true - pred).abs(), weights)
 
 
-@storable
 class MAPE(ByTarget):
     """The mean absolute error as a share of the true value."""
 
@@ -90,7 +83,6 @@ class MAPE(ByTarget):
         return Mean.of((true - pred).abs() / size, weights)
 
 
-@storable
 class Pinball(ByTarget):
     """The loss of a predicted quantile `alpha`. For several, `y_pred` has a last axis of them."""
 
@@ -117,7 +109,6 @@ class Pinball(ByTarget):
         return Mean.of(torch.maximum(alpha * error, (alpha - 1) * error).mean(dim=2), weights)
 
 
-@storable
 class R2(ByTarget):
     """The share of variance explained. A constant target scores 1 if it is met, and 0 if not."""
 

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from skestim.metrics.values import Coded, Values, tensor_of
-from skestim.storage import storable
 
 
-@storable
 @dataclass(frozen=True)
 class State:
     """A summary of some rows."""
@@ -42,7 +40,6 @@ def _check_same_width(first: Tensor, second: Tensor) -> None:
         )
 
 
-@storable
 @dataclass(frozen=True)
 class Mean(State):
     """A weighted mean, by column."""
@@ -66,7 +63,6 @@ class Mean(State):
         )
 
 
-@storable
 class RootMeanSquare(Mean):
     """The root of a weighted mean of squares, by column. No square overflows or underflows."""
 
@@ -80,7 +76,6 @@ class RootMeanSquare(Mean):
         return cls(total, scale * scaled.square().sum(dim=0).sqrt())
 
 
-@storable
 @dataclass(frozen=True)
 class Spread(State):
     """A weighted standard deviation, by column.
@@ -111,7 +106,6 @@ class Spread(State):
         )
 
 
-@storable
 @dataclass(frozen=True)
 class Pair(State):
     """Two states of the same rows."""
@@ -123,7 +117,23 @@ class Pair(State):
         return type(self)(self.first.merged(other.first), self.second.merged(other.second))
 
 
-@storable
+@dataclass(frozen=True)
+class Sums(State):
+    """Named sums over rows, which is what a user's own metric keeps."""
+
+    sums: dict[str, Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.sums.values())).device
+
+    def merged(self, other: Self) -> Self:
+        return type(self)({name: total + other.sums[name] for name, total in self.sums.items()})
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)({name: total.to(device) for name, total in self.sums.items()})
+
+
 @dataclass(frozen=True)
 class SumsByKey(State):
     """A row of sums for each key, such as a class. Keys may first appear in any batch."""
@@ -146,7 +156,6 @@ class SumsByKey(State):
         return self.of(list(position), codes, torch.cat([self.sums, other.sums]))
 
 
-@storable
 @dataclass(frozen=True)
 class Rows(State):
     """The rows themselves, for metrics that no smaller summary gives exactly."""

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from skestim.checks import listing
-from skestim.storage import storable
 
 
-@storable
 class Coded(NamedTuple):
     """Labels of any type on a device: each code is a position in `labels`.
 
@@ -128,6 +126,19 @@ def coded_together(y_true: Values, y_pred: Values) -> tuple[torch.Tensor, Coded]
     """Return the codes of both under one list of labels, which comes with the second."""
     true = coded(y_true, "y_true")
     return true.codes, recoded(coded(y_pred, "y_pred"), true.labels)
+
+
+def as_tensors(y_true: Values, y_pred: Values) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return both in float64: labels as their values, or else as codes that they share."""
+    if isinstance(y_true, Coded) and any(isinstance(label, str) for label in y_true.labels):
+        if isinstance(y_pred, Coded):
+            true, pred = coded_together(y_true, y_pred)
+            return true.double(), pred.codes.double()
+        if not y_true.are_columns:
+            raise ValueError("y_true is text and y_pred is not. Pass the numbers of the classes.")
+    if isinstance(y_true, Coded) and y_true.are_columns and not isinstance(y_pred, Coded):
+        return y_true.codes.double(), y_pred.double()
+    return numbers(y_true, "y_true"), numbers(y_pred, "y_pred")
 
 
 def indicators(values: Values, name: str) -> torch.Tensor:

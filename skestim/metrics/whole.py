@@ -12,7 +12,6 @@ from skestim.metrics.base import Metric, row_weights
 from skestim.metrics.probabilities import column_of_each, in_column_order
 from skestim.metrics.states import Rows, State
 from skestim.metrics.values import Coded, Values, flat_if_column, positive_label, tensor_of
-from skestim.storage import storable
 from skestim.tensors import to_numpy
 
 
@@ -25,7 +24,6 @@ class AllRows(NamedTuple):
     classes: Sequence[Any] | None
 
 
-@storable
 class OfAllRows(Metric):
     """Keeps the rows, and hands them over together."""
 
@@ -56,7 +54,6 @@ def _on_host(values: Values) -> np.ndarray:
     return values.decode() if isinstance(values, Coded) else to_numpy(values)
 
 
-@storable
 class Ranking(OfAllRows):
     """A metric of how well scores put the positive rows first.
 
@@ -109,7 +106,6 @@ class Ranking(OfAllRows):
         return self._of_indicators(columns[codes][:, None] == kept, scores[:, kept], weights)
 
 
-@storable
 class RocAuc(Ranking):
     """The area under the ROC curve."""
 
@@ -122,7 +118,6 @@ class RocAuc(Ranking):
         return roc_auc_score(truth, scores, average=self.average, sample_weight=weights)
 
 
-@storable
 class AveragePrecision(Ranking):
     """The area under the curve of precision against recall."""
 

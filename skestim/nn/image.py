@@ -8,12 +8,10 @@ from skestim.inputs.nested import Tree
 from skestim.inputs.schema import Schema
 from skestim.nn.layers import Outputs, check_schema
 from skestim.nn.recipe import Recipe
-from skestim.storage import storable
 
 _GRID = 2
 
 
-@storable
 class ImageCNN(nn.Module):
     """Blocks of convolution, batch normalisation and pooling, for images of any size.
 

@@ -12,7 +12,6 @@ from skestim.checks import check_count
 from skestim.inputs.nested import Tree, children, from_children, leaves
 from skestim.inputs.schema import Schema
 from skestim.limits import MAX_IDS
-from skestim.storage import storable
 
 PADDING, UNKNOWN = 0, 1
 
@@ -20,7 +19,6 @@ PADDING, UNKNOWN = 0, 1
 _LAZY_COLUMNS = 20_000
 
 
-@storable
 class Outputs(nn.Module):
     """The last layer: one tensor, or a dict or tuple of them, as `n_outputs` says."""
 
@@ -75,7 +73,6 @@ def side_by_side(inputs: tuple[Tree, ...], named: dict[str, Tree]) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-@storable
 class SparseLinear(nn.Module):
     """A linear layer that multiplies sparse rows without making them dense.
 
@@ -107,7 +104,6 @@ class SparseLinear(nn.Module):
         return summed + self.bias
 
 
-@storable
 class TokenEmbedding(nn.Module):
     """Embeds token ids. Ids beyond the table, and in training a random share, count as unknown."""
 

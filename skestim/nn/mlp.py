@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from skestim.inputs.nested import Tree, leaves
 from skestim.nn.layers import Outputs, SparseLinear, layer_widths, side_by_side
 from skestim.nn.recipe import Recipe
-from skestim.storage import storable
 
 
-@storable
 class MLP(nn.Module):
     """Linear layers with ReLU between them, for tables, and the default for sparse matrices.
 

@@ -8,12 +8,10 @@ from skestim.inputs.nested import Tree
 from skestim.inputs.schema import Schema
 from skestim.nn.layers import Outputs, TokenEmbedding, check_schema, count_tokens, step_mask
 from skestim.nn.recipe import Recipe
-from skestim.storage import storable
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
 
 
-@storable
 class Recurrent(nn.Module):
     """An LSTM or GRU over token ids or over vectors. Results do not depend on padding.
 

@@ -16,7 +16,6 @@ from skestim.inputs.nested import Tree, leaves
 from skestim.inputs.schema import Schema
 from skestim.nn.layers import in_name_order, layer_widths, side_by_side, split_outputs
 from skestim.nn.recipe import Recipe
-from skestim.storage import storable
 
 # Wide tables get smaller embeddings, so that all of them together have no more values than this.
 _MAX_EMBEDDED_VALUES = 256
@@ -39,7 +38,6 @@ class _TabularRecipe(Recipe):
         return math.ceil(170 / math.pow(max(n_rows, 30), 1 / 6))
 
 
-@storable
 class TabularNet(nn.Module):
     """The default network for dense tables: an ensemble of small MLPs, trained as one.
 
@@ -152,7 +150,6 @@ def _knots(schemas: list[Schema]) -> tuple[list[int], list[np.ndarray]]:
     return list(found), list(found.values())
 
 
-@storable
 class MemberLinear(nn.Module):
     """A linear layer for each member, on (members, features, rows)."""
 
@@ -166,7 +163,6 @@ class MemberLinear(nn.Module):
         return torch.baddbmm(self.bias, self.weight, x)
 
 
-@storable
 class PiecewiseLinear(nn.Module):
     """For each member and chosen column, `dim` functions that start at zero.
 

@@ -10,10 +10,8 @@ from skestim.inputs.nested import Tree
 from skestim.inputs.schema import Schema
 from skestim.nn.layers import Outputs, TokenEmbedding, check_schema, count_tokens, step_mask
 from skestim.nn.recipe import Recipe
-from skestim.storage import storable
 
 
-@storable
 class TextCNN(nn.Module):
     """Filters of several widths over token embeddings, each at its strongest, concatenated.
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from skestim.training.handover import RUNNER
-from skestim.training.loop import Loop
+from skestim.training.loop import RUNNER, Loop
 
 
 class Fiber:

@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from skestim.training.reporting import SECONDS_BETWEEN_LOG_LINES, open_bar
+from skestim.hooks.reporting import SECONDS_BETWEEN_LOG_LINES, open_bar
 
 
 class SearchProgress:

@@ -7,7 +7,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from skestim import docstrings
 from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.search.backend import Collector
-from skestim.storage import Stored, storable
+from skestim.storage import Stored
 
 _SHARED = """\
 Fits that run the same kernels are trained as one stacked model, each with its own rows, seed,
@@ -25,7 +25,6 @@ stacks_ : list of dict
     that is "stacked" or else says why not, in words that may change."""
 
 
-@storable
 class Batched(Stored):
     """Runs a search's `fit` with its tasks collected."""
 
@@ -61,7 +60,6 @@ def _count_gpus(estimator: Any) -> int:
     return device_count(kind) if kind and {"auto", kind}.intersection(devices) else 0
 
 
-@storable
 @docstrings.documented(shared=_SHARED)
 class BatchedGridSearchCV(Batched, GridSearchCV):
     """scikit-learn's ``GridSearchCV``, with its fits trained together.
@@ -79,7 +77,6 @@ class BatchedGridSearchCV(Batched, GridSearchCV):
     """
 
 
-@storable
 @docstrings.documented(shared=_SHARED)
 class BatchedRandomizedSearchCV(Batched, RandomizedSearchCV):
     """scikit-learn's ``RandomizedSearchCV``, with its fits trained together.

@@ -8,10 +8,10 @@ from typing import Any
 
 from skestim.runtime.accelerator import current_gpu, free_bytes, is_accelerator
 from skestim.search.fibers import Fiber
+from skestim.search.stacking.obstacles import obstacle
+from skestim.search.stacking.paused_fit import PausedFit
+from skestim.search.stacking.together import train_together
 from skestim.training.loop import Loop
-from skestim.training.stacking.member import Member
-from skestim.training.stacking.obstacles import obstacle
-from skestim.training.stacking.together import train_together
 
 MAX_WAVE = 128
 # Weights, gradients, two moments, and the best weights or a dry run's copy.
@@ -42,13 +42,13 @@ def run_tasks(
 
     def train(wave: list[Fiber]) -> None:
         n_done = len(fibers) - len(unstarted) - len(waiting) - len(wave)
-        members = [Member(fiber.loop) for fiber in wave if fiber.loop is not None]
+        fits = [PausedFit(fiber.loop) for fiber in wave if fiber.loop is not None]
         report.extend(
-            train_together(members, lambda: on_progress(n_done + sum(map(_share_done, members))))
+            train_together(fits, lambda: on_progress(n_done + sum(map(_share_done, fits))))
         )
-        for fiber, member in zip(wave, members, strict=True):
-            fiber.idle_seconds -= member.seconds
-            resume(fiber, member.error)
+        for fiber, fit in zip(wave, fits, strict=True):
+            fiber.idle_seconds -= fit.seconds
+            resume(fiber, fit.error)
 
     # Each task sets the process's warning filters, and they do not end in the order they began.
     with warnings.catch_warnings(), ExitStack() as stack:
@@ -83,10 +83,10 @@ def _bytes_held(loop: Loop) -> int:
     return data + _COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in loop.module.parameters())
 
 
-def _share_done(member: Member) -> float:
-    loop = member.loop
-    if member.request is None:
-        return float(bool(loop.progress.step or member.error))
+def _share_done(fit: PausedFit) -> float:
+    loop = fit.loop
+    if fit.request is None:
+        return float(bool(loop.progress.step or fit.error))
     return loop.progress.step / loop.last_step if loop.last_step else 0.0
 
 

@@ -7,12 +7,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from skestim.inputs.arrow import read_column
+from skestim.inputs.parquet.arrow import read_column
 from skestim.inputs.parts import Dense, Part, Ragged
-from skestim.storage import storable
 
 
-@storable
 @dataclass(frozen=True)
 class Columns:
     """Which columns are what.

@@ -15,16 +15,16 @@ from sklearn.base import clone, is_regressor
 from skestim.checks import check_count, check_number, unless_auto
 from skestim.compat.skcompat import SKCompat
 from skestim.compat.splitting import stops_early
+from skestim.distributed.worker import Outcome, agreed
 from skestim.heads import Multi
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.nn.recipe import recipe_of
+from skestim.runtime.randomness import resolve_seed
 from skestim.spark import selecting
 from skestim.spark.columns import Columns
 from skestim.spark.model import HasResultColumns, SparkModel, param
 from skestim.spark.persistence import Persistent
 from skestim.spark.training import Job
-from skestim.training.distributed.worker import Outcome, agreed
-from skestim.training.randomness import resolve_seed
 
 _ENCRYPTION = [
     f"spark.{part}.enabled" for part in ("ssl", "ssl.rpc", "network.crypto", "io.encryption")

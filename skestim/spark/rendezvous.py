@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from pyspark import BarrierTaskContext, TaskContext
 
+from skestim.distributed.replicas import TIMEOUT
+from skestim.distributed.worker import loopback_interface
 from skestim.runtime.accelerator import accelerator_type, device_count
-from skestim.training.devices import resolve_device
-from skestim.training.distributed.replicas import TIMEOUT
-from skestim.training.distributed.worker import loopback_interface
+from skestim.runtime.devices import resolve_device
 
 
 def _hosts(context: BarrierTaskContext) -> list[str]:

@@ -14,18 +14,18 @@ import torch.distributed as dist
 from pyspark import BarrierTaskContext
 
 from skestim.compat.skcompat import SKCompat
+from skestim.distributed.replicas import Replicas
+from skestim.distributed.worker import attempt
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
-from skestim.inputs.blocks import BUFFER_ROWS, BlockInput
 from skestim.inputs.examples import Examples
-from skestim.inputs.parquet_files import ParquetFiles
+from skestim.inputs.parquet.blocks import BUFFER_ROWS, BlockInput
+from skestim.inputs.parquet.files import ParquetFiles
 from skestim.runtime.global_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
 from skestim.spark.rendezvous import process_group, task_device
 from skestim.spark.results import predicted
 from skestim.spark.spilling import Spill, pooled_sample
-from skestim.training.distributed.replicas import Replicas
-from skestim.training.distributed.worker import attempt
 
 _BUFFER_BYTES = 1 << 26
 _CHUNK_BYTES = 1 << 26
@@ -95,7 +95,8 @@ class Job:
         validation = source("validation") if any("validation" in own for own in counts) else None
         if validation is None and self.stops_early:
             raise ValueError("Early stopping has no row to validate on. Hold more rows out.")
-        fit.train(source("training"), validation, n_rows, stops=self.stops_early)
+        arguments = fit.train_arguments(validation, n_rows, stops=self.stops_early)
+        fit.result.core.train(source("training"), **arguments)
         model._keep(fit.result)
         result_type = predicted(model, self.columns, table.slice(0, 1)).type
 

@@ -1,1 +1,1 @@
-"""The one training loop, and the parts that it is made of."""
+"""The training loop, its step, and the config that both follow."""

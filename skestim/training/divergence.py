@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from skestim.evaluation.scorecard import Scorecard
+from skestim.optim.optimizers import Optimizer
 from skestim.runtime.backlog import Backlog
-from skestim.training.optimizers import Optimizer
-from skestim.training.scorecard import Scorecard
 
 # No trained weight is this large, and the product of two that are overflows float32.
 _ABSURD_WEIGHT = 1e15

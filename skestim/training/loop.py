@@ -4,44 +4,44 @@ import math
 import statistics
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import torch
 
-from skestim.inputs.nested import map_leaves
+from skestim.distributed.agreement import broadcast_parameters, check_same_pass
+from skestim.evaluation.evaluate import Evaluation
+from skestim.evaluation.goals import with_defaults
+from skestim.evaluation.scorecard import Scorecard
+from skestim.hooks.protocol import Hook, RunView, interfering, listeners
+from skestim.hooks.stopping import EarlyStopping
 from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import Feed
+from skestim.model.inference import Inference
+from skestim.model.model import Model
+from skestim.optim.averaging import Averaging
+from skestim.optim.optimizers import Optimizer
+from skestim.optim.schedules import Schedule
+from skestim.replay.purity import Watch
+from skestim.runtime import randomness
 from skestim.runtime.backlog import Backlog
-from skestim.runtime.transfer import overwrite
-from skestim.training import randomness
-from skestim.training.averaging import Averaging
-from skestim.training.capture.purity import Watch
-from skestim.training.distributed.agreement import check_same_pass, make_alike
+from skestim.runtime.interrupts import Uninterrupted
+from skestim.runtime.randomness import Purpose, derive, fork_rng
+from skestim.training.config import TrainConfig
 from skestim.training.divergence import check_weights, checked_losses
-from skestim.training.evaluation import Evaluation
-from skestim.training.goals import with_defaults
-from skestim.training.hooks import Hook, RunView, interfering, listeners
-from skestim.training.identity import batch_digest
-from skestim.training.inference import Inference
-from skestim.training.interrupts import Uninterrupted
-from skestim.training.model import Model
-from skestim.training.optimizers import Optimizer
+from skestim.training.open_epoch import OpenEpoch
 from skestim.training.plan import Plan
 from skestim.training.progress import Progress
-from skestim.training.randomness import Purpose, borrowed_generators, derive
-from skestim.training.schedules import Schedule
-from skestim.training.scorecard import Scorecard
 from skestim.training.step import Outputs, Step
-from skestim.training.stopping import EarlyStopping
 
 _STEPS_BETWEEN_CHECKS = 1000
 
 Request = list[AnyBatch] | Backlog
 """The batches of the next step; or a backlog, which the caller may fetch along with others."""
 Requests = Generator[Request, Outputs | None, None]
-"""A step is answered with its outputs, as tensors that stay valid, if the plan has metrics."""
+"""A step is answered with its outputs, if the plan has metrics."""
 
 
 def resume(requests: Requests, outputs: Outputs | None) -> Request | None:
@@ -55,34 +55,33 @@ def resume(requests: Requests, outputs: Outputs | None) -> Request | None:
 class Loop:
     """Trains `model`, and moves `progress` on. Hooks see it through a `hooks.RunView`."""
 
-    def __init__(self, model: Model, progress: Progress, plan: Plan) -> None:
+    def __init__(self, model: Model, progress: Progress, config: TrainConfig, plan: Plan) -> None:
         self.module = model.module
         self.epoch = progress.epoch
         self.error: BaseException | None = None
-        self.model, self.progress, self.plan = model, progress, plan
+        self.model, self.progress, self.config, self.plan = model, progress, config, plan
         self._device, self._replicas = model.device, plan.replicas
         self.rank = plan.replicas.rank
-        settings, budget, first = plan.settings, plan.budget, progress.call
+        first = progress.call
 
         self._step_limit = math.inf
-        if (n_steps := budget.n_steps(first["step"])) is not None:
+        if (n_steps := config.n_steps(first["step"])) is not None:
             self._step_limit = first["step"] + n_steps
-        self.last_epoch = None if budget.epochs is None else first["epoch"] + budget.epochs
-        if budget.epochs is not None and plan.feed.n_batches is not None:
-            in_epochs = budget.epochs * math.ceil(plan.feed.n_batches / settings.accumulate_steps)
+        self.last_epoch = None if config.epochs is None else first["epoch"] + config.epochs
+        if config.epochs is not None and plan.feed.n_batches is not None:
+            in_epochs = config.epochs * math.ceil(plan.feed.n_batches / config.accumulate_steps)
             n_steps = in_epochs if n_steps is None else min(n_steps, in_epochs)
         self.last_step = None if n_steps is None else first["step"] + n_steps
 
         self._schedule = Schedule(
-            settings.schedule, settings.schedule_params, n_steps, progress.schedule
+            config.schedule, config.schedule_params, n_steps, progress.schedule
         )
         self._backlog = Backlog(self._device)
-        self._first_batch: AnyBatch | None = None
         self._build_step()
-        self._averaging = Averaging(model.module, settings.average_decay, progress.averaging)
+        self._averaging = Averaging(model.module, config.average_decay, progress.averaging)
         self._stopping = None
-        if plan.patience is not None:
-            self._stopping = EarlyStopping(model.module, plan.patience, progress.best)
+        if config.patience is not None:
+            self._stopping = EarlyStopping(model.module, config.patience, progress.best)
         self._listeners = {e: listeners(plan.hooks, e) for e in vars(Hook) if e.startswith("on_")}
         self._hooks_may_interfere = bool(interfering(plan.hooks))
         self._uninterrupted = Uninterrupted(deferred=plan.replicas.size > 1)
@@ -108,13 +107,21 @@ class Loop:
         self._stopped = True
 
     def _build_step(self) -> None:
-        model, progress, plan = self.model, self.progress, self.plan
+        model, progress, config = self.model, self.progress, self.config
         self.optimizer = Optimizer(
-            model.module, plan.settings, plan.recipe, progress.optimizer, plan.failures
+            model.module,
+            config.recipe,
+            progress.optimizer,
+            self.plan.failures,
+            optimizer=config.optimizer,
+            optimizer_params=config.optimizer_params,
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            param_groups=config.param_groups,
+            clip_norm=config.clip_norm,
+            has_constant_lr=config.schedule in ("constant", "plateau"),
         )
-        self.step = Step(
-            model, self.optimizer, progress, plan.execution, plan.replicas, plan.failures
-        )
+        self.step = Step(model, self.optimizer, progress, config, self.plan)
         latest = max(progress.step - progress.call["step"] - 1, 0)
         with self._watched():
             self.optimizer.lr_factor = self._schedule.factor(latest)
@@ -127,27 +134,20 @@ class Loop:
             yield
         self.step.captured.refuse(watch.objection)
 
-    def run(self) -> None:
-        """Train until the budget, the patience or a hook says to stop."""
-        with self._uninterrupted.watching(), closing(self.requests()) as requests:
-            self.serve(requests)
+    def run(self, requests: Requests | None = None, request: Request | None = None) -> None:
+        """Train until the budget, the patience or a hook says to stop.
 
-    def serve(self, requests: Requests, first: Request | None = None) -> None:
-        """Make the steps that are left, of which `first` has been asked for already."""
-        request = first or next(requests, None)
-        while request is not None:
-            try:
-                outputs = self.answer(request)
-            except BaseException as error:
-                requests.throw(error)
-            request = resume(requests, outputs)
-
-    def answer(self, request: Request) -> Outputs | None:
-        """Make the step that has been asked for, if one has."""
-        if isinstance(request, Backlog):
-            return None
-        outputs = self.step(request)
-        return map_leaves(torch.Tensor.clone, outputs) if self.plan.metrics else None
+        A search that has begun the loop passes its `requests`, and the one that is still open.
+        """
+        requests = requests or self.requests()
+        with self._uninterrupted.watching(), closing(requests):
+            request = request or next(requests, None)
+            while request is not None:
+                try:
+                    outputs = None if isinstance(request, Backlog) else self.step(request)
+                except BaseException as error:
+                    requests.throw(error)
+                request = resume(requests, outputs)
 
     def requests(self) -> Requests:
         """Run the loop, and leave each step to the caller, who may make many models' at once."""
@@ -201,12 +201,13 @@ class Loop:
             self._build_step()  # A hook has frozen or unfrozen something.
         seed = progress.order_seed()
         with (
-            borrowed_generators(self._device, seed),
+            fork_rng(self._device, seed),
             closing(self._batches(seed)) as batches,
             self._averaging.raw_weights(),
         ):
-            rest = self._rest_of_epoch(batches, seed)
-            self._restore_sums()
+            place = self._place = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
+            rest = place.enter(batches, seed)
+            self.epoch = progress.epoch + 1
             # Only the loss outlasts a break. Metrics of the rest of an epoch would mislead.
             card = Scorecard(
                 self.model.head, {} if progress.open_epoch["used"] else self.plan.metrics
@@ -215,57 +216,24 @@ class Loop:
                 whole = yield from self._run_steps(rest, card)
             except KeyboardInterrupt:
                 if self._replicas.size == 1:  # Several have done so when they agreed on it.
-                    self._mark_place(card)
+                    self._place.note(card)
                 raise
             if whole and self._replicas.size == 1:
-                progress.open_epoch["generators"] = randomness.generator_states(self._device)
+                place.note_rngs()
                 self._check_loss(card)
             else:
-                card = self._mark_place(card)
+                card = self._place.note(card)
                 checked_losses(card, self.optimizer, progress.step)
         try:
             yield from self._end_epoch(card, whole)
         except KeyboardInterrupt:
             if progress.open_epoch and self._replicas.size == 1:
-                self._mark_totals(card)
+                place.note_totals(card)
             raise
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
         batches = self.plan.feed.batches(seed)
         return batches if self._replicas.size == 1 else self._replicas.in_step(batches)
-
-    def _rest_of_epoch(self, batches: Iterator[AnyBatch], seed: int) -> Iterator[AnyBatch]:
-        """Skip the batches that an open epoch has used, if the input is the same as it was."""
-        progress = self.progress
-        first = next(batches)
-        # Its digest takes a read from the device, and only an epoch that is cut short needs it.
-        self._first_batch = first.gathered().copy() if self.plan.feed.is_users_own else first
-        batches = chain([first], batches)
-        if progress.open_epoch and progress.open_epoch.get("digest") != self._digest():
-            progress.close_epoch()
-            self.epoch = progress.epoch + 1
-        if not progress.open_epoch:
-            progress.open_epoch = {"seed": seed, "used": 0}
-        for _ in islice(batches, progress.open_epoch["used"]):
-            pass
-        randomness.seed_generators(
-            self._device, derive(progress.seed, Purpose.DROPOUT, progress.epoch)
-        )
-        if "generators" in progress.open_epoch:
-            randomness.set_generator_states(self._device, progress.open_epoch["generators"])
-        return batches
-
-    def _digest(self) -> int:
-        assert self._first_batch is not None
-        own = batch_digest(self._first_batch.gathered(), self.plan.feed.n_batches)
-        return self._replicas.add([own])[0]
-
-    def _restore_sums(self) -> None:
-        stored = {} if self.rank else self.progress.open_epoch.get("sums", {})
-        sums = [stored.get(key, (0, 0, 0)) for key in self.model.head._outputs()]
-        # Format version 1 counts the rows that have no weight apart.
-        numbers = [x for total, weight, n in sums for x in (float(total), float(weight) + n)]
-        overwrite(self.step.sums.view(-1), numbers)
 
     def _run_steps(
         self, batches: Iterator[AnyBatch], card: Scorecard
@@ -273,8 +241,8 @@ class Loop:
         """Step through an epoch, and tell whether its end was reached."""
         progress, plan = self.progress, self.plan
         before, after = self._listeners["on_batch_begin"], self._listeners["on_batch_end"]
-        first_step, accumulate = progress.call["step"], plan.settings.accumulate_steps
-        averages = plan.settings.average_decay is not None
+        first_step, accumulate = progress.call["step"], self.config.accumulate_steps
+        averages = self.config.average_decay is not None
         save_every = plan.checkpoints and plan.checkpoints.every
         is_shared = self._replicas.size > 1
         self._enter_training_mode()
@@ -297,7 +265,7 @@ class Loop:
                 self._check_loss(card)
                 yield from self._drain()
             if save_every and not progress.step % save_every and progress.step < self._step_limit:
-                checked_losses(self._mark_place(card), self.optimizer, progress.step)
+                checked_losses(self._place.note(card), self.optimizer, progress.step)
                 self._save_checkpoint()
             if after:
                 self._notify_within_epoch(after)
@@ -330,27 +298,14 @@ class Loop:
         n_stopped, n_interrupted = self._replicas.add([self._stopped, self._uninterrupted.pending])
         self._stopped = bool(n_stopped)
         if n_interrupted:
-            self._mark_place(card)
-            make_alike(self._replicas, self.module)
+            self._place.note(card)
+            broadcast_parameters(self._replicas, self.module)
             raise KeyboardInterrupt
-
-    def _mark_place(self, card: Scorecard) -> Scorecard:
-        """Note what it takes to go on from here, within the epoch. Return all processes' card."""
-        self.progress.open_epoch["generators"] = randomness.generator_states(self._device)
-        return self._mark_totals(card)
-
-    def _mark_totals(self, card: Scorecard) -> Scorecard:
-        self._backlog.add([self.step.sums], card.set_sums)
-        self._backlog.drain()
-        card = card.pooled(self._replicas)
-        sums = {key: [*own, 0] for key, own in card.sums.items()}
-        self.progress.open_epoch.update(sums=sums, digest=self._digest())
-        return card
 
     def _end_epoch(self, card: Scorecard, whole: bool) -> Requests:
         progress, plan = self.progress, self.plan
         self.module.eval()
-        make_alike(self._replicas, self.module)
+        broadcast_parameters(self._replicas, self.module)
         if whole:
             check_same_pass(self._replicas, plan.feed)
         validation = None if plan.validation is None else self._validate(plan.validation)
@@ -383,7 +338,7 @@ class Loop:
         plan, inference = self.plan, Inference(self.model, precise=False)
         metrics = with_defaults(self.model.head, plan.metrics)
         evaluation = Evaluation(inference, metrics, plan.goal if plan.validates_members else None)
-        with borrowed_generators(self._device, derive(self.progress.seed, Purpose.VALIDATION)):
+        with fork_rng(self._device, derive(self.progress.seed, Purpose.VALIDATION)):
             evaluation.run(feed, self._backlog)
         check_same_pass(self._replicas, feed)
         return evaluation
@@ -392,7 +347,7 @@ class Loop:
         with nullcontext() if self._has_entered_training else self._watched():
             self.module.train()
         self._has_entered_training = True
-        for layer in self.plan.still:
+        for layer in self.plan.frozen_layers:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def _notify(self, event: str) -> None:
@@ -404,17 +359,17 @@ class Loop:
             for listener in listeners:
                 listener(RunView(self))
             return
-        states = randomness.generator_states(self._device)
+        states = randomness.get_rng_states(self._device)
         try:
             for listener in listeners:
                 listener(RunView(self))
         finally:
             # Only if a hook has drawn: setting a GPU's generator also resets cuDNN's dropout.
-            now = randomness.generator_states(self._device)
+            now = randomness.get_rng_states(self._device)
             if not all(map(torch.equal, states.values(), now.values())):
-                randomness.set_generator_states(self._device, states)
+                randomness.set_rng_states(self._device, states)
         # A hook may have made predictions.
-        if not self.module.training or any(layer.training for layer in self.plan.still):
+        if not self.module.training or any(layer.training for layer in self.plan.frozen_layers):
             self._enter_training_mode()
 
     def _save_checkpoint(self) -> None:
@@ -423,3 +378,7 @@ class Loop:
             self._backlog.drain()
             if not self.rank:
                 self.plan.checkpoints.save(self.module, self.progress)
+
+
+RUNNER: ContextVar[Callable[[Loop], None]] = ContextVar("runner", default=Loop.run)
+"""What runs a fit's loop to its end. A batched search sets this, to run many loops together."""

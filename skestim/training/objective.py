@@ -1,17 +1,16 @@
 """What a step differentiates: the loss of its rows, over all outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skestim.evaluation.scorecard import weighted_total
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key
+from skestim.model.model import Model
 from skestim.runtime.accelerator import widest_float
-from skestim.training.inference import with_row_axis
-from skestim.training.model import Model
-from skestim.training.scorecard import weighted_total
 
 Weights = dict[Key, tuple[Tensor, Tensor]]
 """For the outputs that have any: the weights in the loss, and their sum."""
@@ -28,7 +27,7 @@ def add_losses(sums: Tensor, losses: Losses, n_rows: int) -> None:
 
 
 class Objective:
-    """The loss of a model. `forward` takes a batch and returns each head's tensor.
+    """The loss of a model's outputs.
 
     A weighted loss is divided by the weight that a batch of its size has *on average*, over all
     rows so far, and not by its own weight. Otherwise a heavy row could outweigh only the rest of
@@ -36,13 +35,8 @@ class Objective:
     output, the weight so far and the rows that it came with.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        forward: Callable[[Batch], dict[Key, Tensor]],
-        mean_weights: dict[Key, Tensor],
-    ) -> None:
-        self._forward, self._mean_weights = forward, mean_weights
+    def __init__(self, model: Model, mean_weights: dict[Key, Tensor]) -> None:
+        self._mean_weights = mean_weights
         # The mean over all members' rows is scaled up, so that each gets the gradient of its own.
         self._outputs = [
             (key, head, model.head._loss_weight(key) * model.n_members)
@@ -75,21 +69,15 @@ class Objective:
                 self._mean_weights[key] = own
 
     def __call__(
-        self, batch: Batch, weights: Weights, n_rows: int, *, inspect: bool = False
-    ) -> tuple[Tensor, Losses, dict[Key, Tensor]]:
-        """Return a batch's part in the loss of a step with `n_rows`, its losses and its outputs."""
-        outputs = self._forward(batch)
-        if batch.size == 1:
-            outputs = {key: with_row_axis(output, batch) for key, output in outputs.items()}
-        if inspect:
-            self._inspect(outputs, batch)
-
+        self, outputs: dict[Key, Tensor], batch: Batch, weights: Weights, n_rows: int
+    ) -> tuple[Tensor, Losses]:
+        """Return a batch's part in the loss of a step with `n_rows`, and each output's loss."""
         total: Any = None
         losses: Losses = {}
         for key, head, share in self._outputs:
             if key in weights:
                 own, weight = weights[key]
-                loss = weighted_total(head._losses(outputs[key], batch.labels[key]), own)
+                loss = weighted_total(head.row_losses(outputs[key], batch.labels[key]), own)
                 losses[key] = (loss.detach(), weight)
                 so_far, rows_so_far = self._mean_weights[key].unbind()
                 loss = loss * (rows_so_far / torch.where(so_far > 0, so_far, 1))
@@ -100,9 +88,10 @@ class Objective:
                 share *= batch.size / n_rows
             loss = loss if share == 1 else loss * share
             total = loss if total is None else total + loss
-        return total, losses, outputs
+        return total, losses
 
-    def _inspect(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
+    def inspect(self, outputs: dict[Key, Tensor], batch: Batch) -> None:
+        """Refuse outputs that nothing can be learnt from."""
         if not any(output.requires_grad for output in outputs.values()):
             raise ValueError(
                 "The module's output does not depend on any parameter that is being trained. "

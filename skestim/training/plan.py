@@ -1,49 +1,192 @@
-"""What one call of ``train`` is to do."""
+"""Open all that the loop needs besides the model: data, metrics, hooks and checkpoints."""
 
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from skestim.inputs.source import Feed
-from skestim.nn.recipe import Recipe
+from skestim.checks import is_auto
+from skestim.distributed.agreement import broadcast_parameters, check_own_gpus, check_same_fit
+from skestim.distributed.replicas import Replicas
+from skestim.evaluation import goals
+from skestim.hooks.checkpoints import Checkpoints
+from skestim.hooks.protocol import TimeLimit, as_list, interfering, listeners
+from skestim.hooks.reporting import ProgressBar
+from skestim.inputs.source import Feed, Source
+from skestim.model.patterns import frozen
+from skestim.model.warm_start import weights_of
+from skestim.runtime.randomness import fork_rng
 from skestim.runtime.transfer import Failures
-from skestim.training.checkpoints import Checkpoints
-from skestim.training.distributed.replicas import Replicas
-from skestim.training.goals import Goal, Watched
-from skestim.training.settings import Settings
-from skestim.training.step import Execution
-from skestim.training.stopping import Budget
+from skestim.training.config import STEP_SETTINGS, TrainConfig
+from skestim.training.identity import described, described_module
+from skestim.training.progress import Progress
+from skestim.training.state import TrainedState
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What one call of ``train`` is to do.
+    """What one call of ``train`` works with.
 
     Attributes
     ----------
     validates_members : bool
-        Whether each member of a stacked module has validation rows of its own.
+        Whether each member of an ensemble has validation rows of its own.
     goal : Goal
         What early stopping and the "plateau" schedule watch.
-    still : list of torch.nn.Module
-        Layers that stay in evaluation mode.
+    frozen_layers : list of torch.nn.Module
+        Normalisation layers that stay in evaluation mode.
+    replay_refusal : str or None
+        Why the step must not be replayed, if the arguments show that.
     failures : list of str
-        Why fast paths have failed in this call. The feeds add to it.
+        Why fast paths have failed in this call. The feeds and the optimizer add to it.
     """
 
     feed: Feed
     validation: Feed | None
     validates_members: bool
-    budget: Budget
-    settings: Settings
-    recipe: Recipe
-    execution: Execution
-    metrics: Watched
-    goal: Goal
-    patience: int | None
+    metrics: goals.Watched
+    goal: goals.Goal
     hooks: list[Any]
-    still: list[torch.nn.Module]
+    frozen_layers: list[torch.nn.Module]
     checkpoints: Checkpoints | None
     replicas: Replicas
+    replay_refusal: str | None
     failures: Failures
+
+
+@contextmanager
+def open_plan(
+    config: TrainConfig,
+    state: TrainedState,
+    source: Source,
+    validation: Source | None,
+    replicas: Replicas,
+    last_folder: Path | None,
+) -> Iterator[Plan]:
+    """Yield the plan. A resumed run replaces the weights and the progress of `state`.
+
+    `last_folder` is where the previous call wrote checkpoints.
+    """
+    model, hooks = state.model, [*state.hooks, *as_list(config.call_hooks)]
+    if replicas.size > 1:
+        shared = {
+            "step": state.progress.step,
+            "metrics": config.metrics,
+            "checkpoints": [config.model_dir is None, config.checkpoint_steps, config.resume],
+            "hooks": bool(listeners(hooks, "on_batch_begin")),
+            **config.budget,
+        }
+        identity = _identity(config, state, source, validation, "fingerprint")
+        check_same_fit(replicas, identity | {name: described(x) for name, x in shared.items()})
+        check_own_gpus(replicas, model.device)
+    failures: Failures = []
+
+    def feed(data: Source, *, training: bool) -> Feed:
+        format = model.format(training=training, by_member=data.by_member)
+        return data.open(
+            replace(format, shard=replicas.shard, failures=failures), training=training
+        )
+
+    with ExitStack() as stack:
+        checkpoints = None
+        if config.model_dir is not None:
+            identity = _identity(config, state, source, validation, "identity")
+            checkpoints = stack.enter_context(
+                _open_checkpoints(config, state, identity, replicas, last_folder)
+            )
+        if config.resume:
+            source.close()  # It was opened for the first epoch.
+        broadcast_parameters(replicas, model.module)
+        metrics = goals.recorded_metrics(model.head, config.metrics)
+        goal = goals.Goal.of(model.head, config.monitor, metrics)
+        hooks += [] if config.max_time is None else [TimeLimit(config.max_time)]
+        hooks += [ProgressBar()] if config.verbose else []
+        refusal = None if is_auto(config.compile) else f"compile={config.compile}"
+        if any(listeners(interfering(hooks), e) for e in ("on_batch_begin", "on_batch_end")):
+            refusal = refusal or "a hook is called between steps"
+        yield Plan(
+            feed=feed(source, training=True),
+            validation=None if validation is None else feed(validation, training=False),
+            validates_members=validation is not None and validation.by_member,
+            metrics=goals.add_watched(metrics, goal.metrics),
+            goal=goal,
+            hooks=[h for h in hooks if not (replicas.rank and getattr(h, "_reports", False))],
+            frozen_layers=stack.enter_context(frozen(model.module, config.freeze)),
+            checkpoints=checkpoints,
+            replicas=replicas,
+            replay_refusal=refusal,
+            failures=failures,
+        )
+
+
+def _identity(
+    config: TrainConfig, state: TrainedState, source: Source, validation: Source | None, method: str
+) -> dict[str, str]:
+    """Describe all that makes a fit this fit. Each source describes itself by its `method`."""
+    donor = None if config.warm_start_from is None else weights_of(config.warm_start_from)
+    with fork_rng(torch.device("cpu"), 0):  # A dataset may draw random numbers.
+        data = getattr(source, method)()
+        validation_data = validation and getattr(validation, method)()["data"]
+    # The names are stored with checkpoints.
+    identity = {
+        **data,
+        "validation data": validation_data,
+        "input_dtypes": config.input_dtypes,
+        "model (module or its parameters)": [
+            described_module(state.model.module),
+            config.module_params,
+        ],
+        "warm_start_from": zlib.crc32(described(donor).encode()),
+        "head or loss": config.head,
+        "precision": [state.model.dtype, config.autocast_dtype],
+        "random_state": None if config.random_state is None else state.progress.seed,
+        **{name: getattr(config, name) for name in ("patience", "monitor", *STEP_SETTINGS)},
+    }
+    return {name: described(value) for name, value in identity.items()}
+
+
+@contextmanager
+def _open_checkpoints(
+    config: TrainConfig,
+    state: TrainedState,
+    identity: dict[str, str],
+    replicas: Replicas,
+    last_folder: Path | None,
+) -> Iterator[Checkpoints]:
+    """Of several processes, the first alone reads and writes, so they need share no disk."""
+    every, keep = config.checkpoint_steps, config.keep_checkpoints
+    checkpoints = Checkpoints(config.model_dir, identity, described(config.budget), every, keep)
+    with closing(checkpoints):
+        progress: Progress | None = None
+        if config.resume:
+            if not replicas.rank:
+                among_others = config.resume == "auto"
+                progress = checkpoints.resume(state.model.module, among_others=among_others)
+            progress = replicas.first(progress)
+        if progress is not None:
+            _check_not_overrun(config, progress)
+            state.progress = progress
+        elif last_folder is not None and not replicas.rank:
+            checkpoints.claim(last_folder)
+        try:
+            yield checkpoints
+        finally:
+            state.checkpoint_dir = checkpoints.folder or state.checkpoint_dir
+        state.checkpoint_dir = replicas.first(state.checkpoint_dir)
+
+
+def _check_not_overrun(config: TrainConfig, progress: Progress) -> None:
+    """Refuse to resume a run that has gone on for longer than this one is to."""
+    n_steps, first = config.n_steps(progress.call["step"]), progress.call
+    n_epochs = progress.epoch + bool(progress.open_epoch) - first["epoch"]
+    if (n_steps is not None and progress.step - first["step"] > n_steps) or (
+        config.epochs is not None and n_epochs > config.epochs
+    ):
+        raise ValueError(
+            f"Cannot resume: the newest checkpoint is from step {progress.step}, in epoch "
+            f"{n_epochs}, which is past the end of this run."
+        )

@@ -6,11 +6,9 @@ from typing import Any, Self
 import torch
 
 from skestim.inputs.nested import Key
-from skestim.storage import storable
-from skestim.training.randomness import Purpose, derive
+from skestim.runtime.randomness import Purpose, derive
 
 
-@storable
 @dataclass
 class Progress:
     """Plain values and tensors only, so that a checkpoint can hold them.

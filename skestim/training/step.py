@@ -3,61 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from skestim.checks import check_choice, is_auto
+from skestim.distributed.gradients import GradientSum
 from skestim.inputs.batch import Batch
-from skestim.inputs.nested import Key, Tree
+from skestim.inputs.nested import Key, Tree, map_leaves
 from skestim.inputs.resident import AnyBatch, Selection
+from skestim.model.model import Model
+from skestim.optim.loss_scale import LossScale
+from skestim.optim.optimizers import Optimizer
+from skestim.replay.captured import Captured, record
+from skestim.replay.tape import Tape
 from skestim.runtime.accelerator import widest_float
+from skestim.runtime.precision import autocast
+from skestim.runtime.randomness import Purpose, derive, fork_rng
 from skestim.runtime.transfer import Failures
-from skestim.training.backward import Backward
-from skestim.training.capture.captured import Captured, record
-from skestim.training.capture.tape import Tape
-from skestim.training.distributed.gradients import GradientSum
-from skestim.training.distributed.replicas import Replicas
-from skestim.training.hooks import interfering, listeners
-from skestim.training.model import Model
+from skestim.training.config import TrainConfig
 from skestim.training.objective import Objective, add_losses
-from skestim.training.optimizers import Optimizer
-from skestim.training.precision import LossScale, mixed, resolve_precision
+from skestim.training.plan import Plan
 from skestim.training.progress import Progress
-from skestim.training.randomness import Purpose, borrowed_generators, derive
 
 Outputs = Sequence[dict[Key, Tensor]]
-"""Each head's tensor, for each batch of a step. They are valid until the next step."""
-
-
-class Execution(NamedTuple):
-    """How a step is to be run.
-
-    Attributes
-    ----------
-    dtype : torch.dtype or None
-        That of the forward pass, if it is not the weights'.
-    compile : bool
-        Whether the forward pass goes through `torch.compile`.
-    refusal : str or None
-        Why the step must not be captured, if that is known beforehand.
-    """
-
-    dtype: torch.dtype | None
-    compile: bool
-    refusal: str | None
-
-    @classmethod
-    def of(cls, precision: Any, compile: Any, hooks: list[Any]) -> "Execution":
-        """Read the estimator's arguments."""
-        check_choice("compile", compile, ["auto", True, False])
-        refusal = None if is_auto(compile) else f"compile={compile}"
-        if any(listeners(interfering(hooks), e) for e in ("on_batch_begin", "on_batch_end")):
-            refusal = refusal or "a hook is called between steps"
-        return cls(
-            resolve_precision(precision).compute, bool(compile) and not is_auto(compile), refusal
-        )
+"""Each head's tensor, for each batch of a step."""
 
 
 class Step:
@@ -79,36 +49,30 @@ class Step:
         model: Model,
         optimizer: Optimizer,
         progress: Progress,
-        execution: Execution,
-        replicas: Replicas,
-        failures: Failures,
+        config: TrainConfig,
+        plan: Plan,
     ) -> None:
-        self._model, self._optimizer = model, optimizer
-        self._progress, self._replicas, self._failures = progress, replicas, failures
+        self._model, self._optimizer, self._progress = model, optimizer, progress
+        replicas = self._replicas = plan.replicas
+        self._failures, self._dtype = plan.failures, config.autocast_dtype
         device = self._device = model.device
         for key, sums in progress.mean_weights.items():
             progress.mean_weights[key] = sums.to(device, widest_float(device))
-
-        def objective(method: Callable[..., Any]) -> Objective:
-            forward = mixed(partial(model.outputs, method), device, execution.dtype)
-            return Objective(model, forward, progress.mean_weights)
-
+        self._objective = Objective(model, progress.mean_weights)
         method = model.training_method
-        # The first step is plain in any case: its graph is inspected, and its errors are clear.
-        self._first_objective: Objective | None = objective(method)
-        self._objective = objective(torch.compile(method) if execution.compile else method)
+        self._method = torch.compile(method) if config.uses_torch_compile else method
+        self._is_first, self._has_metrics = True, bool(plan.metrics)
         self._scale = None
-        if execution.dtype == torch.float16:
+        if self._dtype == torch.float16:
             self._scale = LossScale(progress.loss_scale, device)
         self._sum = GradientSum(replicas, optimizer.parameters)
-        self._backward = Backward(device, model.dtype)
         self._latest: Tensor | None = None
         self._gradients_shown: Tree = None
         self.stack_report: str | None = None
         self.sums = torch.zeros(
             len(model.head._outputs()), 2, dtype=widest_float(device), device=device
         )
-        self.captured = Captured(device, execution.refusal)
+        self.captured = Captured(device, plan.replay_refusal)
         if not optimizer.kind.__module__.startswith("torch.optim"):
             # It might replace the weights' memory, or keep the gradients'.
             self.captured.refuse("its optimizer is not one of torch's")
@@ -123,15 +87,15 @@ class Step:
             # Each process has dropout of its own, and leaves the generators alike for a stream.
             progress, replicas = self._progress, self._replicas
             number = progress.step * replicas.size + replicas.rank
-            with borrowed_generators(self._device, derive(progress.seed, Purpose.DROPOUT, number)):
+            with fork_rng(self._device, derive(progress.seed, Purpose.DROPOUT, number)):
                 return self._in_parts(batches, self._shared_gradients)
         if not self._optimizer.is_fused:
             return self._in_parts(batches, self._own_gradients)
 
-        self._latest, outputs, gradients = self.captured(self._whole, *_split(batches))
+        self._latest, outputs, gradients = self.captured(self._run, *_split(batches, updates=True))
         if gradients is not self._gradients_shown:  # For hooks. A replay keeps the same tensors.
             self._show(gradients)
-        return outputs  # type: ignore[no-any-return]
+        return self._kept(outputs)
 
     @property
     def report(self) -> str:
@@ -147,13 +111,7 @@ class Step:
     def tape(self, batch: Batch) -> Tape:
         """Record a steady dry run of `batch`. The last of its outputs are the gradients."""
         inputs, constants = _split([batch], counts_loss=False)
-        return record(lambda: self._gradients(inputs, constants), self._device, steady=True)
-
-    def _whole(self, inputs: Tree, constants: Any) -> Tree:
-        """Make the whole step, and return what `_gradients` does."""
-        results = self._gradients(inputs, constants)
-        self._optimizer.step(partial(self._unscaled, results[0]))
-        return results
+        return record(lambda: self._run(inputs, constants), self._device, steady=True)
 
     def _in_parts(self, batches: Sequence[AnyBatch], gradients_of: Callable[..., Tree]) -> Outputs:
         """Make a step whose optimizer asks for the gradients, perhaps many times."""
@@ -168,7 +126,11 @@ class Step:
             return self._unscaled(loss)
 
         self._optimizer.step(differentiate)
-        return seen[0]
+        return self._kept(seen[0])
+
+    def _kept(self, outputs: Tree) -> Outputs:
+        """Copy the outputs if metrics will need them. The next replay overwrites these."""
+        return map_leaves(Tensor.clone, outputs) if self._has_metrics else ()
 
     def _show(self, gradients: Sequence[Tensor | None]) -> None:
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
@@ -183,14 +145,14 @@ class Step:
 
     def _own_gradients(self, batches: Sequence[AnyBatch], *, is_new: bool) -> Tree:
         split = _split(batches, counts_weights=is_new, counts_loss=is_new)
-        return self.captured(self._gradients, *split)
+        return self.captured(self._run, *split)
 
     def _shared_gradients(self, batches: Sequence[Batch], *, is_new: bool) -> Tree:
         """Return the loss and the gradients of all processes, and the outputs of this one."""
         n_rows = self._count_whole(batches, is_new=is_new)
         if own := [batch for batch in batches if batch.size]:
             split = _split(own, n_rows, counts_weights=False, counts_loss=is_new)
-            loss, outputs, gradients = self.captured(self._gradients, *split)
+            loss, outputs, gradients = self.captured(self._run, *split)
         else:
             loss, outputs = torch.zeros((), device=self._device), ()
             gradients = [None] * len(self._optimizer.parameters)
@@ -210,15 +172,19 @@ class Step:
             objective.count({key: row.clone() for key, row in zip(heads, table, strict=True)})
         return int(sum(sizes))
 
-    def _gradients(self, inputs: Tree, constants: Any) -> Tree:
-        """Return the loss, each batch's outputs, and the gradients."""
-        counts_weights, counts_loss, n_rows, *outlines = constants
+    def _run(self, inputs: Tree, constants: Any) -> Tree:
+        """Make the forward and backward pass, and perhaps the update. This is what is replayed.
+
+        Return the loss, each batch's outputs, and the gradients.
+        """
+        updates, counts_weights, counts_loss, n_rows, *outlines = constants
         batches = [
             Batch(size, *(own if data is None else data.take(own)))
             for (size, data, *_), own in zip(outlines, inputs, strict=True)
         ]
-        first, self._first_objective = self._first_objective, None
-        objective = first or self._objective
+        # The first step is plain in any case: its graph is inspected, and its errors are clear.
+        is_first, self._is_first, objective = self._is_first, False, self._objective
+        method = self._model.training_method if is_first else self._method
         weights = list(map(objective.weigh, batches))
         if counts_weights:
             objective.count(objective.tally(batches, weights))
@@ -227,12 +193,20 @@ class Step:
         total: Any = None
         results = []
         for batch, own in zip(batches, weights, strict=True):
-            loss, losses, outputs = objective(batch, own, n_rows, inspect=first is not None)
-            self._backward(loss if self._scale is None else loss * self._scale.factor)
+            with autocast(self._device, self._dtype):
+                outputs = self._model.outputs(method, batch)
+            if self._dtype is not None:
+                outputs = {key: output.float() for key, output in outputs.items()}
+            if is_first:
+                objective.inspect(outputs, batch)
+            loss, losses = objective(outputs, batch, own, n_rows)
+            (loss if self._scale is None else loss * self._scale.factor).backward()
             total = loss.detach() if total is None else total + loss.detach()
             results.append({key: output.detach() for key, output in outputs.items()})
             if counts_loss:
                 add_losses(self.sums, losses, batch.size)
+        if updates:
+            self._optimizer.step(partial(self._unscaled, total))
         return total, tuple(results), tuple(p.grad for p in self._optimizer.parameters)
 
 
@@ -245,6 +219,7 @@ def _split(
     batches: Sequence[AnyBatch],
     n_rows: int | None = None,
     *,
+    updates: bool = False,
     counts_weights: bool = True,
     counts_loss: bool = True,
 ) -> tuple[Tree, tuple[Any, ...]]:
@@ -257,4 +232,4 @@ def _split(
         for batch in batches
     ]
     n_rows = n_rows or sum([batch.size for batch in batches])
-    return inputs, (counts_weights, counts_loss, n_rows, *outlines)
+    return inputs, (updates, counts_weights, counts_loss, n_rows, *outlines)

@@ -99,9 +99,9 @@ SAME_AS_ALONE = {
         X, Y, WEIGHTS
     ),
     "weights": lambda **where: classifier(class_weight="balanced", **where).fit(X, Y, WEIGHTS),
-    "through shared memory": lambda **where: classifier(
-        module_params={"hidden": 10_000}, **where
-    ).fit(X, Y),
+    "a wide network": lambda **where: classifier(module_params={"hidden": 10_000}, **where).fit(
+        X, Y
+    ),
     "regression": lambda **where: TorchRegressor(Net, **FIT, **where).fit(*plane(97)),
     "all options": lambda **where: classifier(
         accumulate_steps=2, clip_norm=0.1, average_decay=0.9, freeze="last.bias", **where

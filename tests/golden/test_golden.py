@@ -9,7 +9,8 @@ import torch
 from sklearn.pipeline import Pipeline
 
 import skestim
-from tests.golden.write import CASES, ROOT, ROWS, X, checkpointed, responses, signatures
+from skestim.storage import version1
+from tests.golden.write import CASES, ROOT, ROWS, X, checkpointed, responses, schema, signatures
 
 pytestmark = [
     pytest.mark.parametrize("folder", sorted(ROOT.glob("v*")), ids=lambda folder: folder.name),
@@ -34,6 +35,17 @@ def test_a_model_predicts_as_it_did_and_trains_on(name, folder):
     assert model.set_params(warm_start=True).fit(features, y).global_step_ > n_steps
 
 
+def test_files_without_a_pickle_predict_as_they_did(folder):
+    paths = sorted(folder.glob("*.safetensors"))
+    assert paths or folder.name == "v1"
+    for path in paths:
+        found, expected = (
+            responses(skestim.load(path), CASES[path.stem][1]),
+            stored(folder, "expected"),
+        )
+        np.testing.assert_allclose(found, expected[path.stem], rtol=1e-4, atol=1e-5)
+
+
 def test_a_checkpoint_is_resumed(folder, tmp_path):
     shutil.copytree(folder / "runs", tmp_path / "runs")
     first_steps = []
@@ -54,7 +66,9 @@ def test_a_checkpoint_has_the_fields_that_the_manual_names(folder):
 
 def test_no_public_name_or_argument_is_gone(folder):
     released, now = stored(folder, "names"), signatures()
-    assert set(released["stored classes"]) <= skestim.storage._NAMED.keys()
+    assert all(map(version1.named, released["stored classes"]))
+    for kind, fields in released.get("schema", {}).items():
+        assert set(fields.split()) <= set(schema()[kind].split()), kind
     for name, arguments in released["signatures"].items():
         assert set(arguments.split()) <= set(now[name].split()), name
         positional = [argument for argument in arguments.split() if argument[0] != "*"]

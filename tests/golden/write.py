@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 import skestim
 from skestim import Estimator, Inputs, SKCompat, TorchClassifier, TorchRegressor, heads, nn, storage
+from skestim.storage.schema import BY_NAME, attributes_by_field
 
 ROOT = Path(__file__).parent
 # By formula, since a generator's stream may change with numpy.
@@ -116,6 +117,12 @@ def signatures(modules=("", ".heads", ".hooks", ".metrics", ".nn", ".plot")):
     return found
 
 
+def schema():
+    """Return the fields of every kind of record."""
+    classes = {name: kind.resolve() for name, kind in BY_NAME.items() if name != "spark.columns"}
+    return {n: " ".join(attributes_by_field(c)) for n, c in classes.items() if isinstance(c, type)}
+
+
 def spark_table(spark):
     return spark.createDataFrame(TABLE.assign(pair=X[:, :2].tolist()))
 
@@ -149,13 +156,15 @@ def main():
     expected = {}
     for name, (model, features, y) in CASES.items():
         joblib.dump(model.fit(features, y), folder / f"{name}.joblib", compress=3)
+        if type(model) in (TorchClassifier, TorchRegressor, SKCompat):
+            model.save(folder / f"{name}.safetensors")
         expected[name] = responses(model, features)
     checkpointed(folder / "runs", hooks=_Stop()).fit(X, X[:, 0], ROWS + 1)
     next(folder.glob("runs/*")).rename(folder / "runs" / "run")
     (folder / "runs" / "run" / ".lock").unlink(missing_ok=True)
     unbroken = checkpointed(None, checkpoint_steps=None).fit(X, X[:, 0], ROWS + 1)
     expected["resumed"] = responses(unbroken, X)
-    names = {"stored classes": sorted(storage._NAMED), "signatures": signatures()}
+    names = {"stored classes": [], "schema": schema(), "signatures": signatures()}
     expected["spark"] = write_spark_model(folder / "spark_model")
     rounded = {name: np.round(values, 6).tolist() for name, values in expected.items()}
     (folder / "expected.json").write_text(json.dumps(rounded) + "\n")

@@ -8,14 +8,12 @@ import pandas as pd
 
 from skestim.checks import listing
 from skestim.compat.tables import cells
-from skestim.storage import storable
 
 _MAX_KINDS_OF_STRAY = 2
 SECONDS_A_DAY = 86_400
 DATE_PARTS = ("time", "day of year", "day of week", "time of day")
 
 
-@storable
 @dataclass(frozen=True)
 class Ignored:
     """A column that the model does not get."""
@@ -27,7 +25,6 @@ class Ignored:
         return self.reason
 
 
-@storable
 @dataclass(frozen=True)
 class Number:
     """A column of numbers. If `lenient`, text that is not a number is missing, with no warning."""
@@ -53,7 +50,6 @@ class Number:
         return values[:, None]
 
 
-@storable
 @dataclass(frozen=True)
 class Date:
     """A column of dates or instants. `zone` is that of times which name none."""
@@ -84,7 +80,6 @@ class Date:
         return np.column_stack([seconds, days - new_year, (days + 3) % 7, time_of_day])
 
 
-@storable
 @dataclass(frozen=True)
 class Category:
     """A column of categories. `None` among the `levels` stands for a missing value."""

@@ -18,7 +18,7 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.frames import is_numeric
 from skestim.inputs.parts import Dense
 from skestim.inputs.schema import Encoded
-from skestim.storage import Stored, storable
+from skestim.storage import Stored
 
 _BLOCK_VALUES = 1 << 18
 _LARGE = 1 << 24
@@ -26,7 +26,6 @@ _LARGE = 1 << 24
 _SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 20, 1000
 
 
-@storable
 class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     """Turn a table, as it was loaded, into a matrix that a network can learn from.
 

@@ -5,15 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from skestim.storage import storable
-
 CLIP = 3.0
 FAR = 1e9  # Scaled values are cut off here first, so that their squares are finite.
 _N_KNOTS = 33
 _MAX_COLUMNS_WITH_KNOTS = 256
 
 
-@storable
 @dataclass(frozen=True)
 class Scaling:
     """Subtracts the median, divides by the interquartile range, and clips smoothly.

@@ -1,0 +1,1 @@
+"""The loss and the metrics over a stream of batches."""

@@ -1,0 +1,116 @@
+"""Add up the loss and the metrics of one pass over data."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skestim.distributed.replicas import Replicas
+from skestim.evaluation.goals import Watched
+from skestim.heads import Head
+from skestim.inputs.batch import HostLabels
+from skestim.inputs.nested import Key
+from skestim.metrics.responses import first_method
+
+# An update of a metric has a fixed cost, so each is given many batches.
+_BUFFERED_VALUES = 1 << 20
+
+
+def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
+    """Sum losses by their weights. Values that share a weight count as their mean."""
+    if losses.ndim > weights.ndim:
+        losses = losses.flatten(weights.ndim).mean(dim=-1)
+    if losses.shape != weights.shape:
+        raise ValueError(
+            f"The loss has shape {tuple(losses.shape)}, and the weights, or the mask of ragged "
+            f"labels, have shape {tuple(weights.shape)}. The loss must have a value for each step."
+        )
+    return (losses * weights).sum()
+
+
+class Scorecard:
+    """Running totals on the host."""
+
+    def __init__(self, head: Head, metrics: Watched) -> None:
+        self.head = head
+        self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
+        # By output: the total loss, and the weight or number of the rows that it is of.
+        self.sums: dict[Key, list[float]] = {key: [0.0, 0.0] for key in head._outputs()}
+        self._buffers: dict[Key, list[tuple[Tensor, Tensor, Tensor | None]]] = {
+            key: [] for key, _ in metrics.values()
+        }
+        self._buffered = 0
+        self._has_rows = False
+
+    @property
+    def scored_outputs(self) -> list[Key]:
+        """The outputs that `add_outputs` takes, in its order."""
+        return list(self._buffers)
+
+    def add_loss(self, key: Key, total: float, weight: float) -> None:
+        self.sums[key][0] += total
+        self.sums[key][1] += weight
+
+    def set_sums(self, sums: list[Tensor]) -> None:
+        """Take the totals of a `Step`, in place of any earlier ones."""
+        self.sums = dict(zip(self.sums, sums[0].tolist(), strict=True))
+
+    def add_outputs(self, host_labels: HostLabels, outputs: list[Tensor]) -> None:
+        labels, weights = host_labels
+        for (key, buffer), output in zip(self._buffers.items(), outputs, strict=True):
+            weight = weights[key].to(output.device) if key in weights else None
+            buffer.append((output, labels[key].to(output.device), weight))
+            self._buffered += output.numel()
+
+    def flush(self, at_least: int = _BUFFERED_VALUES) -> None:
+        """Hand the buffered batches to the metrics, if there are enough of them."""
+        if self._buffered < at_least:
+            return
+        for key, buffer in self._buffers.items():
+            head = self.head._outputs()[key]
+            for _, alike in groupby(buffer, key=_layout):
+                columns = zip(*alike, strict=True)
+                joined = [None if column[0] is None else torch.cat(column) for column in columns]
+                arguments = {}
+                for metric in (metric for own, metric in self.metrics.values() if own == key):
+                    method = first_method(
+                        metric.response_method, head.response_methods, "this head"
+                    )
+                    if method not in arguments:
+                        arguments[method] = head._for_metrics(*joined, method)
+                    metric.update(*arguments[method])
+            buffer.clear()
+        self._buffered, self._has_rows = 0, True
+
+    def pooled(self, replicas: Replicas) -> "Scorecard":
+        """Return a card of the rows of all processes."""
+        if replicas.size == 1:
+            return self
+        self.flush(at_least=1)
+        states = {name: metric._state for name, (_, metric) in self.metrics.items()}
+        card = Scorecard(self.head, self.metrics)
+        for sums, own in replicas.gather((self.sums, states)):
+            for key, (total, weight) in sums.items():
+                card.add_loss(key, total, weight)
+            for name, state in own.items():
+                if state is not None:
+                    card.metrics[name][1]._absorb(state)
+                    card._has_rows = True
+        return card
+
+    def losses(self) -> dict[str, float]:
+        """Return the mean loss, and each output's if there are several."""
+        means = {key: total / (weight or 1) for key, (total, weight) in self.sums.items()}
+        loss = sum(self.head._loss_weight(key) * mean for key, mean in means.items())
+        return {"loss": loss, **{f"{k}_loss": mean for k, mean in means.items() if k is not None}}
+
+    def metric_values(self) -> dict[str, Any]:
+        self.flush(at_least=1)
+        if not self._has_rows:
+            return {}
+        return {name: metric.compute() for name, (_, metric) in self.metrics.items()}
+
+
+def _layout(tensors: tuple[Tensor | None, ...]) -> list[Any]:
+    return [None if x is None else (x.shape[1:], x.dtype, x.device) for x in tensors]

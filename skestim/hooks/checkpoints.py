@@ -1,0 +1,124 @@
+"""Write a run's checkpoints to a folder that it locks, and find the one to resume from."""
+
+import json
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import filelock
+from torch import nn
+
+from skestim.checks import check_count
+from skestim.files import write_whole
+from skestim.storage import FORMAT_VERSION
+from skestim.storage.checkpoint_files import (
+    newest_first,
+    read_run,
+    restore_checkpoint,
+    run_folders,
+    whole_checkpoints,
+    write_checkpoint,
+)
+
+
+class Checkpoints:
+    """The checkpoints of one run. Close it to let go of the folder.
+
+    Parameters
+    ----------
+    model_dir : path
+    identity : dict
+        All that must be the same for a checkpoint to belong to this run.
+    budget : str
+        How long the run is. That may change, but a run of the same length is preferred.
+    every : int or None
+        The steps between checkpoints; `None` for one after each epoch.
+    keep : int
+    """
+
+    def __init__(
+        self, model_dir: Any, identity: dict[str, str], budget: str, every: Any, keep: Any
+    ) -> None:
+        self.root = Path(model_dir)
+        self.every = None if every is None else check_count("checkpoint_steps", every)
+        self.keep = check_count("keep_checkpoints", keep)
+        self.folder: Path | None = None
+        self._run: dict[str, Any] = {
+            "version": FORMAT_VERSION,
+            "identity": identity,
+            "budget": budget,
+        }
+        self._locks = ExitStack()
+        self._run_is_written = False
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def claim(self, folder: Path) -> None:
+        """Go on writing to `folder`, unless it is gone or another fit is at work there."""
+        if folder.parent.resolve() == self.root.resolve() and folder.is_dir():
+            try:
+                self._locks.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                self.folder = folder
+            except filelock.Timeout:
+                pass
+
+    def save(self, module: nn.Module, progress: Any) -> None:
+        try:
+            if self.folder is None:
+                self.root.mkdir(parents=True, exist_ok=True)
+                self.claim(
+                    Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.root))
+                )
+            assert self.folder is not None
+            if not self._run_is_written:
+                write_whole(
+                    self.folder / "run.json",
+                    lambda f: f.write(json.dumps(self._run, indent=1).encode()),
+                )
+                self._run_is_written = True
+            path = self.folder / f"step-{progress.step:09d}.pt"
+            write_checkpoint(path, module, progress)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise OSError(
+                f"Could not write a checkpoint in {self.root}: {cause}. If the disk is full, make "
+                f"room. Earlier checkpoints are whole, and resume=True goes on from the newest."
+            ) from error
+        # Later ones are damaged files that a resumed run had to pass over.
+        files = newest_first(self.folder)
+        stale = files[: files.index(path)] + files[files.index(path) + self.keep :]
+        for file in [*stale, *self.folder.glob(".*.partial")]:
+            file.unlink()
+
+    def resume(self, module: nn.Module, *, among_others: bool) -> Any:
+        """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
+
+        To find only those of other runs is an error, unless this run is one `among_others`.
+        """
+        runs = {folder: read_run(folder) for folder in run_folders(self.root)}
+        ours = [folder for folder, run in runs.items() if not self._differences(run)]
+        if runs and not ours and not among_others:
+            differences = min(map(self._differences, runs.values()), key=len)
+            raise ValueError(
+                f"Cannot resume: the checkpoints in {self.root} were made with other "
+                f"{', '.join(differences)}. Use another model_dir, or resume='auto' to start "
+                f"afresh in such a case, as the fits of a search must; warm_start_from takes just "
+                f"weights."
+            )
+        ours.sort(key=lambda folder: runs[folder]["budget"] != self._run["budget"])
+        for path, content in whole_checkpoints(ours):
+            self.claim(path.parent)
+            return restore_checkpoint(content, module)
+        if ours:
+            raise ValueError(
+                f"Cannot resume: every checkpoint of this run in {self.root} is damaged."
+            )
+        return None
+
+    def _differences(self, run: dict[str, Any]) -> list[str]:
+        ours, theirs = self._run["identity"], run["identity"]
+        # What a run does not name was added by a later release, and cannot have been set in it.
+        return [name for name in theirs if ours.get(name) != theirs[name]]

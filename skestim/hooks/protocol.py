@@ -1,0 +1,167 @@
+"""The hook protocol, and what a hook may see."""
+
+import copy
+import io
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from torch import nn
+
+from skestim.checks import check_number
+
+
+class Run(Protocol):
+    """A call of ``train`` or ``fit`` as hooks see it. Read these, and do not set them.
+
+    Attributes
+    ----------
+    module : torch.nn.Module
+        The module in training.
+    global_step : int
+        The optimizer steps made so far, in this call and in earlier ones.
+    epoch : int
+        The number, from 1, of the epoch that is running or has just ended.
+    last_step, last_epoch : int or None
+        Where this call will end at the latest, if that is known.
+    lr : float
+        The learning rate of the latest step.
+    loss : float
+        The loss of the latest step. Reading it makes the host wait for a GPU.
+    history : list of dict
+        A row for each epoch. In `Hook.on_epoch_end` the last is that epoch's.
+    rank : int
+        Which of several processes this is, from 0. Hooks are called in each of them.
+    error : BaseException or None
+        What ended training, in `Hook.on_train_end`, if it did not end well.
+    """
+
+    module: nn.Module
+    epoch: int
+    rank: int
+    last_step: int | None
+    last_epoch: int | None
+    error: BaseException | None
+
+    @property
+    def global_step(self) -> int: ...
+
+    @property
+    def lr(self) -> float: ...
+
+    @property
+    def loss(self) -> float: ...
+
+    @property
+    def history(self) -> list[dict[str, Any]]: ...
+
+    def stop(self) -> None:
+        """End training before the next step."""
+
+
+class RunView:
+    """Shows a hook the part of the loop that `Run` describes."""
+
+    __slots__ = ("_loop",)
+
+    def __init__(self, loop: Run) -> None:
+        self._loop = loop
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (hasattr(Run, name) or name in Run.__annotations__):
+            raise AttributeError(f"A run has no {name!r}. See skestim.hooks.Run for what it has.")
+        return getattr(self._loop, name)
+
+
+class Hook:
+    """Base class of hooks. Override the methods that you need; the others cost nothing.
+
+    Each takes the `Run`. A plain function serves as a hook too, for `on_epoch_end`. Whatever a
+    hook draws from torch's generators does not change the fit.
+
+    Examples
+    --------
+    >>> from skestim.hooks import Hook
+    >>> class StopWhenGood(Hook):
+    ...     def on_epoch_end(self, run):
+    ...         if run.history[-1]["loss"] < 0.1:
+    ...             run.stop()
+    """
+
+    _only_looks = False  # True of skestim's own, which change no module and draw nothing.
+    _reports = False  # Of several processes, only the first calls such a hook.
+
+    def on_train_begin(self, run: Run) -> None:
+        """Called first."""
+
+    def on_epoch_begin(self, run: Run) -> None:
+        """Called before an epoch, or before the rest of one that was cut short."""
+
+    def on_batch_begin(self, run: Run) -> None:
+        """Called before each optimizer step."""
+
+    def on_batch_end(self, run: Run) -> None:
+        """Called after each optimizer step."""
+
+    def on_epoch_end(self, run: Run) -> None:
+        """Called after an epoch's validation, also if the epoch was cut short."""
+
+    def on_train_end(self, run: Run) -> None:
+        """Called last, with the best weights restored; also after an error or Ctrl-C."""
+
+
+def as_list(hooks: Any) -> list[Any]:
+    """Read a `hooks` argument."""
+    listed = list(hooks) if isinstance(hooks, list | tuple) else [] if hooks is None else [hooks]
+    for hook in listed:
+        if isinstance(hook, type) or not (isinstance(hook, Hook) or callable(hook)):
+            raise TypeError(
+                f"A hook must be a skestim.hooks.Hook object or a function, got {hook!r}."
+            )
+        if isinstance(hook, Hook) and (odd := [n for n in dir(hook) if _is_misspelt(hook, n)]):
+            events = [name for name in vars(Hook) if name.startswith("on_")]
+            raise TypeError(
+                f"{type(hook).__name__}.{odd[0]} would never be called. There are {events}."
+            )
+    return listed
+
+
+def _is_misspelt(hook: Hook, name: str) -> bool:
+    return name.startswith("on_") and not hasattr(Hook, name) and callable(getattr(hook, name))
+
+
+def copied(hooks: list[Any]) -> list[Any]:
+    """Copy hooks. A file that one holds open cannot be copied, and is shared."""
+    values = (value for hook in hooks for value in getattr(hook, "__dict__", {}).values())
+    return copy.deepcopy(
+        hooks, {id(value): value for value in values if isinstance(value, io.IOBase)}
+    )
+
+
+def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:
+    """Return what to call for one event."""
+    found = []
+    for hook in hooks:
+        if not isinstance(hook, Hook):
+            found += [hook] * (event == "on_epoch_end")
+        elif getattr(getattr(hook, event), "__func__", None) is not getattr(Hook, event):
+            found.append(getattr(hook, event))
+    return found
+
+
+def interfering(hooks: Iterable[Any]) -> list[Any]:
+    """Return the hooks that may change the module. A subclass of one that only looks may."""
+    return [hook for hook in hooks if not vars(type(hook)).get("_only_looks")]
+
+
+class TimeLimit(Hook):
+    """Stops training at the first step that ends after `seconds`."""
+
+    _only_looks = True
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + check_number("max_time", seconds, above=True)
+
+    def on_batch_end(self, run: Run) -> None:
+        if time.monotonic() >= self._deadline:
+            run.stop()

@@ -1,0 +1,130 @@
+"""Hooks that show how training goes."""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from skestim.checks import import_extra
+from skestim.hooks.protocol import Hook, Run
+
+SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def _scalars(row: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in row.items() if isinstance(value, float)}
+
+
+def open_bar(total: int | None, title: str = "") -> Any:
+    """Return a bar for a terminal or a notebook, or `None` if stderr goes to a file."""
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        return None
+    # Not before it is needed: in a notebook without widgets, the import warns.
+    from tqdm.auto import tqdm as bar_for_this_screen
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}" if total else None
+    return bar_for_this_screen(
+        desc=title, total=total, unit="step", dynamic_ncols=True, bar_format=layout
+    )
+
+
+class ProgressBar(Hook):
+    """A bar in a terminal or a notebook. A log file gets a line for each epoch instead."""
+
+    _only_looks = _reports = True
+
+    _bar: Any = None  # Training also ends if an earlier hook has failed before this one began.
+
+    def on_train_begin(self, run: Run) -> None:
+        self._started = self._logged = time.monotonic()
+        self._metrics: dict[str, float] = {}
+        self._bar = open_bar(run.last_step and run.last_step - run.global_step)
+
+    def on_epoch_begin(self, run: Run) -> None:
+        if self._bar is not None:
+            self._bar.set_description_str(self._title(run), refresh=False)
+
+    def on_batch_end(self, run: Run) -> None:
+        if self._bar is None:
+            if time.monotonic() - self._logged > SECONDS_BETWEEN_LOG_LINES:
+                self._log(run, {"loss": run.loss})
+        elif self._bar.update() and not self._metrics:  # True if it has just been drawn.
+            self._bar.set_postfix_str(_spelt_out({"loss": run.loss}))
+
+    def on_epoch_end(self, run: Run) -> None:
+        self._metrics = _scalars(run.history[-1])
+        if self._bar is None:
+            self._log(run, self._metrics)
+        else:
+            shown = {name: value for name, value in self._metrics.items() if name != "lr"}
+            self._bar.set_postfix_str(_spelt_out(shown), refresh=False)
+
+    def on_train_end(self, run: Run) -> None:
+        if self._bar is not None:
+            if run.error is None:  # Stopping early is finishing.
+                self._bar.total = self._bar.n
+            self._bar.close()
+
+    def _title(self, run: Run) -> str:
+        return f"epoch {run.epoch}" + (f"/{run.last_epoch}" if run.last_epoch else "")
+
+    def _log(self, run: Run, values: dict[str, float]) -> None:
+        self._logged = time.monotonic()
+        elapsed = tqdm.format_interval(self._logged - self._started)
+        line = f"{self._title(run)}, step {run.global_step}, {elapsed}: {_spelt_out(values)}"
+        print(line, file=sys.stderr, flush=True)
+
+
+def _spelt_out(values: dict[str, float]) -> str:
+    return " ".join(f"{name}={value:.4g}" for name, value in values.items())
+
+
+class TensorBoard(Hook):
+    """Write each epoch's loss, metrics and learning rate for TensorBoard.
+
+    It needs the extra ``tensorboard``.
+
+    Parameters
+    ----------
+    log_dir : path
+        Each fit writes to a new folder in it, so that the fits of a search stand side by side.
+
+    Attributes
+    ----------
+    run_dir_ : path
+        That folder. Find it on the estimator's copy of the hook, in ``hooks_``.
+    """
+
+    _only_looks = _reports = True
+
+    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+        self.log_dir = log_dir
+        self._writer: Any = None
+
+    def on_train_begin(self, run: Run) -> None:
+        summaries = import_extra("torch.utils.tensorboard", "tensorboard")
+        if not run.global_step or not hasattr(self, "run_dir_"):
+            Path(self.log_dir).mkdir(parents=True, exist_ok=True)
+            prefix = time.strftime("%Y%m%d-%H%M%S-")
+            self.run_dir_ = tempfile.mkdtemp(prefix=prefix, dir=self.log_dir)
+        self._writer = summaries.SummaryWriter(self.run_dir_)
+
+    def on_epoch_end(self, run: Run) -> None:
+        for name, value in _scalars(run.history[-1]).items():
+            self._writer.add_scalar(name, value, run.global_step)
+        self._writer.flush()
+
+    def on_train_end(self, run: Run) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_writer": None}
+
+    def __repr__(self) -> str:
+        return f"TensorBoard({os.fspath(self.log_dir)!r})"

@@ -1,0 +1,1 @@
+"""Build, copy, place and call a user's module, and predict with it."""

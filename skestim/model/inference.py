@@ -1,0 +1,230 @@
+"""Run a trained module over an input, and put the results in the order of its rows."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Key, Tree, leaves, map_leaves
+from skestim.inputs.parts import Dense
+from skestim.inputs.source import Source
+from skestim.model.calling import Call
+from skestim.model.model import Model, with_row_axis
+from skestim.model.modules import copy_module
+from skestim.runtime.accelerator import has_float64
+from skestim.runtime.devices import device_advice
+from skestim.runtime.transfer import to_device
+from skestim.tensors import to_numpy
+
+RESULT_NAMES = {
+    "predict": "predictions",
+    "predict_proba": "probabilities",
+    "decision_function": "scores",
+}
+_MAX_WEIGHTS_IN_FLOAT64 = 1 << 20
+INFERENCE_REMEDY = (
+    'Pass fewer rows at a time, or run it elsewhere, as with set_params(device="cpu").'
+)
+
+
+class Inference:
+    """Calls a module in evaluation mode. The caller turns gradients off.
+
+    Regressors return float64, where the rounding of float32 would show, and it differs with the
+    batch size. So a small regressor on flat rows also runs as a float64 copy, whose results are
+    taken where they differ by no more than rounding. A module that casts its input, say, cannot.
+    """
+
+    def __init__(self, model: Model, *, precise: bool = True) -> None:
+        self.model = model
+        if model.module.training:
+            model.module.eval()
+        self._wide = (
+            copy_module(model.module, torch.float64) if precise and _widens(model) else None
+        )
+
+    def __call__(self, batch: Batch, method: str = "forward") -> Any:
+        model = self.model
+        if method == "forward":
+            return model.call.bind(model.module, batch)()
+        function = getattr(model.module, method)
+        return Call(function, model.schema).bind(function, batch)()
+
+    def _refined(self, outputs: dict[Key, Tensor], batch: Batch) -> dict[Key, Tensor]:
+        features = map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch.features)
+        assert self._wide is not None
+        try:
+            output = self.model.call.bind(self._wide, batch._replace(features=features))()
+            wide = self.model.head._pick(output)
+        except Exception:
+            self._wide = None
+            return outputs
+        return {
+            key: torch.where(wide[key].to(output).isclose(output, 1e-3, 1e-3), wide[key], output)
+            for key, output in outputs.items()
+        }
+
+    def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
+        """Return each head's tensor."""
+        outputs = self.model.head._pick(self(batch, method))
+        if self._wide is not None:
+            outputs = self._refined(outputs, batch)
+        for output in outputs.values():
+            if output.shape[:1] != (batch.size,) and batch.size > 1:
+                raise ValueError(
+                    f"The module returned shape {tuple(output.shape)} for {batch.size} rows."
+                )
+        return {key: with_row_axis(output, batch) for key, output in outputs.items()}
+
+
+def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
+    """Refuse outputs that no response can be made of."""
+    for key, output in outputs.items():
+        # Minus infinity is a fair logit.
+        sizes = output.abs() if heads[key].estimator_type == "regressor" else output
+        if output.numel() and not sizes.max().item() < math.inf:
+            raise ValueError(
+                "The module's output has NaN or infinity. Either X has such values, or values "
+                "too large for the module's dtype, or training diverged."
+            )
+
+
+def _widens(model: Model) -> bool:
+    return (
+        any(head.estimator_type == "regressor" for head in model.head._outputs().values())
+        and model.dtype == torch.float32
+        and has_float64(model.device)
+        and model.input_dtypes is None
+        and all(len(part.shape) <= 1 and None not in part.shape for part in leaves(model.schema))
+        and sum(weight.numel() for weight in model.module.parameters()) <= _MAX_WEIGHTS_IN_FLOAT64
+    )
+
+
+class _Piece(NamedTuple):
+    """The results of one batch, on the host."""
+
+    values: Tree
+    lengths: np.ndarray | None
+    positions: np.ndarray | None
+
+
+def _pieces(model: Model, source: Source, compute: Callable[[Batch], Tree]) -> Iterator[_Piece]:
+    feed = source.open(model.format(labelled=False), training=False)
+    with closing(source), closing(feed.batches(0)) as batches:
+        for batch in (batch.gathered() for batch in batches):
+            tagged = map_leaves(
+                lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
+            )
+            lengths = next(map(to_numpy, leaves((tagged, batch.lengths))), None)
+            with torch.no_grad(), device_advice(INFERENCE_REMEDY):
+                values = map_leaves(to_numpy, compute(batch))
+            yield _Piece(values, lengths, batch.positions)
+
+
+def _joined(pieces: list[_Piece], per_step: Tree) -> Tree:
+    """Join batches in the input's order. Sequences become lists, each at its own length."""
+    order = None
+    if pieces[0].positions is not None:
+        order = np.argsort(np.concatenate([piece.positions for piece in pieces]))
+
+    def join(is_per_step: bool, *arrays: np.ndarray) -> Any:
+        if is_per_step and pieces[0].lengths is not None:
+            rows = [
+                row[:length]
+                for array, piece in zip(arrays, pieces, strict=True)
+                for row, length in zip(array, piece.lengths, strict=True)  # type: ignore[arg-type]
+            ]
+        elif len({array.shape[1:] for array in arrays}) > 1:
+            rows = [row for array in arrays for row in array]
+        else:
+            values = np.concatenate(arrays)
+            return values if order is None else values[order]
+        return rows if order is None else [rows[i] for i in order]
+
+    return map_leaves(join, per_step, *(piece.values for piece in pieces))
+
+
+def _in_runs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    """Group bucketed batches into the shortest runs that leave no earlier row out."""
+    run, count, last = [], 0, -1
+    for piece in pieces:
+        run.append(piece)
+        if piece.positions is not None:
+            count, last = count + len(piece.positions), max(last, piece.positions.max())
+        if last < count:
+            yield run
+            run = []
+
+
+def responses(
+    model: Model, source: Source, methods: list[str], *, lazily: bool
+) -> Iterator[dict[str, Tree]]:
+    """Yield the heads' responses by method: batch by batch, or else once for all rows."""
+    inference, heads = Inference(model), model.head._outputs()
+    wanted = {m: [k for k, head in heads.items() if m in head.response_methods] for m in methods}
+    wanted = {method: keys for method, keys in wanted.items() if keys}
+
+    def compute(batch: Batch) -> Tree:
+        outputs = inference.outputs(batch)
+        check_finite(outputs, heads)
+        return {
+            m: {k: heads[k].response(outputs[k], m) for k in keys} for m, keys in wanted.items()
+        }
+
+    def decoded(piece: _Piece) -> _Piece:
+        for key, values in piece.values.get("predict", {}).items():
+            piece.values["predict"][key] = heads[key].decode(values)
+        return piece
+
+    per_step = {m: {key: heads[key]._is_ragged for key in keys} for m, keys in wanted.items()}
+    pieces = map(decoded, _pieces(model, source, compute))
+    for run in _in_runs(pieces) if lazily else [list(pieces)]:
+        yield {m: model.head._join(values) for m, values in _joined(run, per_step).items()}
+
+
+def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
+    """Return what `responses` would, for checked rows that the module takes as floats at once."""
+    format, results = model.format(labelled=False), {}
+    features = to_device(matrix.take(np.arange(len(matrix))), format.device, format.dtypes)
+    with torch.no_grad():
+        outputs = Inference(model).outputs(Batch(len(matrix), features, {}, {}))
+        check_finite(outputs, heads := model.head._outputs())
+        for key, head in heads.items():
+            if method in head.response_methods:
+                values = to_numpy(head.response(outputs[key], method))
+                results[key] = head.decode(values) if method == "predict" else values.copy()
+    return model.head._join(results)
+
+
+def raw_outputs(model: Model, source: Source, method: str) -> Tree:
+    """Return all that a method of the module returns, for all rows."""
+    inference = Inference(model, precise=False)
+
+    def compute(batch: Batch) -> Tree:
+        return map_leaves(lambda x: with_row_axis(x, batch), _tensors(inference(batch, method)))
+
+    pieces = list(_pieces(model, source, compute))
+    steps = [-1 if piece.lengths is None else max(piece.lengths.max(), 1) for piece in pieces]
+    tags = any(head._is_ragged for head in model.head._outputs().values())
+
+    def runs_along_steps(*arrays: np.ndarray) -> bool:
+        sizes = [array.shape[1] if array.ndim > 1 else None for array in arrays]
+        return sizes == steps and (tags or arrays[0].ndim > 2 or len(set(steps)) > 1)
+
+    return _joined(pieces, map_leaves(runs_along_steps, *(piece.values for piece in pieces)))
+
+
+def _tensors(output: Any) -> Tree:
+    """Keep the tensors of an output, in plain dicts and tuples."""
+    if hasattr(output, "_asdict"):
+        output = output._asdict()
+    if isinstance(output, Mapping):
+        return {key: _tensors(value) for key, value in output.items()}
+    if isinstance(output, tuple | list):
+        return tuple(map(_tensors, output))
+    return output if isinstance(output, Tensor) else None

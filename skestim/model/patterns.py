@@ -1,0 +1,57 @@
+"""Choose parameters by glob patterns over their names."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from skestim.checks import nearest
+from skestim.model.modules import named_tensors
+
+
+def fits(name: str, pattern: str) -> bool:
+    """Tell whether a name fits `pattern`, or lies in a submodule that does."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def matching(pattern: Any, names: Collection[str], argument: str) -> list[str]:
+    """Return the names that fit `pattern`. There must be one."""
+    if not isinstance(pattern, str):
+        raise TypeError(f'{argument} takes patterns such as "encoder.*", got {pattern!r}.')
+    found = [name for name in names if fits(name, pattern)]
+    if not found:
+        raise ValueError(
+            f"The pattern {pattern!r} in {argument} matches no parameter. The nearest names are "
+            f"{nearest(pattern, names)}."
+        )
+    return found
+
+
+@contextmanager
+def frozen(module: nn.Module, freeze: Any) -> Iterator[list[nn.Module]]:
+    """Stop the gradients of the parameters that `freeze` names, for the length of the block.
+
+    Yields the normalisation layers that are frozen whole. They must stay in evaluation mode, or
+    their running statistics would move.
+    """
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    names = named_tensors(module, aliases=True)
+    patterns = [freeze] if isinstance(freeze, str) else freeze or []
+    chosen = {name for pattern in patterns for name in matching(pattern, names, "freeze")}
+
+    frozen_layers = []
+    for prefix, layer in module.named_modules() if chosen else ():
+        if getattr(layer, "track_running_stats", False):
+            own = dict(layer.named_parameters(prefix)) or dict(layer.named_buffers(prefix))
+            if chosen.issuperset(own):
+                frozen_layers.append(layer)
+    stopped = [p for name, p in parameters.items() if name in chosen and p.requires_grad]
+    try:
+        for parameter in stopped:
+            parameter.requires_grad_(False)
+        yield frozen_layers
+    finally:
+        for parameter in stopped:
+            parameter.requires_grad_(True)

@@ -1,0 +1,98 @@
+"""Start a new module from other weights."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sklearn.frozen import FrozenEstimator
+from torch import Tensor, nn
+
+from skestim.checks import check_choice, listing
+from skestim.storage.checkpoint_files import newest_checkpoint, read_checkpoint
+
+_SKIPS = {
+    None: [],
+    "extra": ["extra"],
+    "missing": ["missing", "reshaped"],
+    "both": ["extra", "missing", "reshaped"],
+}
+_PROBLEMS = {
+    "missing": "lacks the module's weights",
+    "extra": "has weights that the module lacks,",
+    "reshaped": "has another shape for",
+}
+
+
+def unfrozen(source: Any) -> Any:
+    """Return the estimator inside a `FrozenEstimator`, or else `source` itself."""
+    return source.estimator if isinstance(source, FrozenEstimator) else source
+
+
+def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[str]]:
+    """Copy weights into `module`, and report their names by what became of them."""
+    allowed = _SKIPS[check_choice("warm_start_skip", skip, _SKIPS)]
+    given, own = weights_of(source), module.state_dict()
+    shared = [name for name in own if name in given]
+    fits = [n for n in shared if getattr(given[n], "shape", None) == getattr(own[n], "shape", None)]
+    report = {
+        "loaded": fits,
+        "missing": [name for name in own if name not in given],
+        "extra": [name for name in given if name not in own],
+        "reshaped": [name for name in shared if name not in fits],
+    }
+    if not fits:
+        raise ValueError(
+            f"warm_start_from has no weight that fits the module. It has {listing(given, 4)}, and "
+            f"the module has {listing(own, 4)}."
+        )
+    problems = [
+        f"{problem} {listing(report[kind])}"
+        for kind, problem in _PROBLEMS.items()
+        if report[kind] and kind not in allowed
+    ]
+    if problems:
+        needed = next(
+            name
+            for name, kinds in _SKIPS.items()
+            if all(k in kinds for k in _PROBLEMS if report[k])
+        )
+        raise ValueError(
+            f"warm_start_from {'; and '.join(problems)}. To go on without them, set "
+            f"warm_start_skip={needed!r}."
+        )
+    module.load_state_dict({name: given[name] for name in fits}, strict=False)
+    return report
+
+
+def weights_of(source: Any) -> Mapping[str, Any]:
+    """Return the state dict that `warm_start_from` stands for."""
+    source = unfrozen(source)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        source = newest_checkpoint(path) if path.is_dir() else read_checkpoint(path)
+    if isinstance(source, Mapping) and {"version", "module", "best"} <= source.keys():
+        return _final_weights(source)
+    if hasattr(source, "get_params"):
+        if not hasattr(source, "module_"):
+            raise ValueError(
+                "warm_start_from is an estimator that is not fitted. clone, and so every search, "
+                "forgets a fit: wrap it in sklearn.frozen.FrozenEstimator."
+            )
+        source = source.module_
+    if isinstance(source, nn.Module):
+        return source.state_dict()
+    if not isinstance(source, Mapping) or not any(isinstance(v, Tensor) for v in source.values()):
+        raise TypeError(
+            f"warm_start_from must be a state dict, a checkpoint's path, a module or a fitted "
+            f"estimator, got {type(source).__name__}."
+        )
+    return source
+
+
+def _final_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the weights that the run would have ended with: the best, or the averaged."""
+    averaging = checkpoint["averaging"]
+    averages = {} if averaging.get("holds_average", True) else averaging["other"]
+    final = {**averages, **checkpoint["best"].get("weights", {})}
+    return {name: final.get(name, value) for name, value in checkpoint["module"].items()}

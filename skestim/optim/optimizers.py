@@ -1,0 +1,283 @@
+"""Build the optimizer from its settings and from what it remembers of earlier steps."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skestim.checks import check_choice, check_number, is_auto, listing
+from skestim.model.modules import sparse_tables
+from skestim.model.patterns import fits, matching
+from skestim.nn.recipe import Recipe
+from skestim.optim.fused import FusedGroup, can_fuse, rate_dtype
+from skestim.runtime.transfer import Failures
+
+_NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_SGD_LR = 0.05
+
+
+class Optimizer:
+    """Updates the trainable parameters of a module.
+
+    It is built anew for each call of ``train``, so that changed settings take effect. Its state
+    lives in `memory`, by parameter name, which it changes in place. The keyword arguments are the
+    estimator's.
+
+    Attributes
+    ----------
+    lr_factor : float
+        What the schedule makes of every group's learning rate in the next step.
+    is_fused : bool
+        Whether `step` is all kernels, and so can be replayed.
+    states, options : dict
+        By the name of each trainable parameter.
+    shared_options : dict or None
+        All options but the rate and the decay, if one fused kernel could update all parameters.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        recipe: Recipe,
+        memory: dict[str, Any],
+        failures: Failures,
+        *,
+        optimizer: Any,
+        optimizer_params: Any,
+        lr: Any,
+        weight_decay: Any,
+        param_groups: Any,
+        clip_norm: float | None,
+        has_constant_lr: bool,
+    ) -> None:
+        kind = self.kind = _optimizer_class(optimizer)
+        options = _given_options(optimizer_params, lr=lr, weight_decay=weight_decay)
+        default_lr = recipe.learning_rate(module, constant=has_constant_lr)
+        options = _with_defaults(kind, options, recipe, default_lr)
+        if memory.get("kind") != kind.__name__:
+            memory.update(kind=kind.__name__, states={})
+        named: dict[str, Tensor] = {
+            name: p for name, p in module.named_parameters() if p.requires_grad
+        }
+        if not named:
+            raise ValueError("There is nothing to train: the module has no parameter that is free.")
+        self.parameters = list(named.values())
+        self.lr = options["lr"]
+        self.clip_norm = clip_norm
+        states = {p: _placed(memory["states"].setdefault(n, {}), p) for n, p in named.items()}
+        groups = _groups(module, kind, options, param_groups, recipe.without_decay)
+        by_parameter = {parameter: group for group in groups for parameter in group["params"]}
+        self.states = {name: states[parameter] for name, parameter in named.items()}
+        self.options = {name: by_parameter[parameter] for name, parameter in named.items()}
+
+        self._fused: list[FusedGroup] = []
+        self._torch: list[torch.optim.Optimizer] = []
+        self._main: torch.optim.Optimizer | None = None
+        self._sparse: set[Tensor] = set()
+        if kind in (torch.optim.AdamW, torch.optim.Adam):
+            self._sparse = sparse_tables(module)
+            if tables := _restricted(groups, self._sparse.__contains__):
+                lazy = [
+                    {k: g[k] for k in g.keys() & {"params", "lr", "betas", "eps"}} for g in tables
+                ]
+                # SparseAdam refuses to start from a rate of zero, though its groups may have one.
+                self._torch.append(torch.optim.SparseAdam(lazy, lr=1.0))
+                groups = _restricted(groups, lambda p: p not in self._sparse)
+        elif kind in (torch.optim.SparseAdam, torch.optim.Adagrad):
+            self._sparse = set(self.parameters)
+
+        split = [(group.pop("params"), group) for group in map(dict, groups)]
+        device = self.parameters[0].device
+        if all(can_fuse(kind, own, ps) and ps[0].device == device for ps, own in split):
+            # One tensor for all groups, which a schedule moves in one launch.
+            rates = [own["lr"] for _, own in split]
+            self._base_rates = torch.tensor(rates, dtype=rate_dtype(device), device=device)
+            self._rates = self._base_rates.clone()
+            self._fused = [
+                FusedGroup(kind, own, lr, ps, [states[p] for p in ps], failures)
+                for (ps, own), lr in zip(split, self._rates.unbind(), strict=True)
+            ]
+        else:
+            self._main = kind(groups, **options)
+        self._others: list[Any] = [*self._fused, *self._torch]
+        self._torch += [] if self._main is None else [self._main]
+        for optimizer in self._torch:
+            _share_states(optimizer, states)
+        self._base_lrs = [(g, g["lr"]) for optimizer in self._torch for g in optimizer.param_groups]
+        self.lr_factor = self._applied_factor = 1.0
+        rest = [
+            {k: own[k] for k in sorted(own.keys() - {"lr", "weight_decay"})} for _, own in split
+        ]
+        self.is_fused = not self._torch
+        is_uniform = self.is_fused and all(own == rest[0] for own in rest)
+        self.shared_options = rest[0] if is_uniform else None
+
+    @property
+    def current_lr(self) -> float:
+        return float(self.lr * self.lr_factor)
+
+    def is_out_of_date(self, module: nn.Module) -> bool:
+        """Tell whether other parameters are trainable now than when this was built."""
+        return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
+
+    def apply_lr_factor(self) -> None:
+        """Set the rates of the next step. A replay finds them in memory."""
+        if self.lr_factor == self._applied_factor:
+            return
+        factor = self._applied_factor = self.lr_factor
+        if self._fused:
+            torch.mul(self._base_rates, factor, out=self._rates)
+        for group, lr in self._base_lrs:
+            group["lr"] = lr * factor
+
+    def step(self, differentiate: Callable[[], Tensor]) -> None:
+        """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
+
+        def closure() -> Any:
+            loss = differentiate()
+            if self._torch or self.clip_norm is not None:
+                self._tidy_gradients()
+            return loss
+
+        if self._main is None:
+            closure()
+        else:
+            self._main.step(closure)
+        for updater in self._others:
+            updater.step()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _tidy_gradients(self) -> None:
+        """Make sparse gradients dense where the optimizer needs that, and clip."""
+        values = []
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    lazy = parameter in self._sparse
+                    parameter.grad = gradient = gradient.coalesce() if lazy else gradient.to_dense()
+                values.append(gradient.values() if gradient.is_sparse else gradient)
+        if self.clip_norm is not None:
+            norm = nn.utils.get_total_norm(values)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
+
+
+def _optimizer_class(optimizer: Any) -> Any:
+    if isinstance(optimizer, str):
+        return _NAMED[check_choice("optimizer", optimizer.lower(), _NAMED)]
+    if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
+        raise TypeError(
+            f"optimizer must be {listing(_NAMED)} or a class such as torch.optim.RMSprop, "
+            f"got {optimizer!r}."
+        )
+    return optimizer
+
+
+def _given_options(optimizer_params: Any, **arguments: Any) -> dict[str, Any]:
+    """Join `optimizer_params` and the estimator's arguments that are options of the optimizer."""
+    options = dict(optimizer_params or {})
+    for name, value in arguments.items():
+        if not is_auto(value):
+            if name in options:
+                raise ValueError(f"{name} is set twice: on the estimator and in optimizer_params.")
+            options[name] = value
+    return options
+
+
+def _with_defaults(kind: Any, options: dict[str, Any], recipe: Recipe, lr: float) -> dict[str, Any]:
+    accepted = inspect.signature(kind).parameters
+    if recipe.betas and kind in (torch.optim.AdamW, torch.optim.Adam):
+        options.setdefault("betas", recipe.betas)
+    # A recipe's values are for the Adam family, and its decay is the decoupled kind.
+    if kind in _NAMED.values():
+        options.setdefault("lr", _SGD_LR if kind is torch.optim.SGD else lr)
+        options.setdefault("weight_decay", recipe.weight_decay if kind is torch.optim.AdamW else 0)
+    elif "lr" not in options:
+        options["lr"] = accepted["lr"].default if "lr" in accepted else lr
+    if options.get("weight_decay") == 0 and "weight_decay" not in accepted:
+        del options["weight_decay"]
+    return _checked(kind, options)
+
+
+def _checked(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
+    accepted = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    if not takes_any and (unknown := [name for name in options if name not in accepted]):
+        raise ValueError(
+            f"{kind.__name__} has no setting {listing(unknown)}. It has "
+            f"{listing(list(accepted)[1:], limit=20)}."
+        )
+    rates = {
+        name: check_number(name, options[name]) for name in options.keys() & {"lr", "weight_decay"}
+    }
+    return {**options, **rates}
+
+
+def _groups(
+    module: nn.Module,
+    kind: Any,
+    options: dict[str, Any],
+    param_groups: Any,
+    without_decay: tuple[str, ...],
+) -> list[dict[str, Any]]:
+    """Sort the trainable parameters into groups. The first pattern that fits a name wins."""
+    if not isinstance(param_groups or {}, Mapping):
+        raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
+    named = dict(module.named_parameters(remove_duplicate=False))
+    chosen: dict[Tensor, dict[str, Any]] = {}
+    for pattern, own in (param_groups or {}).items():
+        for name in matching(pattern, named, "param_groups"):
+            chosen.setdefault(named[name], _checked(kind, own))
+
+    groups: dict[str, dict[str, Any]] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            exempt = "weight_decay" in options and any(fits(name, p) for p in without_decay)
+            own = {
+                **options,
+                **({"weight_decay": 0.0} if exempt else {}),
+                **chosen.get(parameter, {}),
+            }
+            groups.setdefault(repr(own), {**own, "params": []})["params"].append(parameter)
+    return list(groups.values())
+
+
+def _restricted(
+    groups: list[dict[str, Any]], keep: Callable[[Tensor], bool]
+) -> list[dict[str, Any]]:
+    groups = [{**group, "params": list(filter(keep, group["params"]))} for group in groups]
+    return [group for group in groups if group["params"]]
+
+
+def _placed(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """Bring a parameter's state to its device and dtype, in place. Counters stay on the CPU."""
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(placed, value))
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(parameter.device, parameter.dtype if value.is_floating_point() else None)
+
+    for name, value in state.items():
+        is_counter = name in ("step", "mu_product", "eta", "mu") and isinstance(value, Tensor)
+        state[name] = value.to("cpu", copy=True) if is_counter else placed(value)
+    return state
+
+
+def _share_states(optimizer: torch.optim.Optimizer, states: dict[Tensor, dict[str, Any]]) -> None:
+    """Make a torch optimizer keep its state in ours."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = states[parameter]
+            for name, value in optimizer.state.get(parameter, {}).items():
+                state.setdefault(name, value)
+            if "step" in state and (group.get("fused") or group.get("capturable")):
+                state["step"] = state["step"].to(parameter.device)
+            if "exp_avg_sq" in state and group.get("amsgrad"):
+                state.setdefault("max_exp_avg_sq", state["exp_avg_sq"].clone())
+            optimizer.state[parameter] = state

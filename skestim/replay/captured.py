@@ -1,0 +1,176 @@
+"""Decide when a function is replayed, and check the replay before trusting it."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skestim.checks import first_line
+from skestim.inputs.nested import Tree, leaves, map_leaves
+from skestim.replay.checking import Outcome, are_same_call, objection
+from skestim.replay.graph import Graph
+from skestim.replay.program import Program
+from skestim.replay.purity import Watch, running_tool
+from skestim.replay.rules import CannotCaptureError
+from skestim.replay.tape import Tape
+from skestim.runtime.accelerator import free_bytes, graph_class
+from skestim.runtime.randomness import get_rng_states, set_rng_states
+
+# Capturing costs about as much as a dozen steps, so a shape must first prove common.
+_EAGER_CALLS = 8
+_MAX_REPLAYS = 8
+# A larger step is all arithmetic, and would not earn its recording back.
+_MAX_BYTES_CPU = 1 << 25
+_SHARE_OF_GPU = 0.1
+# A GPU's results can vary in their last bits, and several runs show by how much.
+_TRIALS_ON_GPU = 3
+
+Function = Callable[[Tree, Any], Tree]
+
+
+class Captured:
+    """Calls ``function(inputs, constants)``: eagerly at first, and then as a replay if it can.
+
+    The function must be the same in every call. It may change tensors in place, its inputs
+    included, which are copies. Its results are valid until the next call.
+
+    Attributes
+    ----------
+    refusal : str or None
+        Why it is never replayed.
+    """
+
+    def __init__(self, device: torch.device, refusal: str | None) -> None:
+        self._device = device
+        self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
+        self._replays: dict[Hashable, _Replay] = {}
+        self._counts = Counter[Hashable]()
+
+    @property
+    def report(self) -> str:
+        if self._replays:
+            return "replayed"
+        return f"eager: {self.refusal or 'no shape of batch was common enough'}"
+
+    def forget(self) -> None:
+        """Capture afresh, because the function may have been changed from outside."""
+        self._replays.clear()
+        self._counts.clear()
+
+    def __call__(self, function: Function, inputs: Tree, constants: Hashable) -> Tree:
+        if self.refusal is not None:
+            return function(_copies(inputs), constants)
+        tensors = leaves(inputs)
+        key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+        if (replay := self._replays.get(key)) is not None:
+            try:
+                return replay(tensors)
+            except CannotCaptureError as error:
+                self.refuse(str(error))
+                return function(_copies(inputs), constants)
+
+        self._counts[key] += len(self._replays) < _MAX_REPLAYS
+        if self._counts[key] > _EAGER_CALLS:
+            return self._capture(function, inputs, constants, key)
+        if self._counts[key] < _EAGER_CALLS:
+            return function(_copies(inputs), constants)
+        # A real call is watched first: a dry run of an impure function would leave a trace.
+        with (watch := Watch()).watching():
+            outputs = function(_copies(inputs), constants)
+        self.refuse(watch.objection)
+        return outputs
+
+    def refuse(self, reason: str | None) -> None:
+        """Run eagerly from now on, if there is a reason."""
+        if reason is not None and self.refusal is None:
+            self.refusal = reason
+            self.forget()
+
+    def _capture(
+        self, function: Function, inputs: Tree, constants: Hashable, key: Hashable
+    ) -> Tree:
+        """Make a replay and try it. The call that counts is still an eager one."""
+        try:
+            own = _copies(inputs)
+            tape = record(lambda: function(own, constants), self._device)
+            if self._device.type != "cpu":
+                again = record(lambda: function(own, constants), self._device)
+                if not are_same_call(tape, again):
+                    raise CannotCaptureError("its kernels or their numbers vary from call to call")
+                del again
+            replay, outcomes = _tried_replay(tape, leaves(own), leaves(inputs))
+        except Exception as error:
+            self.refuse(reason_of(error))
+        if self.refusal is not None:
+            return function(_copies(inputs), constants)
+
+        outputs = function(own, constants)
+        self._replays[key] = replay
+        try:
+            self.refuse(objection(Outcome.of(tape, outputs), *outcomes))
+        except Exception as error:
+            self.refuse(reason_of(error))
+        return outputs
+
+
+def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = False) -> Tape:
+    """Record a dry run, which moves no generator either."""
+    limit = _MAX_BYTES_CPU if device.type == "cpu" else int(_SHARE_OF_GPU * free_bytes(device))
+    states = get_rng_states(device)
+    try:
+        return Tape(call, device, limit, steady=steady)
+    finally:
+        set_rng_states(device, states)
+
+
+def reason_of(error: Exception) -> str:
+    """Say in a line why a fast path has stepped aside."""
+    if found := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", str(error)):
+        return f"vmap has no batched kernel for {found[1]}"
+    return str(error) if isinstance(error, CannotCaptureError) else first_line(error)
+
+
+class _Replay:
+    """A graph or a program, with its inputs. It raises `CannotCaptureError` only before it runs."""
+
+    def __init__(self, tape: Tape, inputs: list[Tensor]) -> None:
+        self._inputs, self._host = inputs, tape.host if tape.host else None
+        self._run = Program(tape) if graph_class(tape.device) is None else Graph(tape)
+
+    def __call__(self, inputs: list[Tensor]) -> Tree:
+        if self._host is not None and self._host.have_changed():
+            raise CannotCaptureError("it reads a tensor on the CPU that changes")
+        with torch.inference_mode():
+            for own, given in zip(self._inputs, inputs, strict=True):
+                own.copy_(given)
+            self._run()
+        return self._run.outputs
+
+
+def _tried_replay(
+    tape: Tape, own: list[Tensor], inputs: list[Tensor]
+) -> tuple[_Replay, list[Outcome]]:
+    """Return a replay and the outcomes of some runs of it, each of which is undone."""
+    states = get_rng_states(tape.device)
+
+    def undo() -> None:
+        tape.rewind()
+        set_rng_states(tape.device, states)
+
+    try:
+        # Making a graph moves the generator, so noise that it has frozen is not the trials' noise.
+        replay, outcomes = _Replay(tape, own), []
+        for _ in range(1 if tape.device.type == "cpu" else _TRIALS_ON_GPU):
+            undo()
+            outcomes.append(Outcome.of(tape, replay(inputs)))
+        return replay, outcomes
+    finally:
+        undo()
+
+
+def _copies(tree: Tree) -> Tree:
+    # Fresh memory is also aligned as a replay's is, on which the rounding of a product can depend.
+    return map_leaves(Tensor.clone, tree)

@@ -1,0 +1,238 @@
+"""Record the kernels of one call, and the memory that each reads and writes.
+
+torch has no public name for dispatch modes or for an operator's schema. They are used in this
+package only, and a failure of either leaves the step to run eagerly.
+"""
+
+import weakref
+from collections.abc import Callable
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from skestim.inputs.nested import Tree, map_leaves
+from skestim.replay.host import HostConstants
+from skestim.replay.kernels import Kernel, Place, Scalar, flattened, layout_of, tensors_in
+from skestim.replay.rules import (
+    READS_VALUES,
+    CannotCaptureError,
+    check_plain,
+    check_replayable,
+)
+from skestim.runtime.accelerator import widest_float
+
+aten = torch.ops.aten
+_COPIES = {"_to_copy", "copy_"}
+_PLAIN_DRAWS = {"bernoulli", "exponential", "normal", "rand", "randn", "uniform"}
+
+
+class Tape(TorchDispatchMode):
+    """The kernels of a dry run: afterwards, all memory that was there before is as it was.
+
+    If it is `steady`, every random draw is replaced by a constant, so that two runs compare.
+
+    Attributes
+    ----------
+    kernels : list of Kernel
+        Views are left out, since a `Place` says all about them.
+    sizes : list of int
+        The bytes of each block.
+    outside : dict
+        The blocks that the call did not allocate: its inputs, weights and constants.
+    written : set of int
+        Those of them that it changed, if it is `steady`.
+    host : HostConstants
+        What a step on a GPU has read from the CPU.
+    host_blocks : set of int
+        The results that a GPU's kernels have left on the CPU, for each other.
+    outputs : tree of Tensor
+        The call's result, which `place` finds on the tape.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[], Tree],
+        device: torch.device,
+        max_bytes: int,
+        *,
+        steady: bool = False,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device = device
+        self.kernels: list[Kernel] = []
+        self.sizes: list[int] = []
+        self.outside: dict[int, UntypedStorage] = {}
+        self.host, self.host_blocks = HostConstants(), set[int]()
+        self._has_host = device.type != "cpu"
+        self._spare_bytes, self._steady = max_bytes, steady
+        self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        # Of the outside blocks that the call could change: the memory, and a copy from before.
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
+        try:
+            with self:
+                self.outputs = call()
+            map_leaves(self.place, self.outputs)
+            self.written = self._changed() if steady else set()
+        finally:
+            self.rewind()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or else the first call imports the compiler, which takes seconds.
+
+    @property
+    def is_random(self) -> bool:
+        return any(torch.Tag.nondeterministic_seeded in k.operator.tags for k in self.kernels)
+
+    def bytes_of(self, block: int) -> Tensor:
+        """Return an outside block as a tensor."""
+        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(self.outside[block])
+
+    def writable(self) -> list[Tensor]:
+        """Return the outside blocks that the call could change."""
+        return [now for now, _ in self._originals.values()]
+
+    def rewind(self) -> None:
+        """Put the outside blocks back as they were at first."""
+        # On the CPU, one that is unchanged may be a file that is mapped for reading only.
+        for block in self._originals if self._has_host else self._changed():
+            now, before = self._originals[block]
+            now.copy_(before)
+
+    def _changed(self) -> set[int]:
+        differ = [
+            (now.view(torch.uint8) != before.view(torch.uint8)).any()
+            for now, before in self._originals.values()
+        ]
+        return set(compress(self._originals, torch.stack(differ).tolist())) if differ else set()
+
+    def last_uses(self) -> list[set[int]]:
+        """Return, for each kernel, the call's own blocks that no later one needs."""
+        last = {block: i for i, kernel in enumerate(self.kernels) for block in kernel.blocks()}
+        ended: list[set[int]] = [set() for _ in self.kernels]
+        for block in last.keys() - self.outside.keys():
+            ended[last[block]].add(block)
+        return ended
+
+    def place(self, tensor: Tensor, *, is_new: bool = False, is_source: bool = False) -> Place:
+        """Find a tensor on the tape. The source of a gathering is only read, so needs no copy."""
+        check_plain(tensor)
+        storage = tensor.untyped_storage()
+        if storage not in self._blocks:
+            if tensor.device != self.device and not (is_new and tensor.is_cpu):
+                raise CannotCaptureError(f"it has a tensor on {tensor.device}")
+            block = self._blocks[storage] = len(self.sizes)
+            self.sizes.append(storage.nbytes())
+            if tensor.device != self.device:
+                self.host_blocks.add(block)
+            if is_new:
+                self._spend(storage)
+            else:
+                self.outside[block] = storage
+        block = self._blocks[storage]
+        if block in self.outside and block not in self._originals and not is_source:
+            self._spend(storage)
+            whole = torch.empty(0, dtype=tensor.dtype, device=self.device).set_(storage)
+            self._originals[block] = (whole, whole.clone())
+        return Place(block, *layout_of(tensor))
+
+    def _spend(self, storage: UntypedStorage) -> None:
+        self._spare_bytes -= storage.nbytes()
+        if self._spare_bytes < 0:
+            raise CannotCaptureError("it is too large to gain from a replay")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A literal such as torch.tensor([0.0]) is new in each call, and may be written to.
+        operator = aten.clone.default if func is aten.lift_fresh.default else func
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if name == "set_" and self._is_placeholder(args[0]):
+            return operator(*args, **kwargs)  # So cuDNN's RNNs make a view of all their weights.
+        if operator.is_view:
+            check_plain(args[0])
+            result, storage = operator(*args, **kwargs), args[0].untyped_storage()
+            if all(view.untyped_storage() is storage for view in tensors_in(result)):
+                return result
+        if self._has_host:
+            tensors = tensors_in([args, list(kwargs.values())])
+            target = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
+            if target.type == "cpu" and all(map(self._is_hosts, tensors)):
+                return self.host.run(operator, tensors, args, kwargs)
+            if target.type == "cpu" and name in _COPIES:
+                raise CannotCaptureError(READS_VALUES)
+            args = self._sent_beforehand(name, args, kwargs)
+        check_replayable(operator, args)
+
+        if name in ("index", "index_select"):
+            placed = [self.place(args[0], is_source=True), *self._placed(args[1:])]
+        else:
+            placed = self._placed(args)
+        placed_kwargs = {key: self._placed(value) for key, value in kwargs.items()}
+        n_blocks = len(self.sizes)
+        result = operator(*args, **kwargs)
+        if self._steady and torch.Tag.nondeterministic_seeded in operator.tags:
+            _steady(name, args, result)
+
+        results = [
+            self.place(value, is_new=True) if isinstance(value, Tensor) else None
+            for value in flattened(result)
+        ]
+        is_mutable = operator._schema.is_mutable
+        if not is_mutable and not any(results):  # It has returned values, or checked them.
+            raise CannotCaptureError(READS_VALUES)
+        allocates = len(self.sizes) > n_blocks
+        if allocates or (is_mutable and torch.Tag.inplace_view not in operator.tags):
+            self.kernels.append(Kernel(operator, placed, placed_kwargs, results, not allocates))
+        return result
+
+    def _is_placeholder(self, tensor: Tensor) -> bool:
+        block = self._blocks.get(tensor.untyped_storage())
+        return not tensor.numel() and block is not None and block not in self.outside
+
+    def _is_hosts(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is the CPU's own, in a step on another device."""
+        if not (self._has_host and tensor.is_cpu):
+            return False
+        check_plain(tensor)
+        return tensor.untyped_storage() not in self._blocks
+
+    def _sent_beforehand(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Replace the CPU's tensors by copies on the device, which a replay finds there."""
+        dtype = args[0].dtype if name == "copy_" else kwargs.get("dtype")
+        widest = widest_float(self.device)
+
+        def sent(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [sent(item) for item in value]
+            is_copied = name in _COPIES
+            if isinstance(value, Tensor) and self._is_hosts(value) and (value.ndim or is_copied):
+                self.host.read(value)
+                own = (is_copied and dtype) or value.dtype
+                return value.to(widest if own == torch.float64 else own).to(self.device)
+            return value
+
+        return sent(args)
+
+    def _placed(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            raise CannotCaptureError("it draws from a generator of its own")
+        if isinstance(value, list | tuple):
+            return [self._placed(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if self._is_hosts(value) and not value.ndim:
+            self.host.read(value)
+            return Scalar(value.item(), value.dtype)
+        return self.place(value)
+
+
+def _steady(name: str, args: Any, result: Any) -> None:
+    if name == "native_dropout":
+        result[0].copy_(args[0])
+        result[1].fill_(True)
+    elif name.rstrip("_").removesuffix("_like") in _PLAIN_DRAWS:
+        result.fill_(1 if name.startswith("bernoulli") else 0.5)
+    else:
+        raise CannotCaptureError(f"its stack could not be checked, since it draws with {name}")

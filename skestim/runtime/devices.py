@@ -1,0 +1,77 @@
+"""Read the `device` argument, and say what to do when a device refuses."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from skestim.checks import is_auto
+from skestim.runtime.accelerator import accelerator_type, device_count, has_float64, is_accelerator
+
+
+class DeviceAbsentError(ValueError):
+    """The device that was asked for is not on this machine."""
+
+
+def resolve_devices(device: Any) -> list[torch.device]:
+    """Return the devices that the `device` argument means here: one, unless it is a list."""
+    if not isinstance(device, list | tuple):
+        return [resolve_device(device)]
+    devices = list(map(resolve_device, device))
+    kinds = {own.type for own in devices}
+    are_own_gpus = len(set(filter(is_accelerator, devices))) == len(devices) and len(kinds) == 1
+    if kinds != {"cpu"} and not are_own_gpus:
+        raise ValueError(
+            f'A list of devices must be like ["cuda:0", "cuda:1"], each named once, or like '
+            f'["cpu", "cpu"]. Got {device!r}.'
+        )
+    return devices
+
+
+def resolve_device(device: Any, local_rank: int | None = None) -> torch.device:
+    """Return the device that `device` means. Of several processes, each has a GPU of its own."""
+    if local_rank is not None and isinstance(device, list | tuple):
+        raise ValueError("With distributed=True each process has one device, so device is no list.")
+    if is_auto(device):
+        device = accelerator_type() or "cpu"
+        if local_rank is not None and not has_float64(torch.device(device)):
+            device = "cpu"  # A laptop's one GPU cannot be shared out.
+    try:
+        result = torch.device(device)
+    except (RuntimeError, TypeError):
+        # torch knows a vendor's name for its devices only where the vendor's package is installed.
+        raise DeviceAbsentError(
+            f'device must be "auto", "cpu", "cuda", "cuda:1", "mps" or the like, got {device!r}.'
+        ) from None
+    count, has_choice = device_count(result.type), is_accelerator(result) and result.index is None
+    if has_choice and local_rank is not None:
+        result = torch.device(result.type, local_rank if count > 1 else 0)
+    if (result.index or 0) >= count:
+        raise DeviceAbsentError(
+            f"device={device!r} is not available: torch {torch.__version__} sees {count} "
+            f'{result.type.upper()} devices. Use device="auto" to take what there is.'
+        )
+    if has_choice and result.index is None:
+        return torch.device(result.type, torch.accelerator.current_device_index())
+    return result
+
+
+@contextmanager
+def device_advice(remedy_for_memory: str) -> Iterator[None]:
+    """Put a remedy in front of torch's report that a device is full, or that devices are mixed."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(
+            f"The device ran out of memory. {remedy_for_memory}\n\n{error}"
+        ) from error
+    except RuntimeError as error:
+        if not re.search("same device|two (different )?devices|not been allocated on", str(error)):
+            raise
+        raise RuntimeError(
+            f"Tensors on the CPU and on a GPU were mixed. In the module, keep constants with "
+            f"register_buffer, and make new tensors with device=x.device. Or else set "
+            f'device="cpu".\n\n{error}'
+        ) from error

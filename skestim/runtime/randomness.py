@@ -1,0 +1,75 @@
+"""Derive every random choice from one seed, and leave the global generators as they were."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+from skestim.checks import check_count
+from skestim.runtime.accelerator import is_accelerator
+
+# Modules draw from torch's global generators, so fits in threads must take turns with them.
+_TURN = threading.RLock()
+
+
+class Purpose(IntEnum):
+    """What a seed is for. Each has its own, so that none shifts another."""
+
+    INITIALISATION = 0
+    ORDER = 1
+    DROPOUT = 2
+    SPLIT = 3
+    VALIDATION = 4
+
+
+def resolve_seed(random_state: Any) -> int:
+    """Return the seed that `random_state` stands for. `None` takes one from the system."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(1 << 31, dtype=np.int64))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(1 << 63))
+    return check_count("random_state", random_state, minimum=0)
+
+
+def derive(seed: int, purpose: Purpose, epoch: int = 0) -> int:
+    """Return the seed for one purpose in one epoch."""
+    return int(np.random.SeedSequence([seed, purpose, epoch]).generate_state(1, np.uint64)[0] >> 1)
+
+
+def get_rng_states(device: torch.device) -> dict[str, torch.Tensor]:
+    """Return the states of the generators that work on `device` draws from."""
+    states = {"cpu": torch.get_rng_state()}
+    if is_accelerator(device):
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def set_rng_states(device: torch.device, states: dict[str, torch.Tensor]) -> None:
+    """Undo what was drawn since `get_rng_states`."""
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def seed_rngs(device: torch.device, seed: int) -> None:
+    """Seed the generators of the CPU and `device`. `torch.manual_seed` would seed every GPU."""
+    torch.default_generator.manual_seed(seed)
+    if is_accelerator(device):
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def fork_rng(device: torch.device, seed: int) -> Iterator[None]:
+    """Have torch's generators to ourselves, seeded, and put them back afterwards."""
+    with _TURN:
+        states = get_rng_states(device)
+        try:
+            seed_rngs(device, seed)
+            yield
+        finally:
+            set_rng_states(device, states)

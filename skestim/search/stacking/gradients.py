@@ -1,0 +1,93 @@
+"""The gradients of many fits at once: one fit's objective, under `torch.vmap`."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Key, Tree
+from skestim.model.model import Model
+from skestim.replay.rules import CannotCaptureError
+from skestim.training.objective import Objective
+
+
+class _SeparateEmbeddings(TorchFunctionMode):
+    """vmap joins the fits' embeddings in one table, and takes no account of that."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_embedding if func is nn.functional.embedding else func)(*args, **kwargs or {})
+
+
+def _embedding(
+    ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any
+) -> Tensor:
+    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+        raise CannotCaptureError("its embedding has max_norm or scale_grad_by_freq")
+    # An id out of range would reach a neighbour's rows, and must fail as it does alone.
+    is_valid = (ids >= 0) & (ids < len(table))
+    rows = nn.functional.embedding(ids.where(is_valid, torch.iinfo(ids.dtype).max // 2), table)
+    if padding_idx is None:
+        return rows
+    return torch.where((ids == padding_idx % len(table))[..., None], rows.detach(), rows)
+
+
+class _Forward(nn.Module):
+    """The training method as a module, which is what `functional_call` takes."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.module, self._model = model.module, model
+
+    def forward(self, batch: Batch) -> dict[Key, Tensor]:
+        with _SeparateEmbeddings():
+            return self._model.outputs(self._model.training_method, batch)
+
+
+class StackedGradients:
+    """`tensors` are those of `PausedFit.tensors`, stacked."""
+
+    def __init__(self, model: Model, tensors: dict[Any, Tensor], trained: list[str]) -> None:
+        # A copy, since the fit itself will validate and end at times of its own.
+        self._model = copy.deepcopy(model)
+        for key, head in self._model.head._outputs().items():
+            head._loss = model.head._outputs()[key]._loss  # It is on the device already.
+        self._forward = _Forward(self._model)
+        self._tensors, self._trained = tensors, trained
+
+    def __call__(self, inputs: Tree, start: int, end: int, size: int) -> Tree:
+        """Return losses, weights, outputs and gradients of the fits from `start` to `end`."""
+        tensors = {name: tensor[start:end].detach() for name, tensor in self._tensors.items()}
+        trained = [tensors[name].requires_grad_() for name in self._trained]
+        totals, *results = torch.vmap(self._of_one, (0, 0, None), randomness="different")(
+            list(tensors.values()), inputs, size
+        )
+        gradients = torch.autograd.grad(totals.sum(), trained)
+        return *results, tuple(map(_laid_out_like, gradients, trained))
+
+    def _of_one(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
+        heads, weights, means = self._model.head._outputs(), {}, {}
+        for name, value in zip(self._tensors, values, strict=True):
+            if isinstance(name, str):
+                weights[f"module.{name}"] = value
+            elif name[0] == "mean weight":
+                means[name[1]] = value
+            else:
+                heads[name[0]]._constants[name[1]] = value
+        objective = Objective(self._model, means)
+        batch = Batch(size, *inputs)
+        own = objective.weigh(batch)
+        objective.count(objective.tally([batch], [own]))
+        outputs = functional_call(self._forward, weights, (batch,))
+        total, losses = objective(outputs, batch, own, size)
+        totals = {key: weight for key, (_, weight) in losses.items() if weight is not None}
+        return total, {key: loss for key, (loss, _) in losses.items()}, totals, outputs
+
+
+def _laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:
+    if gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)

@@ -1,0 +1,52 @@
+"""Why a fit cannot be stacked, or would not gain by it."""
+
+import math
+
+from skestim.replay.tape import Tape
+from skestim.training.loop import Loop
+
+# On a CPU, a stack gains only while the arithmetic is not most of a step.
+_FIT_BYTES_CPU = 1 << 20
+_NO_FASTER = "a stack would be no faster"
+# Setting a stack up costs as much as this many steps of each fit.
+_MIN_STEPS = 30
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def obstacle(loop: Loop) -> str | None:
+    """Say why a fit cannot be stacked, if its settings show that."""
+    plan, config = loop.plan, loop.config
+    obstacles = {
+        "it has hooks, callbacks, verbose or max_time": plan.hooks,
+        "it is distributed": plan.replicas.size > 1,
+        "it writes checkpoints": plan.checkpoints is not None,
+        "its data is a stream": plan.feed.examples is None,
+        "it goes on from an earlier fit": loop.progress.step,
+        "it accumulates gradients": config.accumulate_steps > 1,
+        "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
+        "its weights have hooks": any(
+            getattr(weight, hooks, None) for weight in loop.module.parameters() for hooks in _HOOKS
+        ),
+        "it trains in 16 bits": config.autocast_dtype is not None,
+        "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
+        _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,
+    }
+    return next((text for text, holds in obstacles.items() if holds), plan.replay_refusal)
+
+
+def obstacle_in(tape: Tape) -> str | None:
+    """Say why a fit would not gain, if its recorded step shows that."""
+    # Stacked convolutions are grouped ones, which a CPU runs no faster.
+    convolves = any("convolution" in str(kernel.operator) for kernel in tape.kernels)
+    is_slow = sum(tape.sizes) > _FIT_BYTES_CPU or convolves
+    return _NO_FASTER if is_slow and tape.device.type == "cpu" else None
+
+
+def _least_bytes(loop: Loop) -> float:
+    """Guess low at what a step touches, so that a large fit need not wait for others."""
+    feed, total = loop.plan.feed, 0.0
+    n_rows = len(feed.examples or ()) / (feed.n_batches or 1)
+    for weight in loop.optimizer.parameters:
+        activations = n_rows * min(weight.shape) if weight.ndim == 2 else 0
+        total += 2 * (weight.numel() + activations) * weight.itemsize  # With their gradients.
+    return total

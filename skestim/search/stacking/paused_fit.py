@@ -1,0 +1,160 @@
+"""A fit whose loop waits for someone else to make its steps."""
+
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import leaves
+from skestim.model.modules import named_tensors
+from skestim.replay.captured import reason_of
+from skestim.replay.purity import Watch
+from skestim.replay.tape import Tape
+from skestim.runtime.backlog import Backlog
+from skestim.runtime.randomness import get_rng_states, set_rng_states
+from skestim.training.loop import Loop, Request, resume
+from skestim.training.step import Outputs
+
+
+class PausedFit:
+    """One fit, held at its request for a step.
+
+    Attributes
+    ----------
+    request : Request or None
+        `None` once the fit has ended.
+    error : Exception or None
+        What ended it, if it did not end well.
+    seconds : float
+        Its share of the time spent on training.
+    structure : str
+        Equal for fits that run the same kernels, on whatever weights and rows. `begin` sets it.
+    constants : dict
+        The tensors of its heads, such as the scale of the targets.
+    """
+
+    structure: str
+    first_batch: Batch
+    first_gradients: tuple[Tensor | None, ...]
+    tape: Tape
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.request: Request | None = None
+        self.error: Exception | None = None
+        self.seconds = 0.0
+        self.constants: dict[Any, Tensor] = {}
+        self._requests = loop.requests()
+        self._generators: dict[str, Tensor] | None = None
+
+    def advance(self, outputs: Outputs | None = None) -> None:
+        """Answer the loop's request, and let it run on to the next."""
+        try:
+            self.request = resume(self._requests, outputs)
+        except Exception as error:
+            self.request, self.error = None, error
+
+    def begin(self) -> str | None:
+        """Make two steps alone, to learn its structure. Return why it cannot be stacked, if so."""
+        with self._turn():
+            self._advance_to_step(None)
+            if isinstance(self.request, list):
+                self.first_batch = self.request[0].gathered().copy()
+                self._advance_to_step(self._step())
+            # Not the first step, in which torch imports and sets up what it needs.
+            with (watch := Watch()).watching():
+                outputs = self._step()
+            reason = None
+            if self.request is not None:
+                reason = (
+                    self.loop.step.captured.refusal or watch.objection or self._find_structure()
+                )
+                self._advance_to_step(outputs)
+        return "it ended within two steps" if self.request is None else reason
+
+    def finish_alone(self, *, begun: bool = True) -> None:
+        if self.request is not None or not begun:
+            with self._turn():
+                try:
+                    self.loop.run(self._requests, self.request)
+                except Exception as error:
+                    self.error = error
+                self.request = None
+
+    def close(self) -> None:
+        self._requests.close()
+
+    def tensors(self) -> dict[Any, Tensor]:
+        """Return all that a step reads or writes and that is this fit's own."""
+        means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}
+        return {**named_tensors(self.loop.module), **self.constants, **means}
+
+    def _advance_to_step(self, outputs: Outputs | None) -> None:
+        self.advance(outputs)
+        while isinstance(self.request, Backlog):
+            self.advance()
+
+    def _step(self) -> Outputs | None:
+        try:
+            return self.loop.step(self.request) if isinstance(self.request, list) else None
+        except Exception as error:
+            self.request, self.error = None, error
+            self.close()
+            return None
+
+    def _find_structure(self) -> str | None:
+        loop, batch = self.loop, self.first_batch
+        self.constants = {
+            (key, name): value
+            for key, head in loop.model.head._outputs().items()
+            for name, value in head._constants.items()
+            if value.device == loop.model.device
+        }
+        try:
+            tape = self.tape = loop.step.tape(batch)
+            own = {name: tape.place(tensor) for name, tensor in self.tensors().items()}
+        except Exception as error:
+            return reason_of(error)
+        self.first_gradients = tape.outputs[-1]
+        places = [*own.values(), *map(tape.place, leaves(batch.tensors))]
+        shared = sorted(tape.outside.keys() - {place.block for place in places})
+        if tape.written.intersection(shared):
+            return "it changes a tensor that is neither a parameter nor a buffer"
+        # Settings that show in no kernel of this batch may show in a shorter one's.
+        settings = [
+            [
+                v
+                for k, v in vars(layer).items()
+                if isinstance(v, int | float | str) and k != "training"
+            ]
+            for layer in loop.module.modules()
+        ]
+        values = [zlib.crc32(tape.bytes_of(block).cpu().numpy().data) for block in shared]
+        optimizer = loop.optimizer
+        self.structure = repr(
+            [
+                tape.device,
+                tape.kernels,
+                own,
+                places,
+                values,
+                settings,
+                optimizer.kind,
+                optimizer.shared_options,
+            ]
+        )
+        return None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Give it the generators as it left them, so that alone it draws as any fit would."""
+        device, start = self.loop.model.device, time.perf_counter()
+        if self._generators is not None:
+            set_rng_states(device, self._generators)
+        yield
+        self._generators = get_rng_states(device)
+        self.seconds += time.perf_counter() - start

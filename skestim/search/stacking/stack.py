@@ -1,0 +1,197 @@
+"""Fits of one structure, with their tensors side by side."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Tree, children, from_children, map_leaves
+from skestim.inputs.resident import AnyBatch, ResidentData, Selection
+from skestim.replay.captured import Captured, record
+from skestim.replay.rules import CannotCaptureError
+from skestim.runtime.backlog import Backlog, fetch
+from skestim.runtime.randomness import Purpose, derive, seed_rngs
+from skestim.runtime.transfer import Failures
+from skestim.search.stacking.gradients import StackedGradients
+from skestim.search.stacking.paused_fit import PausedFit
+from skestim.search.stacking.updates import StackedOptimizer
+from skestim.training.objective import add_losses
+from skestim.training.step import report_of
+
+# For each run of fits with one size of batch: their number, and that size.
+_Shapes = tuple[tuple[int, int], ...]
+
+
+class Stack:
+    """Makes the fits' steps. While it lasts, their own tensors are views of its.
+
+    So each validates, averages and keeps its best weights as if it were alone.
+    """
+
+    def __init__(self, fits: list[PausedFit]) -> None:
+        self._fits, leader = fits, fits[0]
+        self._device = leader.loop.model.device
+        self._views: list[list[Tensor]] = [[] for _ in fits]
+        self._optimizer: StackedOptimizer | None = None
+        self._captured = Captured(self._device, None)
+        self._failures: Failures = []
+        self._row_buffers: dict[_Shapes, Tensor] = {}
+        self._seed = derive(leader.loop.progress.seed, Purpose.DROPOUT) + leader.loop.progress.step
+        self._is_random = leader.tape.is_random
+        self.active = list(range(len(fits)))
+
+    def assemble(self, *, check: bool) -> None:
+        """Stack the tensors; and with `check`, see that this gives each its own gradients."""
+        fits, leader = self._fits, self._fits[0]
+        names = zip(leader.loop.optimizer.states, leader.first_gradients, strict=True)
+        trained = [name for name, gradient in names if gradient is not None]
+        own = [fit.tensors() for fit in fits]
+        tensors = {}
+        for name in own[0]:
+            like = torch.stack([tensors[name].detach() for tensors in own])
+            # A batched product gives the gradient of a matrix transposed, and so needs no copy.
+            is_matrix = name in trained and like.ndim == 3 and name.endswith("weight")
+            like = like.mT.contiguous().mT if is_matrix else like
+            tensors[name] = self._adopt([tensors[name] for tensors in own], like)
+        self._gradients = StackedGradients(leader.loop.model, tensors, trained)
+        if check:
+            self._check()
+        optimizers = [fit.loop.optimizer for fit in fits]
+        weights = {name: tensors[name] for name in trained}
+        self._optimizer = StackedOptimizer(optimizers, weights, self._adopt, self._failures)
+        sums = [fit.loop.step.sums for fit in fits]
+        self._sums = self._adopt(sums, torch.stack(sums))
+        resident = [batch.data for batch in self._batches() if isinstance(batch, Selection)]
+        self._data = ResidentData.stacked(resident) if len(resident) == len(fits) else None
+        self._places = torch.arange(len(fits), device=self._device)[:, None]
+
+    def _adopt(self, tensors: list[Tensor], like: Tensor) -> Tensor:
+        stacked = torch.empty_like(like)
+        for views, tensor, view in zip(self._views, tensors, stacked.unbind(), strict=True):
+            tensor.data = view.detach().copy_(tensor.detach())
+            views.append(tensor)
+        return stacked
+
+    def _check(self) -> None:
+        batches = [fit.first_batch for fit in self._fits]
+        arguments = (_stacked(batches), 0, len(batches), batches[0].size)
+        # vmap warns where it has no batched kernel, and would loop over the fits.
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            tape = record(lambda: self._gradients(*arguments), self._device, steady=True)
+        stacked = torch.cat([g.reshape(len(batches), -1) for g in tape.outputs[-1]], dim=1)
+        own = [g.flatten() for m in self._fits for g in m.first_gradients if g is not None]
+        alone = torch.cat(own).view_as(stacked)
+        # Not true of NaN: a fit that has diverged says nothing about the stack.
+        if ((stacked - alone).norm(dim=1) > 1e-2 * alone.norm(dim=1) + 1e-7).any():
+            raise CannotCaptureError("stacked, it gave other gradients")
+
+    def step(self) -> None:
+        """Make a step for each fit, and let its loop run on. After an error none is made."""
+        assert self._optimizer is not None
+        if self._is_random:  # The fits' loops reseed the generators as they please.
+            self._seed += 1
+            seed_rngs(self._device, self._seed)
+        if self._failures:
+            self._captured.refuse(self._failures[0])
+        self._optimizer.apply_lr_factors()
+        # Fits whose batches have one size lie side by side, and are run together.
+        runs = [list(alike) for _, alike in groupby(self._batches(), lambda batch: batch.size)]
+        shapes, inputs = tuple([(len(run), run[0].size) for run in runs]), None
+        if self._data is None:
+            inputs = tuple([_stacked([batch.gathered() for batch in run]) for run in runs])
+        else:
+            torch.cat([batch.tensors for run in runs for batch in run], out=self._rows(shapes))
+        self._advance(self._captured(self._whole_step, inputs, shapes))
+
+    def _rows(self, shapes: _Shapes) -> Tensor:
+        """Return the memory in which a step finds the numbers of all fits' rows."""
+        if shapes not in self._row_buffers:
+            n_rows = sum(n_fits * size for n_fits, size in shapes)
+            self._row_buffers[shapes] = torch.empty(n_rows, dtype=torch.int64, device=self._device)
+        return self._row_buffers[shapes]
+
+    def _batches(self) -> list[AnyBatch]:
+        """Return a batch for each place. One that has been left repeats its neighbour's."""
+        batches, latest = [], self._fits[self.active[0]].request
+        for fit in self._fits:
+            latest = fit.request or latest
+            batches.append(latest[0])  # type: ignore[index]
+        return batches
+
+    def _whole_step(self, inputs: Tree, shapes: _Shapes) -> Tree:
+        """Update all fits, and return the outputs of each run of them. This is replayed."""
+        assert self._optimizer is not None
+        if self._data is not None:
+            inputs = self._rows(shapes).split([n_fits * size for n_fits, size in shapes])
+        start, runs, results = 0, [], []
+        for own, (n_fits, size) in zip(inputs, shapes, strict=True):
+            runs.append(run := slice(start, start := start + n_fits))
+            if self._data is not None:
+                own = self._data.take((self._places[run], own.view(n_fits, size)))[:3]
+            results.append(self._gradients(own, run.start, run.stop, size))
+
+        pieces = zip(*(gradients for *_, gradients in results), strict=True)
+        self._optimizer.step([own[0] if len(own) == 1 else _joined(own) for own in pieces])
+        for run, (_, size), (losses, weights, *_) in zip(runs, shapes, results, strict=True):
+            pairs = {key: (loss.detach(), weights.get(key)) for key, loss in losses.items()}
+            add_losses(self._sums[run], pairs, size)
+        return tuple([map_leaves(Tensor.detach, outputs) for *_, outputs, _ in results])
+
+    def _advance(self, outputs: Tree) -> None:
+        """Let the loops run on to their next steps. What they read, they read together."""
+        answers: list[Any] = [None] * len(self._fits)
+        if any(self._fits[index].loop.plan.metrics for index in self.active):
+            answers = [
+                (dict(zip(run, own, strict=True)),)
+                for run in map_leaves(Tensor.clone, outputs)
+                for own in zip(*run.values(), strict=True)
+            ]
+        waiting = [self._fits[index] for index in self.active]
+        for index, fit in zip(self.active, waiting, strict=True):
+            fit.advance(answers[index])
+        while waiting := [fit for fit in waiting if type(fit.request) is Backlog]:
+            fetch([fit.request for fit in waiting])  # type: ignore[misc]
+            for fit in waiting:
+                fit.advance()
+        for index in [index for index in self.active if self._fits[index].request is None]:
+            self._release(index)
+
+    def _release(self, index: int) -> None:
+        self.active.remove(index)
+        if self._optimizer is not None:
+            self._optimizer.hand_back(self._fits[index].loop.optimizer)
+        for tensor in self._views[index]:
+            tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
+        step = self._fits[index].loop.step
+        step.captured.forget()
+        if self._optimizer is not None:
+            step.stack_report = report_of(self._captured, self._failures)
+
+    def close(self) -> None:
+        """Give the fits that are left their tensors back."""
+        for index in tuple(self.active):
+            self._release(index)
+
+
+def _stacked(batches: list[Batch]) -> Tree:
+    columns = zip(*batches, strict=True)
+    return tuple(map(_stack_leaves, islice(columns, 1, 4)))
+
+
+def _stack_leaves(trees: Sequence[Tree]) -> Tree:
+    if isinstance(trees[0], Tensor):
+        return torch.stack(trees)  # type: ignore[arg-type]
+    branches = {key: _stack_leaves([tree[key] for tree in trees]) for key in children(trees[0])}
+    return from_children(branches, trees[0])
+
+
+def _joined(pieces: tuple[Tensor, ...]) -> Tensor:
+    """Concatenate along the fits, and keep the layout within each."""
+    first = pieces[0]
+    shape = (sum(map(len, pieces)), *first.shape[1:])
+    strides = (first[0].numel(), *first.stride()[1:])
+    return first.new_empty_strided(shape, strides).copy_(torch.cat(pieces))

@@ -1,0 +1,114 @@
+"""Read and write the files of checkpoints.
+
+Each run has a folder of its own in ``model_dir``:
+
+    model_dir/20260101-120000-k3j2h1/run.json         what was trained on what, and how
+                                     step-000000500.pt
+"""
+
+import json
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from skestim.files import write_whole
+from skestim.storage import version1
+from skestim.storage.schema import (
+    FORMAT_VERSION,
+    check_version,
+    kind_named,
+    put_together,
+    take_apart,
+)
+
+
+def write_checkpoint(path: Path, module: nn.Module, progress: Any) -> None:
+    """Write a module's weights, and all else that training remembers."""
+    fields = take_apart(type(progress), vars(progress))["fields"]
+    # A hook may have added numpy values, with which the file could not be read safely.
+    fields["history"] = json.loads(json.dumps(fields["history"], default=_plain))
+    content = {"version": FORMAT_VERSION, "module": module.state_dict(), **fields}
+    write_whole(path, lambda file: torch.save(content, file))
+
+
+def restore_checkpoint(content: dict[str, Any], module: nn.Module) -> Any:
+    """Put a checkpoint's weights into `module`, and return its `Progress`."""
+    module.load_state_dict(content["module"])
+    progress = object.__new__(kind_named("progress").resolve())
+    fields = {name: value for name, value in content.items() if name not in ("version", "module")}
+    put_together(progress, {"fields": fields})
+    return progress
+
+
+def read_checkpoint(path: Path) -> Any:
+    """Load a file of tensors and plain values, which runs no code, after checking its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum is wrong")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise DamagedCheckpointError(
+            f"{path} is damaged, or is not a checkpoint: {reason}"
+        ) from error
+    if isinstance(content, dict):  # It may also be a bare state dict, with no version.
+        check_version(content.get("version"), str(path))
+        if "open_epoch" in content and content["version"] == 1:
+            version1.upgrade_progress(content)
+    return content
+
+
+class DamagedCheckpointError(ValueError):
+    """A file cannot be read as a checkpoint."""
+
+
+def newest_checkpoint(folder: Path) -> Any:
+    """Load the newest whole checkpoint of a run's folder, or of a ``model_dir`` with one run."""
+    folders = [folder] if newest_first(folder) else run_folders(folder)
+    if len(folders) > 1:
+        raise ValueError(f"{folder} holds {len(folders)} runs. Name the folder of one of them.")
+    for _, content in whole_checkpoints(folders):
+        return content
+    raise FileNotFoundError(f"There is no whole checkpoint in {folder}.")
+
+
+def whole_checkpoints(folders: list[Path]) -> Iterator[tuple[Path, Any]]:
+    """Yield the checkpoints that can be read, each folder's newest first."""
+    for path in (path for folder in folders for path in newest_first(folder)):
+        try:
+            yield path, read_checkpoint(path)
+        except DamagedCheckpointError as error:
+            warnings.warn(f"{error}. Trying the one before it.", stacklevel=2)
+        except FileNotFoundError:  # A fit that is still running has just replaced it.
+            continue
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """Return the paths of a run's checkpoints."""
+    return sorted(folder.glob("step-*.pt"), key=lambda path: (len(path.name), path.name))[::-1]
+
+
+def run_folders(root: Path) -> list[Path]:
+    """Return the folders that have checkpoints, the one written last first."""
+    folders = [run.parent for run in root.glob("*/run.json") if newest_first(run.parent)]
+    return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+
+def read_run(folder: Path) -> Any:
+    """Return the description of a run."""
+    try:
+        return json.loads((folder / "run.json").read_text())
+    except ValueError as error:
+        raise ValueError(f"Cannot resume: {folder / 'run.json'} is damaged.") from error
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

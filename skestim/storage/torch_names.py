@@ -1,0 +1,38 @@
+"""The classes and functions of other libraries that a file may name without being trusted."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+@cache
+def harmless_code() -> dict[str, Any]:
+    """Return torch's layers, losses, optimizers and `nn.functional`, and types of numbers."""
+    found: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str)}
+    found |= {
+        f"numpy.{name}": getattr(np, name)
+        for name in ("float16", "float32", "float64", "int32", "int64")
+    }
+    for _, submodule in inspect.getmembers(nn.modules, inspect.ismodule):
+        found |= _subclasses("torch.nn", submodule, nn.Module)
+    found |= _subclasses("torch.optim", torch.optim, torch.optim.Optimizer)
+    for name, function in inspect.getmembers(nn.functional, inspect.isroutine):
+        is_own = function.__module__ in ("torch", "torch.nn.functional", "torch._C._nn")
+        if is_own and not name.startswith("_"):
+            found[f"torch.nn.functional.{name}"] = function
+    return found | {f"torch.{name}": getattr(torch, name) for name in ("relu", "sigmoid", "tanh")}
+
+
+def _subclasses(prefix: str, module: Any, base: type) -> dict[str, type]:
+    classes = inspect.getmembers(module, inspect.isclass)
+    return {f"{prefix}.{name}": cls for name, cls in classes if issubclass(cls, base)}
+
+
+@cache
+def harmless_names() -> dict[int, str]:
+    """Return the names in `harmless_code`, by the id of what they name."""
+    return {id(code): name for name, code in harmless_code().items()}

@@ -1,0 +1,113 @@
+"""All the arguments of one call of ``train``, checked once and then frozen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from skestim.checks import check_choice, check_count, check_number, is_auto, unless_auto
+from skestim.heads import Head
+from skestim.nn.recipe import Recipe, recipe_of
+from skestim.runtime.precision import resolve_precision
+
+STEP_SETTINGS = (
+    *("optimizer", "optimizer_params", "lr", "weight_decay", "param_groups", "schedule"),
+    *("schedule_params", "clip_norm", "accumulate_steps", "average_decay", "freeze"),
+)
+"""The arguments that shape each step. A run can be resumed only with the same."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The arguments of `Estimator` and of its ``train``, under the same names.
+
+    `call_hooks` are the ``hooks`` of ``train``. "auto" is resolved in `schedule` and `clip_norm`.
+    """
+
+    module: Any
+    head: Head
+    module_params: Any
+    input_dtypes: Any
+    label_shapes: Any
+    optimizer: Any
+    optimizer_params: Any
+    lr: Any
+    weight_decay: Any
+    param_groups: Any
+    schedule: Any
+    schedule_params: Any
+    clip_norm: Any
+    accumulate_steps: int
+    average_decay: float | None
+    freeze: Any
+    warm_start_from: Any
+    warm_start_skip: str | None
+    max_time: float | None
+    metrics: Any
+    hooks: Any
+    model_dir: Any
+    checkpoint_steps: int | None
+    keep_checkpoints: int
+    device: Any
+    distributed: bool
+    precision: Any
+    compile: bool | str
+    verbose: bool
+    random_state: Any
+
+    epochs: int | None
+    steps: int | None
+    max_steps: int | None
+    patience: int | None
+    monitor: Any
+    call_hooks: Any
+    resume: bool | str
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.max_steps is not None:
+            raise ValueError("Give steps, which adds, or max_steps, which is a total; not both.")
+        resolved = {
+            name: check_count(name, value, minimum=0 if name == "max_steps" else 1)
+            for name, value in self.budget.items()
+            if value is not None
+        }
+        resolved["schedule"] = unless_auto(self.schedule, "constant")
+        resolved["clip_norm"] = unless_auto(self.clip_norm, self.recipe.clip_norm)
+        vars(self).update(resolved)
+
+        check_choice("resume", self.resume, [True, False, "auto"])
+        check_choice("compile", self.compile, ["auto", True, False])
+        check_choice("distributed", self.distributed, [True, False])
+        check_count("accumulate_steps", self.accumulate_steps)
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, above=True)
+        if self.average_decay is not None:
+            check_number("average_decay", self.average_decay, high=1)
+        if self.model_dir is None and (self.resume or self.checkpoint_steps is not None):
+            raise ValueError("resume and checkpoint_steps need a model_dir for the checkpoints.")
+        if self.warm_start_from is None and self.warm_start_skip is not None:
+            raise ValueError("warm_start_skip would be ignored: there is no warm_start_from.")
+
+    @property
+    def recipe(self) -> Recipe:
+        """The defaults for the kind of module."""
+        return recipe_of(self.module)
+
+    @property
+    def budget(self) -> dict[str, Any]:
+        """The limits of the call. Whichever is reached first ends it."""
+        return {"epochs": self.epochs, "steps": self.steps, "max_steps": self.max_steps}
+
+    @cached_property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype of the forward pass, if it is not that of the weights."""
+        return resolve_precision(self.precision).compute
+
+    @property
+    def uses_torch_compile(self) -> bool:
+        return bool(self.compile) and not is_auto(self.compile)
+
+    def n_steps(self, first_step: int) -> int | None:
+        """Return how many steps may follow `first_step`, if steps are limited."""
+        return self.steps if self.max_steps is None else max(self.max_steps - first_step, 0)
