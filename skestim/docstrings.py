@@ -20,14 +20,14 @@ input_dtypes : dtype, or dict or tuple of dtypes, optional
     integers, unless they are ragged or the module holds an embedding.
 label_shapes : shape, or list or dict of shapes, optional
     The shape of each label, with or without a leading -1. Labels are reshaped to it, and a loss
-    function of your own gets them so, whatever the size of the output. Without it a label is
+    function of your own gets that shape, whatever the size of the output. Without it a label is
     reshaped to its output, whose size it must have.
 optimizer : {"adamw", "adam", "sgd"} or torch optimizer class, default="adamw"
 optimizer_params : dict, optional
     More arguments for it. In grids they are ``optimizer__name``.
 lr, weight_decay : float or "auto", default="auto"
-    Ready modules bring their own. For others there is no decay, and the rate is 0.03 over the
-    root of the widest layer's fan-in, but at least 0.001; for SGD it is 0.05.
+    Built-in modules have their own defaults. Others get no decay, and a rate of 0.03 over the
+    square root of the widest layer's fan-in, but at least 0.001; for SGD it is 0.05.
 param_groups : dict, optional
     Optimizer settings by pattern of parameter names, as in ``{"encoder.*": {"lr": 1e-5}}``.
     The first pattern that fits a name wins.
@@ -42,7 +42,7 @@ clip_norm : float, None or "auto", default="auto"
 accumulate_steps : int, default=1
     How many batches make one optimizer step, with the gradient of all their rows.
 average_decay : float, optional
-    Validate and predict with a moving average of the weights that decays so at each step.
+    Validate and predict with a moving average of the weights, with this decay per step.
 freeze : str or list of str, optional
     Patterns of parameters, or of submodules, not to train. Frozen normalisation layers keep
     their running statistics too.
@@ -105,12 +105,12 @@ patience : int or "auto", default="auto"
     How many epochs to go on without improvement; "auto" is 10 for your own modules.
 monitor : metric, "loss" or "auto", default="auto"
     What early stopping and the "plateau" schedule watch. "auto" is `scoring` if that is set,
-    and otherwise the loss. The members of the built-in network go by the loss, unless told here.
+    and otherwise the loss. With "auto", the members of `nn.TabularNet` watch the loss.
 scoring : metric, "loss", or dict by output, optional
     What `score` returns, negated if less is better. By default accuracy or R².
 encode : bool, "auto" or TableEncoder, default="auto"
-    Whether X passes through a `TableEncoder`. With "auto" it does for the ready tabular modules,
-    and for tables that hold anything but numbers.
+    Whether X passes through a `TableEncoder`. With "auto" it does for the built-in tabular
+    modules, and for tables that hold anything but numbers.
 warm_start : bool, default=False
     Whether `fit` goes on from the last fit, with a new schedule."""
 
@@ -132,7 +132,7 @@ module_ : torch.nn.Module
     The trained module, in evaluation mode.
 history_ : list of dict
     A row for each epoch, for ``pandas.DataFrame``: ``epoch``, ``global_step``, ``lr``, ``loss``,
-    the metrics, and with validation their ``val_`` twins.
+    the metrics and, with validation, the loss and metrics again with the prefix ``val_``.
 global_step_ : int
     The optimizer steps made so far.
 best_epoch_ : int or None
@@ -148,7 +148,7 @@ checkpoint_dir_ : path or None
 
 FITTED_COMPAT = """\
 estimator_ : Estimator
-    The trained core.
+    The trained `Estimator` that this one wraps.
 encoder_ : TableEncoder or None
     How X is encoded; for nested X, a dict or tuple of these.
 n_features_in_ : int

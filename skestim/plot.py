@@ -132,7 +132,7 @@ class SearchDisplay:
         score_name: str | None = None,
         ax: Any = None,
     ) -> Self:
-        """Draw a fitted search; by default with the scorer that it chose by.
+        """Draw a fitted search; by default with the scorer that chose its best candidate.
 
         The other arguments are those of `plot`.
         """
@@ -171,8 +171,8 @@ class SearchDisplay:
 
         self.ax_ = _panels(1, scale=1.4)[0] if ax is None else ax
         table["_x"] = _place_on_axis(self.ax_, table[x])
-        for value, own in table.groupby(hue, sort=False) if hue else [(None, table)]:
-            best = own.loc[own.groupby("_x")["_mean"].idxmax()]
+        for value, group in table.groupby(hue, sort=False) if hue else [(None, table)]:
+            best = group.loc[group.groupby("_x")["_mean"].idxmax()]
             self.ax_.errorbar(
                 best["_x"],
                 best["_mean"],

@@ -1,1 +1,1 @@
-"""scikit-learn's way of working, on top of the core."""
+"""The scikit-learn interface, on top of the core `Estimator`."""

@@ -71,4 +71,4 @@ def _as_table(part: Dense) -> Dense:
 def prepared(features: Tree, inputs: Tree, owner: str, name: str = "X") -> Tree:
     """Check and encode each input."""
     features = matched(features, inputs, name)
-    return map_leaves(lambda part, known: known.prepare(part, owner), features, inputs)
+    return map_leaves(lambda part, fitted: fitted.prepare(part, owner), features, inputs)

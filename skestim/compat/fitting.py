@@ -40,7 +40,7 @@ class Fitted:
     encode : any
         The argument that `inputs` were fitted with.
     split_seed : int
-        It lasts, so that a warm fit validates on the rows that the first one held out.
+        It is kept, so that a warm fit validates on the rows that the first one held out.
     batch_size : int
     """
 
@@ -52,7 +52,7 @@ class Fitted:
 
 
 class Fit:
-    """Works on objects of its own, so that `settings`, the `SKCompat`, is safe until the end."""
+    """One fit. It works on copies, so that `settings`, the `SKCompat`, is unchanged on failure."""
 
     result: Fitted
 
@@ -101,15 +101,15 @@ class Fit:
         elif validation is not None:
             validation = replace(validation, features=training.features)
         source = self._training_source(training, len(training), batch_size)
-        source.encoding = [known.encoder._summary() for known in leaves(inputs) if known.encoder]
+        source.encoding = [fitted.encoder._summary() for fitted in leaves(inputs) if fitted.encoder]
         size = source.rows_per_batch(len(training))
         self.result = Fitted(self._core, inputs, settings.encode, split_seed, size)
-        held = None if validation is None else ArrayInput(validation, size, enlarge=True)
-        arguments = self.train_arguments(held, len(training), stops=stops, steps=steps)
+        held_out = None if validation is None else ArrayInput(validation, size, enlarge=True)
+        arguments = self.train_arguments(held_out, len(training), stops=stops, steps=steps)
         self._core.train(source, **arguments, hooks=hooks, resume=resume)
 
     def prepare_for_blocks(self, n_rows: int) -> tuple[Examples, Callable[[Examples], Examples]]:
-        """Take the examples for a sample of `n_rows`. Return it encoded, and how to encode more."""
+        """Treat the examples as a sample of `n_rows` rows. Return it encoded, and an encoder."""
         inputs = self._inputs(self._examples)
         sample = self._encoded(self._examples, inputs)
         size = self._training_source(sample, n_rows, None).rows_per_batch(n_rows)
@@ -195,20 +195,20 @@ class Fit:
             lambda part: Input.fit(part, weights, encoder if encode else None, bool(always)),
             training.features,
         )
-        return inputs if is_custom else self._inherited(inputs)
+        return inputs if is_custom else self._inputs_of_warm_start(inputs)
 
-    def _inherited(self, inputs: Tree) -> Tree:
-        """Encode as `warm_start_from` does, if it read the same table: its weights mean X so."""
+    def _inputs_of_warm_start(self, inputs: Tree) -> Tree:
+        """Reuse the encoding that `warm_start_from` was trained with, if the columns match."""
         donor = getattr(unfrozen(self._core.warm_start_from), "_fitted", None)
 
         if donor is None:
             return inputs
 
-        def outline(known: Input) -> Any:
-            return [known.layout.shape, set(known.layout.columns or ()), known.encoder is None]
+        def outline(fitted: Input) -> Any:
+            return [fitted.layout.shape, set(fitted.layout.columns or ()), fitted.encoder is None]
 
-        alike = map_leaves(outline, donor.inputs) == map_leaves(outline, inputs)
-        return copy.deepcopy(donor.inputs) if alike else inputs
+        same_layout = map_leaves(outline, donor.inputs) == map_leaves(outline, inputs)
+        return copy.deepcopy(donor.inputs) if same_layout else inputs
 
     def _is_float64(self) -> bool:
         module, dtype = self._core.module, resolve_precision(self._core.precision).weights

@@ -22,7 +22,7 @@ from skestim.tensors import to_numpy
 
 
 def read_labels(y: Any, name: str, features: Tree, owner: str) -> Tree:
-    """Read y. Lists that are each as long as their ragged input are sequences too."""
+    """Read y. Rows that are exactly as long as those of a ragged input are read as sequences."""
     if y is None:
         raise ValueError(f"{owner} requires {name} to be passed, but the target {name} is None.")
     inputs = next((part for part in leaves(features) if isinstance(part, Ragged)), None)
@@ -54,14 +54,14 @@ def with_text_read(labels: Tree, head: Head) -> Tree:
     column = pd.Series(labels.values.ravel(), dtype=object)
     if not isinstance(column[0], str):
         return labels
-    found = read_cells(column, labels.name)
+    cells = read_cells(column, labels.name)
     if head.estimator_type == "regressor":
-        numbers = parse_numbers(found.texts, ".")
-        if np.isnan(numbers).any() or any("," in text for text in found.texts):
+        numbers = parse_numbers(cells.texts, ".")
+        if np.isnan(numbers).any() or any("," in text for text in cells.texts):
             return labels  # The head names the first value that is not a number.
-        return labels.with_values(found.by_row(numbers, np.nan).reshape(labels.values.shape))
+        return labels.with_values(cells.by_row(numbers, np.nan).reshape(labels.values.shape))
     if marks := [
-        mark for mark in column[found.codes < 0].unique() if str(mark).strip() in ("", "?")
+        mark for mark in column[cells.codes < 0].unique() if str(mark).strip() in ("", "?")
     ]:
         warnings.warn(
             f"{labels.name} has the label {marks[0]!r}, which counts as a class. If it marks a "
@@ -72,10 +72,10 @@ def with_text_read(labels: Tree, head: Head) -> Tree:
 
 
 def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:
-    """Return a copy of `head` with the arguments that `SKCompat` keeps for it."""
-    outputs = {key: clone(own) for key, own in head._outputs().items()}
-    classifiers = {key: own for key, own in outputs.items() if isinstance(own, Classification)}
-    regressors = [own for own in outputs.values() if isinstance(own, Numeric)]
+    """Return a copy of `head` with these arguments of `SKCompat` set on its outputs."""
+    outputs = {key: clone(output) for key, output in head._outputs().items()}
+    classifiers = {key: h for key, h in outputs.items() if isinstance(h, Classification)}
+    regressors = [h for h in outputs.values() if isinstance(h, Numeric)]
 
     for name, value in {"class_weight": class_weight, "classes": classes}.items():
         if value is None or (
@@ -89,16 +89,14 @@ def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: A
                 f"{name} would be ignored: it is for outputs with one class per row or step"
                 + (f", which here are {list(classifiers)}." if by_output else ".")
             )
-        for key, own in given.items():
-            setattr(classifiers[key], name, own)
+        for key, setting in given.items():
+            setattr(classifiers[key], name, setting)
 
     check_choice("scale_target", scale_target, ["auto", True, False])
     if not is_auto(scale_target) and scale_target and not regressors:
         raise ValueError("scale_target would be ignored: there is no regression output.")
-    for own in regressors:
-        own.scale = (
-            own.scale or own._allows_scaling if is_auto(scale_target) else bool(scale_target)
-        )
+    for h in regressors:
+        h.scale = h.scale or h._allows_scaling if is_auto(scale_target) else bool(scale_target)
     if isinstance(head, Multi):
         return Multi(head._join(outputs), loss_weights=head.loss_weights)
     return outputs[None]  # type: ignore[no-any-return]

@@ -15,13 +15,13 @@ _Part = TypeVar("_Part", bound=Part)
 
 
 def read_table(data: Any, name: str) -> Part:
-    """Read one input. A frame stays a frame, in place of its values, until its fate is settled."""
+    """Read one input. A frame is kept as the part's values, since it may yet be encoded."""
     frame = None if isinstance(data, Part) else as_frame(data, name)
     return read_part(data, name) if frame is None else Dense(name, frame, frame)
 
 
 def on_host(part: Dense) -> Dense:
-    """Return a part that numpy or pandas holds."""
+    """Return the part with its values in a numpy array or a frame, and not in a tensor."""
     return part if part.frame is not None else part.with_values(to_numpy(part.values))
 
 
@@ -96,10 +96,10 @@ class Layout:
     def feature_names(self, given: Any) -> list[str]:
         """Return the input's names for ``get_feature_names_out``, checking any that are `given`."""
         n_columns = self.shape[0] or 0
-        own = list(self.columns or ()) if has_names(self.columns) else None
+        names = list(self.columns or ()) if has_names(self.columns) else None
         if given is None:
-            return own or [f"x{index}" for index in range(n_columns)]
-        if own is not None and list(given) != own:
+            return names or [f"x{index}" for index in range(n_columns)]
+        if names is not None and list(given) != names:
             raise ValueError("input_features is not equal to feature_names_in_.")
         if len(given) != n_columns:
             raise ValueError(f"input_features should have length equal to {n_columns}.")

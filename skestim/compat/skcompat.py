@@ -1,4 +1,4 @@
-"""`SKCompat`: the core behind scikit-learn's interface."""
+"""`SKCompat`: the core `Estimator` behind scikit-learn's interface."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -140,14 +140,12 @@ class SKCompat(CallbackSupportMixin, Parametrised):
 
     @property
     def encoder_(self) -> Tree:
-        return map_leaves(lambda known: known.encoder, self._fit_result().inputs)
+        return map_leaves(lambda fitted: fitted.encoder, self._fit_result().inputs)
 
     @property
     def classes_(self) -> Tree:
         head = self.estimator_.head_
-        classes = {
-            k: own.classes_ for k, own in head._outputs().items() if hasattr(own, "classes_")
-        }
+        classes = {k: h.classes_ for k, h in head._outputs().items() if hasattr(h, "classes_")}
         if not classes:
             raise AttributeError("A regressor has no classes_.")
         return head._join(classes)
@@ -310,7 +308,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         return self.estimator
 
     def _core_params(self, sparse: bool = False) -> dict[str, Any]:
-        """Return the core's arguments, for X that is `sparse` or not. `_head` settles its head."""
+        """Return the core's arguments, for X that is `sparse` or not. `_head` gives the head."""
         if not isinstance(self.estimator, Estimator):
             raise TypeError(f"estimator must be a skestim.Estimator, got {self.estimator!r}.")
         params = self.estimator.get_params(deep=False)
@@ -389,7 +387,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         (Layout((), None) if is_nested else result.inputs.layout).annotate(self)
 
     def _current_core(self) -> Estimator:
-        """Return the trained core, with the settings that matter after training as they are now."""
+        """Return the trained core, updated with the current `device` and `metrics`."""
         core = self.estimator_
         settings = self._core_settings
         core.device, core.metrics = settings.device, settings.metrics

@@ -14,15 +14,15 @@ def split_rows(
     """Return the training rows and the validation rows, stratified if there are `classes`.
 
     Unlike ``train_test_split``, this takes classes with a single row: each class keeps one to
-    train on. Several members get a row each in both results, and share few validation rows.
+    train on. For an ensemble, both are matrices by member, and validation sets overlap little.
     """
     order = np.random.default_rng(seed).permutation(rows)
-    spared = np.zeros(len(order), bool)
-    spared[0] = True
+    train_only = np.zeros(len(order), bool)
+    train_only[0] = True
     if classes is not None:
         order = order[np.argsort(classes[order], kind="stable")]
-        spared[1:] = classes[order[1:]] != classes[order[:-1]]
-    candidates = order[~spared]
+        train_only[1:] = classes[order[1:]] != classes[order[:-1]]
+    candidates = order[~train_only]
     if not len(candidates):
         raise ValueError(
             f"Early stopping has no row to validate on, with n_samples={len(rows)} and a row of "
@@ -48,13 +48,13 @@ def stops_early(
     partial: bool = False,
     steps: int | None = None,
 ) -> bool:
-    """Tell what the `early_stopping` of `settings`, an `SKCompat`, means for one fit."""
+    """Tell whether this fit stops early, given `settings`, an `SKCompat`."""
     choice = check_choice("early_stopping", settings.early_stopping, ["auto", True, False])
     if not is_auto(settings.patience):
         check_count("patience", settings.patience)
     if not is_auto(settings.validation_fraction):
         check_number("validation_fraction", settings.validation_fraction, high=1, above=True)
-    if not partial:  # Those of `fit` may stay set for `partial_fit`.
+    if not partial:  # Settings that are meant for `fit` may stay set during `partial_fit`.
         _check_not_ignored(settings, has_validation)
     if not is_auto(choice):
         if choice and partial:

@@ -31,7 +31,7 @@ def output_names(model: Model) -> dict[str, tuple[Key, str]]:
 
 
 class _Served(nn.Module):
-    """All that is done with numbers. Classes come out by their positions."""
+    """The numeric part of the exported model. Classes come out as indices, not as labels."""
 
     def __init__(self, model: Model, ports: Tree, names: list[str]) -> None:
         super().__init__()
@@ -56,9 +56,9 @@ class _Served(nn.Module):
 
 def exported(model: Model, ports: Tree, example: Arrays) -> Any:
     """Return the ONNX model. `model` is a copy on the CPU, which may be changed."""
-    own: list[Port] = leaves(ports)
-    patterns = {name: found for port in own for name, found in port.patterns.items()}
-    ragged = {port.name for port in own if port.is_ragged}
+    all_ports: list[Port] = leaves(ports)
+    patterns = {name: regexes for port in all_ports for name, regexes in port.patterns.items()}
+    ragged = {port.name for port in all_ports if port.is_ragged}
     tensors = [
         torch.zeros(len(x), len(patterns[name]), dtype=torch.bool)
         if name in patterns
@@ -66,7 +66,7 @@ def exported(model: Model, ports: Tree, example: Arrays) -> Any:
         for name, x in example.items()
     ]
     axes = [{0: "rows"} | ({1: f"{name}_steps"} if name in ragged else {}) for name in example]
-    # Stand-ins for the names, which could clash with those that torch gives to other values.
+    # Placeholder names: the real ones could clash with those that torch gives to other values.
     inputs = {f"skestim.input.{index}": name for index, name in enumerate(example)}
     outputs = {f"skestim.output.{index}": name for index, name in enumerate(output_names(model))}
     served = _Served(model, ports, list(example)).eval()
@@ -94,7 +94,7 @@ def exported(model: Model, ports: Tree, example: Arrays) -> Any:
 
 
 class _Editor:
-    """Gives a graph its real inputs and outputs."""
+    """Edits a graph so that its inputs and outputs have their public names and types."""
 
     def __init__(self, graph: Any, public_names: set[str]) -> None:
         self._onnx, self._graph = import_extra("onnx", "onnx"), graph

@@ -71,8 +71,8 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
             f"any number of rows (write x.shape[0] for len(x)), must not branch on the values of "
             f"tensors, and must use operators that onnxruntime has in its dtype."
         ) from error
-    for own, theirs in zip(results, served, strict=True):
-        _compare(model, own, dict(zip(output_names(model), theirs, strict=True)))
+    for result, outputs in zip(results, served, strict=True):
+        _compare(model, result, dict(zip(output_names(model), outputs, strict=True)))
     write_whole(Path(path), lambda file: file.write(content))
 
 
@@ -80,24 +80,24 @@ EXPORTERS["onnx"] = to_onnx
 
 
 def _copy_for_export(model: Model) -> Model:
-    twin = copy.deepcopy(model)
-    for layer in twin.module.eval().modules():
+    copied = copy.deepcopy(model)
+    for layer in copied.module.eval().modules():
         if isinstance(layer, SparseLinear):
             layer.sparse = False
-    return twin
+    return copied
 
 
 def _arrays(ports: Tree, X: Any) -> Arrays:
     parts = matched(read_features(X), ports, "X")
-    found = [port.arrays(part) for port, part in zip(leaves(ports), leaves(parts), strict=True)]
-    arrays = {name: values for own in found for name, values in own.items()}
-    if len(arrays) < sum(map(len, found)):
+    by_port = [port.arrays(part) for port, part in zip(leaves(ports), leaves(parts), strict=True)]
+    arrays = {name: values for port_arrays in by_port for name, values in port_arrays.items()}
+    if len(arrays) < sum(map(len, by_port)):
         raise ValueError(f"Two inputs would have the same name, among {list(arrays)}. Rename one.")
     return arrays
 
 
 def _describe(proto: Any, model: Model) -> None:
-    """Note the classes that the columns of each output of probabilities stand for."""
+    """Record in the metadata which class each column of probabilities stands for."""
     for name, (key, method) in output_names(model).items():
         if method == "predict_proba":
             classes = plain_labels(model.head._outputs()[key].classes_).tolist()
@@ -113,20 +113,20 @@ def _root_cause(error: BaseException) -> str:
 def _compare(model: Model, expected: dict[str, Tree], served: Arrays) -> None:
     heads = model.head._outputs()
     for name, (key, method) in output_names(model).items():
-        own, theirs = children(expected[method])[key], served[name]
-        if isinstance(own, list):  # Sequences, which come back padded.
-            theirs = np.concatenate(
-                [row[: len(real)] for row, real in zip(theirs, own, strict=True)]
+        wanted, actual = children(expected[method])[key], served[name]
+        if isinstance(wanted, list):  # Sequences, which come back padded.
+            actual = np.concatenate(
+                [row[: len(real)] for row, real in zip(actual, wanted, strict=True)]
             )
-            own = np.concatenate(own)
-        if own.shape != theirs.shape:
-            problem = f"have the shape {theirs.shape}, and not {own.shape}"
+            wanted = np.concatenate(wanted)
+        if wanted.shape != actual.shape:
+            problem = f"have the shape {actual.shape}, and not {wanted.shape}"
         elif method == "predict" and heads[key].estimator_type == "classifier":
             continue  # Rounding may tip a tie. The probabilities are compared.
         else:
             scale = getattr(heads[key], "scale_", None)
-            unit = max(np.max(1 if scale is None else scale), own.std())
-            if (difference := np.abs(own - theirs).max()) <= _TOLERANCE * unit:
+            unit = max(np.max(1 if scale is None else scale), wanted.std())
+            if (difference := np.abs(wanted - actual).max()) <= _TOLERANCE * unit:
                 continue
             problem = f"differ from the model's by up to {difference:.3g}"
         raise ValueError(

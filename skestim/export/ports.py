@@ -1,4 +1,4 @@
-"""The inputs of an exported model: what each is called, and how X gets in through them."""
+"""The inputs of an exported model: their names, and how X is converted to them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -85,13 +85,13 @@ class _Plain(Port):
 
 
 class _Table(Port):
-    """What passes through the encoder: a matrix of numbers as it is, and a table by column."""
+    """An input that passes through the encoder: one matrix of numbers, or one input per column."""
 
-    def __init__(self, name: str, dtype: torch.dtype, known: Input, is_only: bool) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, fitted: Input, is_only: bool) -> None:
         super().__init__(name, dtype)
-        assert known.encoder is not None
-        self._layout, self._encoder = known.layout, known.encoder
-        columns, titles = self._encoder._columns, known.layout.columns
+        assert fitted.encoder is not None
+        self._layout, self._encoder = fitted.layout, fitted.encoder
+        columns, titles = self._encoder._columns, fitted.layout.columns
         self._is_matrix = titles is None and all(column.kind == "number" for column in columns)
         prefix = "" if is_only and titles else f"{name}_"
         self._names = {
@@ -142,17 +142,16 @@ class _Table(Port):
 def ports_of(model: Model, inputs: Tree) -> Tree:
     """Return a tree of `Port` like X. `inputs` is a tree of `Input`, or `None` for the core."""
 
-    def port(schema: Tree, dtype: Tree, known: Tree, name: str | None) -> Tree:
+    def port(schema: Tree, dtype: Tree, fitted: Tree, name: str | None) -> Tree:
         if isinstance(schema, Schema):
-            if known is None or known.encoder is None:
+            if fitted is None or fitted.encoder is None:
                 return _Plain(name or "X", dtype, schema, model.call.knows_padding)
-            return _Table(name or "X", dtype, known, is_only=name is None)
+            return _Table(name or "X", dtype, fitted, is_only=name is None)
         branches = {}
-        for key, own in children(schema).items():
+        for key, branch in children(schema).items():
             is_named = name is None and isinstance(key, str)
-            branches[key] = port(
-                own, dtype[key], known and known[key], key if is_named else f"{name or 'X'}_{key}"
-            )
+            branch_name = key if is_named else f"{name or 'X'}_{key}"
+            branches[key] = port(branch, dtype[key], fitted and fitted[key], branch_name)
         return from_children(branches, schema)
 
     return port(model.schema, model.format(labelled=False).dtypes, inputs, None)

@@ -29,12 +29,12 @@ def encoded(encoder: TableEncoder, numbers: list[Tensor], categories: list[Tenso
             ]
         values, scaling = torch.cat(numbers, dim=1), encoder._scaling
         if len(encoder._varying):
-            own = values[:, torch.tensor(encoder._varying)]
-            scaled = ((own - torch.tensor(scaling.centre)) / torch.tensor(scaling.scale)).clamp(
+            varying = values[:, torch.tensor(encoder._varying)]
+            scaled = ((varying - torch.tensor(scaling.centre)) / torch.tensor(scaling.scale)).clamp(
                 -FAR, FAR
             )
             blocks.append(
-                torch.where(own.isnan(), 0, scaled / (1 + scaled * scaled / CLIP**2).sqrt())
+                torch.where(varying.isnan(), 0, scaled / (1 + scaled * scaled / CLIP**2).sqrt())
             )
         if len(encoder._flagged):
             blocks.append(values[:, torch.tensor(encoder._flagged)].isnan())
@@ -42,16 +42,16 @@ def encoded(encoder: TableEncoder, numbers: list[Tensor], categories: list[Tenso
 
 
 def _date_parts(seconds: Tensor) -> Tensor:
-    def whole(values: Tensor, divisor: int) -> Tensor:
+    def floor_div(values: Tensor, divisor: int) -> Tensor:
         return (values / torch.tensor(divisor, dtype=torch.float64)).floor()
 
-    days = whole(seconds, SECONDS_A_DAY)
-    # Take whole cycles of the calendar away. The last century, and the last year, has a day more.
+    days = floor_div(seconds, SECONDS_A_DAY)
+    # Subtract cycles of 400, 100, 4 and 1 years. A cycle's last century or year is a day longer.
     rest = days + _DAYS_FROM_YEAR_1_TO_1970
     for length, most in [(_DAYS_IN_400_YEARS, None), (36_524, 3), (1461, None), (365, 3)]:
-        cycles = whole(rest, length)
+        cycles = floor_div(rest, length)
         rest = rest - length * (cycles if most is None else cycles.clamp(max=most))
-    weekday = days + 3 - 7 * whole(days + 3, 7)
+    weekday = days + 3 - 7 * floor_div(days + 3, 7)
     return torch.cat([seconds, rest, weekday, seconds - days * SECONDS_A_DAY], dim=1)
 
 
@@ -81,14 +81,14 @@ def _literal(text: str) -> str:
             return f"{_SPACE}+"
         return character if character.isalnum() else rf"\x{{{ord(character):x}}}"
 
-    # Python folds this letter into two, and RE2 does not.
+    # Python's casefold turns "ß" into "ss", and RE2 does not.
     return "(?:ss|ß)".join("".join(map(escaped, piece)) for piece in text.split("ss"))
 
 
 def made_up_column(
     encoder: TableEncoder, index: int, n_rows: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return cells that try a column's encoding: usual, missing and unknown ones."""
+    """Return random cells that test a column's encoding: usual, missing and unknown ones."""
     column = encoder._columns[index]
     if isinstance(column, Category):
         texts = [str(level or "?").upper() for level in column.levels]

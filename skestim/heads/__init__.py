@@ -1,4 +1,4 @@
-"""What a task means: its loss, its predictions and its default metric.
+"""Heads define a task: its loss, its predictions and its default metric.
 
 A head only holds settings. The estimator fits a copy of it to the labels.
 """

@@ -17,7 +17,7 @@ from skestim.storage import Stored
 
 @dataclass(frozen=True)
 class Survey:
-    """What a head is fitted to.
+    """The training data that a head is fitted to.
 
     Attributes
     ----------
@@ -48,7 +48,7 @@ class Head(Stored, BaseEstimator, ABC):
 
     @abstractmethod
     def _fitted(self, survey: Survey, previous: "Head | None") -> Self:
-        """Return a copy that knows the labels. What `previous` has learnt of them still holds."""
+        """Return a copy fitted to the labels. It keeps what `previous` has learnt about them."""
 
     @abstractmethod
     def _outputs(self) -> dict[Key, Any]:
@@ -74,7 +74,7 @@ class Head(Stored, BaseEstimator, ABC):
         """Return a head that can evaluate `labels`, with classes that training did not see."""
 
     def _follow(self, donor: "Head") -> None:
-        """Mean by the outputs what `donor` does, whose weights they come from."""
+        """For a warm start from `donor`, check the order of outputs and copy its target scaling."""
         for key, head in self._outputs().items():
             other = donor._outputs().get(key)
             if (
@@ -84,13 +84,11 @@ class Head(Stored, BaseEstimator, ABC):
             ):
                 continue
             for name in ("classes_", "label_columns_"):
-                ours, theirs = (np.ravel(getattr(h, name, [])).tolist() for h in (head, other))
-                if any(
-                    label in theirs and theirs.index(label) != i for i, label in enumerate(ours)
-                ):
+                new, old = (np.ravel(getattr(h, name, [])).tolist() for h in (head, other))
+                if any(label in old and old.index(label) != i for i, label in enumerate(new)):
                     raise ValueError(
-                        f"The outputs of warm_start_from stand for {listing(theirs)}, and here "
-                        f"they would stand for {listing(ours)}. Put them in its order, or start "
+                        f"The outputs of warm_start_from stand for {listing(old)}, and here "
+                        f"they would stand for {listing(new)}. Put them in its order, or start "
                         f"from a state dict without the last layer."
                     )
             if getattr(head, "scale_", None) is not None and other.scale_ is not None:

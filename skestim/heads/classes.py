@@ -11,23 +11,23 @@ from skestim.limits import MAX_CLASSES
 
 def distinct_labels(values: np.ndarray, name: str) -> np.ndarray:
     """Return the sorted classes, after checking that the values are class labels."""
-    found = np.asarray(pd.unique(values.ravel()) if values.dtype == object else np.unique(values))
-    if pd.isna(found).any():
+    labels = np.asarray(pd.unique(values.ravel()) if values.dtype == object else np.unique(values))
+    if pd.isna(labels).any():
         raise ValueError(f"Found NaN or missing labels in {name}. Drop those rows.")
-    if found.dtype.kind == "f":
-        if np.isinf(found).any():
+    if labels.dtype.kind == "f":
+        if np.isinf(labels).any():
             raise ValueError(f"Found infinity in {name}. Drop those rows.")
-        if (found != found.round()).any():
+        if (labels != labels.round()).any():
             raise ValueError(
                 f"Unknown label type: continuous. {name} has values such as "
-                f"{found[found != found.round()][0]}; use a regressor to predict numbers."
+                f"{labels[labels != labels.round()][0]}; use a regressor to predict numbers."
             )
-    check_class_count(len(found), name)
+    check_class_count(len(labels), name)
     try:
-        return np.sort(found)
+        return np.sort(labels)
     except TypeError:
         raise ValueError(
-            f"Unknown label type: {name} mixes types, as in {listing(found)}."
+            f"Unknown label type: {name} mixes types, as in {listing(labels)}."
         ) from None
 
 

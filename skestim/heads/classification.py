@@ -27,8 +27,8 @@ class Classification(SingleHead):
     Parameters
     ----------
     n_classes : int, optional
-        The classes are the labels that occur, which only data in memory can tell. In a stream,
-        or if fewer occur, they are the numbers from 0 to ``n_classes - 1``.
+        For data in memory, the classes are the labels that occur. In a stream, or if fewer occur,
+        they are the numbers from 0 to ``n_classes - 1``.
     classes : array-like, optional
         The classes themselves, of any type.
     loss : "cross_entropy", torch loss or callable, optional
@@ -105,27 +105,28 @@ class Classification(SingleHead):
             self._loss.refuse(ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two.")
 
     def _find_classes(self, labels: Part, complete: bool) -> np.ndarray:
-        found = distinct_labels(labels.values, labels.name)
+        classes = distinct_labels(labels.values, labels.name)
         # Padding that is a valid class number keeps its place among the module's outputs.
-        found = found[
-            ~np.isin(found, [label for label in self.padding_ if not 0 <= label < len(found) - 1])
-        ]
+        dropped = [label for label in self.padding_ if not 0 <= label < len(classes) - 1]
+        classes = classes[~np.isin(classes, dropped)]
         n_classes = None if self.n_classes is None else check_count("n_classes", self.n_classes)
         check_class_count(n_classes or 0, "n_classes")
         if self.classes is not None:
-            found = distinct_labels(np.asarray(self.classes), "classes")
+            classes = distinct_labels(np.asarray(self.classes), "classes")
         elif (
-            n_classes and found.dtype.kind in "biuf" and not (complete and len(found) == n_classes)
+            n_classes
+            and classes.dtype.kind in "biuf"
+            and not (complete and len(classes) == n_classes)
         ):
-            found = np.arange(n_classes).astype(found.dtype)
+            classes = np.arange(n_classes).astype(classes.dtype)
         elif not complete:
             raise ValueError(
                 "A stream does not show its classes in advance. Give them to the head, as in "
                 "Classification(n_classes=3) or Classification(classes=['cat', 'dog'])."
             )
-        if n_classes not in (None, len(found)):
-            raise ValueError(f"n_classes={n_classes}, but the classes are {listing(found)}.")
-        return found
+        if n_classes not in (None, len(classes)):
+            raise ValueError(f"n_classes={n_classes}, but the classes are {listing(classes)}.")
+        return classes
 
     def _padding_labels(
         self, labels: Part, weights: np.ndarray, complete: bool, previous: Any
@@ -149,9 +150,9 @@ class Classification(SingleHead):
 
     def _covering(self, labels: Tree) -> Self:
         labels = self._labels_by_output(labels)[None]
-        found = distinct_labels(labels.values, labels.name)
-        unseen = found[
-            (class_numbers(found, self.classes_) < 0) & ~np.isin(found, self.padding_)
+        present = distinct_labels(labels.values, labels.name)
+        unseen = present[
+            (class_numbers(present, self.classes_) < 0) & ~np.isin(present, self.padding_)
         ].tolist()
         if not unseen or isinstance(unseen[0], str) != isinstance(self.classes_[0], str):
             return self
@@ -270,7 +271,7 @@ class Classification(SingleHead):
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    # A CPU works on a vector of classes at a time. With few classes, a vector of rows is faster.
+    # The CPU kernel vectorises over classes. With few classes, vectorising over rows is faster.
     has_few = logits.ndim == 2 and logits.shape[1] < 16 and logits.is_cpu
     if has_few and not torch.compiler.is_exporting() and len(logits) >= 256:
         return logits.T.softmax(dim=0).T.contiguous()

@@ -28,7 +28,7 @@ class Loss:
     torch_name : str or None
         The name of its class or function, if it is torch's.
     ignore_index : int or None
-        What the user gave the loss to ignore. The head masks that label, and the loss does not.
+        The ``ignore_index`` that the user set. The head masks that label in place of the loss.
     """
 
     def __init__(self, loss: Any, named: Mapping[str, Callable[..., Tensor]]) -> None:
@@ -70,12 +70,12 @@ class Loss:
             return self.fn(output, target)  # type: ignore[no-any-return]
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(output.device):
-            losses = self._beside(output)(output, target)
+            losses = self._placed_for(output)(output, target)
         check_per_row(losses, output, target)
         return losses.to(output.device)  # type: ignore[no-any-return]
 
-    def _beside(self, output: Tensor) -> Any:
-        """Return the loss with its buffers, such as class weights, where the output is."""
+    def _placed_for(self, output: Tensor) -> Any:
+        """Return the loss with its buffers, such as class weights, placed like the output."""
         if not isinstance(self.fn, nn.Module):
             return self.fn
         place = (output.device, output.dtype)
@@ -119,7 +119,7 @@ def check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:
 
 
 def check_logits(output: Tensor, name: str) -> None:
-    """Refuse an output whose last operation made probabilities of it."""
+    """Refuse an output whose last operation is a softmax or a sigmoid."""
     node = output.grad_fn
     # Besides reshaping, people clamp probabilities, or add a little, to keep them off zero.
     harmless = (

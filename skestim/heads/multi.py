@@ -80,9 +80,9 @@ class Multi(Head):
 
         fitted = {}
         for key, head in heads.items():
-            own = replace(survey.examples, labels=labels[key], weights=weights.get(key))
+            examples = replace(survey.examples, labels=labels[key], weights=weights.get(key))
             fitted[key] = head._fitted(
-                Survey(own, survey.complete, shapes.get(key)), before[key], key
+                Survey(examples, survey.complete, shapes.get(key)), before[key], key
             )
         result = copy.copy(self)
         result.heads = self._join(fitted)
@@ -120,14 +120,14 @@ class Multi(Head):
     def _pick(self, output: Any) -> dict[Key, Tensor]:
         if hasattr(output, "_asdict") and isinstance(self.heads, Mapping):
             output = output._asdict()
-        found = _by_key(output) if isinstance(output, Mapping | tuple | list) else {}
-        if any(key not in found for key in self._outputs()):
+        by_key = _by_key(output) if isinstance(output, Mapping | tuple | list) else {}
+        if any(key not in by_key for key in self._outputs()):
             kind = "a dict with the keys" if isinstance(self.heads, Mapping) else "a tuple of parts"
             raise ValueError(
                 f"The module must return {kind} {list(self._outputs())}, but it returned "
-                f"{list(found) or 'a single ' + type(output).__name__}."
+                f"{list(by_key) or 'a single ' + type(output).__name__}."
             )
-        return {key: found[key] for key in self._outputs()}
+        return {key: by_key[key] for key in self._outputs()}
 
 
 def _by_key(items: Any) -> dict[Key, Any]:

@@ -23,7 +23,7 @@ class Multilabel(SingleHead):
     Parameters
     ----------
     n_labels : int, optional
-        Checked against the labels, which tell it anyway.
+        It is inferred from the labels. If given, it is checked against them.
     loss : "binary_cross_entropy", torch loss or callable, optional
     metrics : list, optional
         What else to record for this output.
@@ -84,7 +84,7 @@ class Multilabel(SingleHead):
     def response(self, output: Tensor, method: str) -> Tensor:
         logits = as_float64(self._like_label(output))
         if method == "predict_proba":
-            # Rounding would otherwise claim certainty.
+            # Clamped, so that rounding never gives exactly 0 or 1.
             limits = torch.finfo(logits.dtype)
             return logits.sigmoid().clamp(limits.tiny, 1 - limits.eps / 2)
         return logits > 0 if method == "predict" else logits

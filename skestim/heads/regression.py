@@ -19,7 +19,7 @@ from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.runtime.accelerator import as_float64
 
-_FAR = 100  # In deviations of the targets that the scaling was learnt from.
+_FAR = 100  # Labels this many standard deviations from the learnt mean draw a warning.
 # torch's losses whose best prediction does not depend on the unit of the target.
 _UNITLESS_TORCH_LOSSES = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
 
@@ -69,7 +69,7 @@ class Numeric(SingleHead):
         total = weights.sum(axis=0)
         shares = weights / np.where(total > 0, total, 1)
         pivot = np.take_along_axis(values, shares.argmax(axis=0)[None], axis=0)[0]
-        # About a real value, and in units of the largest distance, so that no digits are lost.
+        # Centre on one of the values and divide by the largest distance, to keep precision.
         distances = np.where(shares > 0, values - pivot, 0)
         unit = np.maximum(np.abs(distances).max(axis=0), np.finfo(np.float64).tiny)
         distances /= unit
@@ -94,7 +94,7 @@ class Numeric(SingleHead):
         return labels.with_values(values)
 
     def _in_float32(self, labels: Part) -> Part:
-        # Scaled first, or else a large offset would take the digits that matter.
+        # Scale before casting: with a large offset, float32 would lose the digits that matter.
         if self.scale_ is not None and self._has_targets(labels.values.shape):
             labels = labels.with_values((labels.values - self.offset_) / self.scale_)
         return super()._in_float32(labels)
@@ -130,7 +130,7 @@ class Regression(Numeric):
     Parameters
     ----------
     n_targets : int, optional
-        Checked against the labels, which tell it anyway.
+        It is inferred from the labels. If given, it is checked against them.
     loss : {"mse", "mae", "huber"}, torch loss or callable, default="mse"
         A function is called as ``fn(output, target)``, and returns a loss per row.
     scale : bool, default=False

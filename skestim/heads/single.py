@@ -72,7 +72,7 @@ class SingleHead(Head):
         return math.prod(size or 1 for size in self.label_shape_[self.per_step_ :])
 
     def learn_labels(self, y: np.ndarray, sample_weight: np.ndarray) -> None:
-        """Note what depends on the training labels, such as their classes. By default, nothing.
+        """Learn what depends on the training labels, such as their classes. By default, nothing.
 
         It is called on a copy of the head, once for each model. For a stream, it gets one batch.
 
@@ -118,7 +118,7 @@ class SingleHead(Head):
         return self._constants[key]
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        """Set what depends on the labels' values. What `previous` has learnt still holds."""
+        """Learn from the labels' values, or keep what `previous` has learnt."""
         if previous is None:
             self.learn_labels(labels.values, weights)
         else:
@@ -133,7 +133,7 @@ class SingleHead(Head):
         return labels
 
     def _in_float32(self, labels: Part) -> Part:
-        """Return what `row_losses` takes in place of labels in float64."""
+        """Cast float64 labels to float32, for a device that has no float64."""
         is_wide = labels.values.dtype.kind == "f" and labels.values.itemsize > 4
         return labels.with_values(labels.values.astype(np.float32)) if is_wide else labels
 
@@ -147,7 +147,7 @@ class SingleHead(Head):
         return weights
 
     def _inspect(self, output: Tensor, target: Tensor) -> None:
-        """Look once at the module's output, before anything is learnt from it."""
+        """Check the module's first output, before any training step."""
         if self._loss.is_users_own and self.declared_shape_ is not None:
             try:
                 true, pred, _ = self._for_metrics(output.detach(), target, None, "predict")
@@ -177,7 +177,7 @@ class SingleHead(Head):
     def _by_weighted_unit(
         self, target: Tensor, response: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Lay out steps as rows, and weights within a row as the metrics can take them."""
+        """Turn steps into rows, or weights within a row into a shape that the metrics accept."""
         if not self.per_step_:
             within = weights.flatten(1)
             # The metrics of several labels per row take no weight for each label.
@@ -274,9 +274,9 @@ class SingleHead(Head):
         elif isinstance(output, tuple | list) and output:
             output = output[0]
         if not isinstance(output, Tensor):
-            found = list(output) if isinstance(output, Mapping) else type(output).__name__
+            got = list(output) if isinstance(output, Mapping) else type(output).__name__
             raise ValueError(
-                f"The module returned {found}. With one head it must return a tensor, a tuple that "
+                f"The module returned {got}. With one head it must return a tensor, a tuple that "
                 f'starts with one, or a dict with "logits". For several outputs use heads.Multi.'
             )
         return {None: output}

@@ -83,7 +83,7 @@ class ArrayInput(InputFn):
 
     complete = True
     encoding: Any = None
-    """What the examples have been encoded with. Other data may encode to the same numbers."""
+    """A summary of the encoders, since different raw data may encode to the same numbers."""
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class ArrayInput(InputFn):
             or (part.row_size > 1 and not dtype.is_floating_point)
             for part, dtype in zip(parts, leaves(gatherer.dtypes), strict=True)
         ):
-            # Activations dwarf images and ids. Training showed that half of this fits.
+            # For images and ids, activations take most memory. Training had room for half this.
             return 2 * self.batch_size
         dense = [part for part in parts if not (format.keep_sparse and isinstance(part, Sparse))]
         row_size = sum(part.row_size for part in dense) or 1

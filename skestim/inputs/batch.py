@@ -69,15 +69,15 @@ EMPTY = Batch(0, None, {}, {})
 
 
 class Shard(NamedTuple):
-    """Which of several processes takes a share of each batch."""
+    """One process's place among the processes that share each batch."""
 
     rank: int
     n_ranks: int
 
     def span(self, n_rows: int, min_rows: int = 1) -> range:
-        """Return its rows of a batch. The first ranks get most, and none gets under `min_rows`."""
-        n_takers = min(self.n_ranks, max(n_rows // min_rows, 1))
-        each, rest = divmod(n_rows, n_takers)
+        """Return this rank's rows of a batch: none, or `min_rows` or more. Low ranks get most."""
+        n_active = min(self.n_ranks, max(n_rows // min_rows, 1))
+        each, rest = divmod(n_rows, n_active)
         start, end = (min(r * each + min(r, rest), n_rows) for r in (self.rank, self.rank + 1))
         return range(start, end)
 
@@ -96,7 +96,7 @@ class Format:
     keep_sparse : bool
         Whether sparse rows stay sparse. Otherwise each batch is made dense.
     n_members : int
-        A batch has this many blocks of rows, one for each member of a stacked module.
+        A batch has this many blocks of rows, one for each member of an ensemble.
     min_rows : int
         A last batch with fewer rows joins the one before it.
     allow_padding : bool
@@ -110,7 +110,7 @@ class Format:
     shard : Shard or None
         Which share of each batch to make, if not all of it.
     failures : list or None
-        Where to note that a fast way to the device has failed.
+        Where to record that a fast method of transfer to the device has failed.
     """
 
     device: torch.device

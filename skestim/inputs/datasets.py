@@ -18,10 +18,10 @@ class DatasetInput:
     ) -> None:
         self.dataset, self.batch_size = dataset, batch_size
         self.shuffle, self.random_state = shuffle, random_state
-        self._own_seeds = np.random.default_rng(random_state)
+        self._seed_rng = np.random.default_rng(random_state)
 
     def __call__(self) -> Iterable[Any]:
-        return self._loader(self.shuffle, int(self._own_seeds.integers(1 << 62)))
+        return self._loader(self.shuffle, int(self._seed_rng.integers(1 << 62)))
 
     def for_training(self) -> Iterable[Any]:
         """Return a pass that is ordered by torch's generator, which the loop has seeded."""

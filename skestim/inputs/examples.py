@@ -24,7 +24,7 @@ class Examples:
         Labels and weights may be `None`.
     rows : array or None
         The rows in use, if not all. Splitting off rows this way copies no data. A matrix gives
-        each member of a stacked module its own.
+        each member of an ensemble its own rows.
     """
 
     features: Tree
@@ -60,7 +60,7 @@ class Examples:
         return replace(self, rows=rows)
 
     def row_weights(self) -> np.ndarray | None:
-        """Say how much each stored row counts, or `None` if all count once."""
+        """Return the weight of each stored row, or `None` if all count once."""
         weights = None
         if isinstance(self.weights, Part):
             weights = row_totals(self.weights)
@@ -76,7 +76,7 @@ class Examples:
         return in_use
 
     def check_some_weight(self) -> None:
-        """Refuse weights that leave nothing to learn from or to score."""
+        """Raise if all the weights are zero."""
         weights = None if self.weights is None else self.row_weights()
         if weights is not None and not weights.any():
             raise ValueError("All sample weights are zero. At least one weight must be positive.")

@@ -47,7 +47,7 @@ def has_names(columns: Sequence[Any] | None) -> bool:
 
 def in_column_order(frame: pd.DataFrame, columns: Sequence[Any], name: str) -> pd.DataFrame:
     """Return `frame` with its columns matched by name to those that a model was fitted on."""
-    # Against a frame with names, one that has only numbers goes by position, like an array.
+    # If only one side has column names, the columns are matched by position, as in an array.
     if list(frame.columns) == list(columns) or has_names(frame.columns) != has_names(columns):
         return frame
     known = set(columns)

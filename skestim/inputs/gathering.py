@@ -55,7 +55,7 @@ class Gatherer:
                 check_same_lengths(inputs[0], labels)
         ragged = inputs or sequences
         if ragged and format.n_members > 1:
-            raise ValueError("A module that stacks several members takes no ragged rows.")
+            raise ValueError("An ensemble of several members takes no ragged rows.")
         self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None
 
     def _parts(self) -> list[Part]:
@@ -68,16 +68,16 @@ class Gatherer:
         if in_memory and fits_on(device, sum(part.values.nbytes for part in parts)):
             wide = widest_float(device)
             tensors = (
-                map_leaves(self._moved, self.features, self.dtypes),
-                map_leaves(self._moved, self._narrowed or self.labels),
-                map_leaves(lambda part: self._moved(part, wide), self.weights),
+                map_leaves(self._send_all, self.features, self.dtypes),
+                map_leaves(self._send_all, self._narrowed or self.labels),
+                map_leaves(lambda part: self._send_all(part, wide), self.weights),
             )
             host_labels = partial(_host_labels, self.labels, self.weights)
             self._resident = ResidentData(tensors, self.dtypes, host_labels)
             return
 
         def by_row(part: Part) -> Part:
-            # A frame keeps columns together, and gathering is faster with rows together.
+            # A frame's values are column-major, and gathering rows is faster in row-major order.
             is_array = isinstance(part, Dense) and type(part.values) is np.ndarray
             is_small = is_array and part.values.nbytes <= _COPIED_BYTES
             return part.with_values(np.ascontiguousarray(part.values)) if is_small else part
@@ -86,8 +86,8 @@ class Gatherer:
             by_row, (self.features, self.labels, self.weights)
         )
 
-    def _moved(self, part: Part, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Put all rows on the device: as `dtype`, unless they take less room as they are."""
+    def _send_all(self, part: Part, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Put all rows on the device, cast to `dtype` unless that would take more memory."""
         values = part.values
         if not isinstance(values, torch.Tensor):
             values = to_tensor(np.require(values[:], requirements=["C", "W"]))
@@ -114,14 +114,16 @@ class Gatherer:
         shard, min_rows = self.format.shard, self.format.min_rows
         if self.lengths is not None:
             for rows in self.plan_ragged(order[0], sizes, rng, training=training):
-                own = rows if shard is None else rows[shard.span(len(rows), min_rows)]
-                yield self.gather(own)._replace(positions=first_row + own) if len(own) else EMPTY
+                part = rows if shard is None else rows[shard.span(len(rows), min_rows)]
+                yield self.gather(part)._replace(positions=first_row + part) if len(part) else EMPTY
         elif shard is None:
             yield from self._dense_batches(order, sizes)
         else:
             spans = [np.array(shard.span(size, min_rows), np.int64) for size in sizes]
-            own = np.concatenate(list(map(np.add, spans, accumulate(sizes, initial=0))))
-            batches = self._dense_batches(order[:, own], [len(span) for span in spans if len(span)])
+            picks = np.concatenate(list(map(np.add, spans, accumulate(sizes, initial=0))))
+            batches = self._dense_batches(
+                order[:, picks], [len(span) for span in spans if len(span)]
+            )
             yield from (next(batches) if len(span) else EMPTY for span in spans)
 
     def _dense_batches(self, order: np.ndarray, sizes: list[int]) -> Iterator[AnyBatch]:
@@ -153,17 +155,17 @@ class Gatherer:
     def _selections(
         self, data: ResidentData, order: np.ndarray, sizes: list[int]
     ) -> Iterator[Selection]:
-        for rows, own_sizes in _chunks(order, sizes, _CHUNK_VALUES_DEVICE):
-            index = self._sent(to_tensor(np.array(rows, np.int64))).split_with_sizes(own_sizes)
-            on_host = (rows[a:b] for a, b in pairwise(accumulate(own_sizes, initial=0)))
-            yield from map(Selection, own_sizes, repeat(data), index, on_host)
+        for rows, chunk_sizes in _chunks(order, sizes, _CHUNK_VALUES_DEVICE):
+            index = self._send(to_tensor(np.array(rows, np.int64))).split_with_sizes(chunk_sizes)
+            on_host = (rows[a:b] for a, b in pairwise(accumulate(chunk_sizes, initial=0)))
+            yield from map(Selection, chunk_sizes, repeat(data), index, on_host)
 
     def _in_chunks(self, order: np.ndarray, sizes: list[int]) -> Iterator[Batch]:
         n_values = _CHUNK_VALUES_CPU if self.format.device.type == "cpu" else _CHUNK_VALUES_DEVICE
         row_size = sum(part.row_size for part in self._parts())
-        for rows, own_sizes in _chunks(order, sizes, n_values // row_size):
+        for rows, chunk_sizes in _chunks(order, sizes, n_values // row_size):
             chunk = self.gather(rows)
-            yield from map(Batch, own_sizes, *(_split(tree, own_sizes) for tree in chunk[1:]))
+            yield from map(Batch, chunk_sizes, *(_split(tree, chunk_sizes) for tree in chunk[1:]))
 
     def gather(self, rows: np.ndarray) -> Batch:
         """Make one batch of the given rows."""
@@ -171,14 +173,14 @@ class Gatherer:
         def feature(part: Part, dtype: torch.dtype) -> torch.Tensor:
             values = part.take(rows)
             if not values.is_sparse or self.format.keep_sparse:
-                return self._sent(values, dtype)
-            # Only the entries travel, and the device need not know sparse tensors.
+                return self._send(values, dtype)
+            # Only the non-zero entries are sent, so the device needs no sparse support.
             dense = torch.zeros(values.shape, dtype=dtype, device=self.format.device)
-            places = tuple(self._sent(values.indices()))
-            return dense.index_put_(places, self._sent(values.values(), dtype))
+            places = tuple(self._send(values.indices()))
+            return dense.index_put_(places, self._send(values.values(), dtype))
 
         def lengths(part: Part) -> torch.Tensor | None:
-            return self._sent(to_tensor(part.lengths(rows))) if isinstance(part, Ragged) else None
+            return self._send(to_tensor(part.lengths(rows))) if isinstance(part, Ragged) else None
 
         labels, weights = _host_labels(self.labels, self.weights, rows)
         host_copy = None
@@ -187,7 +189,7 @@ class Gatherer:
             if self._narrowed:
                 labels = {key: _take_labels(part, rows) for key, part in self._narrowed.items()}
             labels, weights = map_leaves(
-                lambda x: self._sent(x, wide if x.dtype == torch.float64 else None),
+                lambda x: self._send(x, wide if x.dtype == torch.float64 else None),
                 (labels, weights),
             )
         return Batch(
@@ -199,21 +201,21 @@ class Gatherer:
             host_copy=host_copy,
         )
 
-    def _sent(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def _send(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         return to_device(tensor, self.format.device, dtype, self.format.failures)
 
 
 def _host_labels(labels: dict[Key, Part], weights: dict[Key, Part], rows: np.ndarray) -> HostLabels:
-    own_labels, own_weights = {}, {}
+    batch_labels, batch_weights = {}, {}
     for key, part in labels.items():
-        own_labels[key] = _take_labels(part, rows)
+        batch_labels[key] = _take_labels(part, rows)
         weight = weights[key].take(rows) if key in weights else None
         if isinstance(part, Ragged):
             mask = to_tensor(part.mask(rows))
             weight = mask if weight is None else mask * weight.view(len(rows), -1)
         if weight is not None:
-            own_weights[key] = weight
-    return own_labels, own_weights
+            batch_weights[key] = weight
+    return batch_labels, batch_weights
 
 
 def _take_labels(part: Part, rows: np.ndarray) -> torch.Tensor:
@@ -230,8 +232,8 @@ def _chunks(
     n_members, bounds = len(order), [0, *accumulate(sizes)]
     per_chunk = max(1, max_rows // (n_members * max(sizes, default=1)))
     for first in range(0, len(sizes), per_chunk):
-        own = bounds[first : first + per_chunk + 1]
-        spans = pairwise(own) if n_members > 1 else [(own[0], own[-1])]
+        edges = bounds[first : first + per_chunk + 1]
+        spans = pairwise(edges) if n_members > 1 else [(edges[0], edges[-1])]
         rows = np.concatenate([order[:, a:b].ravel() for a, b in spans])
         yield rows, [n_members * size for size in sizes[first : first + per_chunk]]
 

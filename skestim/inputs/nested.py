@@ -8,17 +8,17 @@ Key = str | int | None
 
 
 def children(tree: Tree) -> dict[Any, Tree]:
-    """Return the branches by name or position. A leaf is its own only branch, under `None`."""
+    """Return the branches by name or position. A leaf gives ``{None: leaf}``."""
     if isinstance(tree, dict):
         return tree
     return dict(enumerate(tree)) if isinstance(tree, tuple) else {None: tree}
 
 
-def from_children(branches: dict[Any, Tree], like: Tree) -> Tree:
-    """Undo `children`."""
-    if isinstance(like, dict):
+def from_children(branches: dict[Any, Tree], template: Tree) -> Tree:
+    """Undo `children`: put the branches in the kind of container that `template` is."""
+    if isinstance(template, dict):
         return branches
-    return tuple(branches.values()) if isinstance(like, tuple) else branches[None]
+    return tuple(branches.values()) if isinstance(template, tuple) else branches[None]
 
 
 def child_name(name: str, key: Key) -> str:
@@ -27,21 +27,21 @@ def child_name(name: str, key: Key) -> str:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    """Return the leaves in order. `None` is no leaf."""
-    found: list[Any] = []
-    _collect((tree,), found)
-    return found
+    """Return the leaves in order, skipping `None`."""
+    result: list[Any] = []
+    _collect((tree,), result)
+    return result
 
 
-def _collect(branches: Iterable[Tree], found: list[Any]) -> None:
+def _collect(branches: Iterable[Tree], result: list[Any]) -> None:
     for branch in branches:
         kind = type(branch)
         if issubclass(kind, tuple):
-            _collect(branch, found)
+            _collect(branch, result)
         elif issubclass(kind, dict):
-            _collect(branch.values(), found)
+            _collect(branch.values(), result)
         elif branch is not None:
-            found.append(branch)
+            result.append(branch)
 
 
 def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -60,13 +60,14 @@ def describe(tree: Tree) -> str:
     return f"a tuple of {len(tree)} parts" if isinstance(tree, tuple) else "a single array"
 
 
-def matched(tree: Tree, like: Tree, name: str) -> Tree:
-    """Return `tree` with its names in the order of `like`, whose structure it must have."""
-    if children(tree).keys() != children(like).keys():
-        raise ValueError(f"{name} is {describe(tree)}, but the model takes {describe(like)}.")
-    if not isinstance(like, dict | tuple):
+def matched(tree: Tree, expected: Tree, name: str) -> Tree:
+    """Return `tree` with its keys ordered as in `expected`, whose structure it must have."""
+    if children(tree).keys() != children(expected).keys():
+        raise ValueError(f"{name} is {describe(tree)}, but the model takes {describe(expected)}.")
+    if not isinstance(expected, dict | tuple):
         return tree
     branches = children(tree)
-    return from_children(
-        {k: matched(branches[k], v, child_name(name, k)) for k, v in children(like).items()}, like
-    )
+    ordered = {
+        k: matched(branches[k], v, child_name(name, k)) for k, v in children(expected).items()
+    }
+    return from_children(ordered, expected)

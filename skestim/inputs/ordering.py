@@ -19,7 +19,7 @@ def batch_sizes(n_rows: int, batch_size: int, min_rows: int = 1) -> list[int]:
 
 
 def cycled_sizes(n_rows: int, cycle: list[int], min_rows: int = 1) -> list[int]:
-    """Cut `n_rows` into batches whose sizes go round `cycle`, and a last short one."""
+    """Cut `n_rows` into batches whose sizes repeat `cycle`, and a last short one."""
     n_rounds, rest = divmod(n_rows, sum(cycle))
     sizes = cycle * n_rounds
     for size in cycle:
@@ -62,15 +62,15 @@ def bucketed(
 
 
 def without_wasteful_padding(batch: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
-    """Split a batch until no very long sequence makes many short ones as long as itself."""
-    own = lengths[batch]
-    padded = len(batch) * own.max(axis=0)
-    wasteful = padded > np.maximum(_MAX_PADDING * own.sum(axis=0), _SMALL_BATCH_STEPS)
+    """Split long sequences from short ones until no piece of the batch is mostly padding."""
+    batch_lengths = lengths[batch]
+    padded = len(batch) * batch_lengths.max(axis=0)
+    wasteful = padded > np.maximum(_MAX_PADDING * batch_lengths.sum(axis=0), _SMALL_BATCH_STEPS)
     if not wasteful.any():
         yield batch
         return
-    culprit = own[:, wasteful.argmax()]
-    is_long = culprit > culprit.max() // 2
+    wasteful_lengths = batch_lengths[:, wasteful.argmax()]
+    is_long = wasteful_lengths > wasteful_lengths.max() // 2
     yield from without_wasteful_padding(batch[~is_long], lengths)
     yield from without_wasteful_padding(batch[is_long], lengths)
 

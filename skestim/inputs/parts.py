@@ -1,4 +1,4 @@
-"""One array's worth of data: dense, ragged or sparse. Each kind knows how to hand out rows."""
+"""One array of data: dense, ragged or sparse. Each kind can copy chosen rows into a tensor."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ RAGGED_FROM_THE_START = (
 
 
 def to_tensor(values: np.ndarray) -> torch.Tensor:
-    """Wrap an array that is ours, in a dtype that torch can compute with."""
+    """Wrap an array as a tensor that may share its memory, in a dtype that torch supports."""
     if values.dtype.kind == "u" and values.itemsize > 1:
         values = values.astype(np.int64)
     elif values.itemsize > 8:
@@ -117,7 +117,7 @@ class Dense(Part):
         return None if self.frame is None else tuple(self.frame.columns)
 
     def with_columns(self, columns: tuple[Any, ...] | None) -> "Dense":
-        """Put the columns in the given order, if both they and these have names."""
+        """Put the columns in the given order, if both sides have column names."""
         if columns is None or self.frame is None or self.columns == columns:
             return self
         frame = in_column_order(self.frame, columns, self.name)

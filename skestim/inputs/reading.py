@@ -178,5 +178,5 @@ def check_finite(part: Part, remedy: str) -> None:
             column = position[-1]
             if isinstance(part, Sparse):
                 column = part.matrix.indices[start + column]
-            found = "NaN" if np.isnan(block[position]) else "infinity"
-            raise ValueError(f"Found {found} in {part.column_name(int(column))}. {remedy}")
+            problem = "NaN" if np.isnan(block[position]) else "infinity"
+            raise ValueError(f"Found {problem} in {part.column_name(int(column))}. {remedy}")

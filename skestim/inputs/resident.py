@@ -1,4 +1,4 @@
-"""Data that stays on a GPU, and batches that are only the numbers of its rows."""
+"""Data that stays on a GPU, and batches that hold only row indices into it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,9 +33,9 @@ class ResidentData:
     tensors : tuple
         The features, labels and weights.
     dtypes : tree of torch.dtype
-        What the model takes each feature as. Images of bytes, say, are cast batch by batch.
+        The model's dtype for each feature. Images of bytes, say, are cast batch by batch.
     host_labels : callable
-        Takes the numbers of rows, and returns their `Batch.host_labels`.
+        Takes row indices, and returns their `Batch.host_labels`.
     """
 
     tensors: Tree
@@ -43,14 +43,14 @@ class ResidentData:
     host_labels: Callable[[np.ndarray], HostLabels]
 
     @classmethod
-    def stacked(cls, members: list[Self]) -> Self | None:
-        """Give several fits' data a leading axis of members, if there is room for the copy."""
-        trees = [member.tensors for member in members]
+    def stacked(cls, fits: list[Self]) -> Self | None:
+        """Join the data of a stack's fits along a new first axis, if there is room for the copy."""
+        trees = [fit.tensors for fit in fits]
         largest = max(sum(tensor.nbytes for tensor in leaves(tree)) for tree in trees)
-        are_alike = len({tuple(tensor.dtype for tensor in leaves(tree)) for tree in trees}) == 1
-        if not are_alike or not fits_on(leaves(trees[0])[0].device, len(members) * largest):
+        same_dtypes = len({tuple(tensor.dtype for tensor in leaves(tree)) for tree in trees}) == 1
+        if not same_dtypes or not fits_on(leaves(trees[0])[0].device, len(fits) * largest):
             return None
-        return replace(members[0], tensors=map_leaves(lambda *x: pad_sequence([*x], True), *trees))
+        return replace(fits[0], tensors=map_leaves(lambda *x: pad_sequence([*x], True), *trees))
 
     def take(self, index: Any) -> Tree:
         """Return the `Batch.tensors` of some rows."""
@@ -66,9 +66,9 @@ class Selection(NamedTuple):
     size : int
     data : ResidentData
     tensors : Tensor
-        The numbers of its rows, on the device.
+        Its row indices, on the device.
     rows : ndarray
-        The same on the host.
+        The same indices on the host.
     """
 
     size: int

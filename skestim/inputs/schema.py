@@ -78,7 +78,7 @@ def schema_of(part: Part, *, complete: bool, labels_per_step: bool) -> Schema:
 
 
 def conformed(features: Tree, schema: Tree) -> Tree:
-    """Match names with those of the schema, and read sequences of one length as sequences."""
+    """Order inputs and columns as in the schema, and make ragged what it says is ragged."""
 
     def conform(part: Part, schema: Schema) -> Part:
         if not isinstance(part, Dense):

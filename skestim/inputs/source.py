@@ -29,9 +29,9 @@ class Feed:
     examples : Examples or None
         The data, if it is all in memory.
     is_users_own : bool
-        Whether a pass runs the user's code, which may change what the step does.
+        Whether a pass runs the user's code, which may have side effects on the training step.
     checksum : callable
-        Sums up what the latest pass has read, where several processes must have read the same.
+        Returns a checksum of the latest pass, to check that all processes read the same data.
     """
 
     batches: Callable[[int], Generator[AnyBatch, None, None]]
@@ -48,7 +48,7 @@ class Source(ABC):
     """Whether `sample` returns all the data, and not just its first rows."""
 
     by_member = False
-    """Whether each member of a stacked module has rows of its own."""
+    """Whether each member of an ensemble has rows of its own."""
 
     @property
     def label_shapes(self) -> Any:
@@ -57,7 +57,7 @@ class Source(ABC):
 
     @abstractmethod
     def sample(self) -> Examples:
-        """Return data to size a model by. No row is lost to the next pass."""
+        """Return data to build a model from. The next pass still yields these rows."""
 
     @abstractmethod
     def open(self, format: Format, *, training: bool) -> Feed:
@@ -72,11 +72,11 @@ class Source(ABC):
         return self.identity()
 
     def close(self) -> None:  # noqa: B027
-        """Let go of whatever `sample` has opened."""
+        """Release whatever `sample` has opened."""
 
 
 class InputFn(Source):
-    """A source of skestim's own making, which can also be called like any other `input_fn`."""
+    """A built-in source, which can also be called like any other `input_fn`."""
 
     def __init__(self, shuffle: bool, random_state: int | None) -> None:
         self.shuffle = shuffle
@@ -85,23 +85,23 @@ class InputFn(Source):
 
     def rng(self, seed: int, training: bool) -> np.random.Generator | None:
         """Return the generator that orders one pass. Only training is ever shuffled."""
-        own = [] if self.random_state is None else [self.random_state]
-        return np.random.default_rng([seed, *own]) if self.shuffle and training else None
+        user_seed = [] if self.random_state is None else [self.random_state]
+        return np.random.default_rng([seed, *user_seed]) if self.shuffle and training else None
 
     def __call__(self) -> Iterator[tuple[Tree, ...]]:
-        """Yield ``(features, labels, weights)`` on the CPU, less what was not given."""
+        """Yield ``(features, labels, weights)`` on the CPU, leaving out what was not given."""
         self._calls += 1
         seed = self._calls
         if self.random_state is None:
             seed = int(np.random.default_rng().integers(1 << 62))
-        like = self.sample().labels
+        template = self.sample().labels
         format = Format(
             torch.device("cpu"),
             torch.get_default_dtype(),
-            encode_labels=None if like is None else _numeric_labels,
+            encode_labels=None if template is None else _numeric_labels,
         )
         for batch in self.open(format, training=True).batches(seed):
-            yield _plain(batch.gathered(), like, format.dtype)
+            yield _as_tuple(batch.gathered(), template, format.dtype)
 
 
 def _numeric_labels(labels: Tree) -> Any:
@@ -110,11 +110,11 @@ def _numeric_labels(labels: Tree) -> Any:
     return children(labels)
 
 
-def _plain(batch: Batch, like: Tree, dtype: torch.dtype) -> tuple[Tree, ...]:
-    if like is None:
+def _as_tuple(batch: Batch, template: Tree, dtype: torch.dtype) -> tuple[Tree, ...]:
+    if template is None:
         return (batch.features,)
     labels = {k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.labels.items()}
     if not batch.weights:
-        return batch.features, from_children(labels, like)
+        return batch.features, from_children(labels, template)
     weights = {key: batch.weights.get(key, torch.ones(batch.size)).to(dtype) for key in labels}
-    return batch.features, from_children(labels, like), from_children(weights, like)
+    return batch.features, from_children(labels, template), from_children(weights, template)

@@ -49,7 +49,7 @@ class Stream(Source):
         self._rest: Iterator[Any] | None = None
 
     def _start(self) -> None:
-        """Begin a pass, unless `sample` has: an iterator may not be able to start again."""
+        """Begin a pass, unless `sample` has begun one: an iterator may not be restartable."""
         if self._rest is not None:
             return
         batches = self.input_fn()
@@ -71,7 +71,7 @@ class Stream(Source):
         return _read_batch(self._first)
 
     def identity(self) -> dict[str, Any]:
-        # A stream may be random by design, so only rows that can be looked up say anything.
+        # A stream may be random by design, so only rows that can be indexed identify it.
         batches = self.input_fn()
         rows = getattr(batches, "dataset", batches)
         if not isinstance(rows, list | tuple | Dataset) or isinstance(rows, IterableDataset):
@@ -83,7 +83,7 @@ class Stream(Source):
         return {"data": [n_rows, first if first == again else None], "batch_size": size}
 
     def fingerprint(self) -> dict[str, Any]:
-        # Not the features, which may be augmented at random.
+        # The features are left out, since they may be augmented at random.
         labels = self.sample().labels
         return {"data": [self._n_batches, labels is not None and Examples(labels).digest()]}
 
@@ -109,7 +109,7 @@ class Stream(Source):
                 n_rows += size
 
         def batches(seed: int) -> Generator[Batch, None, None]:
-            yield from _last_row_joined(gathered()) if format.min_rows > 1 else gathered()
+            yield from _merge_single_rows(gathered()) if format.min_rows > 1 else gathered()
 
         return Feed(batches, self._n_batches, is_users_own=True, checksum=lambda: checksum)
 
@@ -129,7 +129,7 @@ def _read_batch(batch: Any) -> Examples:
 
 
 def _uncollated(data: Any) -> Any:
-    """Read a list of tensors as a tuple of inputs, which is what a ``DataLoader`` means by it."""
+    """Read a list of tensors as a tuple of inputs: a ``DataLoader`` collates tuples to lists."""
     if isinstance(data, Mapping) and not hasattr(data, "shape"):
         return {key: _uncollated(value) for key, value in data.items()}
     is_collated = isinstance(data, list) and data and isinstance(data[0], torch.Tensor)
@@ -138,7 +138,7 @@ def _uncollated(data: Any) -> Any:
     return data
 
 
-def _last_row_joined(batches: Iterator[Batch]) -> Iterator[Batch]:
+def _merge_single_rows(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Join each batch of a single row with the batch before it, if their shapes allow."""
     held = next(batches)
     for batch in batches:

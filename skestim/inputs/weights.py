@@ -41,10 +41,10 @@ def given_by_output(weights: Tree, keys: list[Key]) -> dict[Key, Part]:
 def weights_by_output(weights: Tree, labels: dict[Key, Part]) -> dict[Key, Part]:
     """Give each output its weights, checked against its labels."""
     given = given_by_output(weights, list(labels))
-    return {key: _fitted_to(part, labels[key]) for key, part in given.items()}
+    return {key: _matched_to_labels(part, labels[key]) for key, part in given.items()}
 
 
-def _fitted_to(weights: Part, labels: Part) -> Part:
+def _matched_to_labels(weights: Part, labels: Part) -> Part:
     if not weights.shape:
         return weights
     if isinstance(labels, Ragged):
@@ -64,7 +64,7 @@ def _fitted_to(weights: Part, labels: Part) -> Part:
 
 
 def check_same_lengths(first: Ragged, second: Ragged) -> None:
-    """Refuse two sets of sequences that do not run in step."""
+    """Refuse two sets of sequences whose lengths differ in any row."""
     if not np.array_equal(first.offsets, second.offsets):
         row = int(np.flatnonzero(first.lengths() != second.lengths())[0])
         raise ValueError(
@@ -78,8 +78,8 @@ def value_weights(labels: Part, weights: Part | None, rows: np.ndarray | None) -
     by_row = np.ones(len(labels))
     if rows is not None:
         by_row = np.zeros(len(labels))
-        for own in np.atleast_2d(rows):
-            by_row[own] = 1
+        for member_rows in np.atleast_2d(rows):
+            by_row[member_rows] = 1
     if weights is not None and not weights.shape:
         by_row = by_row * weights.values
     leading = np.repeat(by_row, labels.lengths()) if isinstance(labels, Ragged) else by_row

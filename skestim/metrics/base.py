@@ -89,7 +89,7 @@ class Metric(Stored):
         ----------
         y_true, y_pred : Tensor
             In float64. Labels that are text come as numbers, which are equal where the labels are.
-            Beside probabilities or scores by class, `y_true` holds the numbers of their columns.
+            If `y_pred` has a column for each class, `y_true` holds column indices.
         sample_weight : Tensor
             One weight for each row, which is 1 if none were given.
         """
@@ -150,7 +150,7 @@ class Metric(Stored):
         return request
 
     def _accept_sample_weight(self) -> bool:
-        """Answer scikit-learn, which asks this of each scorer in a search with several."""
+        """Tell scikit-learn's multi-metric scoring that this scorer takes weights."""
         return True
 
     def __repr__(self) -> str:
@@ -171,7 +171,7 @@ class Metric(Stored):
         self._state = state if self._state is None else self._state.merged(state)
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: torch.Tensor | None) -> State:
-        """Reduce one batch to a state. The built-in metrics have states that sums cannot be."""
+        """Reduce one batch to a state. Built-in metrics override this to keep more than sums."""
         true, pred = as_tensors(y_true, y_pred)
         sums = self.batch_sums(true, pred, row_weights(weights, true))
         return Sums({k: torch.as_tensor(x, device=true.device).double() for k, x in sums.items()})
@@ -181,16 +181,16 @@ class Metric(Stored):
         return self.from_sums(state.sums)
 
     def _positive(self, weight: torch.Tensor) -> torch.Tensor:
-        """Return the total weight, unless there is none to divide by."""
+        """Return the total weight, or raise if it is zero."""
         if not (weight > 0).all():
             raise ValueError(f"{self.name} is undefined: all the weights are zero.")
         return weight
 
 
-def row_weights(weights: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
-    """Return one weight for each row of `like`."""
+def row_weights(weights: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
+    """Return one weight for each row of `values`: ones, if there are no weights."""
     if weights is None:
-        return like.new_ones(len(like), dtype=torch.float64)
+        return values.new_ones(len(values), dtype=torch.float64)
     if weights.ndim != 1:
         raise ValueError(f"sample_weight must have one value per row, got {tuple(weights.shape)}.")
     return weights

@@ -68,7 +68,7 @@ class Custom(OfAllRows):
         self.greater_is_better, self.response_method = greater_is_better, response_method
 
     def _options(self) -> dict[str, Any]:
-        # By name, so that a copy from another process still merges.
+        # The function is compared by name, so that a copy from another process still merges.
         return {
             **super()._options(),
             "fn": getattr(self.fn, "__qualname__", type(self.fn).__name__),
@@ -80,7 +80,7 @@ class Custom(OfAllRows):
                 f"There are sample weights, and the function of the metric {self.name!r} would "
                 f"ignore them. Give it an argument sample_weight=None."
             )
-        return super()._summarise(y_true, _second_of_two(y_true, y_pred), weights)
+        return super()._summarise(y_true, _second_class_column(y_true, y_pred), weights)
 
     def _of_all(self, rows: AllRows) -> Any:
         return self.fn(rows.y_true, rows.y_pred, **_weighted(rows.weights))
@@ -91,7 +91,7 @@ def _takes_weights(fn: Callable[..., Any]) -> bool:
     return any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _second_of_two(y_true: Values, y_pred: Values) -> Values:
+def _second_class_column(y_true: Values, y_pred: Values) -> Values:
     """Reduce a model's probabilities of two classes to one column."""
     of_model = isinstance(y_true, Coded) and y_true.are_columns
     if of_model and isinstance(y_pred, Tensor) and y_pred.shape[1:] == (2,):
@@ -99,7 +99,7 @@ def _second_of_two(y_true: Values, y_pred: Values) -> Values:
     return y_pred
 
 
-class _Asked(Exception):
+class _MethodRequested(Exception):
     """Carries the name of the method that a scorer looked for."""
 
 
@@ -119,7 +119,7 @@ class _Replay(BaseEstimator):
         if name not in RESPONSE_METHODS:
             raise AttributeError(name)
         if self.response is None:
-            raise _Asked(name)
+            raise _MethodRequested(name)
 
         def method(X: Any) -> Any:
             return self.response
@@ -136,7 +136,7 @@ class SklearnScorer(OfAllRows):
         try:
             # Scorers do not say which predictions they take, so watch which they ask for.
             scorer(_Replay(classes=np.arange(2)), [[0], [0]], [0, 1])
-        except _Asked as asked:
+        except _MethodRequested as asked:
             self.response_method = asked.args[0]
 
     def _options(self) -> dict[str, Any]:
@@ -175,7 +175,7 @@ class _TorchMetricState(State):
 
 
 class TorchMetric(Metric):
-    """A torchmetrics object. It gets classes as numbers from 0, and probabilities if there are."""
+    """A torchmetrics object. It gets classes as numbers from 0, and probabilities if any."""
 
     response_method = ("predict_proba", "predict")
 
@@ -196,9 +196,9 @@ class TorchMetric(Metric):
                 f"them. Use one of skestim.metrics.names()."
             )
         if not hasattr(self._template, "num_classes"):
-            y_pred = _second_of_two(y_true, y_pred)
+            y_pred = _second_class_column(y_true, y_pred)
         true, pred = tensor_of(y_true), tensor_of(y_pred)
-        # Not every such object can merge, so the batch goes into a copy of what there is.
+        # Not every torchmetrics object can merge, so the batch updates a copy of the state.
         state: _TorchMetricState = (self._state or _TorchMetricState(self._template)).to(
             true.device
         )

@@ -36,7 +36,7 @@ def _single_labels(y_true: Values, y_pred: Values) -> tuple[Tensor, Tensor, Sequ
 
 
 def _class_counts(y_true: Values, y_pred: Values, weights: Tensor | None) -> SumsByKey:
-    """For each class, the weight that is right, predicted and true, and how often it occurs."""
+    """Sum by class the weights of correct, predicted and true labels, and count occurrences."""
     true, pred, labels = _single_labels(y_true, y_pred)
     weights = row_weights(weights, true)
     ones = torch.ones_like(weights)

@@ -82,7 +82,7 @@ class ByTrueClass(Metric):
         return _distributions(y_pred)
 
     def _values(self, scores: Tensor, columns: Tensor) -> Tensor:
-        """Return each row's value for each of its `columns`, were that the true class."""
+        """Return the value that each row would have with each of `columns` as the true class."""
         raise NotImplementedError
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
@@ -142,9 +142,9 @@ class Brier(ByTrueClass):
     greater_is_better = False
 
     def _values(self, scores: Tensor, columns: Tensor) -> Tensor:
-        own = scores.gather(1, columns)
-        others = scores.square().sum(dim=1, keepdim=True) - own.square()
-        return (others + (1 - own).square()) / (2 if scores.shape[1] <= 2 else 1)
+        of_true = scores.gather(1, columns)
+        others = scores.square().sum(dim=1, keepdim=True) - of_true.square()
+        return (others + (1 - of_true).square()) / (2 if scores.shape[1] <= 2 else 1)
 
 
 class TopKAccuracy(ByTrueClass):
@@ -228,9 +228,9 @@ class Perplexity(Metric):
         counted = (column >= 0).double()
         if weights is not None:
             counted *= spread_over(weights, shape)
-        own = scores.gather(-1, column.clamp(min=0)[..., None])
-        surprise = -own.clamp(min=torch.finfo(torch.float64).tiny).log()
-        return Mean.of(surprise.ravel(), counted.ravel())
+        probability = scores.gather(-1, column.clamp(min=0)[..., None])
+        losses = -probability.clamp(min=torch.finfo(torch.float64).tiny).log()
+        return Mean.of(losses.ravel(), counted.ravel())
 
     def _finish(self, state: Mean) -> Tensor:
         self._positive(state.weight)

@@ -68,7 +68,7 @@ def get(
     >>> metrics.get("f1", average="macro").update([0, 1, 1], [0, 1, 0]).compute()
     0.666...
     """
-    result = _by_name(metric, options) if isinstance(metric, str) else _adopted(metric, options)
+    result = _by_name(metric, options) if isinstance(metric, str) else _from_object(metric, options)
     result.name = name or result.name
     if keep_on_cpu:
         result.keep_on_cpu = True
@@ -78,7 +78,7 @@ def get(
 def _by_name(name: str, options: dict[str, Any]) -> Metric:
     kind, _, average = name.rpartition("_")
     if kind in ("precision", "recall", "f1") and name in get_scorer_names():
-        # Ours keep counts, where scikit-learn's would keep every row.
+        # The built-in metrics keep counts, where scikit-learn's scorers would keep every row.
         options = {"average": average, **options}
     else:
         kind = name
@@ -94,12 +94,12 @@ def _by_name(name: str, options: dict[str, Any]) -> Metric:
     if name not in get_scorer_names():
         known = [*_METRICS, *get_scorer_names()]
         raise ValueError(f"Unknown metric {name!r}. The nearest are {nearest(name, set(known))}.")
-    _refuse(options, name)
+    _refuse_options(options, name)
     return SklearnScorer(name, get_scorer(name))
 
 
-def _adopted(metric: Any, options: dict[str, Any]) -> Metric:
-    _refuse(options, metric)
+def _from_object(metric: Any, options: dict[str, Any]) -> Metric:
+    _refuse_options(options, metric)
     if isinstance(metric, Metric):
         return metric.fresh()
     torchmetrics = sys.modules.get("torchmetrics")
@@ -114,6 +114,6 @@ def _adopted(metric: Any, options: dict[str, Any]) -> Metric:
     )
 
 
-def _refuse(options: dict[str, Any], metric: Any) -> None:
+def _refuse_options(options: dict[str, Any], metric: Any) -> None:
     if options:
         raise TypeError(f"{metric!r} takes no options here, got {listing(options)}.")

@@ -110,7 +110,7 @@ class Pinball(ByTarget):
 
 
 class R2(ByTarget):
-    """The share of variance explained. A constant target scores 1 if it is met, and 0 if not."""
+    """The share of variance explained. A constant target scores 1 if predicted exactly, else 0."""
 
     greater_is_better = True
     _multioutputs = (*ByTarget._multioutputs, "variance_weighted")

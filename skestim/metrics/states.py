@@ -27,7 +27,7 @@ class State:
         return replace(self, **moved)
 
 
-def _beside(weights: Tensor, values: Tensor) -> Tensor:
+def _per_value(weights: Tensor, values: Tensor) -> Tensor:
     """Return a weight for each value, from weights for each value or for each row."""
     return weights if weights.ndim == values.ndim else weights[:, None].expand_as(values)
 
@@ -50,7 +50,7 @@ class Mean(State):
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
         # Scaling by a power of two and dividing last keeps a ratio of counts exact.
-        weights = _beside(weights, values)
+        weights = _per_value(weights, values)
         largest = weights.amax(dim=0)
         relative = weights / torch.where(largest > 0, largest, 1).log2().floor().exp2()
         mean = (values * relative).sum(dim=0) / relative.sum(dim=0).clamp(min=0.5)
@@ -68,7 +68,7 @@ class RootMeanSquare(Mean):
 
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
-        weights = _beside(weights, values)
+        weights = _per_value(weights, values)
         total = weights.sum(dim=0)
         weighted = values * (weights / torch.where(total > 0, total, 1)).sqrt()
         scale = weighted.abs().amax(dim=0)
@@ -80,8 +80,8 @@ class RootMeanSquare(Mean):
 class Spread(State):
     """A weighted standard deviation, by column.
 
-    The mean is kept as an offset from one real value. A large common part then costs no digits,
-    and a constant column has a spread of exactly zero.
+    The mean is kept as an offset from `pivot`, one of the values. A large mean then costs no
+    precision, and a constant column has a spread of exactly zero.
     """
 
     pivot: Tensor
@@ -90,7 +90,7 @@ class Spread(State):
 
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> Self:
-        pivot = values.gather(0, _beside(weights, values).argmax(dim=0, keepdim=True))[0]
+        pivot = values.gather(0, _per_value(weights, values).argmax(dim=0, keepdim=True))[0]
         offset = Mean.of(values - pivot, weights)
         return cls(pivot, offset, RootMeanSquare.of(values - pivot - offset.value, weights))
 

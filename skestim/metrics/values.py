@@ -69,7 +69,7 @@ def shape_of(values: Values) -> tuple[int, ...]:
 
 
 def spread_over(weights: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Repeat weights along the axes of `shape` that they lack, which are the last."""
+    """Broadcast weights to `shape`, by adding trailing axes."""
     return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim)).expand(shape)
 
 
@@ -123,7 +123,7 @@ def recoded(values: Coded, labels: Sequence[Any]) -> Coded:
 
 
 def coded_together(y_true: Values, y_pred: Values) -> tuple[torch.Tensor, Coded]:
-    """Return the codes of both under one list of labels, which comes with the second."""
+    """Code both with one list of labels. Return `y_true`'s codes, and `y_pred` with that list."""
     true = coded(y_true, "y_true")
     return true.codes, recoded(coded(y_pred, "y_pred"), true.labels)
 

@@ -25,15 +25,15 @@ class AllRows(NamedTuple):
 
 
 class OfAllRows(Metric):
-    """Keeps the rows, and hands them over together."""
+    """A metric that keeps every row, and computes its value from all of them at once."""
 
     def _of_all(self, rows: AllRows) -> Any:
         raise NotImplementedError
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
-        like = tensor_of(y_true)
-        weights = None if weights is None else row_weights(weights, like)
-        return Rows([(y_true, y_pred, weights)]).to(like.device)
+        true = tensor_of(y_true)
+        weights = None if weights is None else row_weights(weights, true)
+        return Rows([(y_true, y_pred, weights)]).to(true.device)
 
     def _finish(self, state: Rows) -> Any:
         trues, preds, weights = zip(*state.blocks, strict=True)
@@ -111,8 +111,8 @@ class RocAuc(Ranking):
 
     def _positive_of(self, labels: list[Any]) -> Any:
         # scikit-learn takes the greater label here, and 1 elsewhere.
-        is_open = self.pos_label is None and len(labels) == 2
-        return max(labels) if is_open else super()._positive_of(labels)
+        use_greater = self.pos_label is None and len(labels) == 2
+        return max(labels) if use_greater else super()._positive_of(labels)
 
     def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
         return roc_auc_score(truth, scores, average=self.average, sample_weight=weights)

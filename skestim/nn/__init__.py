@@ -1,4 +1,4 @@
-"""Ready modules. The estimators fill in their sizes, and they bring their own training defaults."""
+"""Built-in modules. The estimators fill in their sizes, and each has its own training defaults."""
 
 from skestim.nn.image import ImageCNN
 from skestim.nn.mlp import MLP

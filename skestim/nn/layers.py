@@ -1,4 +1,4 @@
-"""Layers that the ready modules share."""
+"""Layers that the built-in modules share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -123,7 +123,7 @@ class TokenEmbedding(nn.Module):
 def check_schema(
     schema: Any, module: nn.Module, accepts: Callable[[Schema], bool], what: str
 ) -> None:
-    """Refuse input that a ready module is not made for."""
+    """Refuse input that a built-in module is not made for."""
     if schema is not None and not (isinstance(schema, Schema) and accepts(schema)):
         raise ValueError(f"{type(module).__name__} takes {what}, and X is {schema}.")
 

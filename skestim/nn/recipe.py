@@ -17,7 +17,7 @@ class Recipe:
     Attributes
     ----------
     lr, weight_decay, clip_norm, patience, validation_fraction
-        As the estimators take them. With no `lr`, it goes by the module's widest layer.
+        As the estimators take them. If `lr` is `None`, the module's widest layer sets it.
     constant_lr : float or None
         In place of `lr`, if no schedule lowers it.
     betas : tuple or None
@@ -86,7 +86,7 @@ def recipe_of(module: Any) -> Recipe:
 
 
 def count_members(module: Any, params: dict[str, Any] | None) -> int:
-    """Tell how many models a module will stack, before it is built."""
+    """Return how many members a module's ensemble has, or 1, without building the module."""
     if not hasattr(unwrapped(module), "forward_members"):
         return 1
     if isinstance(module, nn.Module):

@@ -107,7 +107,7 @@ class Recurrent(nn.Module):
             if self.backwards:
                 backwards = self.backwards[depth](_reversed(inputs, mask))[0]
                 states = torch.cat([states, _reversed(backwards, mask)], dim=2)
-        # States lie above -1, so padding never wins.
+        # States lie above -1, so the maximum never picks padding.
         pooled: Tensor = (
             states if self.per_step else states.masked_fill(~mask[..., None], -1).amax(1)
         )

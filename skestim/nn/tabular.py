@@ -27,7 +27,7 @@ _VECTOR_ROWS = 32
 
 @dataclass(frozen=True)
 class _TabularRecipe(Recipe):
-    """Ten times the rows get seven times the work."""
+    """Batch size and epochs follow the data: ten times the rows take seven times the work."""
 
     def batch_size(self, n_rows: int) -> int:
         # Batches of equal size: at this learning rate, a last one of a few rows would do harm.
@@ -68,7 +68,7 @@ class TabularNet(nn.Module):
         weight_decay=0.05,
         without_decay=("embedding.*", "layers.*.bias"),
         warmup=0.1,
-        # The schedule's last epochs are often the best, so members are given up late.
+        # The schedule's last epochs are often the best, so members are stopped late.
         patience=60,
         max_batch_size=512,
         rows_to_validate=64,
@@ -114,7 +114,7 @@ class TabularNet(nn.Module):
         x = side_by_side(inputs, named)
         if torch.compiler.is_exporting():
             return split_outputs(self._outputs(x.T[None]).mean(dim=0).T, self.n_outputs)
-        # Rows left over after the last full vector would be rounded differently from the rest.
+        # Pad to whole SIMD vectors: leftover rows would be rounded differently from the rest.
         padded = F.pad(x.T, (0, -len(x) % _VECTOR_ROWS))
         return split_outputs(self._outputs(padded[None]).mean(dim=0).T[: len(x)], self.n_outputs)
 
@@ -142,12 +142,12 @@ class TabularNet(nn.Module):
 
 def _knots(schemas: list[Schema]) -> tuple[list[int], list[np.ndarray]]:
     """Return the columns that have knots, counted across all inputs, and those knots."""
-    found: dict[int, np.ndarray] = {}
+    by_column: dict[int, np.ndarray] = {}
     start = 0
     for schema in schemas:
-        found |= {start + column: knots for column, knots in schema.knots.items()}
+        by_column |= {start + column: knots for column, knots in schema.knots.items()}
         start += math.prod(size or 1 for size in schema.shape)
-    return list(found), list(found.values())
+    return list(by_column), list(by_column.values())
 
 
 class MemberLinear(nn.Module):

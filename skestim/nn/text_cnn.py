@@ -13,7 +13,7 @@ from skestim.nn.recipe import Recipe
 
 
 class TextCNN(nn.Module):
-    """Filters of several widths over token embeddings, each at its strongest, concatenated.
+    """Convolutions of several widths over token embeddings, max-pooled and concatenated.
 
     Results do not depend on padding, and a text may be shorter than a filter.
 

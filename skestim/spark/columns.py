@@ -13,7 +13,7 @@ from skestim.inputs.parts import Dense, Part, Ragged
 
 @dataclass(frozen=True)
 class Columns:
-    """Which columns are what.
+    """The role of each column of a DataFrame, and what `fit` has learnt about it.
 
     Attributes
     ----------

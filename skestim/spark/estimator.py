@@ -110,7 +110,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         )
         columns, classified = _label_roles(model, columns, has_shapes=bool(shapes))
         selecting.check_label_sizes(model, dataset.select(chosen), columns)
-        is_held, stops = self._holding_out(dataset, model, n_rows)
+        is_held, stops = self._hold_out(dataset, model, n_rows)
 
         rows = dataset.select(*chosen, is_held.alias("held")).repartition(n_workers)
         job = Job(model, columns, classified, stops)
@@ -141,7 +141,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
             core.label_shapes = shapes if len(columns.labels) > 1 else shapes[columns.labels[0]]
         return model
 
-    def _holding_out(self, dataset: DataFrame, model: SKCompat, n_rows: int) -> tuple[Column, bool]:
+    def _hold_out(self, dataset: DataFrame, model: SKCompat, n_rows: int) -> tuple[Column, bool]:
         """Return which rows are for validation, and whether training stops early by them."""
         validation, params = self.getOrDefault("validation"), model._core_params()
         recipe = recipe_of(params["module"])
@@ -190,11 +190,11 @@ def _check_cluster(spark: Any, n_workers: int) -> None:
             f"their rows on disk. If its network and disks are trusted, set {_ALLOW_PLAIN_TEXT} to "
             f"true."
         )
-    # A cluster may yet grow. Locally, Spark would wait ten minutes for slots that cannot come.
-    if found := re.fullmatch(r"local(?:\[(\d+|\*)(?:,.*)?\])?", spark.conf.get("spark.master", "")):
-        n_cores = (os.cpu_count() or 1) if found[1] == "*" else int(found[1] or 1)
+    # Only local mode is checked: a cluster may grow, but here Spark would wait ten minutes in vain.
+    if local := re.fullmatch(r"local(?:\[(\d+|\*)(?:,.*)?\])?", spark.conf.get("spark.master", "")):
+        n_cores = (os.cpu_count() or 1) if local[1] == "*" else int(local[1] or 1)
         n_slots = int(n_cores / float(spark.conf.get("spark.task.cpus", "1")))
         if n_workers > n_slots:
             raise ValueError(
-                f"num_workers={n_workers}, but {found[0]} runs {n_slots} tasks at once."
+                f"num_workers={n_workers}, but {local[0]} runs {n_slots} tasks at once."
             )

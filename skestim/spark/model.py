@@ -73,9 +73,9 @@ class SparkModel(Model, HasResultColumns, Persistent):
             column(dataset, name, "feature_cols").alias(f"c{i}") for i, name in enumerate(names)
         ]
         for name in names:
-            if (found := family(dataset.schema[name].dataType)) != columns.families[name]:
+            if (kind := family(dataset.schema[name].dataType)) != columns.families[name]:
                 raise ValueError(
-                    f"Column {name!r} holds {found}, and held {columns.families[name]} in fit."
+                    f"Column {name!r} holds {kind}, and held {columns.families[name]} in fit."
                 )
 
         settings = global_settings()
@@ -89,13 +89,13 @@ class SparkModel(Model, HasResultColumns, Persistent):
 
         # Otherwise Spark may call it once for each field.
         result = F.arrow_udf(predict, result_type).asNondeterministic()  # type: ignore[attr-defined]
-        both = f"{self.uid}_result"
-        dataset = dataset.withColumn(both, result(F.struct(*features)))
+        result_name = f"{self.uid}_result"
+        dataset = dataset.withColumn(result_name, result(F.struct(*features)))
         for field, name in targets.items():
-            own = F.col(both)[field]
-            own = _as_vectors(own, result_type[field].dataType) if field == "probability" else own
-            dataset = dataset.withColumn(name, own)
-        return dataset.drop(both)
+            col = F.col(result_name)[field]
+            col = _as_vectors(col, result_type[field].dataType) if field == "probability" else col
+            dataset = dataset.withColumn(name, col)
+        return dataset.drop(result_name)
 
 
 def _as_vectors(values: Any, kind: T.DataType) -> Any:

@@ -18,7 +18,7 @@ _PIECE_BYTES = 1 << 26
 
 
 class Persistent(MLReadable[Any], MLWritable):
-    """Spark's own writer takes JSON only. So the Params, and `_stored`, go in the stored form."""
+    """Saves the Params and `_stored` in skestim's format, since Spark's writer takes only JSON."""
 
     _stored: ClassVar[tuple[str, ...]] = ()
 
@@ -38,11 +38,11 @@ class _Writer(MLWriter):
         self._instance = instance
 
     def saveImpl(self, path: str) -> None:
-        own = self._instance
-        params = {param.name: own.getOrDefault(param) for param in own.params if own.isSet(param)}
-        attributes = {name: getattr(own, name) for name in own._stored}
+        stage = self._instance
+        params = {p.name: stage.getOrDefault(p) for p in stage.params if stage.isSet(p)}
+        attributes = {name: getattr(stage, name) for name in stage._stored}
         payload = pickle.dumps(storage.dump((params, attributes)), protocol=5)
-        DefaultParamsWriter.saveMetadata(own, path, self.sparkSession, paramMap={})
+        DefaultParamsWriter.saveMetadata(stage, path, self.sparkSession, paramMap={})
         starts = range(0, len(payload), _PIECE_BYTES)
         pieces = [(start, payload[start : start + _PIECE_BYTES]) for start in starts]
         frame = self.sparkSession.createDataFrame(pieces, "start long, piece binary")

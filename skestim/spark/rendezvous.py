@@ -25,7 +25,7 @@ def process_group(context: BarrierTaskContext) -> Iterator[None]:
     """Start the default group, and leave the process as it was: Spark will use it again."""
     hosts, rank = _hosts(context), context.partitionId()
     family, *_, (address, *_) = socket.getaddrinfo(hosts[0], None, type=socket.SOCK_STREAM)[0]
-    # On a socket of its own making, the store would listen on every interface.
+    # If the store opened the socket itself, it would listen on every interface.
     server = None if rank else socket.create_server((address, 0), family=family)
     port = int(context.allGather(str(server.getsockname()[1]) if server else "")[0])
     store = dist.TCPStore(
@@ -53,7 +53,7 @@ def process_group(context: BarrierTaskContext) -> Iterator[None]:
 
 
 def task_device(context: BarrierTaskContext, device: object) -> torch.device:
-    """Return the GPU that Spark has given this task, or else one by its place on its host."""
+    """Return the GPU that Spark has given this task, or else a device by its rank on its host."""
     hosts, rank, gpu = _hosts(context), context.partitionId(), task_gpu(context)
     return resolve_device(device, hosts[:rank].count(hosts[rank]) if gpu is None else gpu)
 

@@ -28,12 +28,12 @@ def predicted(model: SKCompat, columns: Columns, table: pa.Table) -> pa.StructAr
 def _has_huge_classes(model: SKCompat) -> bool:
     heads = model.estimator_.head_._outputs().values()
     classes = [head.classes_ for head in heads if hasattr(head, "classes_")]
-    return any(own.dtype.kind in "iu" and np.abs(own).max() > _EXACT_IN_A_DOUBLE for own in classes)
+    return any(c.dtype.kind in "iu" and np.abs(c).max() > _EXACT_IN_A_DOUBLE for c in classes)
 
 
 def _to_arrow(values: Any, keep_integers: bool) -> pa.Array:
     if isinstance(values, dict):
-        fields = [_to_arrow(own, keep_integers) for own in values.values()]
+        fields = [_to_arrow(field, keep_integers) for field in values.values()]
         return pa.StructArray.from_arrays(fields, list(map(str, values)))
     if isinstance(values, list):
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)

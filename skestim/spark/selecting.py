@@ -31,14 +31,14 @@ _TRIAL_ROWS = 4
 def column(data: DataFrame, name: Any, argument: str) -> Column:
     """Return a column, with vectors as arrays and decimals as floats."""
     if name not in data.columns:
-        in_other_case = [own for own in data.columns if own.lower() == str(name).lower()]
+        in_other_case = [other for other in data.columns if other.lower() == str(name).lower()]
         raise ValueError(
             f"{argument} names {name!r}, and the DataFrame has no such column. The nearest are "
             f"{nearest(str(name), in_other_case or data.columns)}."
         )
-    found, kind = F.col("`" + name.replace("`", "``") + "`"), data.schema[name].dataType
+    values, kind = F.col("`" + name.replace("`", "``") + "`"), data.schema[name].dataType
     if isinstance(kind, VectorUDT):
-        return F.when(found.isNotNull(), vector_to_array(found))
+        return F.when(values.isNotNull(), vector_to_array(values))
     inner = kind
     while isinstance(inner, T.ArrayType):
         inner = inner.elementType
@@ -50,12 +50,12 @@ def column(data: DataFrame, name: Any, argument: str) -> Column:
     if argument in ("weight_col", "validation") and family(inner) != "numbers":
         raise ValueError(f"Column {name!r} in {argument} must hold numbers or booleans.")
     if isinstance(inner, T.DecimalType):
-        return found.cast(kind.simpleString().replace(inner.simpleString(), "double"))
-    return found
+        return values.cast(kind.simpleString().replace(inner.simpleString(), "double"))
+    return values
 
 
 def family(kind: T.DataType) -> str:
-    """Name a type so that those which a model reads alike have one name."""
+    """Name a type's family. Types that a model reads in the same way have the same family."""
     if isinstance(kind, VectorUDT):
         return "arrays of numbers"
     if isinstance(kind, T.ArrayType):
@@ -66,7 +66,7 @@ def family(kind: T.DataType) -> str:
 
 
 def named_columns(feature_cols: Any, label_cols: Any, weight_col: Any) -> Columns:
-    """Read the arguments of these names."""
+    """Check the arguments that name columns, and return them as `Columns`."""
 
     def as_list(names: Any) -> list[str]:
         return [names] if isinstance(names, str) else list(names or ())
@@ -97,35 +97,33 @@ def surveyed(
     rows: DataFrame, columns: Columns, shapes: dict[Any, Any], ragged: list[str]
 ) -> tuple[Columns, int]:
     """Look over the `selected` columns in one job. Return their lengths, and the number of rows."""
-    questions = {"rows": F.count(F.lit(1))}
+    aggregates = {"rows": F.count(F.lit(1))}
     for index, name in enumerate(columns.names):
-        own, kind = F.col(f"c{index}"), rows.schema[index].dataType
+        col, kind = F.col(f"c{index}"), rows.schema[index].dataType
         is_float = isinstance(kind, T.FloatType | T.DoubleType)
-        questions[f"known{index}"] = F.count(F.when(~F.isnan(own), own) if is_float else own)
+        aggregates[f"known{index}"] = F.count(F.when(~F.isnan(col), col) if is_float else col)
         if name == columns.weight and isinstance(kind, T.NumericType):
-            questions["lightest"] = F.min(own)
+            aggregates["lightest"] = F.min(col)
         if isinstance(kind, T.ArrayType):
-            questions[f"lengths{index}"] = F.array(F.min(F.size(own)), F.max(F.size(own)))
+            aggregates[f"lengths{index}"] = F.array(F.min(F.size(col)), F.max(F.size(col)))
             while isinstance(kind := kind.elementType, T.ArrayType):
-                own = F.flatten(own)
-            questions[f"sizes{index}"] = F.array(F.min(F.size(own)), F.max(F.size(own)))
-    answers = (
-        rows.agg(*(value.alias(key) for key, value in questions.items())).collect()[0].asDict()
-    )
-    if not answers["rows"]:
+                col = F.flatten(col)
+            aggregates[f"sizes{index}"] = F.array(F.min(F.size(col)), F.max(F.size(col)))
+    stats = rows.agg(*(value.alias(key) for key, value in aggregates.items())).collect()[0].asDict()
+    if not stats["rows"]:
         raise ValueError("The DataFrame has no rows.")
-    if (answers.get("lightest") or 0) < 0:
+    if (stats.get("lightest") or 0) < 0:
         raise ValueError(f"Column {columns.weight!r} has negative weights.")
 
     lengths = {}
     for index, name in enumerate(columns.names):
-        span = answers.get(f"lengths{index}")
-        n_missing = answers["rows"] - answers[f"known{index}"]
+        span = stats.get(f"lengths{index}")
+        n_missing = stats["rows"] - stats[f"known{index}"]
         if n_missing and (span or name not in columns.feature_names):
             raise ValueError(f"Column {name!r} is missing in {n_missing} rows. Drop or fill those.")
         if span:
             lengths[name] = span[0] if span[0] == span[1] and name not in ragged else None
-        sizes = answers.get(f"sizes{index}", [1, 1])
+        sizes = stats.get(f"sizes{index}", [1, 1])
         if name in shapes and set(sizes) != {size := math.prod(shapes[name])}:
             raise ValueError(
                 f"Column {name!r} has {' to '.join(map(str, dict.fromkeys(sizes)))} values per "
@@ -137,7 +135,7 @@ def surveyed(
     families = {
         name: family(field.dataType) for name, field in zip(columns.names, rows.schema, strict=True)
     }
-    return replace(columns, lengths=lengths, families=families), answers["rows"]
+    return replace(columns, lengths=lengths, families=families), stats["rows"]
 
 
 def _check_sequences_stand_alone(columns: Columns, lengths: dict[str, int | None]) -> None:
@@ -152,7 +150,7 @@ def _check_sequences_stand_alone(columns: Columns, lengths: dict[str, int | None
 def check_label_sizes(model: Any, rows: DataFrame, columns: Columns) -> None:
     """Try a copy of the model on a few rows, to see that its outputs suit the labels.
 
-    Nothing else counts: on so few rows, much can go wrong that would not on all.
+    Other errors are ignored, since they may be due to having so few rows.
     """
     table = rows.limit(_TRIAL_ROWS).toArrow().rename_columns(columns.names)
     trial = clone(model)

@@ -1,4 +1,4 @@
-"""On an executor: write a partition to local files, and keep what it takes to size a model."""
+"""On an executor: write a partition to local files, and keep a sample to build a model from."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _GROUP_BYTES = 1 << 22
 
 
 class Spill:
-    """A partition on disk. Its batches have `Columns.names`, and last whether a row is held out.
+    """A partition on disk. Its batches have `Columns.names`, then a flag for held-out rows.
 
     Attributes
     ----------
@@ -39,7 +39,7 @@ class Spill:
         self._drawn: list[pa.Table] = []
         self._draws = np.zeros(0)
         # A random sample may lack a rare class or the largest id, so a row with each is kept too.
-        self._witnesses: dict[Any, pa.Table] = {}
+        self._extra_rows: dict[Any, pa.Table] = {}
         self._largest: dict[str, int] = {}
 
     def write(self, batches: Iterable[pa.RecordBatch], folder: Path) -> None:
@@ -67,8 +67,8 @@ class Spill:
                         self._draw(rows)
 
     def samples(self) -> tuple[list[pa.Table], dict[Any, pa.Table]]:
-        """Return the random sample, and the rows kept for what each of them shows."""
-        return self._drawn, self._witnesses
+        """Return the random sample, and a row for each class and for each column's largest id."""
+        return self._drawn, self._extra_rows
 
     def _draw(self, rows: pa.Table) -> None:
         size = int(min(_SAMPLE_ROWS, _SAMPLE_BYTES / self.row_bytes) / self._n_workers) + 2
@@ -83,17 +83,17 @@ class Spill:
 
     def _note_extremes(self, rows: pa.Table) -> None:
         for name in self._classified:
-            values, owners = _flattened(rows[name])
+            values, row_indices = _flattened(rows[name])
             for label, first in zip(*np.unique(values, return_index=True), strict=True):
-                if (name, label) not in self._witnesses:
-                    self._witnesses[name, label] = rows.take([owners[first]])
+                if (name, label) not in self._extra_rows:
+                    self._extra_rows[name, label] = rows.take([row_indices[first]])
         for name in self._columns.feature_names:
             if not pa.types.is_integer(_innermost(rows[name].type)):
                 continue
-            values, owners = _flattened(rows[name])
+            values, row_indices = _flattened(rows[name])
             if len(values) and values.max() > self._largest.get(name, -1):
                 self._largest[name] = values.max()
-                self._witnesses[name,] = rows.take([owners[values.argmax()]])
+                self._extra_rows[name,] = rows.take([row_indices[values.argmax()]])
 
 
 def _innermost(kind: pa.DataType) -> pa.DataType:
@@ -102,25 +102,25 @@ def _innermost(kind: pa.DataType) -> pa.DataType:
 
 def _flattened(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
     """Return the values that are not missing, at any depth of arrays, and the row of each."""
-    values, owners = column.combine_chunks(), np.arange(len(column))
+    values, row_indices = column.combine_chunks(), np.arange(len(column))
     while hasattr(values.type, "value_field"):
-        owners = np.repeat(owners, pc.list_value_length(values).to_numpy())
+        row_indices = np.repeat(row_indices, pc.list_value_length(values).to_numpy())
         values = values.flatten()
     is_known = values.is_valid().to_numpy(zero_copy_only=False)
-    return values.drop_null().to_numpy(zero_copy_only=False), owners[is_known]
+    return values.drop_null().to_numpy(zero_copy_only=False), row_indices[is_known]
 
 
 def pooled_sample(samples: list[Any]) -> pa.Table:
-    """Join all workers' `Spill.samples`. A witness is added only if the rest lack what it shows."""
+    """Join all workers' `Spill.samples`. Add an extra row only for a new class or a larger id."""
     tables = [table for drawn, _ in samples for table in drawn]
     if not tables:
         raise ValueError("No row is left to train on: all are held out, or have a weight of zero.")
-    drawn, shown = pa.concat_tables(tables), dict[str, set[Any]]()
-    for (name, *label), row in (item for _, own in samples for item in own.items()):
-        if name not in shown:
-            shown[name] = set(_flattened(drawn[name])[0])
+    drawn, seen = pa.concat_tables(tables), dict[str, set[Any]]()
+    for (name, *label), row in (item for _, extras in samples for item in extras.items()):
+        if name not in seen:
+            seen[name] = set(_flattened(drawn[name])[0])
         values = _flattened(row[name])[0]
-        if label[0] not in shown[name] if label else values.max() > max(shown[name], default=-1):
-            shown[name].update(values)
+        if label[0] not in seen[name] if label else values.max() > max(seen[name], default=-1):
+            seen[name].update(values)
             tables.append(row)
     return pa.concat_tables(tables)

@@ -42,7 +42,7 @@ class Job:
     settings: dict[str, Any] = field(default_factory=global_settings)
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """Yield this task's pickled `Outcome`, in pieces. The first's has the fitted model."""
+        """Yield this task's pickled `Outcome`, in pieces. That of rank 0 has the fitted model."""
         context = BarrierTaskContext.get()
         rank = context.partitionId()
         outcome = attempt(lambda: self._run(batches, context), rank)
@@ -60,9 +60,9 @@ class Job:
             try:
                 spill.write(batches, Path(folder))
             finally:
-                # Before the group is there, so that its timeout does not run while rows come in.
-                have_ended_well = context.allGather("" if sys.exception() else "well")
-            if not all(have_ended_well):
+                # Wait before starting the process group, so that slow input cannot time it out.
+                succeeded = context.allGather("" if sys.exception() else "well")
+            if not all(succeeded):
                 return None
             with process_group(context), using_settings(self.settings):
                 result = self._fit(spill, context)
@@ -70,8 +70,8 @@ class Job:
 
     def _fit(self, spill: Spill, context: BarrierTaskContext) -> tuple[SKCompat, pa.DataType]:
         files = {role: ParquetFiles(path, self.columns.names) for role, path in spill.paths.items()}
-        own = ({role: f.n_rows for role, f in files.items()}, spill.class_totals, spill.samples())
-        counts, totals, samples = zip(*Replicas(dist.group.WORLD).gather(own), strict=True)
+        local = ({role: f.n_rows for role, f in files.items()}, spill.class_totals, spill.samples())
+        counts, totals, samples = zip(*Replicas(dist.group.WORLD).gather(local), strict=True)
         table, model = pooled_sample(list(samples)), self.model
         core = model._core_settings
         given = {"device": core.device, "distributed": False}
@@ -92,7 +92,7 @@ class Job:
             blocks = (files.get(role), convert, fit.result.batch_size, rows, 1, model.shuffle)
             return _Partition(sample, [count.get(role, 0) for count in counts], *blocks)
 
-        validation = source("validation") if any("validation" in own for own in counts) else None
+        validation = source("validation") if any("validation" in c for c in counts) else None
         if validation is None and self.stops_early:
             raise ValueError("Early stopping has no row to validate on. Hold more rows out.")
         arguments = fit.train_arguments(validation, n_rows, stops=self.stops_early)
@@ -112,7 +112,7 @@ def _balanced(totals: Counter[Any]) -> dict[Any, float]:
 
 
 class _Partition(BlockInput):
-    """A task's rows, if it has any. `sample` stands for all rows, and is the same in each."""
+    """A task's rows, if it has any. `sample` represents all rows, and is the same in every task."""
 
     complete = True
 
@@ -126,15 +126,15 @@ class _Partition(BlockInput):
     def identity(self) -> dict[str, Any]:
         return {"data": [self._sample.digest(), self._rows_by_rank], "batch_size": self.batch_size}
 
-    def _own_sizes(self, shard: Shard, min_rows: int) -> list[int]:
+    def _shard_sizes(self, shard: Shard, min_rows: int) -> list[int]:
         # Partitions are equally long, so the tasks take turns with the rows that do not divide.
         size, n_ranks = self.batch_size, shard.n_ranks
         firsts = ((shard.rank - step * size) % n_ranks for step in range(n_ranks))
         return [max(len(range(first, size, n_ranks)), min_rows) for first in firsts]
 
-    def _own_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
+    def _shard_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
         n_batches = 0
         for rank, n_rows in enumerate(self._rows_by_rank):
-            cycle = self._own_sizes(shard._replace(rank=rank), min_rows)
+            cycle = self._shard_sizes(shard._replace(rank=rank), min_rows)
             n_batches = max(n_batches, len(ordering.cycled_sizes(n_rows, cycle, min_rows)))
         return self.files, n_batches

@@ -53,7 +53,7 @@ class Cells(NamedTuple):
 
 
 def read_cells(column: pd.Series, name: str, decimal_mark: str = ".") -> Cells:
-    """Spell each cell in one way: trimmed, in lower case, with ``?`` and the like as missing."""
+    """Normalise each cell: trimmed, in lower case, with ``?`` and the like as missing."""
     try:
         codes, distinct = pd.factorize(column)
         values = np.asarray(distinct, dtype=object).tolist()
@@ -130,8 +130,8 @@ def looks_like_date(text: str) -> bool:
 
 def leading_pairs(texts: list[str]) -> list[tuple[int, int]]:
     """Return the day and month, in whichever order, of the dates that end with the year."""
-    found = (_YEAR_LAST.fullmatch(text) for text in texts)
-    return [(int(date["a"]), int(date["b"])) for date in found if date]
+    matches = (_YEAR_LAST.fullmatch(text) for text in texts)
+    return [(int(date["a"]), int(date["b"])) for date in matches if date]
 
 
 def parse_dates(texts: list[str], dayfirst: bool | None, zone: str = "UTC") -> np.ndarray:
@@ -139,7 +139,7 @@ def parse_dates(texts: list[str], dayfirst: bool | None, zone: str = "UTC") -> n
     spelt = pd.Series([_year_first(text, dayfirst) for text in texts], dtype=object)
     has_offset = np.array([bool(text and _OFFSET.search(text)) for text in spelt], bool)
     seconds = np.full(len(texts), np.nan)
-    # Apart, since pandas 2 gives a time without an offset that of the text before it.
+    # Parsed separately: pandas 2 gives a time without an offset the previous text's offset.
     for group in (has_offset, ~has_offset):
         for form in ("ISO8601", "mixed"):
             if (rest := group & np.isnan(seconds) & spelt.notna().to_numpy()).any():

@@ -9,7 +9,7 @@ import pandas as pd
 from skestim.checks import listing
 from skestim.compat.tables import cells
 
-_MAX_KINDS_OF_STRAY = 2
+_MAX_MISSING_MARKS = 2
 SECONDS_A_DAY = 86_400
 DATE_PARTS = ("time", "day of year", "day of week", "time of day")
 
@@ -42,17 +42,17 @@ class Number:
         """Return one column of float64."""
         values = cells.native_numbers(column)
         if values is None:
-            found = cells.read_cells(column, name, self.decimal_mark)
-            parsed = cells.parse_numbers(found.texts, self.decimal_mark)
+            content = cells.read_cells(column, name, self.decimal_mark)
+            parsed = cells.parse_numbers(content.texts, self.decimal_mark)
             if not self.lenient:
-                _check_strays(found, parsed, name, "number")
-            values = found.by_row(parsed, np.nan)
+                _check_unparsed(content, parsed, name, "number")
+            values = content.by_row(parsed, np.nan)
         return values[:, None]
 
 
 @dataclass(frozen=True)
 class Date:
-    """A column of dates or instants. `zone` is that of times which name none."""
+    """A column of dates or instants. Times without a time zone are taken to be in `zone`."""
 
     dayfirst: bool | None = None
     zone: str = "UTC"
@@ -67,12 +67,12 @@ class Date:
         if cells.is_native_date(column):
             seconds = cells.native_dates(column, self.zone)
         else:
-            found = cells.read_cells(column, name)
-            dayfirst = day_order(found.texts, name) if self.dayfirst is None else self.dayfirst
-            parsed = cells.parse_dates(found.texts, dayfirst, self.zone)
+            content = cells.read_cells(column, name)
+            dayfirst = day_order(content.texts, name) if self.dayfirst is None else self.dayfirst
+            parsed = cells.parse_dates(content.texts, dayfirst, self.zone)
             if not self.lenient:
-                _check_strays(found, parsed, name, "date")
-            seconds = found.by_row(parsed, np.nan)
+                _check_unparsed(content, parsed, name, "date")
+            seconds = content.by_row(parsed, np.nan)
         days, time_of_day = np.divmod(seconds, SECONDS_A_DAY)
         dates = np.nan_to_num(days).astype(np.int64).astype("datetime64[D]")
         new_year = dates.astype("datetime64[Y]").astype("datetime64[D]").astype(np.int64)
@@ -94,10 +94,10 @@ class Category:
 
     def read(self, column: pd.Series, name: str) -> np.ndarray:
         """Return each row's position among the levels, or -1."""
-        found = cells.read_cells(column, name)
+        content = cells.read_cells(column, name)
         position = {level: index for index, level in enumerate(self.levels)}
-        known = [position.get(cells.category_key(text), -1) for text in found.texts]
-        return found.by_row(np.array(known, np.int64), position.get(None, -1))
+        known = [position.get(cells.category_key(text), -1) for text in content.texts]
+        return content.by_row(np.array(known, np.int64), position.get(None, -1))
 
 
 Column = Ignored | Number | Date | Category
@@ -118,17 +118,17 @@ def day_order(texts: list[str], name: str) -> bool | None:
     )
 
 
-def _check_strays(found: cells.Cells, parsed: np.ndarray, name: str, kind: str) -> None:
-    stray = np.isnan(parsed)
-    if not stray.any():
+def _check_unparsed(content: cells.Cells, parsed: np.ndarray, name: str, kind: str) -> None:
+    failed = np.isnan(parsed)
+    if not failed.any():
         return
     texts, counts = (
-        [text for text, bad in zip(found.texts, stray, strict=True) if bad],
-        found.counts(),
+        [text for text, bad in zip(content.texts, failed, strict=True) if bad],
+        content.counts(),
     )
     commas = kind == "number" and not np.isnan(cells.parse_numbers(texts, ",")).all()
-    # A few kinds of stray are marks for missing values; many are another column altogether.
-    if commas or (len(texts) > _MAX_KINDS_OF_STRAY and 2 * counts[stray].sum() > counts.sum()):
+    # A few distinct unparsed texts mark missing values. Many mean that the kind is wrong.
+    if commas or (len(texts) > _MAX_MISSING_MARKS and 2 * counts[failed].sum() > counts.sum()):
         cause = "decimal commas" if commas else f"values that are not {kind}s"
         raise ValueError(
             f"The model reads {name} as {kind}s, and it has {cause}: {listing(texts, limit=4)}."

@@ -238,36 +238,36 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     def _numbers(self, table: Dense, columns: list[Column]) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the unscaled numbers in blocks of rows, so that no float64 copy is ever whole."""
         numeric = self._numeric(columns)
-        owners = [index for index, column in numeric for _ in range(_width(column))]
+        sources = [index for index, column in numeric for _ in range(_width(column))]
         is_array = table.frame is None and table.is_numeric
         dtypes = [table.values.dtype] * len(columns) if is_array else list(_frame(table).dtypes)
         plain = [
             isinstance(columns[i], Number)
             and isinstance(dtypes[i], np.dtype)
             and is_numeric(dtypes[i])
-            for i in owners
+            for i in sources
         ]
-        plain_owners = [index for index, is_plain in zip(owners, plain, strict=True) if is_plain]
-        others = set(owners).difference(plain_owners)
+        plain_sources = [index for index, is_plain in zip(sources, plain, strict=True) if is_plain]
+        others = set(sources).difference(plain_sources)
         parsed = [
             column.read(_frame(table).iloc[:, index], table.column_name(index))
             for index, column in numeric
             if index in others
         ]
-        step = max(64, _BLOCK_VALUES // max(len(owners), 1))
+        step = max(64, _BLOCK_VALUES // max(len(sources), 1))
         for start in range(0, len(table), step):
             block = slice(start, min(start + step, len(table)))
-            values = np.empty((block.stop - start, len(owners)))
+            values = np.empty((block.stop - start, len(sources)))
             if is_array:
-                values[:, plain] = table.values[block, plain_owners]
-            elif plain_owners:
+                values[:, plain] = table.values[block, plain_sources]
+            elif plain_sources:
                 values[:, plain] = (
-                    _frame(table).iloc[block].iloc[:, plain_owners].to_numpy(np.float64)
+                    _frame(table).iloc[block].iloc[:, plain_sources].to_numpy(np.float64)
                 )
             if parsed:
                 values[:, np.logical_not(plain)] = np.hstack([column[block] for column in parsed])
             if (infinite := np.isinf(values)).any():
-                name = table.column_name(owners[infinite.any(axis=0).argmax()])
+                name = table.column_name(sources[infinite.any(axis=0).argmax()])
                 raise ValueError(f"Found infinity in {name}. Replace it with NaN or a number.")
             yield block, values
 

@@ -1,4 +1,4 @@
-"""Decide how a column is to be read, or say why that cannot be told."""
+"""Infer the kind of each column, or raise if it is ambiguous."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ from skestim.inputs.frames import is_numeric
 
 KINDS = ("number", "category", "date", "ignore")
 
-# Text is taken for numbers or dates if this share of its distinct values are; the rest are strays.
+# A text column is read as numbers or dates if this share of its distinct values parse as such.
 _MOSTLY = 0.9
 _SAMPLED_TEXTS = 1000
 # With no more levels than this, even those that occur once are kept.
@@ -47,26 +47,26 @@ class Reading:
                 return Ignored("a row id")
             return Number(self.decimal or ".", lenient=kind is not None)
 
-        found = cells.read_cells(column, name)
+        content = cells.read_cells(column, name)
         forced = kind is not None
         if kind is None and not isinstance(column.dtype, pd.CategoricalDtype):
-            kind = _kind_of_text(found.texts)
+            kind = _kind_of_text(content.texts)
         if kind == "number":
-            mark = self.decimal or _decimal_mark(found.texts, name)
-            numbers = found.by_row(cells.parse_numbers(found.texts, mark), np.nan)
+            mark = self.decimal or _decimal_mark(content.texts, name)
+            numbers = content.by_row(cells.parse_numbers(content.texts, mark), np.nan)
             if not forced and is_row_id(column.name, numbers):
                 return Ignored("a row id")
             return Number(mark, from_text=True, lenient=forced)
         if kind == "date":
-            dayfirst = day_order(found.texts, name) if self.dayfirst is None else self.dayfirst
+            dayfirst = day_order(content.texts, name) if self.dayfirst is None else self.dayfirst
             return Date(dayfirst, lenient=forced)
-        return self._category(found)
+        return self._category(content)
 
-    def _category(self, found: cells.Cells) -> Column:
+    def _category(self, content: cells.Cells) -> Column:
         counts: Counter[str | None] = Counter()
-        for text, count in zip(found.texts, found.counts().tolist(), strict=True):
+        for text, count in zip(content.texts, content.counts().tolist(), strict=True):
             counts[cells.category_key(text)] += count
-        if n_missing := int((found.codes < 0).sum()):
+        if n_missing := int((content.codes < 0).sum()):
             counts[None] = n_missing
         if len(counts) == 1 and not self.keep_constant:
             return Ignored("empty" if n_missing else "constant")
@@ -82,7 +82,7 @@ class Reading:
 
 
 def is_row_id(name: Any, numbers: np.ndarray) -> bool:
-    """Tell a column of distinct whole numbers that is named like an id."""
+    """Tell whether a column holds distinct whole numbers and is named like an id."""
     if not isinstance(name, str) or not _ID_NAME.fullmatch(name.strip()):
         return False
     whole = len(numbers) >= _MIN_ROWS_TO_TELL_IDS and bool((numbers == np.round(numbers)).all())
@@ -105,18 +105,18 @@ def _kind_of_text(texts: list[str]) -> str:
 
 
 def _decimal_mark(texts: list[str], name: str) -> str:
-    """Return ".", unless commas leave room for doubt."""
+    """Return ".", or raise if commas may be decimal marks."""
     with_comma = [t for t in texts if "," in t and not np.isnan(cells.parse_number(t, ","))]
-    only_so = [text for text in with_comma if np.isnan(cells.parse_number(text, "."))]
+    decimals = [text for text in with_comma if np.isnan(cells.parse_number(text, "."))]
     # "1,234,567" and "1,234.5" can only be grouped thousands, and then so is "1,234".
     grouped = any(
         "," in text and (text.count(",") > 1 or "." in text) and text not in with_comma
         for text in texts
     )
-    if only_so or (with_comma and not grouped):
-        cause = "decimal commas" if only_so else "commas that may mark decimals or thousands"
+    if decimals or (with_comma and not grouped):
+        cause = "decimal commas" if decimals else "commas that may mark decimals or thousands"
         raise ValueError(
-            f"The numbers in {name} have {cause}: {listing(only_so or with_comma, limit=3)}. Read "
+            f"The numbers in {name} have {cause}: {listing(decimals or with_comma, limit=3)}. Read "
             f"the file with decimal=',' or thousands=',', or set encode=TableEncoder(decimal=',') "
             f"or decimal='.'. If they are categories, say so in its kinds."
         )

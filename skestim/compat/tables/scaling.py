@@ -60,7 +60,7 @@ def _knots(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:
-    """Return quantiles by column, as if each row stood as often as its weight says; NaN aside."""
+    """Return weighted quantiles by column, ignoring NaN."""
     order = np.argsort(values, axis=0)
     ordered = np.take_along_axis(values, order, axis=0)
     passed = np.cumsum(weights[order] * ~np.isnan(ordered), axis=0)

@@ -18,7 +18,7 @@ BUFFER_ROWS = 65_536
 
 
 class BlockInput(InputFn):
-    """Cuts each block as if it were data in memory. Of several processes, each reads its own."""
+    """Batches each block like data in memory. Each process reads only its share of the rows."""
 
     def __init__(
         self,
@@ -36,8 +36,8 @@ class BlockInput(InputFn):
 
     def open(self, format: Format, *, training: bool) -> Feed:
         shard, min_rows = format.shard or Shard(0, 1), format.min_rows
-        files, n_batches = self._own_rows(shard, min_rows)
-        cycle = self._own_sizes(shard, min_rows)
+        files, n_batches = self._shard_rows(shard, min_rows)
+        cycle = self._shard_sizes(shard, min_rows)
         block_rows = sum(cycle) * max(1, self.buffer_rows // 2 // sum(cycle))
         format = replace(format, shard=None)
 
@@ -57,12 +57,12 @@ class BlockInput(InputFn):
 
         return Feed(batches, n_batches)
 
-    def _own_sizes(self, shard: Shard, min_rows: int) -> list[int]:
-        """Return its shares of some batches in a row, which then repeat."""
+    def _shard_sizes(self, shard: Shard, min_rows: int) -> list[int]:
+        """Return this process's batch sizes, as a cycle that repeats."""
         return [len(shard.span(self.batch_size, min_rows)) or min_rows]
 
-    def _own_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
-        """Return as many rows as its shares of all batches have, and the number of batches."""
+    def _shard_rows(self, shard: Shard, min_rows: int) -> tuple[ParquetFiles | None, int]:
+        """Return the rows that this process reads, and the number of batches in a pass."""
         n_full, rest = divmod(self.files.n_rows, self.batch_size)
         full, last = shard.span(self.batch_size, min_rows), shard.span(rest, min_rows)
         start, end = n_full * full.start + last.start, n_full * full.stop + last.stop

@@ -28,7 +28,7 @@ class _Group(NamedTuple):
 
 
 class ParquetFiles:
-    """Some columns of some files, all checked to be there."""
+    """The chosen columns of a set of Parquet files. Every file must have them all."""
 
     def __init__(self, paths: Any, columns: list[str]) -> None:
         import_extra("pyarrow", "parquet")
@@ -67,10 +67,10 @@ class ParquetFiles:
             raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from error
 
     def part(self, start: int, end: int, n_parts: int) -> Self:
-        """Return the rows from `start` to `end`, in an order that deals row groups out in turn."""
+        """Return rows `start` to `end`, after dealing the row groups round-robin to `n_parts`."""
         part, first = copy.copy(self), 0
         part.n_rows, part._groups = end - start, []
-        for group in (group for hand in range(n_parts) for group in self._groups[hand::n_parts]):
+        for group in (group for rank in range(n_parts) for group in self._groups[rank::n_parts]):
             if rows := group.rows[max(start - first, 0) : max(end - first, 0)]:
                 part._groups.append(group._replace(rows=rows))
             first += len(group.rows)
@@ -80,8 +80,8 @@ class ParquetFiles:
         first = 0
         with self._open(path) as file:
             for piece in file.iter_batches(_READ_ROWS, [number], self.columns, use_threads=False):
-                if len(own := piece[max(rows.start - first, 0) : rows.stop - first]):
-                    yield self._pa.Table.from_batches([own])
+                if len(wanted := piece[max(rows.start - first, 0) : rows.stop - first]):
+                    yield self._pa.Table.from_batches([wanted])
                 if (first := first + len(piece)) >= rows.stop:
                     break
 
@@ -130,19 +130,19 @@ def _find_files(paths: Any) -> list[Path]:
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = Path(given)
         if path.is_dir():
-            # Names that start so mark bookkeeping, such as Spark's _SUCCESS.
-            found = [
+            # Names that start with "." or "_" are bookkeeping, such as Spark's _SUCCESS.
+            matches = [
                 file
                 for file in path.rglob("*")
                 if file.is_file() and all(p[0] not in "._" for p in file.relative_to(path).parts)
             ]
         else:
-            found = (
+            matches = (
                 [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
             )
-        if not found:
+        if not matches:
             raise FileNotFoundError(f"There is no Parquet file at {path}.")
-        files += sorted(found)
+        files += sorted(matches)
     if not files:
         raise ValueError("paths is empty.")
     return files
