@@ -1,4 +1,4 @@
-"""The core estimator. It knows `input_fn` only."""
+"""The core estimator, which takes all its data from an `input_fn`."""
 
 import inspect
 import threading
@@ -102,9 +102,9 @@ class Estimator(Parametrised):
 
     _state: TrainedState
     _placed_for: Any  # The `device` that the module was last moved for.
-    _own_folder: Path | None  # Where the last call wrote checkpoints.
+    _last_folder: Path | None  # Where the last call wrote checkpoints.
     # A copy finds its own device, and must not write into the original's folder.
-    _unsaved = ("_placed_for", "_own_folder")
+    _unsaved = ("_placed_for", "_last_folder")
 
     def __init__(
         self,
@@ -220,7 +220,7 @@ class Estimator(Parametrised):
         hooks: Any = None,
         resume: bool | str = False,
     ) -> Self:
-        """Train on from where the last call stopped, for one epoch unless told otherwise.
+        """Continue training from where the last call stopped, for one epoch unless told otherwise.
 
         After an error the estimator is as it was. Ctrl-C keeps the last whole step.
 
@@ -234,7 +234,7 @@ class Estimator(Parametrised):
             How many optimizer steps to add. If the last call ended within a pass over the same
             input, that pass goes on.
         max_steps : int, optional
-            The same as a total. Once it is reached, nothing happens.
+            Like `steps`, but a total over all calls. Once it is reached, nothing happens.
         eval_input_fn : callable, optional
             What to validate on after each epoch.
         patience : int, optional
@@ -270,7 +270,7 @@ class Estimator(Parametrised):
         if self.__sklearn_is_fitted__() and config.n_steps(self.global_step_) == 0:
             return self
 
-        job = _Job(config, source, validation, getattr(self, "_own_folder", None))
+        job = _Job(config, source, validation, getattr(self, "_last_folder", None))
         if config.distributed:
             self._train_here(job, resolve_device(self.device, local_rank()), shared=True)
         elif len(devices := resolve_devices(self.device)) > 1:
@@ -355,7 +355,7 @@ class Estimator(Parametrised):
         return model
 
     def _train_here(self, job: _Job, device: torch.device, *, shared: bool) -> None:
-        """Run the loop in this process, which may have a `shared` part in the fit."""
+        """Run the loop in this process. If `shared`, it is one of several that make the fit."""
         config, source, validation, last_folder = job
         with (
             torch.inference_mode(False),  # The caller may have turned gradients off.
@@ -364,12 +364,12 @@ class Estimator(Parametrised):
             device_advice(_TRAINING_REMEDY),
             self._all_or_nothing(),
             joined(device) if shared else nullcontext(Replicas()) as replicas,
-            ExitStack() as stack,
+            ExitStack() as cleanup,
         ):
             last = getattr(self, "_state", None)
             state = next_state(config, last, source, device, replicas)
             self._state, self._placed_for = state, self.device
-            stack.callback(self._note_folder, last and last.checkpoint_dir)
+            cleanup.callback(self._note_folder, last and last.checkpoint_dir)
             with open_plan(config, state, source, validation, replicas, last_folder) as plan:
                 loop = Loop(state.model, state.progress, config, plan)
                 RUNNER.get()(loop)
@@ -381,7 +381,7 @@ class Estimator(Parametrised):
         attributes, last = dict(vars(self)), vars(self).get("_state")
         if last is not None:
             model = last.model
-            weights, place = copy_weights(model.module), (model.device, model.dtype)
+            weights, placement = copy_weights(model.module), (model.device, model.dtype)
         try:
             yield
         except BaseException as error:
@@ -390,8 +390,8 @@ class Estimator(Parametrised):
             if not (isinstance(error, KeyboardInterrupt) and has_stepped):
                 self.__dict__ = attributes
                 if last is not None:
-                    if (model.device, model.dtype) != place:
-                        model.module.to(*place)
+                    if (model.device, model.dtype) != placement:
+                        model.module.to(*placement)
                     put_weights(model.module, weights)
             raise
 
@@ -411,7 +411,7 @@ class Estimator(Parametrised):
 
     def _note_folder(self, before: Path | None) -> None:
         if self._state.checkpoint_dir not in (None, before):
-            self._own_folder = self._state.checkpoint_dir
+            self._last_folder = self._state.checkpoint_dir
 
 
 _ARGUMENTS = list(inspect.signature(Estimator).parameters)
@@ -429,7 +429,7 @@ def _started(input_fn: Any) -> Source:
 def _train_replica(estimator: Estimator, job: _Job, device: torch.device) -> Any:
     """Do one process's part, and return the stored form of what it has trained."""
     with suppress(KeyboardInterrupt):  # The parent knows, and raises it again.
-        # The estimator has travelled apart from the config, and its state knows its own arguments.
+        # Use the unpickled estimator's own arguments, since its state is compared with those.
         config = replace(job.config, **{name: getattr(estimator, name) for name in _ARGUMENTS})
         estimator._train_here(job._replace(config=config), device, shared=True)
     return dump(estimator._state) if estimator.__sklearn_is_fitted__() else None

@@ -32,8 +32,8 @@ def check_same_pass(replicas: Replicas, feed: Feed) -> None:
 def check_own_gpus(replicas: Replicas, device: torch.device) -> None:
     """Refuse processes that share a GPU, which NCCL cannot serve."""
     properties = getattr(getattr(torch, device.type, None), "get_device_properties", None)
-    own = str(properties(device).uuid) if properties else None
-    gpus = [gpu for gpu in replicas.gather(own) if gpu is not None]
+    uuid = str(properties(device).uuid) if properties else None
+    gpus = [gpu for gpu in replicas.gather(uuid) if gpu is not None]
     if len(set(gpus)) < len(gpus):
         raise ValueError(
             'Two processes have the same GPU. Start one for each GPU, with device="auto".'
@@ -45,8 +45,8 @@ def broadcast_parameters(replicas: Replicas, module: nn.Module) -> None:
     if replicas.size == 1:
         return
     replicas.copy_from_first(list(module.parameters()))
-    # As objects, since a buffer may have any dtype, and a size of its own in each process.
+    # Buffers are sent as objects, since they may have any dtype and differ in size by process.
     stored = module.state_dict().keys()
-    own = {n: b for n, b in module.named_buffers() if n in stored and b.layout == torch.strided}
-    first = replicas.first(own)
-    put_weights(module, {n: b for n, b in first.items() if not b.cpu().equal(own[n].cpu())})
+    local = {n: b for n, b in module.named_buffers() if n in stored and b.layout == torch.strided}
+    first = replicas.first(local)
+    put_weights(module, {n: b for n, b in first.items() if not b.cpu().equal(local[n].cpu())})

@@ -12,7 +12,7 @@ _LOSS = -1
 
 
 class GradientSum:
-    """Returns the whole batch's loss and gradients. One that no process has stays `None`."""
+    """Sums the loss and the gradients over processes. A gradient that none has stays `None`."""
 
     def __init__(self, replicas: Replicas, parameters: list[Tensor]) -> None:
         self._replicas, self._parameters = replicas, parameters
@@ -29,8 +29,8 @@ class GradientSum:
         messages: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for index, (gradient, parameter) in enumerate(zip(gradients, parameters, strict=True)):
             if counts[index]:
-                own = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-                messages[parameter.dtype][index] = own
+                dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                messages[parameter.dtype][index] = dense
             elif counts[len(parameters) + index]:
                 sums[index] = self._sparse_sum(gradient, parameter)
         messages[parameters[0].dtype][_LOSS] = loss.to(parameters[0].dtype)
@@ -43,8 +43,8 @@ class GradientSum:
         return sums[_LOSS], [sums.get(index) for index in range(len(parameters))]
 
     def _sparse_sum(self, gradient: Tensor | None, parameter: Tensor) -> Tensor:
-        own = None if gradient is None else gradient.coalesce()
-        gathered = self._replicas.gather(None if own is None else (own.indices(), own.values()))
-        indices, values = zip(*filter(None, gathered), strict=True)
+        local = None if gradient is None else gradient.coalesce()
+        parts = self._replicas.gather(None if local is None else (local.indices(), local.values()))
+        indices, values = zip(*filter(None, parts), strict=True)
         total = sparse_tensor(torch.cat(indices, dim=1), torch.cat(values), parameter.shape)
         return total.to(parameter.device).coalesce()

@@ -35,11 +35,11 @@ def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.devic
             f"A list of devices sends the data, the module and the hooks to other processes, and "
             f"something cannot be sent: {error}. Use torchrun and distributed=True instead."
         ) from error
-    with tempfile.TemporaryDirectory(prefix="skestim-") as folder, ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="skestim-") as folder, ExitStack() as cleanup:
         workers = []
         for rank in range(len(devices)):
             workers.append(_start(rank, devices, folder))
-            stack.callback(_end, workers[-1])
+            cleanup.callback(_end, workers[-1])
         for worker in workers:
             _send(worker, len(payload).to_bytes(8))
             _send(worker, payload)
@@ -54,8 +54,8 @@ def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.devic
                 raise
             return outcome._replace(was_interrupted=True)
         outcomes = [_read_outcome(folder, rank) for rank in range(len(workers))]
-        silent = [_death(rank, worker) for rank, worker in enumerate(workers) if not outcomes[rank]]
-        return agreed([*filter(None, outcomes), *silent])
+        lost = [_lost_outcome(i, worker) for i, worker in enumerate(workers) if not outcomes[i]]
+        return agreed([*filter(None, outcomes), *lost])
 
 
 def _start(rank: int, devices: list[torch.device], folder: str) -> subprocess.Popen[bytes]:
@@ -68,7 +68,7 @@ def _start(rank: int, devices: list[torch.device], folder: str) -> subprocess.Po
     }
     code = "from skestim.distributed.worker import main; main()"
     arguments = [folder, rank, len(devices), devices[rank]]
-    # In a group of its own, it gets Ctrl-C from here alone, and not from the terminal too.
+    # In a new session, the worker gets Ctrl-C only from its parent, and not from the terminal too.
     return subprocess.Popen(
         [sys.executable, "-c", code, *map(str, arguments)],
         stdin=subprocess.PIPE,
@@ -105,7 +105,7 @@ def _read_outcome(folder: str, rank: int) -> Outcome | None:
     return Outcome(*pickle.loads(path.read_bytes())) if path.exists() else None
 
 
-def _death(rank: int, worker: subprocess.Popen[bytes]) -> Outcome:
+def _lost_outcome(rank: int, worker: subprocess.Popen[bytes]) -> Outcome:
     if (code := worker.returncode) is None:
         return Outcome(None, PeerLostError(f"Training process {rank} did not answer."), [])
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with {code}"

@@ -1,4 +1,4 @@
-"""The processes that train one model, and all that they say to each other."""
+"""The processes that train one model, and the communication between them."""
 
 import atexit
 import os
@@ -27,7 +27,7 @@ class PeerLostError(RuntimeError):
 
 
 class Replicas:
-    """One process's place among them. Made with no groups, it is alone and talks to no one.
+    """A process's rank and collectives. Without process groups, it is the only process.
 
     Counts and objects go through `control`, on the host. Tensors on a GPU go through `data`.
     """
@@ -46,7 +46,7 @@ class Replicas:
         if self.size == 1:
             return [value]
         records: list[Any] = [None] * self.size
-        self._talk(dist.all_gather_object, records, storage.dump(value), group=self._control)
+        self._communicate(dist.all_gather_object, records, storage.dump(value), group=self._control)
         return list(map(storage.load, records))
 
     def first(self, value: _Value) -> _Value:
@@ -55,47 +55,47 @@ class Replicas:
         return shared if self.rank else value  # type: ignore[return-value]
 
     def add(self, counts: list[int]) -> list[int]:
-        """Add up whole numbers, place by place."""
+        """Sum lists of integers over all processes, element by element."""
         if self.size == 1:
             return counts
         total = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        # Through the first process, which takes a tenth of the time of gloo's ring.
+        # Summing at rank 0 takes a tenth of the time of gloo's ring all-reduce.
         if self.rank:
-            self._talk(dist.send, total, group=self._control, group_dst=0)
-            self._talk(dist.recv, total, group=self._control, group_src=0)
+            self._communicate(dist.send, total, group=self._control, group_dst=0)
+            self._communicate(dist.recv, total, group=self._control, group_src=0)
         else:
-            theirs = torch.empty_like(total)
+            received = torch.empty_like(total)
             for rank in range(1, self.size):
-                self._talk(dist.recv, theirs, group=self._control, group_src=rank)
-                total += theirs
+                self._communicate(dist.recv, received, group=self._control, group_src=rank)
+                total += received
             for rank in range(1, self.size):
-                self._talk(dist.send, total, group=self._control, group_dst=rank)
+                self._communicate(dist.send, total, group=self._control, group_dst=rank)
         return total.tolist()
 
     def add_in_place(self, tensor: Tensor) -> None:
-        self._talk(dist.all_reduce, tensor, group=self._data)
+        self._communicate(dist.all_reduce, tensor, group=self._data)
 
     def copy_from_first(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             buffer = tensor.detach().contiguous()
-            self._talk(dist.broadcast, buffer, group=self._data, group_src=0)
+            self._communicate(dist.broadcast, buffer, group=self._data, group_src=0)
             tensor.detach().copy_(buffer)
 
     def in_step(self, batches: Generator[AnyBatch, None, None]) -> Generator[Batch, None, None]:
-        """Yield as many batches in every process, each with the size of the whole batch."""
+        """Yield equally many batches in every process, each marked with the global batch size."""
         with closing(batches):
             while True:
-                own = next(batches, None)
-                batch = (own or EMPTY).gathered()
-                n_going, total, n_weighted = self.add(
-                    [own is not None, batch.size, len(batch.weights)]
+                local = next(batches, None)
+                batch = (local or EMPTY).gathered()
+                n_active, total, n_weighted = self.add(
+                    [local is not None, batch.size, len(batch.weights)]
                 )
-                if not n_going:
+                if not n_active:
                     return
                 if total:
                     yield batch._replace(whole=(total, bool(n_weighted)))
 
-    def _talk(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _communicate(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         try:
             collective(*args, **kwargs)
             return
@@ -112,7 +112,7 @@ class Replicas:
         )
 
     def close(self) -> None:
-        """Hang up, so that the others fail at once if they are still waiting for this one."""
+        """Destroy the groups, so that processes still waiting for this one fail at once."""
         groups, self._control, self._data = {self._control, self._data} - {None}, None, None
         while groups:
             dist.destroy_process_group(groups.pop())

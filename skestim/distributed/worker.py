@@ -34,14 +34,14 @@ class Outcome(NamedTuple):
 
 
 def attempt(job: Callable[[], Any], rank: int) -> Outcome:
-    """Run a job. An error is made fit for sending, with its traceback as a note."""
+    """Run a job. An error is made picklable, with its traceback as a note."""
     with warnings.catch_warnings(record=True) as caught:
         try:
             value, error = job(), None
         except Exception as raised:
             value, error = None, _portable(raised)
             error.add_note(f"In training process {rank}:\n{traceback.format_exc()}")
-    return Outcome(value, error, [(str(found.message), found.category) for found in caught])
+    return Outcome(value, error, [(str(record.message), record.category) for record in caught])
 
 
 def agreed(outcomes: list[Outcome]) -> Outcome:
@@ -81,16 +81,16 @@ def main() -> None:
     threading.Thread(target=_follow_parent, args=(pipe,), daemon=True).start()
 
     def job() -> Any:
-        (settings, pythons_generator, numpys_generator), own = pickle.loads(payload.pop())
-        random.setstate(pythons_generator)
-        np.random.set_state(numpys_generator)  # noqa: NPY002
+        (settings, python_rng, numpy_rng), sent_job = pickle.loads(payload.pop())
+        random.setstate(python_rng)
+        np.random.set_state(numpy_rng)  # noqa: NPY002
         # A file, because a TCP store would listen on every interface.
         store = dist.FileStore(os.path.join(folder, "store"), int(size))
         dist.init_process_group(
             "gloo", store=store, rank=int(rank), world_size=int(size), timeout=TIMEOUT
         )
         with using_settings(settings):
-            result = own(torch.device(device))
+            result = sent_job(torch.device(device))
         return None if int(rank) else result
 
     outcome = attempt(job, int(rank))

@@ -28,9 +28,9 @@ def evaluate(
 
 
 class Evaluation:
-    """One pass. The device makes the outputs and their losses, and the host does the rest.
+    """One pass over data. The device computes outputs and losses, and the host adds them up.
 
-    With a `member_goal`, each member of a stacked module is run on its own rows, and scored.
+    With a `member_goal`, each member of an ensemble is run on its own rows, and scored.
     """
 
     def __init__(
@@ -44,12 +44,10 @@ class Evaluation:
         model = inference.model
         self._inference, self._goal, self._has_loss = inference, member_goal, loss
         self._heads = model.head._outputs()
-        self._card, self._member_cards = Scorecard(model.head, metrics), []
+        self._scorecard, self._by_member = Scorecard(model.head, metrics), []
         if member_goal is not None:
             n_members = model.n_members
-            self._member_cards = [
-                Scorecard(model.head, member_goal.metrics) for _ in range(n_members)
-            ]
+            self._by_member = [Scorecard(model.head, member_goal.metrics) for _ in range(n_members)]
 
     @torch.no_grad()
     def run(self, feed: Feed, backlog: Backlog) -> None:
@@ -64,14 +62,14 @@ class Evaluation:
 
     def results(self, replicas: Replicas) -> tuple[dict[str, Any], list[float]]:
         """Return the results of all rows, and each member's score."""
-        card, *member_cards = (own.pooled(replicas) for own in (self._card, *self._member_cards))
-        results = (card.losses() if self._has_loss else {}) | card.metric_values()
+        whole, *members = (local.pooled(replicas) for local in (self._scorecard, *self._by_member))
+        results = (whole.losses() if self._has_loss else {}) | whole.metric_values()
         if self._goal is None:
             return results, []
-        return results, [self._goal.score(c.losses() | c.metric_values()) for c in member_cards]
+        return results, [self._goal.score(m.losses() | m.metric_values()) for m in members]
 
     def _batch_losses(self, outputs: dict[Key, Tensor], batch: Batch) -> list[Tensor]:
-        # A user's loss has only ever been run in the module's own dtype.
+        # A user's loss may work only in the module's dtype, which it had in training.
         dtype = self._inference.model.dtype
         return [
             head.row_losses(
@@ -86,29 +84,29 @@ class Evaluation:
         check_finite(outputs, self._heads)
         labels, weights = map_leaves(lambda x: x.to(tensors[0].device), host_labels)
         losses = {
-            key: (own.double(), head._weights_in_loss(labels[key], weights.get(key)))
-            for (key, head), own in zip(self._heads.items(), tensors[len(outputs) :], strict=False)
+            key: (loss.double(), head._weights_in_loss(labels[key], weights.get(key)))
+            for (key, head), loss in zip(self._heads.items(), tensors[len(outputs) :], strict=False)
         }
         rows = (outputs, losses, (labels, weights))
-        _add_rows(self._card, *rows)
-        size = len(tensors[0]) // (len(self._member_cards) or 1)
-        for start, card in enumerate(self._member_cards):
-            own = slice(start * size, (start + 1) * size)
-            _add_rows(card, *map_leaves(lambda tensor, own=own: tensor[own], rows))
+        _add_rows(self._scorecard, *rows)
+        size = len(tensors[0]) // (len(self._by_member) or 1)
+        for member, scorecard in enumerate(self._by_member):
+            block = slice(member * size, (member + 1) * size)
+            _add_rows(scorecard, *map_leaves(lambda tensor, block=block: tensor[block], rows))
 
 
 def _add_rows(
-    card: Scorecard,
+    scorecard: Scorecard,
     outputs: dict[Key, Tensor],
     losses: dict[Key, tuple[Tensor, Tensor | None]],
     labels: HostLabels,
 ) -> None:
-    for key, (own, weights) in losses.items():
+    for key, (loss, weights) in losses.items():
         if weights is None:
-            card.add_loss(key, own.mean().item() * len(own), len(own))
+            scorecard.add_loss(key, loss.mean().item() * len(loss), len(loss))
         else:
             # A label that training did not see has an infinite loss.
-            own = torch.where(weights > 0, own, 0) if own.shape == weights.shape else own
-            card.add_loss(key, weighted_total(own, weights).item(), weights.sum().item())
-    card.add_outputs(labels, [outputs[key] for key in card.scored_outputs])
-    card.flush()
+            loss = torch.where(weights > 0, loss, 0) if loss.shape == weights.shape else loss
+            scorecard.add_loss(key, weighted_total(loss, weights).item(), weights.sum().item())
+    scorecard.add_outputs(labels, [outputs[key] for key in scorecard.scored_outputs])
+    scorecard.flush()

@@ -12,7 +12,7 @@ from skestim.metrics import Metric
 from skestim.metrics.responses import first_method
 
 Watched = dict[str, tuple[Key, Metric]]
-"""Metrics by the name that they are reported under, each with the output that it is of."""
+"""Metrics by the name that they are reported under, each with the key of the output it scores."""
 
 
 def watched(head: Head, *specs: Any) -> Watched:
@@ -21,12 +21,12 @@ def watched(head: Head, *specs: Any) -> Watched:
     heads = head._outputs()
     for spec in specs:
         by_output = isinstance(spec, Mapping) and None not in heads
-        for key, own in (spec if by_output else dict.fromkeys(heads, spec)).items():
+        for key, head_spec in (spec if by_output else dict.fromkeys(heads, spec)).items():
             if key not in heads:
                 raise ValueError(
                     f"There are metrics for {key!r}, but the outputs are {list(heads)}."
                 )
-            for name, item in _named_items(own):
+            for name, item in _named_items(head_spec):
                 metric = heads[key]._metric(item)
                 first_method(metric.response_method, heads[key].response_methods, "this head")
                 add_watched(result, {_prefixed(key, name or metric.name): (key, metric)})
@@ -58,18 +58,18 @@ def _prefixed(key: Key, name: str) -> str:
 
 
 def _by_head(head: Head, spec_of: Any) -> Any:
-    specs = {key: spec_of(own) for key, own in head._outputs().items()}
+    specs = {key: spec_of(output) for key, output in head._outputs().items()}
     return specs.get(None, specs)
 
 
 def recorded_metrics(head: Head, metrics: Any) -> Watched:
     """Return the metrics that the user asked for, on the estimator and on its heads."""
-    return watched(head, _by_head(head, lambda own: own.metrics), metrics)
+    return watched(head, _by_head(head, lambda output: output.metrics), metrics)
 
 
 def with_defaults(head: Head, metrics: Watched) -> Watched:
     """Add each head's default metric."""
-    defaults = _by_head(head, lambda own: own.default_metric if own.predicts_labels_ else None)
+    defaults = _by_head(head, lambda out: out.default_metric if out.predicts_labels_ else None)
     return {**watched(head, defaults), **metrics}
 
 

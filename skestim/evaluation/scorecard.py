@@ -30,12 +30,12 @@ def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
 
 
 class Scorecard:
-    """Running totals on the host."""
+    """The running totals of the losses and the metrics, kept on the host."""
 
     def __init__(self, head: Head, metrics: Watched) -> None:
         self.head = head
         self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
-        # By output: the total loss, and the weight or number of the rows that it is of.
+        # By output: the total loss, and the total weight or number of its rows.
         self.sums: dict[Key, list[float]] = {key: [0.0, 0.0] for key in head._outputs()}
         self._buffers: dict[Key, list[tuple[Tensor, Tensor, Tensor | None]]] = {
             key: [] for key, _ in metrics.values()
@@ -69,11 +69,11 @@ class Scorecard:
             return
         for key, buffer in self._buffers.items():
             head = self.head._outputs()[key]
-            for _, alike in groupby(buffer, key=_layout):
-                columns = zip(*alike, strict=True)
+            for _, batches in groupby(buffer, key=_layout):
+                columns = zip(*batches, strict=True)
                 joined = [None if column[0] is None else torch.cat(column) for column in columns]
                 arguments = {}
-                for metric in (metric for own, metric in self.metrics.values() if own == key):
+                for metric in (metric for output, metric in self.metrics.values() if output == key):
                     method = first_method(
                         metric.response_method, head.response_methods, "this head"
                     )
@@ -84,20 +84,20 @@ class Scorecard:
         self._buffered, self._has_rows = 0, True
 
     def pooled(self, replicas: Replicas) -> "Scorecard":
-        """Return a card of the rows of all processes."""
+        """Return a scorecard that covers the rows of all processes."""
         if replicas.size == 1:
             return self
         self.flush(at_least=1)
         states = {name: metric._state for name, (_, metric) in self.metrics.items()}
-        card = Scorecard(self.head, self.metrics)
-        for sums, own in replicas.gather((self.sums, states)):
+        merged = Scorecard(self.head, self.metrics)
+        for sums, metric_states in replicas.gather((self.sums, states)):
             for key, (total, weight) in sums.items():
-                card.add_loss(key, total, weight)
-            for name, state in own.items():
+                merged.add_loss(key, total, weight)
+            for name, state in metric_states.items():
                 if state is not None:
-                    card.metrics[name][1]._absorb(state)
-                    card._has_rows = True
-        return card
+                    merged.metrics[name][1]._absorb(state)
+                    merged._has_rows = True
+        return merged
 
     def losses(self) -> dict[str, float]:
         """Return the mean loss, and each output's if there are several."""

@@ -96,11 +96,11 @@ class Checkpoints:
     def resume(self, module: nn.Module, *, among_others: bool) -> Any:
         """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
 
-        To find only those of other runs is an error, unless this run is one `among_others`.
+        Finding only other runs' checkpoints is an error, unless `among_others` is set.
         """
         runs = {folder: read_run(folder) for folder in run_folders(self.root)}
-        ours = [folder for folder, run in runs.items() if not self._differences(run)]
-        if runs and not ours and not among_others:
+        matching = [folder for folder, run in runs.items() if not self._differences(run)]
+        if runs and not matching and not among_others:
             differences = min(map(self._differences, runs.values()), key=len)
             raise ValueError(
                 f"Cannot resume: the checkpoints in {self.root} were made with other "
@@ -108,17 +108,17 @@ class Checkpoints:
                 f"afresh in such a case, as the fits of a search must; warm_start_from takes just "
                 f"weights."
             )
-        ours.sort(key=lambda folder: runs[folder]["budget"] != self._run["budget"])
-        for path, content in whole_checkpoints(ours):
+        matching.sort(key=lambda folder: runs[folder]["budget"] != self._run["budget"])
+        for path, content in whole_checkpoints(matching):
             self.claim(path.parent)
             return restore_checkpoint(content, module)
-        if ours:
+        if matching:
             raise ValueError(
                 f"Cannot resume: every checkpoint of this run in {self.root} is damaged."
             )
         return None
 
     def _differences(self, run: dict[str, Any]) -> list[str]:
-        ours, theirs = self._run["identity"], run["identity"]
-        # What a run does not name was added by a later release, and cannot have been set in it.
-        return [name for name in theirs if ours.get(name) != theirs[name]]
+        current, stored = self._run["identity"], run["identity"]
+        # A setting that the stored run lacks is from a later release, so that run did not use it.
+        return [name for name in stored if current.get(name) != stored[name]]

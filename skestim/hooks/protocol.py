@@ -88,7 +88,7 @@ class Hook:
     ...             run.stop()
     """
 
-    _only_looks = False  # True of skestim's own, which change no module and draw nothing.
+    _only_looks = False  # True for built-in hooks, which change no module and draw nothing.
     _reports = False  # Of several processes, only the first calls such a hook.
 
     def on_train_begin(self, run: Run) -> None:
@@ -140,17 +140,17 @@ def copied(hooks: list[Any]) -> list[Any]:
 
 def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:
     """Return what to call for one event."""
-    found = []
+    callbacks = []
     for hook in hooks:
         if not isinstance(hook, Hook):
-            found += [hook] * (event == "on_epoch_end")
+            callbacks += [hook] * (event == "on_epoch_end")
         elif getattr(getattr(hook, event), "__func__", None) is not getattr(Hook, event):
-            found.append(getattr(hook, event))
-    return found
+            callbacks.append(getattr(hook, event))
+    return callbacks
 
 
 def interfering(hooks: Iterable[Any]) -> list[Any]:
-    """Return the hooks that may change the module. A subclass of one that only looks may."""
+    """Return the hooks that may change the module. `_only_looks` is not inherited."""
     return [hook for hook in hooks if not vars(type(hook)).get("_only_looks")]
 
 

@@ -37,7 +37,7 @@ class ProgressBar(Hook):
 
     _only_looks = _reports = True
 
-    _bar: Any = None  # Training also ends if an earlier hook has failed before this one began.
+    _bar: Any = None  # If an earlier hook fails, `on_train_end` comes with no `on_train_begin`.
 
     def on_train_begin(self, run: Run) -> None:
         self._started = self._logged = time.monotonic()
@@ -53,7 +53,7 @@ class ProgressBar(Hook):
             if time.monotonic() - self._logged > SECONDS_BETWEEN_LOG_LINES:
                 self._log(run, {"loss": run.loss})
         elif self._bar.update() and not self._metrics:  # True if it has just been drawn.
-            self._bar.set_postfix_str(_spelt_out({"loss": run.loss}))
+            self._bar.set_postfix_str(_formatted({"loss": run.loss}))
 
     def on_epoch_end(self, run: Run) -> None:
         self._metrics = _scalars(run.history[-1])
@@ -61,11 +61,11 @@ class ProgressBar(Hook):
             self._log(run, self._metrics)
         else:
             shown = {name: value for name, value in self._metrics.items() if name != "lr"}
-            self._bar.set_postfix_str(_spelt_out(shown), refresh=False)
+            self._bar.set_postfix_str(_formatted(shown), refresh=False)
 
     def on_train_end(self, run: Run) -> None:
         if self._bar is not None:
-            if run.error is None:  # Stopping early is finishing.
+            if run.error is None:  # An early stop is shown as complete.
                 self._bar.total = self._bar.n
             self._bar.close()
 
@@ -75,11 +75,11 @@ class ProgressBar(Hook):
     def _log(self, run: Run, values: dict[str, float]) -> None:
         self._logged = time.monotonic()
         elapsed = tqdm.format_interval(self._logged - self._started)
-        line = f"{self._title(run)}, step {run.global_step}, {elapsed}: {_spelt_out(values)}"
+        line = f"{self._title(run)}, step {run.global_step}, {elapsed}: {_formatted(values)}"
         print(line, file=sys.stderr, flush=True)
 
 
-def _spelt_out(values: dict[str, float]) -> str:
+def _formatted(values: dict[str, float]) -> str:
     return " ".join(f"{name}={value:.4g}" for name, value in values.items())
 
 

@@ -13,19 +13,19 @@ from skestim.runtime.transfer import to_device
 
 
 class EarlyStopping:
-    """Keeps the weights of the best epoch, and counts the epochs since. Its state is `memory`.
+    """Keeps the weights of the best epoch in `state`, and counts the epochs since.
 
     With a score for each member of an ensemble, it does so for each on its own.
     """
 
-    def __init__(self, module: nn.Module, patience: int, memory: dict[str, Any]) -> None:
-        self._module, self._memory = module, memory
+    def __init__(self, module: nn.Module, patience: int, state: dict[str, Any]) -> None:
+        self._module, self._state = module, state
         self._patience = check_count("patience", patience)
         self._cut_short: tuple[list[float], int] | None = None
 
     @property
     def is_out_of_patience(self) -> bool:
-        return bool(min(self._memory.get("waited", [0])) >= self._patience)
+        return bool(min(self._state.get("waited", [0])) >= self._patience)
 
     def observe(self, scores: list[float], epoch: int, *, whole: bool) -> None:
         """Take note of validation scores, for which greater is better.
@@ -43,22 +43,22 @@ class EarlyStopping:
             self._keep_better(scores, epoch)
 
     def _keep_better(self, scores: list[float], epoch: int) -> None:
-        memory, n_members = self._memory, len(scores)
-        if not memory:
-            memory.update(
+        state, n_members = self._state, len(scores)
+        if not state:
+            state.update(
                 scores=[-math.inf] * n_members, epochs=[epoch] * n_members, waited=[0] * n_members
             )
         better = []
         for member, score in enumerate(scores):
-            best = memory["scores"][member]
+            best = state["scores"][member]
             # On a member's few rows ties are common, and the earliest is the least trained.
             is_better = score > best or (score == best and n_members > 1)
-            if is_better and memory["waited"][member] < self._patience:
+            if is_better and state["waited"][member] < self._patience:
                 better.append(member)
-                memory["scores"][member], memory["epochs"][member] = score, epoch
-            memory["waited"][member] = epoch - memory["epochs"][member]
-        if "weights" not in memory or len(better) == n_members:
-            memory["weights"] = copy_weights(self._module)
+                state["scores"][member], state["epochs"][member] = score, epoch
+            state["waited"][member] = epoch - state["epochs"][member]
+        if "weights" not in state or len(better) == n_members:
+            state["weights"] = copy_weights(self._module)
         elif better:
             weights = dict(self._module.named_parameters())
             members = to_device(
@@ -66,14 +66,14 @@ class EarlyStopping:
             )
             for name, weight in weights.items():
                 # A checkpoint has put them on the CPU.
-                kept = memory["weights"][name] = memory["weights"][name].to(weight.device)
+                kept = state["weights"][name] = state["weights"][name].to(weight.device)
                 kept[members] = weight.detach()[members]
 
     def restore_best(self) -> int | None:
-        """Put the best weights back, and return their epoch; of several members, the median."""
+        """Put the best weights back, and return their epoch, or the median of the members'."""
         if self._cut_short is not None:
             self._keep_better(*self._cut_short)
-        if "weights" not in self._memory:
+        if "weights" not in self._state:
             return None
-        put_weights(self._module, self._memory.pop("weights"))
-        return int(statistics.median_high(self._memory["epochs"]))
+        put_weights(self._module, self._state.pop("weights"))
+        return int(statistics.median_high(self._state["epochs"]))

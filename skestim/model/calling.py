@@ -39,8 +39,8 @@ class Call:
                 self.padding[name] = (kind, owner)
             elif name in _PADDING_ARGUMENTS and candidates:
                 self.padding[name] = (_PADDING_ARGUMENTS[name], (ragged or candidates)[0])
-        told = {key for _, key in self.padding.values()}
-        self.knows_padding = bool(self.padding) and (len(ragged) <= 1 or told >= set(ragged))
+        covered = {key for _, key in self.padding.values()}
+        self.knows_padding = bool(self.padding) and (len(ragged) <= 1 or covered >= set(ragged))
         try:
             signature.bind(*positional, **named, **self.padding)
         except TypeError as error:

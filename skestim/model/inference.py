@@ -35,18 +35,17 @@ INFERENCE_REMEDY = (
 class Inference:
     """Calls a module in evaluation mode. The caller turns gradients off.
 
-    Regressors return float64, where the rounding of float32 would show, and it differs with the
-    batch size. So a small regressor on flat rows also runs as a float64 copy, whose results are
-    taken where they differ by no more than rounding. A module that casts its input, say, cannot.
+    Regressors return float64, which would show that float32 rounding varies with the batch size.
+    So a small regressor on flat rows also runs as a float64 copy, whose results are used where they
+    differ only by rounding. If the copy fails, say because it casts its input, it is dropped.
     """
 
     def __init__(self, model: Model, *, precise: bool = True) -> None:
         self.model = model
         if model.module.training:
             model.module.eval()
-        self._wide = (
-            copy_module(model.module, torch.float64) if precise and _widens(model) else None
-        )
+        needs_copy = precise and _needs_float64_copy(model)
+        self._float64 = copy_module(model.module, torch.float64) if needs_copy else None
 
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
@@ -57,22 +56,22 @@ class Inference:
 
     def _refined(self, outputs: dict[Key, Tensor], batch: Batch) -> dict[Key, Tensor]:
         features = map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch.features)
-        assert self._wide is not None
+        assert self._float64 is not None
         try:
-            output = self.model.call.bind(self._wide, batch._replace(features=features))()
-            wide = self.model.head._pick(output)
+            output = self.model.call.bind(self._float64, batch._replace(features=features))()
+            exact = self.model.head._pick(output)
         except Exception:
-            self._wide = None
+            self._float64 = None
             return outputs
         return {
-            key: torch.where(wide[key].to(output).isclose(output, 1e-3, 1e-3), wide[key], output)
+            key: torch.where(exact[key].to(output).isclose(output, 1e-3, 1e-3), exact[key], output)
             for key, output in outputs.items()
         }
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor."""
         outputs = self.model.head._pick(self(batch, method))
-        if self._wide is not None:
+        if self._float64 is not None:
             outputs = self._refined(outputs, batch)
         for output in outputs.values():
             if output.shape[:1] != (batch.size,) and batch.size > 1:
@@ -83,9 +82,9 @@ class Inference:
 
 
 def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
-    """Refuse outputs that no response can be made of."""
+    """Raise if an output has NaN or infinity, from which no prediction can be made."""
     for key, output in outputs.items():
-        # Minus infinity is a fair logit.
+        # Minus infinity is a valid logit.
         sizes = output.abs() if heads[key].estimator_type == "regressor" else output
         if output.numel() and not sizes.max().item() < math.inf:
             raise ValueError(
@@ -94,7 +93,7 @@ def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
             )
 
 
-def _widens(model: Model) -> bool:
+def _needs_float64_copy(model: Model) -> bool:
     return (
         any(head.estimator_type == "regressor" for head in model.head._outputs().values())
         and model.dtype == torch.float32
@@ -117,10 +116,10 @@ def _pieces(model: Model, source: Source, compute: Callable[[Batch], Tree]) -> I
     feed = source.open(model.format(labelled=False), training=False)
     with closing(source), closing(feed.batches(0)) as batches:
         for batch in (batch.gathered() for batch in batches):
-            tagged = map_leaves(
+            tag_lengths = map_leaves(
                 lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
             )
-            lengths = next(map(to_numpy, leaves((tagged, batch.lengths))), None)
+            lengths = next(map(to_numpy, leaves((tag_lengths, batch.lengths))), None)
             with torch.no_grad(), device_advice(INFERENCE_REMEDY):
                 values = map_leaves(to_numpy, compute(batch))
             yield _Piece(values, lengths, batch.positions)
@@ -149,7 +148,7 @@ def _joined(pieces: list[_Piece], per_step: Tree) -> Tree:
     return map_leaves(join, per_step, *(piece.values for piece in pieces))
 
 
-def _in_runs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def _complete_runs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     """Group bucketed batches into the shortest runs that leave no earlier row out."""
     run, count, last = [], 0, -1
     for piece in pieces:
@@ -183,12 +182,12 @@ def responses(
 
     per_step = {m: {key: heads[key]._is_ragged for key in keys} for m, keys in wanted.items()}
     pieces = map(decoded, _pieces(model, source, compute))
-    for run in _in_runs(pieces) if lazily else [list(pieces)]:
+    for run in _complete_runs(pieces) if lazily else [list(pieces)]:
         yield {m: model.head._join(values) for m, values in _joined(run, per_step).items()}
 
 
 def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
-    """Return what `responses` would, for checked rows that the module takes as floats at once."""
+    """Do as `responses` does, but faster, for a validated float matrix that is a single batch."""
     format, results = model.format(labelled=False), {}
     features = to_device(matrix.take(np.arange(len(matrix))), format.device, format.dtypes)
     with torch.no_grad():
@@ -210,11 +209,11 @@ def raw_outputs(model: Model, source: Source, method: str) -> Tree:
 
     pieces = list(_pieces(model, source, compute))
     steps = [-1 if piece.lengths is None else max(piece.lengths.max(), 1) for piece in pieces]
-    tags = any(head._is_ragged for head in model.head._outputs().values())
+    has_ragged_head = any(head._is_ragged for head in model.head._outputs().values())
 
     def runs_along_steps(*arrays: np.ndarray) -> bool:
         sizes = [array.shape[1] if array.ndim > 1 else None for array in arrays]
-        return sizes == steps and (tags or arrays[0].ndim > 2 or len(set(steps)) > 1)
+        return sizes == steps and (has_ragged_head or arrays[0].ndim > 2 or len(set(steps)) > 1)
 
     return _joined(pieces, map_leaves(runs_along_steps, *(piece.values for piece in pieces)))
 

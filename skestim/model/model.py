@@ -1,4 +1,4 @@
-"""A module with its head, and all that it takes to feed it."""
+"""A module together with its head and the description of its inputs."""
 
 import copy
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Model:
         Fitted to the labels.
     schema : tree of Schema
     input_dtypes : any
-        The user's argument.
+        The estimator's argument of this name.
     """
 
     module: nn.Module
@@ -45,14 +45,14 @@ class Model:
 
     @classmethod
     def build(cls, module: Any, params: Any, head: Head, survey: Survey, input_dtypes: Any) -> Self:
-        """Size a new module by the data. This draws from torch's generator."""
+        """Build a module whose sizes suit the data. This draws from torch's generator."""
         head = checked_head(head)._fitted(survey, None)
         examples, outputs = survey.examples, head._outputs()
         labels = head._labels_by_output(examples.labels)
         tags = [labels[key] for key, output in outputs.items() if output.per_step_]
 
         def describe(part: Part) -> Schema:
-            tagged = any(_run_in_step(part, own) for own in tags)
+            tagged = any(_have_same_steps(part, tag) for tag in tags)
             return schema_of(part, complete=survey.complete, labels_per_step=tagged)
 
         schema = map_leaves(describe, examples.features)
@@ -106,7 +106,7 @@ class Model:
         return self.module if self.n_members == 1 else self.module.forward_members
 
     def outputs(self, method: Callable[..., Any], batch: Batch) -> dict[Key, Tensor]:
-        """Call `training_method`, or what stands for it, and return each head's tensor."""
+        """Call `training_method`, or a compiled form of it, and return each head's tensor."""
         outputs = self.head._pick(self.call.bind(method, batch)())
         return (
             outputs if batch.size != 1 else {k: with_row_axis(x, batch) for k, x in outputs.items()}
@@ -115,7 +115,7 @@ class Model:
     def format(
         self, *, labelled: bool = True, training: bool = False, by_member: bool = False
     ) -> Format:
-        """Say how batches should come."""
+        """Return the device, dtypes and layout that batches must have for this model."""
         first = next(self.module.parameters(), None)
         key = (labelled, training, by_member, first is None or (first.device, first.dtype))
         if key not in self._formats:
@@ -142,7 +142,7 @@ class Model:
             keep_sparse=bool(getattr(self.module, "accepts_sparse", False)),
             n_members=self.n_members if training or by_member else 1,
             min_rows=2 if needs_pairs else 1,
-            # A module that cannot tell padding from data must not get any with its predictions.
+            # A module that cannot tell padding from data gets no padding outside training.
             allow_padding=training or self.call.knows_padding,
             conform=partial(conformed, schema=self.schema),
             encode_labels=self.head._encode if labelled else None,
@@ -157,26 +157,27 @@ class Model:
 
 
 def with_row_axis(output: Tensor, batch: Batch) -> Tensor:
-    """Give back the axis of a single row, which a bare ``squeeze()`` in a module takes away."""
+    """Restore the batch axis of a single row, which a bare ``squeeze()`` in a module removes."""
     return output[None] if batch.size == 1 and output.shape[:1] != (1,) else output
 
 
-def _run_in_step(features: Part, labels: Part) -> bool:
+def _have_same_steps(features: Part, labels: Part) -> bool:
     if isinstance(features, Ragged) and isinstance(labels, Ragged):
         return bool(np.array_equal(features.offsets, labels.offsets))
     return not isinstance(features, Ragged)
 
 
 def _overridden(defaults: Tree, given: Any, name: str) -> Tree:
-    """Apply `input_dtypes`: one dtype for all inputs, or a dict or tuple with some of theirs."""
+    """Apply `input_dtypes`: one dtype for all inputs, or a dict or tuple of dtypes by input."""
     if given is None:
         return defaults
     if not isinstance(given, dict | tuple | list):
         return map_leaves(lambda _: _torch_dtype(given), defaults)
-    own, inputs = children(tuple(given) if isinstance(given, list) else given), children(defaults)
-    if unknown := [child_name(name, key) for key in own if key not in inputs]:
+    dtypes = children(tuple(given) if isinstance(given, list) else given)
+    inputs = children(defaults)
+    if unknown := [child_name(name, key) for key in dtypes if key not in inputs]:
         raise ValueError(f"input_dtypes has an entry for {unknown[0]}, and there is no such input.")
-    result = {k: _overridden(v, own.get(k), child_name(name, k)) for k, v in inputs.items()}
+    result = {k: _overridden(v, dtypes.get(k), child_name(name, k)) for k, v in inputs.items()}
     return from_children(result, defaults)
 
 

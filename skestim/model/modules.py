@@ -1,4 +1,4 @@
-"""Build a module of our own from the `module` argument."""
+"""Build a new module from the `module` argument, and copy modules and their weights."""
 
 import copy
 import inspect
@@ -33,12 +33,12 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
     arguments = _arguments(module, copy.deepcopy(params or {}), sizes)
-    made: set[int] = set()
-    with register_module_parameter_registration_hook(lambda _, __, p: made.add(id(p))):
+    new_ids: set[int] = set()
+    with register_module_parameter_registration_hook(lambda _, __, p: new_ids.add(id(p))):
         built = module(**arguments)
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
-    if any(id(parameter) not in made for parameter in built.parameters()):
+    if any(id(parameter) not in new_ids for parameter in built.parameters()):
         return copy_module(built)  # It holds a module that was there before.
     for parameter in built.parameters():
         if not nn.parameter.is_lazy(parameter):
@@ -68,24 +68,24 @@ def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> di
 
 def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """Copy a module with its weights, cast to `dtype` if one is given."""
-    # Results that a module has kept from a forward pass refuse `deepcopy`.
+    # `deepcopy` fails on non-leaf tensors, which a module may have kept from a forward pass.
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
-        for part in module.modules()
-        for value in vars(part).values()
+        for layer in module.modules()
+        for value in vars(layer).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     lazy = (buffer for buffer in module.buffers() if nn.parameter.is_lazy(buffer))
     memo |= {id(buffer): nn.UninitializedBuffer() for buffer in lazy}
-    twin = copy.deepcopy(module, memo)
-    for original, weight in zip(module.parameters(), twin.parameters(), strict=True):
+    copied = copy.deepcopy(module, memo)
+    for original, weight in zip(module.parameters(), copied.parameters(), strict=True):
         for hook in (getattr(original, "_backward_hooks", None) or {}).values():
             weight.register_hook(hook)
-    for part in twin.modules():
-        for name, value in vars(part).items():
+    for layer in copied.modules():
+        for name, value in vars(layer).items():
             if isinstance(value, FunctionType) and value.__closure__:
-                vars(part)[name] = _rebound(value, memo)
-    return twin if dtype is None else twin.to(dtype)
+                vars(layer)[name] = _rebound(value, memo)
+    return copied if dtype is None else copied.to(dtype)
 
 
 def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:

@@ -12,21 +12,21 @@ from skestim.model.modules import named_tensors
 
 
 def fits(name: str, pattern: str) -> bool:
-    """Tell whether a name fits `pattern`, or lies in a submodule that does."""
+    """Tell whether a name matches `pattern`, or lies in a submodule that does."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def matching(pattern: Any, names: Collection[str], argument: str) -> list[str]:
-    """Return the names that fit `pattern`. There must be one."""
+    """Return the names that match `pattern`, and raise if there are none."""
     if not isinstance(pattern, str):
         raise TypeError(f'{argument} takes patterns such as "encoder.*", got {pattern!r}.')
-    found = [name for name in names if fits(name, pattern)]
-    if not found:
+    matches = [name for name in names if fits(name, pattern)]
+    if not matches:
         raise ValueError(
             f"The pattern {pattern!r} in {argument} matches no parameter. The nearest names are "
             f"{nearest(pattern, names)}."
         )
-    return found
+    return matches
 
 
 @contextmanager
@@ -44,8 +44,8 @@ def frozen(module: nn.Module, freeze: Any) -> Iterator[list[nn.Module]]:
     frozen_layers = []
     for prefix, layer in module.named_modules() if chosen else ():
         if getattr(layer, "track_running_stats", False):
-            own = dict(layer.named_parameters(prefix)) or dict(layer.named_buffers(prefix))
-            if chosen.issuperset(own):
+            tensors = dict(layer.named_parameters(prefix)) or dict(layer.named_buffers(prefix))
+            if chosen.issuperset(tensors):
                 frozen_layers.append(layer)
     stopped = [p for name, p in parameters.items() if name in chosen and p.requires_grad]
     try:

@@ -15,7 +15,7 @@ from skestim.runtime.accelerator import (
     is_accelerator,
 )
 
-# Multiplications for a row. With fewer, a CPU has made a step before a GPU has launched it.
+# Multiplications per row. With fewer, a CPU finishes a step before a GPU has launched its kernels.
 _MIN_WORK_WITHOUT_GRAPHS = 1 << 21
 _USUAL_LENGTH = 64
 
@@ -24,15 +24,15 @@ def suited_device(model: Model, device: torch.device, *, is_chosen: bool) -> tor
     """Return `device`, or else the CPU if that is better and the user has left the choice open."""
     if not is_accelerator(device):
         return device
-    lack = _lack(model, device)
-    if lack is not None and is_chosen:
-        raise ValueError(lack)
-    is_laptops = not has_float64(device) and graph_class(device) is None
-    is_slower = is_laptops and _work_per_row(model) < _MIN_WORK_WITHOUT_GRAPHS
-    return torch.device("cpu") if not is_chosen and (lack or is_slower) else device
+    problem = _missing_support(model, device)
+    if problem is not None and is_chosen:
+        raise ValueError(problem)
+    is_laptop_gpu = not has_float64(device) and graph_class(device) is None
+    is_slower = is_laptop_gpu and _work_per_row(model) < _MIN_WORK_WITHOUT_GRAPHS
+    return torch.device("cpu") if not is_chosen and (problem or is_slower) else device
 
 
-def _lack(model: Model, device: torch.device) -> str | None:
+def _missing_support(model: Model, device: torch.device) -> str | None:
     """Say what the model needs and the device does not have."""
     format = model.format(labelled=False)
     dtypes = [tensor.dtype for tensor in named_tensors(model.module).values()]

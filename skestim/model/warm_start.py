@@ -30,21 +30,23 @@ def unfrozen(source: Any) -> Any:
 
 
 def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[str]]:
-    """Copy weights into `module`, and report their names by what became of them."""
+    """Copy weights into `module`, and report which were loaded, missing, extra or reshaped."""
     allowed = _SKIPS[check_choice("warm_start_skip", skip, _SKIPS)]
-    given, own = weights_of(source), module.state_dict()
-    shared = [name for name in own if name in given]
-    fits = [n for n in shared if getattr(given[n], "shape", None) == getattr(own[n], "shape", None)]
+    given, current = weights_of(source), module.state_dict()
+    shared = [name for name in current if name in given]
+    loadable = [
+        n for n in shared if getattr(given[n], "shape", None) == getattr(current[n], "shape", None)
+    ]
     report = {
-        "loaded": fits,
-        "missing": [name for name in own if name not in given],
-        "extra": [name for name in given if name not in own],
-        "reshaped": [name for name in shared if name not in fits],
+        "loaded": loadable,
+        "missing": [name for name in current if name not in given],
+        "extra": [name for name in given if name not in current],
+        "reshaped": [name for name in shared if name not in loadable],
     }
-    if not fits:
+    if not loadable:
         raise ValueError(
             f"warm_start_from has no weight that fits the module. It has {listing(given, 4)}, and "
-            f"the module has {listing(own, 4)}."
+            f"the module has {listing(current, 4)}."
         )
     problems = [
         f"{problem} {listing(report[kind])}"
@@ -61,7 +63,7 @@ def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[st
             f"warm_start_from {'; and '.join(problems)}. To go on without them, set "
             f"warm_start_skip={needed!r}."
         )
-    module.load_state_dict({name: given[name] for name in fits}, strict=False)
+    module.load_state_dict({name: given[name] for name in loadable}, strict=False)
     return report
 
 

@@ -14,19 +14,19 @@ from skestim.model.modules import named_tensors
 class Averaging:
     """Keeps the average beside the weights that the optimizer moves.
 
-    The module holds the average, except within `raw_weights`. The other set is in `memory`.
+    The module holds the average, except within `raw_weights`. The other weights are in `state`.
     """
 
-    def __init__(self, module: nn.Module, decay: float | None, memory: dict[str, Any]) -> None:
-        self._module, self._decay, self._memory = module, decay, memory
+    def __init__(self, module: nn.Module, decay: float | None, state: dict[str, Any]) -> None:
+        self._module, self._decay, self._state = module, decay, state
         if decay is None:
-            memory.clear()
+            state.clear()
             return
-        own = self._tensors()
-        if not memory:
-            memory.update(count=0, holds_average=True, other=own)
-        memory["other"] = {k: memory["other"][k].detach().to(v, copy=True) for k, v in own.items()}
-        if not memory["holds_average"]:  # A checkpoint from the middle of an epoch.
+        live = self._tensors()
+        if not state:
+            state.update(count=0, holds_average=True, other=live)
+        state["other"] = {k: state["other"][k].detach().to(v, copy=True) for k, v in live.items()}
+        if not state["holds_average"]:  # A checkpoint from the middle of an epoch.
             self._swap()
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -34,12 +34,12 @@ class Averaging:
 
     @torch.no_grad()
     def _swap(self) -> None:
-        other = self._memory["other"]
+        other = self._state["other"]
         for name, tensor in self._tensors().items():
             held = tensor.clone()
             tensor.copy_(other[name])
             other[name] = held
-        self._memory["holds_average"] = not self._memory["holds_average"]
+        self._state["holds_average"] = not self._state["holds_average"]
 
     @contextmanager
     def raw_weights(self) -> Iterator[None]:
@@ -54,12 +54,12 @@ class Averaging:
             self._swap()
 
     def update(self) -> None:
-        """Take in the weights after a step."""
+        """Move the average towards the weights after a step."""
         assert self._decay is not None
-        self._memory["count"] += 1
+        self._state["count"] += 1
         # As in Adam, the correction keeps the untrained weights out of the average.
-        newest = min((1 - self._decay) / (1 - self._decay ** self._memory["count"]), 1)
-        averages, weights = self._memory["other"], self._tensors()
+        newest = min((1 - self._decay) / (1 - self._decay ** self._state["count"]), 1)
+        averages, weights = self._state["other"], self._tensors()
         get_ema_multi_avg_fn(1 - newest)(
             [averages[k] for k in weights], list(weights.values()), None
         )

@@ -37,11 +37,11 @@ def can_fuse(kind: Any, options: dict[str, Any], parameters: list[Tensor]) -> bo
 
 
 def _are_plain(options: dict[str, Any]) -> bool:
-    """Leave odd values to `torch.optim`, which knows what to say about them."""
-    shares = [*options.get("betas", ()), options.get("eps", 0), options.get("momentum", 0)]
+    """Tell whether the options are ordinary. Others go to `torch.optim`, which validates them."""
+    fractions = [*options.get("betas", ()), options.get("eps", 0), options.get("momentum", 0)]
     return (
         len(options.get("betas", (0, 0))) == 2
-        and all(isinstance(share, float | int) and 0 <= share < 1 for share in shares)
+        and all(isinstance(value, float | int) and 0 <= value < 1 for value in fractions)
         and not (options.get("nesterov") and not options["momentum"])
     )
 
@@ -84,7 +84,7 @@ class FusedGroup:
         try:
             _check_kernel(kind, parameters[0].device)
         except _ERRORS as error:
-            self._step_aside(error)
+            self._fall_back(error)
 
     def step(self) -> None:
         if self._plain is None:
@@ -93,12 +93,12 @@ class FusedGroup:
             except torch.OutOfMemoryError:
                 raise
             except _ERRORS as error:  # A kernel checks its arguments before it changes any.
-                self._step_aside(error)
+                self._fall_back(error)
         assert self._plain is not None
         self._plain.param_groups[0]["lr"] = self._lr.item()
         self._plain.step()
 
-    def _step_aside(self, error: Exception) -> None:
+    def _fall_back(self, error: Exception) -> None:
         self._failures.append(f"the fused optimizer failed ({first_line(error)})")
         self._plain = self._make_plain()
 
@@ -153,7 +153,7 @@ class _Kernel:
         counters = [] if self._steps is None else [(self._steps, self._one)]
         if any(gradient is None or gradient.is_sparse for gradient in gradients):
             # As in `torch.optim`, a parameter that took no part in the loss stays as it is.
-            used = {i: own.to_dense() for i, own in enumerate(gradients) if own is not None}
+            used = {i: grad.to_dense() for i, grad in enumerate(gradients) if grad is not None}
             if not used:
                 return
             parameters, gradients = [parameters[i] for i in used], list(used.values())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _FIRST_SCALE = 2.0**12
-# The scale doubles over this many sound steps.
+# The scale doubles over 1000 steps without an overflow.
 _GROWTH = 2 ** (1 / 1000)
 _MIN_SCALE, _MAX_SCALE = 2.0**-8, 2.0**24
 
@@ -16,17 +16,17 @@ class LossScale:
     Here that step is taken with gradients of zero.
     """
 
-    def __init__(self, memory: dict[str, Tensor], device: torch.device) -> None:
+    def __init__(self, state: dict[str, Tensor], device: torch.device) -> None:
         first = torch.tensor(_FIRST_SCALE, dtype=torch.float32)
-        self.factor = memory["factor"] = memory.get("factor", first).to(device)
+        self.factor = state["factor"] = state.get("factor", first).to(device)
 
     def unscale(self, gradients: list[Tensor]) -> None:
         values = [g._values() if g.is_sparse else g for g in gradients]
-        is_sound = torch.nn.utils.get_total_norm(values).isfinite()
-        # At the smallest scale it is no overflow, and must show as the divergence that it is.
+        is_finite = torch.nn.utils.get_total_norm(values).isfinite()
+        # At the smallest scale the cause is divergence and not overflow, so let NaN through.
         inverse = torch.where(
-            is_sound | (self.factor > _MIN_SCALE), is_sound / self.factor, torch.nan
+            is_finite | (self.factor > _MIN_SCALE), is_finite / self.factor, torch.nan
         )
         for value in values:
             value.nan_to_num_(0, 0, 0).mul_(inverse)
-        self.factor.mul_(torch.where(is_sound, _GROWTH, 0.5)).clamp_(_MIN_SCALE, _MAX_SCALE)
+        self.factor.mul_(torch.where(is_finite, _GROWTH, 0.5)).clamp_(_MIN_SCALE, _MAX_SCALE)

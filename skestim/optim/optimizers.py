@@ -1,4 +1,4 @@
-"""Build the optimizer from its settings and from what it remembers of earlier steps."""
+"""Build the optimizer from its settings and from the state that earlier steps have left."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -22,17 +22,16 @@ class Optimizer:
     """Updates the trainable parameters of a module.
 
     It is built anew for each call of ``train``, so that changed settings take effect. Its state
-    lives in `memory`, by parameter name, which it changes in place. The keyword arguments are the
-    estimator's.
+    is kept in `state` by parameter name, and updated in place. The keywords are the estimator's.
 
     Attributes
     ----------
     lr_factor : float
-        What the schedule makes of every group's learning rate in the next step.
+        The schedule's factor on every group's learning rate for the next step.
     is_fused : bool
-        Whether `step` is all kernels, and so can be replayed.
+        Whether `step` runs only fused kernels, and so can be replayed.
     states, options : dict
-        By the name of each trainable parameter.
+        Each trainable parameter's optimizer state and group options, by its name.
     shared_options : dict or None
         All options but the rate and the decay, if one fused kernel could update all parameters.
     """
@@ -41,7 +40,7 @@ class Optimizer:
         self,
         module: nn.Module,
         recipe: Recipe,
-        memory: dict[str, Any],
+        state: dict[str, Any],
         failures: Failures,
         *,
         optimizer: Any,
@@ -56,24 +55,22 @@ class Optimizer:
         options = _given_options(optimizer_params, lr=lr, weight_decay=weight_decay)
         default_lr = recipe.learning_rate(module, constant=has_constant_lr)
         options = _with_defaults(kind, options, recipe, default_lr)
-        if memory.get("kind") != kind.__name__:
-            memory.update(kind=kind.__name__, states={})
-        named: dict[str, Tensor] = {
-            name: p for name, p in module.named_parameters() if p.requires_grad
-        }
+        if state.get("kind") != kind.__name__:
+            state.update(kind=kind.__name__, states={})
+        named: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not named:
             raise ValueError("There is nothing to train: the module has no parameter that is free.")
         self.parameters = list(named.values())
         self.lr = options["lr"]
         self.clip_norm = clip_norm
-        states = {p: _placed(memory["states"].setdefault(n, {}), p) for n, p in named.items()}
+        states = {p: _placed(state["states"].setdefault(n, {}), p) for n, p in named.items()}
         groups = _groups(module, kind, options, param_groups, recipe.without_decay)
         by_parameter = {parameter: group for group in groups for parameter in group["params"]}
         self.states = {name: states[parameter] for name, parameter in named.items()}
         self.options = {name: by_parameter[parameter] for name, parameter in named.items()}
 
         self._fused: list[FusedGroup] = []
-        self._torch: list[torch.optim.Optimizer] = []
+        self._unfused: list[torch.optim.Optimizer] = []
         self._main: torch.optim.Optimizer | None = None
         self._sparse: set[Tensor] = set()
         if kind in (torch.optim.AdamW, torch.optim.Adam):
@@ -83,36 +80,36 @@ class Optimizer:
                     {k: g[k] for k in g.keys() & {"params", "lr", "betas", "eps"}} for g in tables
                 ]
                 # SparseAdam refuses to start from a rate of zero, though its groups may have one.
-                self._torch.append(torch.optim.SparseAdam(lazy, lr=1.0))
+                self._unfused.append(torch.optim.SparseAdam(lazy, lr=1.0))
                 groups = _restricted(groups, lambda p: p not in self._sparse)
         elif kind in (torch.optim.SparseAdam, torch.optim.Adagrad):
             self._sparse = set(self.parameters)
 
         split = [(group.pop("params"), group) for group in map(dict, groups)]
         device = self.parameters[0].device
-        if all(can_fuse(kind, own, ps) and ps[0].device == device for ps, own in split):
+        if all(can_fuse(kind, group, ps) and ps[0].device == device for ps, group in split):
             # One tensor for all groups, which a schedule moves in one launch.
-            rates = [own["lr"] for _, own in split]
+            rates = [group["lr"] for _, group in split]
             self._base_rates = torch.tensor(rates, dtype=rate_dtype(device), device=device)
             self._rates = self._base_rates.clone()
             self._fused = [
-                FusedGroup(kind, own, lr, ps, [states[p] for p in ps], failures)
-                for (ps, own), lr in zip(split, self._rates.unbind(), strict=True)
+                FusedGroup(kind, group, lr, params, [states[p] for p in params], failures)
+                for (params, group), lr in zip(split, self._rates.unbind(), strict=True)
             ]
         else:
             self._main = kind(groups, **options)
-        self._others: list[Any] = [*self._fused, *self._torch]
-        self._torch += [] if self._main is None else [self._main]
-        for optimizer in self._torch:
+        self._updaters: list[Any] = [*self._fused, *self._unfused]
+        self._unfused += [] if self._main is None else [self._main]
+        for optimizer in self._unfused:
             _share_states(optimizer, states)
-        self._base_lrs = [(g, g["lr"]) for optimizer in self._torch for g in optimizer.param_groups]
+        self._base_lrs = [(g, g["lr"]) for unfused in self._unfused for g in unfused.param_groups]
         self.lr_factor = self._applied_factor = 1.0
-        rest = [
-            {k: own[k] for k in sorted(own.keys() - {"lr", "weight_decay"})} for _, own in split
+        other_options = [
+            {k: g[k] for k in sorted(g.keys() - {"lr", "weight_decay"})} for _, g in split
         ]
-        self.is_fused = not self._torch
-        is_uniform = self.is_fused and all(own == rest[0] for own in rest)
-        self.shared_options = rest[0] if is_uniform else None
+        self.is_fused = not self._unfused
+        is_uniform = self.is_fused and all(other == other_options[0] for other in other_options)
+        self.shared_options = other_options[0] if is_uniform else None
 
     @property
     def current_lr(self) -> float:
@@ -123,7 +120,7 @@ class Optimizer:
         return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
 
     def apply_lr_factor(self) -> None:
-        """Set the rates of the next step. A replay finds them in memory."""
+        """Set the learning rates of the next step, in place, so that a replay sees them."""
         if self.lr_factor == self._applied_factor:
             return
         factor = self._applied_factor = self.lr_factor
@@ -137,7 +134,7 @@ class Optimizer:
 
         def closure() -> Any:
             loss = differentiate()
-            if self._torch or self.clip_norm is not None:
+            if self._unfused or self.clip_norm is not None:
                 self._tidy_gradients()
             return loss
 
@@ -145,7 +142,7 @@ class Optimizer:
             closure()
         else:
             self._main.step(closure)
-        for updater in self._others:
+        for updater in self._updaters:
             updater.step()
 
     def clear_gradients(self) -> None:
@@ -224,25 +221,22 @@ def _groups(
     param_groups: Any,
     without_decay: tuple[str, ...],
 ) -> list[dict[str, Any]]:
-    """Sort the trainable parameters into groups. The first pattern that fits a name wins."""
+    """Sort the trainable parameters into groups. The first matching pattern wins."""
     if not isinstance(param_groups or {}, Mapping):
         raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
     named = dict(module.named_parameters(remove_duplicate=False))
     chosen: dict[Tensor, dict[str, Any]] = {}
-    for pattern, own in (param_groups or {}).items():
+    for pattern, group_options in (param_groups or {}).items():
         for name in matching(pattern, named, "param_groups"):
-            chosen.setdefault(named[name], _checked(kind, own))
+            chosen.setdefault(named[name], _checked(kind, group_options))
 
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
             exempt = "weight_decay" in options and any(fits(name, p) for p in without_decay)
-            own = {
-                **options,
-                **({"weight_decay": 0.0} if exempt else {}),
-                **chosen.get(parameter, {}),
-            }
-            groups.setdefault(repr(own), {**own, "params": []})["params"].append(parameter)
+            no_decay = {"weight_decay": 0.0} if exempt else {}
+            merged = {**options, **no_decay, **chosen.get(parameter, {})}
+            groups.setdefault(repr(merged), {**merged, "params": []})["params"].append(parameter)
     return list(groups.values())
 
 
@@ -270,7 +264,7 @@ def _placed(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
 
 
 def _share_states(optimizer: torch.optim.Optimizer, states: dict[Tensor, dict[str, Any]]) -> None:
-    """Make a torch optimizer keep its state in ours."""
+    """Make a torch optimizer keep its state in the dicts of `states`."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             state = states[parameter]

@@ -7,7 +7,7 @@ from typing import Any
 
 from skestim.checks import check_choice, check_count, check_number, listing
 
-# From the number of steps done and the total, to a factor on the learning rate.
+# Maps the number of steps done and the total number to a factor on the learning rate.
 _Shape = Callable[[int, int], float]
 
 
@@ -62,12 +62,12 @@ _NAMED: dict[str, Callable[..., Any]] = {
 
 
 class Schedule:
-    """Gives each step's factor on the learning rate. `memory` is what "plateau" keeps."""
+    """Gives each step's factor on the learning rate. Only "plateau" uses `state`."""
 
     def __init__(
-        self, schedule: Any, params: Any, total_steps: int | None, memory: dict[str, Any]
+        self, schedule: Any, params: Any, total_steps: int | None, state: dict[str, Any]
     ) -> None:
-        self._memory, self._total = memory, total_steps or 1
+        self._state, self._total = state, total_steps or 1
         self._shape: _Shape | None = None
         self._plateau: tuple[float, int] | None = None
         params = params or {}
@@ -88,7 +88,7 @@ class Schedule:
             else:
                 self._shape = make(**params)
         if self._plateau is None:
-            memory.clear()
+            state.clear()
         if self._shape is not None and total_steps is None:
             raise ValueError(
                 f"The schedule {schedule!r} needs the length of training, and this input_fn does "
@@ -99,16 +99,16 @@ class Schedule:
         """Return the factor for the step after `step` steps of this call."""
         if self._shape is not None:
             return self._shape(step, self._total)
-        return float(self._memory.get("factor", 1.0))
+        return float(self._state.get("factor", 1.0))
 
     def observe(self, score: float) -> None:
         """Take note of an epoch's score, for which greater is better."""
         if self._plateau is None:
             return
-        memory, (factor, patience) = self._memory, self._plateau
-        if score > memory.get("best", -math.inf):
-            memory.update(best=score, waited=0)
-        elif memory.get("waited", 0) + 1 < patience:
-            memory["waited"] = memory.get("waited", 0) + 1
+        state, (factor, patience) = self._state, self._plateau
+        if score > state.get("best", -math.inf):
+            state.update(best=score, waited=0)
+        elif state.get("waited", 0) + 1 < patience:
+            state["waited"] = state.get("waited", 0) + 1
         else:
-            memory.update(factor=memory.get("factor", 1.0) * factor, waited=0)
+            state.update(factor=state.get("factor", 1.0) * factor, waited=0)

@@ -19,10 +19,10 @@ from skestim.replay.tape import Tape
 from skestim.runtime.accelerator import free_bytes, graph_class
 from skestim.runtime.randomness import get_rng_states, set_rng_states
 
-# Capturing costs about as much as a dozen steps, so a shape must first prove common.
+# Capturing costs about as much as a dozen steps, so only a shape that recurs is captured.
 _EAGER_CALLS = 8
 _MAX_REPLAYS = 8
-# A larger step is all arithmetic, and would not earn its recording back.
+# A larger step is dominated by arithmetic, so a replay would save less than recording it costs.
 _MAX_BYTES_CPU = 1 << 25
 _SHARE_OF_GPU = 0.1
 # A GPU's results can vary in their last bits, and several runs show by how much.
@@ -34,13 +34,13 @@ Function = Callable[[Tree, Any], Tree]
 class Captured:
     """Calls ``function(inputs, constants)``: eagerly at first, and then as a replay if it can.
 
-    The function must be the same in every call. It may change tensors in place, its inputs
-    included, which are copies. Its results are valid until the next call.
+    The function must be the same in every call. It gets copies of the inputs, and may change any
+    tensor in place. Its results are valid until the next call.
 
     Attributes
     ----------
     refusal : str or None
-        Why it is never replayed.
+        The reason why it always runs eagerly, if it does.
     """
 
     def __init__(self, device: torch.device, refusal: str | None) -> None:
@@ -56,7 +56,7 @@ class Captured:
         return f"eager: {self.refusal or 'no shape of batch was common enough'}"
 
     def forget(self) -> None:
-        """Capture afresh, because the function may have been changed from outside."""
+        """Drop the replays, because the function may have been changed from outside."""
         self._replays.clear()
         self._counts.clear()
 
@@ -77,7 +77,7 @@ class Captured:
             return self._capture(function, inputs, constants, key)
         if self._counts[key] < _EAGER_CALLS:
             return function(_copies(inputs), constants)
-        # A real call is watched first: a dry run of an impure function would leave a trace.
+        # A real call is watched first: a dry run cannot undo side effects in Python.
         with (watch := Watch()).watching():
             outputs = function(_copies(inputs), constants)
         self.refuse(watch.objection)
@@ -92,22 +92,22 @@ class Captured:
     def _capture(
         self, function: Function, inputs: Tree, constants: Hashable, key: Hashable
     ) -> Tree:
-        """Make a replay and try it. The call that counts is still an eager one."""
+        """Make a replay, and check it against an eager call, whose results are returned."""
         try:
-            own = _copies(inputs)
-            tape = record(lambda: function(own, constants), self._device)
+            static_inputs = _copies(inputs)
+            tape = record(lambda: function(static_inputs, constants), self._device)
             if self._device.type != "cpu":
-                again = record(lambda: function(own, constants), self._device)
-                if not are_same_call(tape, again):
+                second_tape = record(lambda: function(static_inputs, constants), self._device)
+                if not are_same_call(tape, second_tape):
                     raise CannotCaptureError("its kernels or their numbers vary from call to call")
-                del again
-            replay, outcomes = _tried_replay(tape, leaves(own), leaves(inputs))
+                del second_tape
+            replay, outcomes = _tried_replay(tape, leaves(static_inputs), leaves(inputs))
         except Exception as error:
             self.refuse(reason_of(error))
         if self.refusal is not None:
             return function(_copies(inputs), constants)
 
-        outputs = function(own, constants)
+        outputs = function(static_inputs, constants)
         self._replays[key] = replay
         try:
             self.refuse(objection(Outcome.of(tape, outputs), *outcomes))
@@ -117,7 +117,7 @@ class Captured:
 
 
 def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = False) -> Tape:
-    """Record a dry run, which moves no generator either."""
+    """Record a dry run of `call`, which leaves tensors and random generators as they were."""
     limit = _MAX_BYTES_CPU if device.type == "cpu" else int(_SHARE_OF_GPU * free_bytes(device))
     states = get_rng_states(device)
     try:
@@ -127,14 +127,14 @@ def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = Fal
 
 
 def reason_of(error: Exception) -> str:
-    """Say in a line why a fast path has stepped aside."""
-    if found := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", str(error)):
-        return f"vmap has no batched kernel for {found[1]}"
+    """Say in one line why a fast path has failed."""
+    if match := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", str(error)):
+        return f"vmap has no batched kernel for {match[1]}"
     return str(error) if isinstance(error, CannotCaptureError) else first_line(error)
 
 
 class _Replay:
-    """A graph or a program, with its inputs. It raises `CannotCaptureError` only before it runs."""
+    """A `Graph` or `Program` with its static inputs. If it refuses a call, no kernel has run."""
 
     def __init__(self, tape: Tape, inputs: list[Tensor]) -> None:
         self._inputs, self._host = inputs, tape.host if tape.host else None
@@ -144,14 +144,14 @@ class _Replay:
         if self._host is not None and self._host.have_changed():
             raise CannotCaptureError("it reads a tensor on the CPU that changes")
         with torch.inference_mode():
-            for own, given in zip(self._inputs, inputs, strict=True):
-                own.copy_(given)
+            for static_input, given in zip(self._inputs, inputs, strict=True):
+                static_input.copy_(given)
             self._run()
         return self._run.outputs
 
 
 def _tried_replay(
-    tape: Tape, own: list[Tensor], inputs: list[Tensor]
+    tape: Tape, static_inputs: list[Tensor], inputs: list[Tensor]
 ) -> tuple[_Replay, list[Outcome]]:
     """Return a replay and the outcomes of some runs of it, each of which is undone."""
     states = get_rng_states(tape.device)
@@ -161,8 +161,8 @@ def _tried_replay(
         set_rng_states(tape.device, states)
 
     try:
-        # Making a graph moves the generator, so noise that it has frozen is not the trials' noise.
-        replay, outcomes = _Replay(tape, own), []
+        # Making a graph advances the generator, so draws frozen into it will fail the check.
+        replay, outcomes = _Replay(tape, static_inputs), []
         for _ in range(1 if tape.device.type == "cpu" else _TRIALS_ON_GPU):
             undo()
             outcomes.append(Outcome.of(tape, replay(inputs)))
@@ -172,5 +172,5 @@ def _tried_replay(
 
 
 def _copies(tree: Tree) -> Tree:
-    # Fresh memory is also aligned as a replay's is, on which the rounding of a product can depend.
+    # Copies are also aligned as a replay's inputs are, which can affect a matmul's rounding.
     return map_leaves(Tensor.clone, tree)

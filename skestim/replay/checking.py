@@ -1,4 +1,4 @@
-"""Tell a wrong replay from rounding."""
+"""Compare a replay with the eager call, allowing only for rounding."""
 
 from typing import NamedTuple
 
@@ -10,47 +10,47 @@ from skestim.replay.tape import Tape
 from skestim.runtime.randomness import get_rng_states
 from skestim.runtime.transfer import pack, unpack
 
-# What a sum in another order may be off by: in rounding errors of a tensor's largest value, and
-# in multiples of what two runs of the same replay differ by.
+# The tolerance for sums taken in another order is so many rounding errors of a tensor's largest
+# value, plus so many times the difference between runs of the same replay.
 _ROUNDINGS = 32
 _SPREADS = 8
 
 
 class Outcome(NamedTuple):
-    """All that a call has brought about: its results, the memory that it reaches, its draws."""
+    """The effects of a call: its results, the memory it can write, and the generators' states."""
 
     packed: Tensor
-    like: list[Tensor]
+    metas: list[Tensor]  # Meta tensors with the shapes and dtypes of those in `packed`.
     generators: dict[str, Tensor]
 
     @classmethod
     def of(cls, tape: Tape, outputs: Tree) -> "Outcome":
         tensors = [*leaves(outputs), *tape.writable()]
-        like = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors]
-        return cls(pack(tensors), like, get_rng_states(tape.device))
+        metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors]
+        return cls(pack(tensors), metas, get_rng_states(tape.device))
 
     def tensors(self) -> list[Tensor]:
-        return unpack(self.packed, self.like)
+        return unpack(self.packed, self.metas)
 
 
-def objection(eager: Outcome, replayed: Outcome, *again: Outcome) -> str | None:
+def objection(eager: Outcome, replayed: Outcome, *repeats: Outcome) -> str | None:
     """Say how a replay is wrong, if it is.
 
     It runs the eager step's kernels, so it must give the same bits. But some of a GPU's kernels
-    add in an order that varies. How much that matters shows in runs of the replay `again`.
+    add in an order that varies. How much that matters shows in the `repeats` of the replay.
     """
     if not all(map(torch.equal, eager.generators.values(), replayed.generators.values())):
         return "its replay drew other random numbers"
-    if [(x.shape, x.dtype) for x in eager.like] == [(x.shape, x.dtype) for x in replayed.like]:
+    if [(x.shape, x.dtype) for x in eager.metas] == [(x.shape, x.dtype) for x in replayed.metas]:
         if eager.packed.equal(replayed.packed):
             return None
-        runs = zip(*(outcome.tensors() for outcome in (eager, replayed, *again)), strict=True)
-        if again and torch.stack([_is_close(*own) for own in runs if own[0].numel()]).all():
+        by_tensor = zip(*(run.tensors() for run in (eager, replayed, *repeats)), strict=True)
+        if repeats and torch.stack([_is_close(*xs) for xs in by_tensor if xs[0].numel()]).all():
             return None
     return "its replay gave another result"
 
 
-def _is_close(eager: Tensor, replayed: Tensor, *again: Tensor) -> Tensor:
+def _is_close(eager: Tensor, replayed: Tensor, *repeats: Tensor) -> Tensor:
     if not eager.is_floating_point():
         return (eager == replayed).all()
 
@@ -59,7 +59,7 @@ def _is_close(eager: Tensor, replayed: Tensor, *again: Tensor) -> Tensor:
 
     eps = torch.finfo(torch.promote_types(eager.dtype, torch.float32)).eps
     rounding = _ROUNDINGS * eps * eager.nan_to_num(0, 0, 0).abs().max()
-    return distance(eager) <= rounding + _SPREADS * torch.stack([*map(distance, again)]).max()
+    return distance(eager) <= rounding + _SPREADS * torch.stack([*map(distance, repeats)]).max()
 
 
 def are_same_call(first: Tape, second: Tape) -> bool:
@@ -67,7 +67,7 @@ def are_same_call(first: Tape, second: Tape) -> bool:
 
     This finds a number that Python changes from call to call, even by less than rounding would.
     """
-    # NaN is a fair argument, and is not equal to itself.
+    # NaN is a valid argument, and is not equal to itself.
     if first.kernels != second.kernels and repr(first.kernels) != repr(second.kernels):
         return False
     return first.outside.keys() == second.outside.keys() and all(

@@ -25,7 +25,7 @@ class Graph:
     def __init__(self, tape: Tape) -> None:
         device = tape.device
         backend, stream = torch.get_device_module(device), side_stream(device, "capture")
-        self._outside = tape.outside  # A graph knows only their addresses.
+        self._outside = tape.outside  # Keep them alive: a graph holds only their addresses.
         stream.wait_stream(backend.current_stream(device))
         try:
             with torch.accelerator.device_index(device.index), backend.stream(stream):
@@ -49,12 +49,12 @@ class Graph:
 def _rerun(tape: Tape) -> Tree:
     """Call the tape's kernels as autograd and the module did, each allocating its own results."""
     outputs = map_leaves(lambda tensor: [tape.place(tensor)], tape.outputs)
-    lasting = {place.block for (place,) in leaves(outputs)}
-    memory = dict(tape.outside)
+    output_blocks = {place.block for (place,) in leaves(outputs)}
+    storages = dict(tape.outside)
 
     def tensor_at(place: Place) -> Tensor:
-        # Not always the tape's device: attention leaves its seed on the CPU, except in a graph.
-        return place.within(memory[place.block])
+        # The device can differ from the tape's: attention's seed is on the CPU, except in a graph.
+        return place.within(storages[place.block])
 
     for kernel, ended in zip(tape.kernels, tape.last_uses(), strict=True):
         args, kwargs = bound(kernel.args, tensor_at), bound(kernel.kwargs, tensor_at)
@@ -62,9 +62,9 @@ def _rerun(tape: Tape) -> Tree:
         for place, result in zip(filter(None, kernel.results), results, strict=True):
             if layout_of(result) != place[1:]:
                 raise CannotCaptureError(f"{kernel.operator} lays its result out in different ways")
-            memory.setdefault(place.block, result.untyped_storage())
-        for block in ended - lasting:
-            del memory[block]
+            storages.setdefault(place.block, result.untyped_storage())
+        for block in ended - output_blocks:
+            del storages[block]
     return map_leaves(lambda places: tensor_at(places[0]), outputs)
 
 
@@ -72,7 +72,7 @@ def _capture_or_recover(device: torch.device, call: Callable[[], Tree]) -> tuple
     try:
         return _capture(device, call)
     except Exception:
-        # CUDA's generator now refuses to draw, until a capture has ended well.
+        # After a failed capture, CUDA's generator cannot draw until another capture has succeeded.
         with suppress(Exception):
             _capture(device, partial(torch.zeros, 1, device=device))
         raise
@@ -100,7 +100,7 @@ def _no_waiting(backend: Any) -> Iterator[None]:
         yield
         return
     mode = backend.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That it is a prototype.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # A prototype warning.
         backend.set_sync_debug_mode("error")
     try:
         yield

@@ -14,12 +14,12 @@ from torch import Tensor, UntypedStorage
 from skestim.replay.kernels import tensors_in
 from skestim.replay.rules import CannotCaptureError
 
-# Each is compared before every replay.
+# A constant must be small, since it is compared with its recorded value before every replay.
 _MAX_VALUES = 1 << 16
 
 
 class HostConstants:
-    """The CPU tensors from before a call that the call has read, with the values that they had."""
+    """The existing CPU tensors that a recorded call has read, with their values at that time."""
 
     def __init__(self) -> None:
         self._read: list[tuple[Tensor, Tensor]] = []

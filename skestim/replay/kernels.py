@@ -1,4 +1,4 @@
-"""A kernel's call, with places in memory instead of tensors."""
+"""Describe a kernel call by where its tensors lie in memory, so that it can be run again."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 
 
 class Place(NamedTuple):
-    """Where a tensor lies: in which block of memory, and how."""
+    """Where a tensor lies: its block, which is a storage's number on the tape, and its layout."""
 
     block: int
     dtype: torch.dtype
@@ -42,7 +42,7 @@ class Kernel(NamedTuple):
 
 
 def layout_of(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:
-    """Return a `Place` but for its block."""
+    """Return the fields of a tensor's `Place`, without the block."""
     return tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
 
 

@@ -15,7 +15,7 @@ from skestim.replay.tape import Tape
 _COPIES = {"clone", "_to_copy"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones_like": 1, "scalar_tensor": None}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# Python's own bindings of these take the operator's arguments, and are quicker to call.
+# For these, ``torch.<name>`` takes the same arguments as the aten operator, and is quicker to call.
 _BOUND = {
     *("addmm", "baddbmm", "bmm", "mm", "sum", "mul", "add", "div", "neg", "ne", "where", "gather"),
     *("_log_softmax", "_log_softmax_backward_data"),
@@ -27,7 +27,7 @@ class Program:
     """Runs the kernels of `tape` again. Each run overwrites `outputs`."""
 
     def __init__(self, tape: Tape) -> None:
-        self._memory = _planned_memory(tape)
+        self._storages = _planned_storages(tape)
         self.outputs: Tree = map_leaves(lambda x: self._bound(tape.place(x)), tape.outputs)
         with torch.inference_mode():
             self._calls = [
@@ -35,12 +35,12 @@ class Program:
             ]
 
     def __call__(self) -> None:
-        """Run, which must be done in inference mode."""
+        """Run the kernels. The caller must be in inference mode."""
         for call in self._calls:
             call()
 
     def _bound(self, value: Any) -> Any:
-        return bound(value, lambda place: place.within(self._memory[place.block]))
+        return bound(value, lambda place: place.within(self._storages[place.block]))
 
     def _call(self, kernel: Kernel) -> Callable[[], Any]:
         args, results = self._bound(kernel.args), self._bound(kernel.results)
@@ -98,22 +98,22 @@ def _writing_variant(operator: Any) -> tuple[Any, list[str]]:
     return None, []
 
 
-def _planned_memory(tape: Tape) -> dict[int, UntypedStorage]:
-    """Give each block memory. One that is no longer needed hands its own on, still in the cache."""
-    lasting = {tape.place(output).block for output in leaves(tape.outputs)}
-    memory, free = dict(tape.outside), defaultdict[Any, list[UntypedStorage]](list)
+def _planned_storages(tape: Tape) -> dict[int, UntypedStorage]:
+    """Give each block a storage. That of a finished block is reused, as it is still in cache."""
+    output_blocks = {tape.place(output).block for output in leaves(tape.outputs)}
+    storages, free = dict(tape.outside), defaultdict[Any, list[UntypedStorage]](list)
 
     def kind_of(block: int) -> tuple[int, Any]:
         return tape.sizes[block], "cpu" if block in tape.host_blocks else tape.device
 
     for kernel, ended in zip(tape.kernels, tape.last_uses(), strict=True):
         for block in kernel.blocks():
-            if block not in memory:
+            if block not in storages:
                 size, device = kind = kind_of(block)
                 if not free[kind]:
                     new = torch.empty(size, dtype=torch.uint8, device=device)
                     free[kind].append(new.untyped_storage())
-                memory[block] = free[kind].pop()
-        for block in sorted(ended - lasting):
-            free[kind_of(block)].append(memory[block])
-    return memory
+                storages[block] = free[kind].pop()
+        for block in sorted(ended - output_blocks):
+            free[kind_of(block)].append(storages[block])
+    return storages

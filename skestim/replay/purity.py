@@ -34,7 +34,7 @@ _MAX_VALUES = 2000
 
 
 def running_tool() -> str | None:
-    """Name a debugger or a profiler, which a replay would leave blind, if one is running."""
+    """Name a debugger or a profiler, if one is running. It could not see into a replay."""
     # From Python 3.12, most such tools have a slot of `sys.monitoring` and no trace function.
     monitoring: Any = getattr(sys, "monitoring", None)
     slots = {slot for slot in range(6) if monitoring and monitoring.get_tool(slot)}
@@ -48,17 +48,17 @@ def running_tool() -> str | None:
 @contextmanager
 def no_collecting() -> Iterator[None]:
     """Keep the garbage collector from running finalizers within the block."""
-    collects = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collects:
+        if was_enabled:
             gc.enable()
 
 
 class Watch:
-    """Follows the code that is not torch's or skestim's. `objection` is the first that it found."""
+    """Looks for side effects in code outside torch and skestim. `objection` names the first."""
 
     def __init__(self) -> None:
         self.objection: str | None = None
@@ -89,8 +89,8 @@ class Watch:
         if event == "c_call" and callee.__name__ in _HIDDEN_READS:
             self.objection = "it reads a tensor's values"
         elif not _is_trusted(frame):
-            found = self._in_code(frame) if event == "call" else self._in_builtin(frame, callee)
-            self.objection = found and f"{frame.f_code.co_qualname} {found}"
+            problem = self._in_code(frame) if event == "call" else self._in_builtin(frame, callee)
+            self.objection = problem and f"{frame.f_code.co_qualname} {problem}"
         elif event == "call" and frame.f_code.co_name.startswith(_STATE_CHANGERS):
             caller = frame.f_back
             if caller is not None and not _is_trusted(caller):
@@ -137,7 +137,7 @@ def _package(module_name: str | None) -> str:
 
 
 def _is_random(value: Any) -> bool:
-    """Tell numpy's generators and their methods, whose calls a profile function does not see."""
+    """Recognise numpy's generators and their methods. A profile function misses their calls."""
     kinds = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
     is_method = "cython" in type(value).__name__ or type(value).__name__ == "method"
     return value is np.random or isinstance(
@@ -149,19 +149,19 @@ def _within_reach(frame: FrameType) -> Iterator[Any]:
     """Yield what a call can get at through its arguments and the names in its code."""
     names = frame.f_code.co_names
     # A comprehension's own iterator is the argument ".0".
-    found = [value for name, value in frame.f_locals.items() if not name.startswith(".")]
-    found += [frame.f_globals[name] for name in names if name in frame.f_globals]
+    pending = [value for name, value in frame.f_locals.items() if not name.startswith(".")]
+    pending += [frame.f_globals[name] for name in names if name in frame.f_globals]
     seen = set[int]()
-    while found and len(seen) < _MAX_VALUES:
-        value = found.pop()
+    while pending and len(seen) < _MAX_VALUES:
+        value = pending.pop()
         if id(value) in seen or isinstance(value, torch.Tensor):
             continue
         seen.add(id(value))
         yield value
         if isinstance(value, dict | list | tuple):
-            found += value.values() if isinstance(value, dict) else value
+            pending += value.values() if isinstance(value, dict) else value
         for owner in (value, *type(value).__mro__):
             attributes: Mapping[str, Any] = getattr(owner, "__dict__", {})
-            found += [attributes[name] for name in names if name in attributes]
+            pending += [attributes[name] for name in names if name in attributes]
         if isinstance(value, torch.nn.Module):
-            found += [child for name, child in value.named_children() if name in names]
+            pending += [child for name, child in value.named_children() if name in names]

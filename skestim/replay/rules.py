@@ -15,7 +15,7 @@ class CannotCaptureError(Exception):
 
 
 def check_plain(tensor: Tensor) -> None:
-    """Refuse a tensor that is more than a layout of one block of memory."""
+    """Refuse a tensor that is not a plain strided view of one storage, such as a sparse one."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or tensor.is_nested or tensor.is_complex() or tensor.is_quantized:
         raise CannotCaptureError("it has tensors that are not plain and dense")

@@ -30,24 +30,24 @@ _PLAIN_DRAWS = {"bernoulli", "exponential", "normal", "rand", "randn", "uniform"
 
 
 class Tape(TorchDispatchMode):
-    """The kernels of a dry run: afterwards, all memory that was there before is as it was.
+    """Records the kernels of a dry run of `call`, and then restores all tensors that it changed.
 
-    If it is `steady`, every random draw is replaced by a constant, so that two runs compare.
+    If it is `steady`, every random draw is replaced by a constant, so that runs can be compared.
 
     Attributes
     ----------
     kernels : list of Kernel
-        Views are left out, since a `Place` says all about them.
+        Views are left out, since a `Place` describes a view fully.
     sizes : list of int
-        The bytes of each block.
+        The bytes of each block. A block is a tensor's storage, numbered in order of first use.
     outside : dict
         The blocks that the call did not allocate: its inputs, weights and constants.
     written : set of int
-        Those of them that it changed, if it is `steady`.
+        The outside blocks that the call changed. It is filled only if the run is `steady`.
     host : HostConstants
         What a step on a GPU has read from the CPU.
     host_blocks : set of int
-        The results that a GPU's kernels have left on the CPU, for each other.
+        The blocks on the CPU that one GPU kernel writes for another to read.
     outputs : tree of Tensor
         The call's result, which `place` finds on the tape.
     """
@@ -69,7 +69,7 @@ class Tape(TorchDispatchMode):
         self._has_host = device.type != "cpu"
         self._spare_bytes, self._steady = max_bytes, steady
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
-        # Of the outside blocks that the call could change: the memory, and a copy from before.
+        # For each outside block that the call could change: its memory, and a copy from before.
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         try:
             with self:
@@ -97,7 +97,7 @@ class Tape(TorchDispatchMode):
 
     def rewind(self) -> None:
         """Put the outside blocks back as they were at first."""
-        # On the CPU, one that is unchanged may be a file that is mapped for reading only.
+        # On the CPU, unchanged blocks are skipped: one may be a read-only mapping of a file.
         for block in self._originals if self._has_host else self._changed():
             now, before = self._originals[block]
             now.copy_(before)
@@ -118,7 +118,7 @@ class Tape(TorchDispatchMode):
         return ended
 
     def place(self, tensor: Tensor, *, is_new: bool = False, is_source: bool = False) -> Place:
-        """Find a tensor on the tape. The source of a gathering is only read, so needs no copy."""
+        """Find or add a tensor's place. The source of an index is only read, so has no backup."""
         check_plain(tensor)
         storage = tensor.untyped_storage()
         if storage not in self._blocks:
@@ -129,17 +129,17 @@ class Tape(TorchDispatchMode):
             if tensor.device != self.device:
                 self.host_blocks.add(block)
             if is_new:
-                self._spend(storage)
+                self._charge_bytes(storage)
             else:
                 self.outside[block] = storage
         block = self._blocks[storage]
         if block in self.outside and block not in self._originals and not is_source:
-            self._spend(storage)
+            self._charge_bytes(storage)
             whole = torch.empty(0, dtype=tensor.dtype, device=self.device).set_(storage)
             self._originals[block] = (whole, whole.clone())
         return Place(block, *layout_of(tensor))
 
-    def _spend(self, storage: UntypedStorage) -> None:
+    def _charge_bytes(self, storage: UntypedStorage) -> None:
         self._spare_bytes -= storage.nbytes()
         if self._spare_bytes < 0:
             raise CannotCaptureError("it is too large to gain from a replay")
@@ -149,7 +149,7 @@ class Tape(TorchDispatchMode):
         operator = aten.clone.default if func is aten.lift_fresh.default else func
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
         if name == "set_" and self._is_placeholder(args[0]):
-            return operator(*args, **kwargs)  # So cuDNN's RNNs make a view of all their weights.
+            return operator(*args, **kwargs)  # cuDNN's RNNs view all their weights this way.
         if operator.is_view:
             check_plain(args[0])
             result, storage = operator(*args, **kwargs), args[0].untyped_storage()
@@ -158,11 +158,11 @@ class Tape(TorchDispatchMode):
         if self._has_host:
             tensors = tensors_in([args, list(kwargs.values())])
             target = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
-            if target.type == "cpu" and all(map(self._is_hosts, tensors)):
+            if target.type == "cpu" and all(map(self._is_on_host, tensors)):
                 return self.host.run(operator, tensors, args, kwargs)
             if target.type == "cpu" and name in _COPIES:
                 raise CannotCaptureError(READS_VALUES)
-            args = self._sent_beforehand(name, args, kwargs)
+            args = self._sent_to_device(name, args, kwargs)
         check_replayable(operator, args)
 
         if name in ("index", "index_select"):
@@ -191,15 +191,15 @@ class Tape(TorchDispatchMode):
         block = self._blocks.get(tensor.untyped_storage())
         return not tensor.numel() and block is not None and block not in self.outside
 
-    def _is_hosts(self, tensor: Tensor) -> bool:
-        """Tell whether a tensor is the CPU's own, in a step on another device."""
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        """Tell whether a step on a GPU has met a CPU tensor that is not on the tape."""
         if not (self._has_host and tensor.is_cpu):
             return False
         check_plain(tensor)
         return tensor.untyped_storage() not in self._blocks
 
-    def _sent_beforehand(self, name: str, args: Any, kwargs: Any) -> Any:
-        """Replace the CPU's tensors by copies on the device, which a replay finds there."""
+    def _sent_to_device(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Replace CPU tensors by copies on the device, which a replay treats as constants."""
         dtype = args[0].dtype if name == "copy_" else kwargs.get("dtype")
         widest = widest_float(self.device)
 
@@ -207,10 +207,10 @@ class Tape(TorchDispatchMode):
             if isinstance(value, list | tuple):
                 return [sent(item) for item in value]
             is_copied = name in _COPIES
-            if isinstance(value, Tensor) and self._is_hosts(value) and (value.ndim or is_copied):
+            if isinstance(value, Tensor) and self._is_on_host(value) and (value.ndim or is_copied):
                 self.host.read(value)
-                own = (is_copied and dtype) or value.dtype
-                return value.to(widest if own == torch.float64 else own).to(self.device)
+                wanted = (is_copied and dtype) or value.dtype
+                return value.to(widest if wanted == torch.float64 else wanted).to(self.device)
             return value
 
         return sent(args)
@@ -222,7 +222,7 @@ class Tape(TorchDispatchMode):
             return [self._placed(item) for item in value]
         if not isinstance(value, Tensor):
             return value
-        if self._is_hosts(value) and not value.ndim:
+        if self._is_on_host(value) and not value.ndim:
             self.host.read(value)
             return Scalar(value.item(), value.dtype)
         return self.place(value)

@@ -1,1 +1,1 @@
-"""What differs between devices: their abilities, and the way to them and back."""
+"""Device support: capabilities, transfers, precision, random generators and interrupts."""

@@ -1,7 +1,7 @@
-"""Ask a device what it can do, and not what it is called.
+"""Query what a device can do, so that other code need not test for "cuda" or "mps".
 
-Where `torch.accelerator` has no call yet that all vendors answer, the device's own module is
-asked. Each vendor's follows `torch.cuda` in its names.
+Where `torch.accelerator` has no function that works for all vendors, the device's module is used,
+such as `torch.xpu`. These modules name their functions as `torch.cuda` does.
 """
 
 import re
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# For a device that does not tell.
+# Used for a device that does not report its free memory.
 _ASSUMED_FREE_BYTES = 1 << 30
 
 
 def is_accelerator(device: torch.device) -> bool:
-    """Tell whether a device computes apart from the host."""
+    """Tell whether a device is a GPU or the like, and not the CPU or the meta device."""
     return device.type not in ("cpu", "meta")
 
 
@@ -35,7 +35,7 @@ def accelerator_type() -> str | None:
 
 
 def current_gpu() -> int | None:
-    """Return the index of this thread's GPU, unless asking would be the first use of any."""
+    """Return the index of this thread's GPU, or `None` if no GPU has been initialised yet."""
     is_initialized = getattr(getattr(torch, accelerator_type() or "", None), "is_initialized", None)
     return torch.accelerator.current_device_index() if is_initialized and is_initialized() else None
 
@@ -74,7 +74,7 @@ def as_float64(tensor: Tensor) -> Tensor:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return the memory that is left on an accelerator, with what torch has only cached."""
+    """Return an accelerator's free memory, including what torch has cached but does not use."""
     backend = torch.get_device_module(device)
     if hasattr(backend, "mem_get_info"):
         cached = backend.memory_reserved(device) - backend.memory_allocated(device)
@@ -96,5 +96,5 @@ def has_streams(device: torch.device) -> bool:
 
 @cache
 def side_stream(device: torch.device, purpose: str) -> Any:
-    """Return the one stream for a purpose. cuBLAS keeps a workspace for each that it has seen."""
+    """Return the stream for a purpose. It is reused, since cuBLAS keeps a workspace per stream."""
     return torch.get_device_module(device).Stream(device)

@@ -1,4 +1,4 @@
-"""Put off reading from a device, so that one transfer serves many purposes."""
+"""Defer reads from a device, so that many of them share one transfer."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,10 +16,10 @@ Consumer = Callable[[list[Tensor]], Any]
 
 
 class Backlog:
-    """Tensors on their way to the host, each list with the function that is waiting for it.
+    """A queue of tensor lists to copy to the host, each with a callback that receives it.
 
-    The functions are called in order. On the CPU there is no way to go, and they are called at
-    once. A list that is large by itself is handed over on the device.
+    The callbacks run in order. On the CPU they run at once, since nothing needs copying. A very
+    large list is not copied either: its callback receives the tensors on the device.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -47,7 +47,7 @@ class Backlog:
             self.drain()
 
     def drain(self) -> None:
-        """Read what `fetch` has not, and call the functions."""
+        """Copy the tensors that are still on the device, and run the callbacks."""
         fetch([self])
         entries, self._entries, self._n_values = self._entries, [], 0
         for tensors, consume in entries:
@@ -57,6 +57,6 @@ class Backlog:
 def fetch(backlogs: Iterable[Backlog]) -> None:
     """Bring the tensors of several backlogs of one device to the host in a single transfer."""
     lists = [tensors for backlog in backlogs for tensors, _ in backlog._entries]
-    places = [(own, i) for own in lists for i, tensor in enumerate(own) if not tensor.is_cpu]
-    for (own, i), tensor in zip(places, to_host([own[i] for own, i in places]), strict=True):
-        own[i] = tensor
+    slots = [(entry, i) for entry in lists for i, tensor in enumerate(entry) if not tensor.is_cpu]
+    for (entry, i), tensor in zip(slots, to_host([entry[i] for entry, i in slots]), strict=True):
+        entry[i] = tensor

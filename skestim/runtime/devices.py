@@ -1,4 +1,4 @@
-"""Read the `device` argument, and say what to do when a device refuses."""
+"""Read the `device` argument, and add advice to torch's errors about devices."""
 
 import re
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ def resolve_devices(device: Any) -> list[torch.device]:
     if not isinstance(device, list | tuple):
         return [resolve_device(device)]
     devices = list(map(resolve_device, device))
-    kinds = {own.type for own in devices}
-    are_own_gpus = len(set(filter(is_accelerator, devices))) == len(devices) and len(kinds) == 1
-    if kinds != {"cpu"} and not are_own_gpus:
+    kinds = {resolved.type for resolved in devices}
+    distinct_gpus = len(set(filter(is_accelerator, devices))) == len(devices) and len(kinds) == 1
+    if kinds != {"cpu"} and not distinct_gpus:
         raise ValueError(
             f'A list of devices must be like ["cuda:0", "cuda:1"], each named once, or like '
             f'["cpu", "cpu"]. Got {device!r}.'
@@ -37,7 +37,7 @@ def resolve_device(device: Any, local_rank: int | None = None) -> torch.device:
     if is_auto(device):
         device = accelerator_type() or "cpu"
         if local_rank is not None and not has_float64(torch.device(device)):
-            device = "cpu"  # A laptop's one GPU cannot be shared out.
+            device = "cpu"  # This is a laptop's only GPU, which processes cannot share.
     try:
         result = torch.device(device)
     except (RuntimeError, TypeError):
@@ -45,15 +45,15 @@ def resolve_device(device: Any, local_rank: int | None = None) -> torch.device:
         raise DeviceAbsentError(
             f'device must be "auto", "cpu", "cuda", "cuda:1", "mps" or the like, got {device!r}.'
         ) from None
-    count, has_choice = device_count(result.type), is_accelerator(result) and result.index is None
-    if has_choice and local_rank is not None:
+    count, lacks_index = device_count(result.type), is_accelerator(result) and result.index is None
+    if lacks_index and local_rank is not None:
         result = torch.device(result.type, local_rank if count > 1 else 0)
     if (result.index or 0) >= count:
         raise DeviceAbsentError(
             f"device={device!r} is not available: torch {torch.__version__} sees {count} "
             f'{result.type.upper()} devices. Use device="auto" to take what there is.'
         )
-    if has_choice and result.index is None:
+    if lacks_index and result.index is None:
         return torch.device(result.type, torch.accelerator.current_device_index())
     return result
 

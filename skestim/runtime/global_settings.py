@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-# Under `torch.backends`. The older switches of TF32 come first, and the general before the
-# particular, since setting one also sets those that follow it.
+# Under `torch.backends`. The older TF32 flags come first, and general flags come before specific
+# ones, since setting a flag can also set those that follow it here.
 _BACKEND_FLAGS = (
     "cudnn.allow_tf32",
     "fp32_precision",
@@ -34,7 +34,7 @@ def global_settings() -> dict[str, Any]:
     """Return the settings of this process."""
     settings = {}
     for name, read, _ in _accessors():
-        # An older switch of TF32 cannot be read once a newer one has been set apart from it.
+        # Reading an older TF32 flag raises if a newer flag has been set to disagree with it.
         with suppress(RuntimeError):
             settings[name] = read()
     return settings

@@ -1,4 +1,4 @@
-"""Hold Ctrl-C back until a step is whole."""
+"""Delay Ctrl-C until the current step has finished."""
 
 import signal
 import threading
@@ -8,9 +8,9 @@ from types import FrameType
 
 
 class Uninterrupted:
-    """A block that Ctrl-C does not break into, while `watching`. A second Ctrl-C does.
+    """Delays Ctrl-C to the end of its block, while `watching`. A second Ctrl-C raises at once.
 
-    If `deferred`, the first Ctrl-C is only ever noted, in `pending`, for processes to agree on.
+    If `deferred`, the first Ctrl-C only sets `pending`, so that processes can stop together.
     """
 
     def __init__(self, *, deferred: bool = False) -> None:
@@ -34,12 +34,12 @@ class Uninterrupted:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Take over the signal, unless the program handles it in a way of its own."""
-        is_ours = (
+        """Handle SIGINT within the block, unless the program has installed a handler."""
+        can_handle = (
             threading.current_thread() is threading.main_thread()
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         )
-        if not is_ours:
+        if not can_handle:
             yield
             return
         signal.signal(signal.SIGINT, self._on_signal)

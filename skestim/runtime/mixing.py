@@ -11,9 +11,9 @@ from skestim.runtime.accelerator import widest_float
 
 
 class MixingDevices(TorchFunctionMode):
-    """Where torch refuses to mix devices, calls it again with copies on `device`.
+    """Retries a torch function that fails on mixed devices, with its tensors copied to `device`.
 
-    Whatever works without this is left as it is, and so is a tensor that would be written to.
+    A call that succeeds is left alone. A call that would write to a copied tensor is not retried.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -26,16 +26,17 @@ class MixingDevices(TorchFunctionMode):
             return func(*args, **kwargs)
         except RuntimeError:
             written = [kwargs.get("out"), args[:1] if _is_in_place(func) else None]
-            if not any(self._strays([args, list(kwargs.values())])) or any(self._strays(written)):
+            if not any(self._foreign([args, list(kwargs.values())])) or any(self._foreign(written)):
                 raise
         return func(*self._moved(args), **{name: self._moved(v) for name, v in kwargs.items()})
 
-    def _strays(self, value: Any) -> Iterator[bool]:
+    def _foreign(self, value: Any) -> Iterator[bool]:
+        """Yield, for each tensor in `value`, whether it is on another device."""
         if isinstance(value, Tensor):
             yield value.device != self._device
         elif isinstance(value, list | tuple):
             for item in value:
-                yield from self._strays(item)
+                yield from self._foreign(item)
 
     def _moved(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.device != self._device:

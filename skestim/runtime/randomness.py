@@ -13,11 +13,11 @@ from skestim.checks import check_count
 from skestim.runtime.accelerator import is_accelerator
 
 # Modules draw from torch's global generators, so fits in threads must take turns with them.
-_TURN = threading.RLock()
+_RNG_LOCK = threading.RLock()
 
 
 class Purpose(IntEnum):
-    """What a seed is for. Each has its own, so that none shifts another."""
+    """What a seed is for. Each purpose has its own, so its draws do not affect the others."""
 
     INITIALISATION = 0
     ORDER = 1
@@ -41,7 +41,7 @@ def derive(seed: int, purpose: Purpose, epoch: int = 0) -> int:
 
 
 def get_rng_states(device: torch.device) -> dict[str, torch.Tensor]:
-    """Return the states of the generators that work on `device` draws from."""
+    """Return the states of the CPU's generator and, for an accelerator, of the device's."""
     states = {"cpu": torch.get_rng_state()}
     if is_accelerator(device):
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -65,8 +65,8 @@ def seed_rngs(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def fork_rng(device: torch.device, seed: int) -> Iterator[None]:
-    """Have torch's generators to ourselves, seeded, and put them back afterwards."""
-    with _TURN:
+    """Lock and seed torch's generators for the block, and restore their states afterwards."""
+    with _RNG_LOCK:
         states = get_rng_states(device)
         try:
             seed_rngs(device, seed)

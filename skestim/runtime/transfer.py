@@ -1,4 +1,4 @@
-"""Bring tensors to a device and back, with as little waiting as can be."""
+"""Copy tensors to a device and back, with as little synchronisation as possible."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from skestim.checks import first_line
 from skestim.runtime.accelerator import has_streams, side_stream
 
 Failures = list[str]
-"""Why fast paths of one fit have failed. Each has fallen back by itself, so this is a report."""
+"""The reasons why a fit's fast paths have failed. Each has already fallen back to a slower one."""
 
 
 def to_device(
@@ -18,10 +18,10 @@ def to_device(
     dtype: torch.dtype | None = None,
     failures: Failures | None = None,
 ) -> Tensor:
-    """Send a tensor. To a GPU it goes from pinned memory, while earlier steps are still running."""
+    """Move a tensor. A copy to a GPU uses pinned memory, and overlaps with earlier steps."""
     if tensor.device == device or not tensor.is_cpu or tensor.is_sparse:
         return tensor.to(device, dtype)
-    # The narrower form travels, which also spares float64 a device that has none.
+    # Narrow first: fewer bytes are copied, and a device without float64 never receives it.
     if dtype is not None and dtype.itemsize <= tensor.itemsize:
         tensor = tensor.to(dtype)
     if has_streams(device) and not failures:
@@ -48,27 +48,27 @@ def overwrite(target: Tensor, values: Sequence[float]) -> None:
     if len(set(values)) == 1:
         target.fill_(values[0])
         return
-    given = torch.tensor(values, dtype=target.dtype, device="cpu")
+    source = torch.tensor(values, dtype=target.dtype, device="cpu")
     try:
-        pins = has_streams(target.device)
-        target.copy_(given.pin_memory() if pins else given, non_blocking=pins)
+        can_pin = has_streams(target.device)
+        target.copy_(source.pin_memory() if can_pin else source, non_blocking=can_pin)
     except RuntimeError:
-        target.copy_(given)
+        target.copy_(source)
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Copy tensors of any dtypes into one tensor of bytes."""
     flat = [tensors[index].detach().reshape(-1) for index in _widest_first(tensors)]
-    # A single value counts as contiguous whatever its stride, and a view of bytes does not agree.
+    # A single value counts as contiguous whatever its stride, but a byte view needs stride 1.
     strided = (x.as_strided(x.shape, (1,)) if x.is_contiguous() else x.contiguous() for x in flat)
     return torch.cat([values.view(torch.uint8) for values in strided])
 
 
-def unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """Undo `pack`, with views."""
-    order = _widest_first(like)
-    pieces = dict(zip(order, packed.split([like[index].nbytes for index in order]), strict=True))
-    return [pieces[index].view(x.dtype).view(x.shape) for index, x in enumerate(like)]
+def unpack(packed: Tensor, templates: Sequence[Tensor]) -> list[Tensor]:
+    """Undo `pack`: return views of `packed` with the shapes and dtypes of `templates`."""
+    order = _widest_first(templates)
+    pieces = dict(zip(order, packed.split([templates[i].nbytes for i in order]), strict=True))
+    return [pieces[index].view(x.dtype).view(x.shape) for index, x in enumerate(templates)]
 
 
 def _widest_first(tensors: Sequence[Tensor]) -> list[int]:

@@ -17,7 +17,7 @@ from skestim.runtime.global_settings import global_settings, using_settings
 from skestim.search.progress import SearchProgress
 from skestim.search.waves import MAX_WAVE, Report, Task, run_tasks
 
-# So many workers are claimed that `pre_dispatch` holds no task back.
+# The backend reports this many workers, so that `pre_dispatch` holds no task back.
 _ALL_AT_ONCE = 10_000
 # Enough for a full stack on a CPU, and few enough for workers to even their loads out.
 _TASKS_PER_CHUNK = 32
@@ -33,7 +33,7 @@ class _Job:
 class Collector(ParallelBackendBase):
     """Runs the tasks when the first result is asked for, here or on `n_jobs` workers.
 
-    With `n_gpus`, the workers' shares of the tasks take turns with the GPUs.
+    With `n_gpus`, the chunks of tasks are dealt out to the GPUs in turn.
     """
 
     def __init__(self, n_jobs: int | None, n_gpus: int, verbose: bool) -> None:
@@ -44,7 +44,7 @@ class Collector(ParallelBackendBase):
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Take the next use of joblib. Later ones, as in the refit, get the caller's backend."""
+        """Serve joblib's next call. Later ones, as in the refit, get the caller's backend."""
         self._config = joblib.parallel_config(backend=self)
         with self._config:
             yield
@@ -82,13 +82,13 @@ class Collector(ParallelBackendBase):
         size = math.ceil(len(tasks) / (n_workers * math.ceil(len(tasks) / per_round)))
         chunks = [tasks[start : start + size] for start in range(0, len(tasks), size)]
         results, settings = [], global_settings()
-        for own, report in joblib.Parallel(n_jobs, return_as="generator", batch_size=1)(
+        for chunk_results, report in joblib.Parallel(n_jobs, return_as="generator", batch_size=1)(
             joblib.delayed(_run_with_settings)(
                 settings, chunk, max_bytes, index % self._n_gpus if self._n_gpus > 1 else None
             )
             for index, chunk in enumerate(chunks)
         ):
-            results += own
+            results += chunk_results
             self.report += report
             progress.show(len(results))
         return results

@@ -16,11 +16,11 @@ class Fiber:
     Attributes
     ----------
     loop : Loop or None
-        The loop that the task is waiting for someone to run. `None` once it has ended.
+        The training loop that the paused task needs to have run. `None` once the task has ended.
     result, error
-        How it ended.
+        What the task returned or raised.
     idle_seconds : float
-        How long it has waited.
+        How long the task has been paused.
     """
 
     def __init__(self, task: Callable[[], Any], gpu: int | None) -> None:
@@ -36,7 +36,7 @@ class Fiber:
         )
 
     def resume(self, failure: BaseException | None = None) -> None:
-        """Let it run until it waits again or ends. A `failure` is raised from its training."""
+        """Run the task until it pauses again or ends. A `failure` is raised where it had paused."""
         self.loop, self._failure = None, failure
         if self._thread.ident is None:
             self._thread.start()

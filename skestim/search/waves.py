@@ -28,7 +28,7 @@ def run_tasks(
     on_progress: Callable[[float], None] = lambda n_done: None,
 ) -> tuple[list[Any], Report]:
     """Return each task's result, and what `train_together` reports."""
-    gpu = current_gpu() if gpu is None else gpu  # Each thread has its own.
+    gpu = current_gpu() if gpu is None else gpu  # The current GPU is set per thread.
     fibers = [Fiber(task, gpu) for task in tasks]
     unstarted, report = deque(fibers), []
     waiting: list[Fiber] = []
@@ -51,9 +51,9 @@ def run_tasks(
             resume(fiber, fit.error)
 
     # Each task sets the process's warning filters, and they do not end in the order they began.
-    with warnings.catch_warnings(), ExitStack() as stack:
+    with warnings.catch_warnings(), ExitStack() as cleanup:
         for fiber in fibers:
-            stack.callback(fiber.close)
+            cleanup.callback(fiber.close)
         while unstarted or waiting:
             loops = [fiber.loop for fiber in waiting if fiber.loop is not None]
             if loops and obstacle(loops[-1]) is not None:
@@ -68,13 +68,13 @@ def run_tasks(
 
 
 def _has_room(loops: list[Loop], max_bytes: float) -> bool:
-    """Tell whether one more fit like the last would fit beside those that wait."""
+    """Tell whether memory allows one more waiting fit of the same size as the last."""
     if not loops:
         return True
-    each, device = _bytes_held(loops[-1]), loops[-1].model.device
-    if is_accelerator(device) and len(loops) * each > free_bytes(device):
+    bytes_per_fit, device = _bytes_held(loops[-1]), loops[-1].model.device
+    if is_accelerator(device) and len(loops) * bytes_per_fit > free_bytes(device):
         return False
-    return len(loops) < MAX_WAVE and (len(loops) + 1) * each <= max_bytes
+    return len(loops) < MAX_WAVE and (len(loops) + 1) * bytes_per_fit <= max_bytes
 
 
 def _bytes_held(loop: Loop) -> int:
@@ -91,7 +91,7 @@ def _share_done(fit: PausedFit) -> float:
 
 
 def _timed_result(fiber: Fiber) -> Any:
-    """Leave in a fit's time only its own share of the training."""
+    """Return a task's result, without the time spent waiting for other fits in ``fit_time``."""
     for result in fiber.result:
         if isinstance(result, dict) and "fit_time" in result:
             result["fit_time"] = max(result["fit_time"] - fiber.idle_seconds, 0.0)

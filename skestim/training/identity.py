@@ -38,7 +38,7 @@ def batch_digest(batch: Batch, n_batches: int | None) -> int:
 
 
 def described(value: Any, depth: int = 0) -> str:
-    """Spell a setting out. `repr` alone would take two losses, or two lambdas, for the same."""
+    """Describe a setting as text. `repr` alone could not tell two losses or two lambdas apart."""
     if depth > _MAX_DEPTH:
         return "..."
     inner = partial(described, depth=depth + 1)
@@ -62,8 +62,8 @@ def described(value: Any, depth: int = 0) -> str:
         changed = {k: v for k, v in given if not is_same(v, defaults[k].default)}
         return type(value).__name__ + inner(changed)
     if isinstance(value, nn.Module):
-        own = {k: v for k, v in vars(value).items() if isinstance(v, str | int | float)}
-        return repr(value) + inner([{**own, "training": None}, value.state_dict()])
+        attributes = {k: v for k, v in vars(value).items() if isinstance(v, str | int | float)}
+        return repr(value) + inner([{**attributes, "training": None}, value.state_dict()])
     if isinstance(value, partial):
         return inner([value.func, value.args, value.keywords])
     if isinstance(value, FunctionType):

@@ -41,7 +41,7 @@ _STEPS_BETWEEN_CHECKS = 1000
 Request = list[AnyBatch] | Backlog
 """The batches of the next step; or a backlog, which the caller may fetch along with others."""
 Requests = Generator[Request, Outputs | None, None]
-"""A step is answered with its outputs, if the plan has metrics."""
+"""The loop as a generator. It is sent each step's outputs, if the plan has metrics."""
 
 
 def resume(requests: Requests, outputs: Outputs | None) -> Request | None:
@@ -62,16 +62,16 @@ class Loop:
         self.model, self.progress, self.config, self.plan = model, progress, config, plan
         self._device, self._replicas = model.device, plan.replicas
         self.rank = plan.replicas.rank
-        first = progress.call
+        start = progress.call
 
         self._step_limit = math.inf
-        if (n_steps := config.n_steps(first["step"])) is not None:
-            self._step_limit = first["step"] + n_steps
-        self.last_epoch = None if config.epochs is None else first["epoch"] + config.epochs
+        if (n_steps := config.n_steps(start["step"])) is not None:
+            self._step_limit = start["step"] + n_steps
+        self.last_epoch = None if config.epochs is None else start["epoch"] + config.epochs
         if config.epochs is not None and plan.feed.n_batches is not None:
             in_epochs = config.epochs * math.ceil(plan.feed.n_batches / config.accumulate_steps)
             n_steps = in_epochs if n_steps is None else min(n_steps, in_epochs)
-        self.last_step = None if n_steps is None else first["step"] + n_steps
+        self.last_step = None if n_steps is None else start["step"] + n_steps
 
         self._schedule = Schedule(
             config.schedule, config.schedule_params, n_steps, progress.schedule
@@ -150,7 +150,7 @@ class Loop:
                 request = resume(requests, outputs)
 
     def requests(self) -> Requests:
-        """Run the loop, and leave each step to the caller, who may make many models' at once."""
+        """Run the loop, and yield each step to the caller, which may step many fits at once."""
         try:
             self.module.eval()
             self._notify("on_train_begin")
@@ -205,30 +205,30 @@ class Loop:
             closing(self._batches(seed)) as batches,
             self._averaging.raw_weights(),
         ):
-            place = self._place = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
-            rest = place.enter(batches, seed)
+            self._open_epoch = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
+            remaining = self._open_epoch.enter(batches, seed)
             self.epoch = progress.epoch + 1
-            # Only the loss outlasts a break. Metrics of the rest of an epoch would mislead.
-            card = Scorecard(
+            # A resumed epoch keeps only its loss. Metrics of just the remainder would mislead.
+            scorecard = Scorecard(
                 self.model.head, {} if progress.open_epoch["used"] else self.plan.metrics
             )
             try:
-                whole = yield from self._run_steps(rest, card)
+                whole = yield from self._run_steps(remaining, scorecard)
             except KeyboardInterrupt:
-                if self._replicas.size == 1:  # Several have done so when they agreed on it.
-                    self._place.note(card)
+                if self._replicas.size == 1:  # With several, `_agree_on_stop` has noted it.
+                    self._open_epoch.note(scorecard)
                 raise
             if whole and self._replicas.size == 1:
-                place.note_rngs()
-                self._check_loss(card)
+                self._open_epoch.note_rngs()
+                self._check_loss(scorecard)
             else:
-                card = self._place.note(card)
-                checked_losses(card, self.optimizer, progress.step)
+                scorecard = self._open_epoch.note(scorecard)
+                checked_losses(scorecard, self.optimizer, progress.step)
         try:
-            yield from self._end_epoch(card, whole)
+            yield from self._end_epoch(scorecard, whole)
         except KeyboardInterrupt:
             if progress.open_epoch and self._replicas.size == 1:
-                place.note_totals(card)
+                self._open_epoch.note_totals(scorecard)
             raise
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
@@ -236,7 +236,7 @@ class Loop:
         return batches if self._replicas.size == 1 else self._replicas.in_step(batches)
 
     def _run_steps(
-        self, batches: Iterator[AnyBatch], card: Scorecard
+        self, batches: Iterator[AnyBatch], scorecard: Scorecard
     ) -> Generator[Request, Outputs | None, bool]:
         """Step through an epoch, and tell whether its end was reached."""
         progress, plan = self.progress, self.plan
@@ -259,50 +259,50 @@ class Loop:
                     self._averaging.update()
                 progress.step += 1
                 progress.open_epoch["used"] += len(group)
-            if card.metrics:
-                self._score(group, outputs or (), card)
+            if scorecard.metrics:
+                self._score(group, outputs or (), scorecard)
             if not progress.step % _STEPS_BETWEEN_CHECKS:
-                self._check_loss(card)
+                self._check_loss(scorecard)
                 yield from self._drain()
             if save_every and not progress.step % save_every and progress.step < self._step_limit:
-                checked_losses(self._place.note(card), self.optimizer, progress.step)
+                checked_losses(self._open_epoch.note(scorecard), self.optimizer, progress.step)
                 self._save_checkpoint()
             if after:
                 self._notify_within_epoch(after)
             if is_shared:
-                self._vote(card)
+                self._agree_on_stop(scorecard)
             if self._stopped or progress.step >= self._step_limit:
                 # Look ahead only where the end is due: a stream cannot take a batch back.
                 is_due = progress.open_epoch["used"] == plan.feed.n_batches
                 return is_due and next(batches, None) is None
         return True
 
-    def _score(self, batches: list[AnyBatch], outputs: Outputs, card: Scorecard) -> None:
-        """Put a step's outputs on their way to the metrics."""
-        for batch, own in zip((batch for batch in batches if batch.size), outputs, strict=True):
-            scored = [own[key] for key in card.scored_outputs]
-            self._backlog.add(scored, partial(card.add_outputs, batch.host_labels))
-        card.flush()
+    def _score(self, batches: list[AnyBatch], outputs: Outputs, scorecard: Scorecard) -> None:
+        """Queue a step's outputs on the backlog, for the training metrics."""
+        for batch, by_head in zip((batch for batch in batches if batch.size), outputs, strict=True):
+            scored = [by_head[key] for key in scorecard.scored_outputs]
+            self._backlog.add(scored, partial(scorecard.add_outputs, batch.host_labels))
+        scorecard.flush()
 
-    def _check_loss(self, card: Scorecard) -> None:
-        """Have the backlog put the loss so far on the card, and refuse one that is not finite."""
+    def _check_loss(self, scorecard: Scorecard) -> None:
+        """Queue a read of the loss so far into the scorecard. It raises if that is not finite."""
 
         def check(sums: list[torch.Tensor]) -> None:
-            card.set_sums(sums)
-            checked_losses(card.pooled(self._replicas), self.optimizer, self.progress.step)
+            scorecard.set_sums(sums)
+            checked_losses(scorecard.pooled(self._replicas), self.optimizer, self.progress.step)
 
         self._backlog.add([self.step.sums], check)
 
-    def _vote(self, card: Scorecard) -> None:
-        """Stop after this step if any process is to, by a hook or by Ctrl-C."""
+    def _agree_on_stop(self, scorecard: Scorecard) -> None:
+        """Stop after this step if a hook or Ctrl-C has asked any process to stop."""
         n_stopped, n_interrupted = self._replicas.add([self._stopped, self._uninterrupted.pending])
         self._stopped = bool(n_stopped)
         if n_interrupted:
-            self._place.note(card)
+            self._open_epoch.note(scorecard)
             broadcast_parameters(self._replicas, self.module)
             raise KeyboardInterrupt
 
-    def _end_epoch(self, card: Scorecard, whole: bool) -> Requests:
+    def _end_epoch(self, scorecard: Scorecard, whole: bool) -> Requests:
         progress, plan = self.progress, self.plan
         self.module.eval()
         broadcast_parameters(self._replicas, self.module)
@@ -312,7 +312,7 @@ class Loop:
         yield from self._drain()
 
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
-        row |= card.losses() | card.metric_values()
+        row |= scorecard.losses() | scorecard.metric_values()
         watched, scores = row, list[float]()
         if validation is not None:
             watched, scores = validation.results(self._replicas)

@@ -20,10 +20,10 @@ Losses = dict[Key, tuple[Tensor, Tensor | None]]
 
 
 def add_losses(sums: Tensor, losses: Losses, n_rows: int) -> None:
-    """Add a batch to `sums`, whose last axes are the outputs, and their total loss and weight."""
-    for own, (loss, weight) in zip(sums.unbind(-2), losses.values(), strict=True):
-        own[..., 0].add_(loss, alpha=n_rows if weight is None else 1)
-        own[..., 1].add_(n_rows if weight is None else weight)
+    """Add a batch to `sums`, of shape ``(..., n_outputs, 2)``: the total loss and total weight."""
+    for output_sums, (loss, weight) in zip(sums.unbind(-2), losses.values(), strict=True):
+        output_sums[..., 0].add_(loss, alpha=n_rows if weight is None else 1)
+        output_sums[..., 1].add_(n_rows if weight is None else weight)
 
 
 class Objective:
@@ -32,12 +32,12 @@ class Objective:
     A weighted loss is divided by the weight that a batch of its size has *on average*, over all
     rows so far, and not by its own weight. Otherwise a heavy row could outweigh only the rest of
     its batch, and with one row a batch the weights would cancel out. `mean_weights` has, by
-    output, the weight so far and the rows that it came with.
+    output, the total weight and the number of rows so far.
     """
 
     def __init__(self, model: Model, mean_weights: dict[Key, Tensor]) -> None:
         self._mean_weights = mean_weights
-        # The mean over all members' rows is scaled up, so that each gets the gradient of its own.
+        # Scaling by the number of members gives each member the gradient of its own mean loss.
         self._outputs = [
             (key, head, model.head._loss_weight(key) * model.n_members)
             for key, head in model.head._outputs().items()
@@ -52,21 +52,21 @@ class Objective:
         return result
 
     def tally(self, batches: Sequence[Batch], weights: Sequence[Weights]) -> dict[Key, Tensor]:
-        """Return, by output, the weight of a step's batches and the rows that it came with."""
+        """Return, by output, the total weight and the number of rows of a step's batches."""
         result: dict[Key, Tensor] = {}
         for batch, by_output in zip(batches, weights, strict=True):
             for key, (_, total) in by_output.items():
-                own = torch.stack([total, torch.full_like(total, batch.size)])
-                result[key] = result[key] + own if key in result else own
+                counts = torch.stack([total, torch.full_like(total, batch.size)])
+                result[key] = result[key] + counts if key in result else counts
         return result
 
     def count(self, tally: dict[Key, Tensor]) -> None:
         """Take a step's weights into the average."""
-        for key, own in tally.items():
+        for key, counts in tally.items():
             if key in self._mean_weights:
-                self._mean_weights[key].add_(own)
+                self._mean_weights[key].add_(counts)
             else:
-                self._mean_weights[key] = own
+                self._mean_weights[key] = counts
 
     def __call__(
         self, outputs: dict[Key, Tensor], batch: Batch, weights: Weights, n_rows: int
@@ -76,8 +76,8 @@ class Objective:
         losses: Losses = {}
         for key, head, share in self._outputs:
             if key in weights:
-                own, weight = weights[key]
-                loss = weighted_total(head.row_losses(outputs[key], batch.labels[key]), own)
+                row_weights, weight = weights[key]
+                loss = weighted_total(head.row_losses(outputs[key], batch.labels[key]), row_weights)
                 losses[key] = (loss.detach(), weight)
                 so_far, rows_so_far = self._mean_weights[key].unbind()
                 loss = loss * (rows_so_far / torch.where(so_far > 0, so_far, 1))

@@ -1,4 +1,4 @@
-"""Keep the place within an epoch, so that an epoch that is cut short can be finished later."""
+"""Keep the position within an epoch, so that an epoch that is cut short can be finished later."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -27,36 +27,36 @@ class OpenEpoch:
     def enter(self, batches: Iterator[AnyBatch], seed: int) -> Iterator[AnyBatch]:
         """Return the batches that are left. If the input has changed, a new epoch begins."""
         progress, first = self._progress, next(batches)
-        # Its digest takes a read from the device, and only an epoch that is cut short needs it.
+        # Keep it for `_digest`, which reads from the device and is needed only after a break.
         self._first_batch = first.gathered().copy() if self._feed.is_users_own else first
         batches = chain([first], batches)
         if progress.open_epoch and progress.open_epoch.get("digest") != self._digest():
             progress.close_epoch()
-        place = progress.open_epoch = progress.open_epoch or {"seed": seed, "used": 0}
-        for _ in islice(batches, place["used"]):
+        state = progress.open_epoch = progress.open_epoch or {"seed": seed, "used": 0}
+        for _ in islice(batches, state["used"]):
             pass
         seed_rngs(self._device, derive(progress.seed, Purpose.DROPOUT, progress.epoch))
-        if "generators" in place:
-            set_rng_states(self._device, place["generators"])
+        if "generators" in state:
+            set_rng_states(self._device, state["generators"])
         # The stored sums are those of all processes, so only the first goes on from them.
-        sums = {} if self._replicas.rank else place.get("sums", {})
+        sums = {} if self._replicas.rank else state.get("sums", {})
         overwrite(self._sums.view(-1), [x for pair in sums.values() for x in pair] or [0.0])
         return batches
 
-    def note(self, card: Scorecard) -> Scorecard:
-        """Note all that it takes to go on from here. Return the card of all processes."""
+    def note(self, scorecard: Scorecard) -> Scorecard:
+        """Store what is needed to resume from here. Return the scorecard of all processes."""
         self.note_rngs()
-        return self.note_totals(card)
+        return self.note_totals(scorecard)
 
     def note_rngs(self) -> None:
         self._progress.open_epoch["generators"] = get_rng_states(self._device)
 
-    def note_totals(self, card: Scorecard) -> Scorecard:
-        self._backlog.add([self._sums], card.set_sums)
+    def note_totals(self, scorecard: Scorecard) -> Scorecard:
+        self._backlog.add([self._sums], scorecard.set_sums)
         self._backlog.drain()
-        card = card.pooled(self._replicas)
-        self._progress.open_epoch.update(sums=card.sums, digest=self._digest())
-        return card
+        scorecard = scorecard.pooled(self._replicas)
+        self._progress.open_epoch.update(sums=scorecard.sums, digest=self._digest())
+        return scorecard
 
     def _digest(self) -> int:
         digest = batch_digest(self._first_batch.gathered(), self._feed.n_batches)

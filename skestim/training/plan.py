@@ -91,11 +91,11 @@ def open_plan(
             replace(format, shard=replicas.shard, failures=failures), training=training
         )
 
-    with ExitStack() as stack:
+    with ExitStack() as cleanup:
         checkpoints = None
         if config.model_dir is not None:
             identity = _identity(config, state, source, validation, "identity")
-            checkpoints = stack.enter_context(
+            checkpoints = cleanup.enter_context(
                 _open_checkpoints(config, state, identity, replicas, last_folder)
             )
         if config.resume:
@@ -115,7 +115,7 @@ def open_plan(
             metrics=goals.add_watched(metrics, goal.metrics),
             goal=goal,
             hooks=[h for h in hooks if not (replicas.rank and getattr(h, "_reports", False))],
-            frozen_layers=stack.enter_context(frozen(model.module, config.freeze)),
+            frozen_layers=cleanup.enter_context(frozen(model.module, config.freeze)),
             checkpoints=checkpoints,
             replicas=replicas,
             replay_refusal=refusal,
@@ -157,7 +157,7 @@ def _open_checkpoints(
     replicas: Replicas,
     last_folder: Path | None,
 ) -> Iterator[Checkpoints]:
-    """Of several processes, the first alone reads and writes, so they need share no disk."""
+    """Open the checkpoints. Only rank 0 reads and writes them, so no shared disk is needed."""
     every, keep = config.checkpoint_steps, config.keep_checkpoints
     checkpoints = Checkpoints(config.model_dir, identity, described(config.budget), every, keep)
     with closing(checkpoints):
@@ -180,7 +180,7 @@ def _open_checkpoints(
 
 
 def _check_not_overrun(config: TrainConfig, progress: Progress) -> None:
-    """Refuse to resume a run that has gone on for longer than this one is to."""
+    """Refuse to resume a run that is already past the end of this call's budget."""
     n_steps, first = config.n_steps(progress.call["step"]), progress.call
     n_epochs = progress.epoch + bool(progress.open_epoch) - first["epoch"]
     if (n_steps is not None and progress.step - first["step"] > n_steps) or (

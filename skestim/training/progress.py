@@ -17,7 +17,7 @@ class Progress:
     ----------
     seed : int
     step, epoch : int
-        The optimizer steps made, and the epochs closed.
+        The numbers of optimizer steps made and of epochs finished.
     open_epoch : dict
         Empty between epochs. Within one: the seed of its order, a digest of its first batch, the
         number of batches used, the generators' states and the sums of the loss.
@@ -25,7 +25,7 @@ class Progress:
     mean_weights : dict
         For each output, the total sample weight so far and the number of rows that it came with.
     optimizer, schedule, loss_scale, averaging, best : dict
-        The memory of those parts.
+        The states of the optimizer, schedule, loss scale, weight averaging and early stopping.
     call : dict
         The step and epoch at which the latest call of ``train`` began.
     best_epoch : int or None

@@ -1,4 +1,4 @@
-"""What a trained core holds, and how a call of ``train`` gets it ready."""
+"""What a trained `Estimator` holds, and how a call of ``train`` gets it ready."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,7 +30,7 @@ class TrainedState:
     model : Model
     progress : Progress
     built_from : dict
-        The arguments of the latest call that cannot simply change.
+        The latest call's `lasting_arguments`, by which the next call detects changes.
     hooks, warm_start_report, checkpoint_dir, step_report
         The estimator's fitted attributes of these names.
     """
@@ -56,7 +56,7 @@ def lasting_arguments(config: TrainConfig) -> dict[str, Any]:
 
 
 def changed_arguments(config: TrainConfig, state: TrainedState) -> set[str]:
-    """Return which of the `lasting_arguments` have changed. Some of them must not."""
+    """Return which of the `lasting_arguments` have changed. Raise if one must not change."""
     now = lasting_arguments(config)
     changed = {name for name in now if not is_same(now[name], state.built_from[name])}
     fixed = ["module", "module_params"] + ["warm_start_from"] * (now["warm_start_from"] is not None)

@@ -41,7 +41,7 @@ class Step:
     sums : Tensor
         For each output, the total loss and the total weight of the steps so far.
     stack_report : str or None
-        The `report` of a stack, if one has made steps in place of this.
+        The `report` of a stack, if this fit's steps were made as part of one.
     """
 
     def __init__(
@@ -65,9 +65,9 @@ class Step:
         self._scale = None
         if self._dtype == torch.float16:
             self._scale = LossScale(progress.loss_scale, device)
-        self._sum = GradientSum(replicas, optimizer.parameters)
+        self._gradient_sum = GradientSum(replicas, optimizer.parameters)
         self._latest: Tensor | None = None
-        self._gradients_shown: Tree = None
+        self._last_gradients: Tree = None
         self.stack_report: str | None = None
         self.sums = torch.zeros(
             len(model.head._outputs()), 2, dtype=widest_float(device), device=device
@@ -84,18 +84,18 @@ class Step:
             self.captured.refuse("its rows are ragged")
         self._optimizer.apply_lr_factor()
         if self._replicas.size > 1:
-            # Each process has dropout of its own, and leaves the generators alike for a stream.
+            # Dropout differs by process, but a stream needs the same generator states in each.
             progress, replicas = self._progress, self._replicas
             number = progress.step * replicas.size + replicas.rank
             with fork_rng(self._device, derive(progress.seed, Purpose.DROPOUT, number)):
-                return self._in_parts(batches, self._shared_gradients)
+                return self._closure_step(batches, self._shared_gradients)
         if not self._optimizer.is_fused:
-            return self._in_parts(batches, self._own_gradients)
+            return self._closure_step(batches, self._local_gradients)
 
         self._latest, outputs, gradients = self.captured(self._run, *_split(batches, updates=True))
-        if gradients is not self._gradients_shown:  # For hooks. A replay keeps the same tensors.
-            self._show(gradients)
-        return self._kept(outputs)
+        if gradients is not self._last_gradients:  # For hooks. A replay keeps the same tensors.
+            self._set_gradients(gradients)
+        return self._for_metrics(outputs)
 
     @property
     def report(self) -> str:
@@ -109,33 +109,33 @@ class Step:
         return math.nan if self._latest is None else self._latest.item() / self._model.n_members
 
     def tape(self, batch: Batch) -> Tape:
-        """Record a steady dry run of `batch`. The last of its outputs are the gradients."""
+        """Record a dry run of `batch` without randomness. Its last output is the gradients."""
         inputs, constants = _split([batch], counts_loss=False)
         return record(lambda: self._run(inputs, constants), self._device, steady=True)
 
-    def _in_parts(self, batches: Sequence[AnyBatch], gradients_of: Callable[..., Tree]) -> Outputs:
+    def _closure_step(self, batches: Sequence[AnyBatch], backward: Callable[..., Tree]) -> Outputs:
         """Make a step whose optimizer asks for the gradients, perhaps many times."""
         seen: list[Outputs] = []
 
         def differentiate() -> Tensor:
-            # The batches are counted once. Later calls have a replay, and outputs, of their own.
-            loss, outputs, gradients = gradients_of(batches, is_new=not seen)
+            # Only the first call counts the batches. Later ones use another replay and its outputs.
+            loss, outputs, gradients = backward(batches, is_new=not seen)
             seen.append(outputs)
-            self._show(gradients)
+            self._set_gradients(gradients)
             self._latest = loss
             return self._unscaled(loss)
 
         self._optimizer.step(differentiate)
-        return self._kept(seen[0])
+        return self._for_metrics(seen[0])
 
-    def _kept(self, outputs: Tree) -> Outputs:
+    def _for_metrics(self, outputs: Tree) -> Outputs:
         """Copy the outputs if metrics will need them. The next replay overwrites these."""
         return map_leaves(Tensor.clone, outputs) if self._has_metrics else ()
 
-    def _show(self, gradients: Sequence[Tensor | None]) -> None:
+    def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
             parameter.grad = gradient
-        self._gradients_shown = gradients
+        self._last_gradients = gradients
 
     def _unscaled(self, loss: Tensor) -> Tensor:
         """Take the loss scale out of the gradients, and return `loss`."""
@@ -143,31 +143,31 @@ class Step:
             self._scale.unscale([p.grad for p in self._optimizer.parameters if p.grad is not None])
         return loss
 
-    def _own_gradients(self, batches: Sequence[AnyBatch], *, is_new: bool) -> Tree:
+    def _local_gradients(self, batches: Sequence[AnyBatch], *, is_new: bool) -> Tree:
         split = _split(batches, counts_weights=is_new, counts_loss=is_new)
         return self.captured(self._run, *split)
 
     def _shared_gradients(self, batches: Sequence[Batch], *, is_new: bool) -> Tree:
         """Return the loss and the gradients of all processes, and the outputs of this one."""
-        n_rows = self._count_whole(batches, is_new=is_new)
-        if own := [batch for batch in batches if batch.size]:
-            split = _split(own, n_rows, counts_weights=False, counts_loss=is_new)
+        n_rows = self._count_global_batch(batches, is_new=is_new)
+        if nonempty := [batch for batch in batches if batch.size]:
+            split = _split(nonempty, n_rows, counts_weights=False, counts_loss=is_new)
             loss, outputs, gradients = self.captured(self._run, *split)
         else:
             loss, outputs = torch.zeros((), device=self._device), ()
             gradients = [None] * len(self._optimizer.parameters)
-        loss, gradients = self._sum(loss, gradients)
+        loss, gradients = self._gradient_sum(loss, gradients)
         return loss, outputs, gradients
 
-    def _count_whole(self, batches: Sequence[Batch], *, is_new: bool) -> int:
+    def _count_global_batch(self, batches: Sequence[Batch], *, is_new: bool) -> int:
         """Count the weights of all processes' shares, and return their number of rows."""
         sizes, have_weights = zip(*(batch.whole for batch in batches), strict=True)
         heads, objective = self._model.head._outputs(), self._objective
         if is_new and (any(have_weights) or any(head._adds_weights for head in heads.values())):
-            own = [batch for batch in batches if batch.size]
-            tally = objective.tally(own, list(map(objective.weigh, own)))
-            none = torch.zeros(2, dtype=widest_float(self._device), device=self._device)
-            table = torch.stack([tally.get(key, none) for key in heads])
+            nonempty = [batch for batch in batches if batch.size]
+            tally = objective.tally(nonempty, list(map(objective.weigh, nonempty)))
+            zeros = torch.zeros(2, dtype=widest_float(self._device), device=self._device)
+            table = torch.stack([tally.get(key, zeros) for key in heads])
             self._replicas.add_in_place(table)
             objective.count({key: row.clone() for key, row in zip(heads, table, strict=True)})
         return int(sum(sizes))
@@ -179,10 +179,10 @@ class Step:
         """
         updates, counts_weights, counts_loss, n_rows, *outlines = constants
         batches = [
-            Batch(size, *(own if data is None else data.take(own)))
-            for (size, data, *_), own in zip(outlines, inputs, strict=True)
+            Batch(size, *(tensors if data is None else data.take(tensors)))
+            for (size, data, *_), tensors in zip(outlines, inputs, strict=True)
         ]
-        # The first step is plain in any case: its graph is inspected, and its errors are clear.
+        # The first step is never compiled, so that it can be inspected and its errors are clear.
         is_first, self._is_first, objective = self._is_first, False, self._objective
         method = self._model.training_method if is_first else self._method
         weights = list(map(objective.weigh, batches))
@@ -192,14 +192,14 @@ class Step:
         self._optimizer.clear_gradients()
         total: Any = None
         results = []
-        for batch, own in zip(batches, weights, strict=True):
+        for batch, batch_weights in zip(batches, weights, strict=True):
             with autocast(self._device, self._dtype):
                 outputs = self._model.outputs(method, batch)
             if self._dtype is not None:
                 outputs = {key: output.float() for key, output in outputs.items()}
             if is_first:
                 objective.inspect(outputs, batch)
-            loss, losses = objective(outputs, batch, own, n_rows)
+            loss, losses = objective(outputs, batch, batch_weights, n_rows)
             (loss if self._scale is None else loss * self._scale.factor).backward()
             total = loss.detach() if total is None else total + loss.detach()
             results.append({key: output.detach() for key, output in outputs.items()})

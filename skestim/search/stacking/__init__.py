@@ -1,1 +1,1 @@
-"""Make the steps of many fits as one step of a stacked model. Each fit keeps its own loop."""
+"""Train a stack: a group of a search's fits that step as one model. Each keeps its own loop."""

@@ -16,7 +16,7 @@ from skestim.training.objective import Objective
 
 
 class _SeparateEmbeddings(TorchFunctionMode):
-    """vmap joins the fits' embeddings in one table, and takes no account of that."""
+    """Makes embeddings safe under vmap, which joins the fits' tables and mishandles their ids."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_embedding if func is nn.functional.embedding else func)(*args, **kwargs or {})
@@ -27,7 +27,7 @@ def _embedding(
 ) -> Tensor:
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         raise CannotCaptureError("its embedding has max_norm or scale_grad_by_freq")
-    # An id out of range would reach a neighbour's rows, and must fail as it does alone.
+    # An id out of range would read another fit's rows. It must fail, as it does without a stack.
     is_valid = (ids >= 0) & (ids < len(table))
     rows = nn.functional.embedding(ids.where(is_valid, torch.iinfo(ids.dtype).max // 2), table)
     if padding_idx is None:
@@ -48,10 +48,10 @@ class _Forward(nn.Module):
 
 
 class StackedGradients:
-    """`tensors` are those of `PausedFit.tensors`, stacked."""
+    """Computes all fits' gradients. `tensors` are their `PausedFit.tensors`, stacked on axis 0."""
 
     def __init__(self, model: Model, tensors: dict[Any, Tensor], trained: list[str]) -> None:
-        # A copy, since the fit itself will validate and end at times of its own.
+        # A copy, since the fit that owns the model validates and ends independently of the stack.
         self._model = copy.deepcopy(model)
         for key, head in self._model.head._outputs().items():
             head._loss = model.head._outputs()[key]._loss  # It is on the device already.
@@ -62,29 +62,29 @@ class StackedGradients:
         """Return losses, weights, outputs and gradients of the fits from `start` to `end`."""
         tensors = {name: tensor[start:end].detach() for name, tensor in self._tensors.items()}
         trained = [tensors[name].requires_grad_() for name in self._trained]
-        totals, *results = torch.vmap(self._of_one, (0, 0, None), randomness="different")(
+        totals, *results = torch.vmap(self._loss_of_one_fit, (0, 0, None), randomness="different")(
             list(tensors.values()), inputs, size
         )
         gradients = torch.autograd.grad(totals.sum(), trained)
         return *results, tuple(map(_laid_out_like, gradients, trained))
 
-    def _of_one(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
-        heads, weights, means = self._model.head._outputs(), {}, {}
+    def _loss_of_one_fit(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
+        heads, module_tensors, means = self._model.head._outputs(), {}, {}
         for name, value in zip(self._tensors, values, strict=True):
             if isinstance(name, str):
-                weights[f"module.{name}"] = value
+                module_tensors[f"module.{name}"] = value
             elif name[0] == "mean weight":
                 means[name[1]] = value
             else:
                 heads[name[0]]._constants[name[1]] = value
         objective = Objective(self._model, means)
         batch = Batch(size, *inputs)
-        own = objective.weigh(batch)
-        objective.count(objective.tally([batch], [own]))
-        outputs = functional_call(self._forward, weights, (batch,))
-        total, losses = objective(outputs, batch, own, size)
-        totals = {key: weight for key, (_, weight) in losses.items() if weight is not None}
-        return total, {key: loss for key, (loss, _) in losses.items()}, totals, outputs
+        row_weights = objective.weigh(batch)
+        objective.count(objective.tally([batch], [row_weights]))
+        outputs = functional_call(self._forward, module_tensors, (batch,))
+        total, losses = objective(outputs, batch, row_weights, size)
+        weight_sums = {key: weight for key, (_, weight) in losses.items() if weight is not None}
+        return total, {key: loss for key, (loss, _) in losses.items()}, weight_sums, outputs
 
 
 def _laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:

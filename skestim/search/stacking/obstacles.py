@@ -43,7 +43,7 @@ def obstacle_in(tape: Tape) -> str | None:
 
 
 def _least_bytes(loop: Loop) -> float:
-    """Guess low at what a step touches, so that a large fit need not wait for others."""
+    """Underestimate the bytes that a step touches, to rule out a large fit before it waits."""
     feed, total = loop.plan.feed, 0.0
     n_rows = len(feed.examples or ()) / (feed.n_batches or 1)
     for weight in loop.optimizer.parameters:

@@ -1,4 +1,4 @@
-"""A fit whose loop waits for someone else to make its steps."""
+"""A fit whose training loop is paused at each step, so that a stack can make the step for it."""
 
 import time
 import zlib
@@ -28,7 +28,7 @@ class PausedFit:
     request : Request or None
         `None` once the fit has ended.
     error : Exception or None
-        What ended it, if it did not end well.
+        The exception that ended the fit, if any.
     seconds : float
         Its share of the time spent on training.
     structure : str
@@ -60,7 +60,7 @@ class PausedFit:
 
     def begin(self) -> str | None:
         """Make two steps alone, to learn its structure. Return why it cannot be stacked, if so."""
-        with self._turn():
+        with self._running_alone():
             self._advance_to_step(None)
             if isinstance(self.request, list):
                 self.first_batch = self.request[0].gathered().copy()
@@ -78,7 +78,7 @@ class PausedFit:
 
     def finish_alone(self, *, begun: bool = True) -> None:
         if self.request is not None or not begun:
-            with self._turn():
+            with self._running_alone():
                 try:
                     self.loop.run(self._requests, self.request)
                 except Exception as error:
@@ -89,7 +89,7 @@ class PausedFit:
         self._requests.close()
 
     def tensors(self) -> dict[Any, Tensor]:
-        """Return all that a step reads or writes and that is this fit's own."""
+        """Return the tensors that differ between fits: weights, constants and mean weights."""
         means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}
         return {**named_tensors(self.loop.module), **self.constants, **means}
 
@@ -116,22 +116,18 @@ class PausedFit:
         }
         try:
             tape = self.tape = loop.step.tape(batch)
-            own = {name: tape.place(tensor) for name, tensor in self.tensors().items()}
+            fit_places = {name: tape.place(tensor) for name, tensor in self.tensors().items()}
         except Exception as error:
             return reason_of(error)
         self.first_gradients = tape.outputs[-1]
-        places = [*own.values(), *map(tape.place, leaves(batch.tensors))]
+        places = [*fit_places.values(), *map(tape.place, leaves(batch.tensors))]
         shared = sorted(tape.outside.keys() - {place.block for place in places})
         if tape.written.intersection(shared):
             return "it changes a tensor that is neither a parameter nor a buffer"
-        # Settings that show in no kernel of this batch may show in a shorter one's.
+        # A layer's settings may affect no kernel of this batch, and yet those of a shorter batch.
         settings = [
-            [
-                v
-                for k, v in vars(layer).items()
-                if isinstance(v, int | float | str) and k != "training"
-            ]
-            for layer in loop.module.modules()
+            [v for k, v in vars(m).items() if isinstance(v, int | float | str) and k != "training"]
+            for m in loop.module.modules()
         ]
         values = [zlib.crc32(tape.bytes_of(block).cpu().numpy().data) for block in shared]
         optimizer = loop.optimizer
@@ -139,7 +135,7 @@ class PausedFit:
             [
                 tape.device,
                 tape.kernels,
-                own,
+                fit_places,
                 places,
                 values,
                 settings,
@@ -150,8 +146,8 @@ class PausedFit:
         return None
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Give it the generators as it left them, so that alone it draws as any fit would."""
+    def _running_alone(self) -> Iterator[None]:
+        """Time the block, and restore this fit's generators, so it draws as outside a search."""
         device, start = self.loop.model.device, time.perf_counter()
         if self._generators is not None:
             set_rng_states(device, self._generators)

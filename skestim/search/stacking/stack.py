@@ -1,4 +1,4 @@
-"""Fits of one structure, with their tensors side by side."""
+"""Train fits of the same structure as one model, with their tensors stacked on a first axis."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ from skestim.search.stacking.updates import StackedOptimizer
 from skestim.training.objective import add_losses
 from skestim.training.step import report_of
 
-# For each run of fits with one size of batch: their number, and that size.
+# For each run of adjacent fits with equal batch sizes: the number of fits, and the batch size.
 _Shapes = tuple[tuple[int, int], ...]
 
 
 class Stack:
-    """Makes the fits' steps. While it lasts, their own tensors are views of its.
+    """Steps all its fits at once. Until it closes, each fit's tensors are views of stacked ones.
 
-    So each validates, averages and keeps its best weights as if it were alone.
+    So each fit validates, averages and keeps its best weights as if it were alone.
     """
 
     def __init__(self, fits: list[PausedFit]) -> None:
@@ -39,38 +39,38 @@ class Stack:
         self._optimizer: StackedOptimizer | None = None
         self._captured = Captured(self._device, None)
         self._failures: Failures = []
-        self._row_buffers: dict[_Shapes, Tensor] = {}
+        self._row_indices: dict[_Shapes, Tensor] = {}
         self._seed = derive(leader.loop.progress.seed, Purpose.DROPOUT) + leader.loop.progress.step
         self._is_random = leader.tape.is_random
         self.active = list(range(len(fits)))
 
     def assemble(self, *, check: bool) -> None:
-        """Stack the tensors; and with `check`, see that this gives each its own gradients."""
+        """Stack the tensors. With `check`, verify that each fit gets the gradients it got alone."""
         fits, leader = self._fits, self._fits[0]
         names = zip(leader.loop.optimizer.states, leader.first_gradients, strict=True)
         trained = [name for name, gradient in names if gradient is not None]
-        own = [fit.tensors() for fit in fits]
+        by_fit = [fit.tensors() for fit in fits]
         tensors = {}
-        for name in own[0]:
-            like = torch.stack([tensors[name].detach() for tensors in own])
-            # A batched product gives the gradient of a matrix transposed, and so needs no copy.
-            is_matrix = name in trained and like.ndim == 3 and name.endswith("weight")
-            like = like.mT.contiguous().mT if is_matrix else like
-            tensors[name] = self._adopt([tensors[name] for tensors in own], like)
+        for name in by_fit[0]:
+            template = torch.stack([named[name].detach() for named in by_fit])
+            # A batched matmul gives transposed gradients. Weights in that layout spare a copy.
+            is_matrix = name in trained and template.ndim == 3 and name.endswith("weight")
+            template = template.mT.contiguous().mT if is_matrix else template
+            tensors[name] = self._stack_views([named[name] for named in by_fit], template)
         self._gradients = StackedGradients(leader.loop.model, tensors, trained)
         if check:
             self._check()
         optimizers = [fit.loop.optimizer for fit in fits]
         weights = {name: tensors[name] for name in trained}
-        self._optimizer = StackedOptimizer(optimizers, weights, self._adopt, self._failures)
+        self._optimizer = StackedOptimizer(optimizers, weights, self._stack_views, self._failures)
         sums = [fit.loop.step.sums for fit in fits]
-        self._sums = self._adopt(sums, torch.stack(sums))
+        self._sums = self._stack_views(sums, torch.stack(sums))
         resident = [batch.data for batch in self._batches() if isinstance(batch, Selection)]
         self._data = ResidentData.stacked(resident) if len(resident) == len(fits) else None
-        self._places = torch.arange(len(fits), device=self._device)[:, None]
+        self._fit_indices = torch.arange(len(fits), device=self._device)[:, None]
 
-    def _adopt(self, tensors: list[Tensor], like: Tensor) -> Tensor:
-        stacked = torch.empty_like(like)
+    def _stack_views(self, tensors: list[Tensor], template: Tensor) -> Tensor:
+        stacked = torch.empty_like(template)
         for views, tensor, view in zip(self._views, tensors, stacked.unbind(), strict=True):
             tensor.data = view.detach().copy_(tensor.detach())
             views.append(tensor)
@@ -83,9 +83,9 @@ class Stack:
         with warnings.catch_warnings(action="error", category=UserWarning):
             tape = record(lambda: self._gradients(*arguments), self._device, steady=True)
         stacked = torch.cat([g.reshape(len(batches), -1) for g in tape.outputs[-1]], dim=1)
-        own = [g.flatten() for m in self._fits for g in m.first_gradients if g is not None]
-        alone = torch.cat(own).view_as(stacked)
-        # Not true of NaN: a fit that has diverged says nothing about the stack.
+        flat = [g.flatten() for fit in self._fits for g in fit.first_gradients if g is not None]
+        alone = torch.cat(flat).view_as(stacked)
+        # NaN passes this test, since a fit that has diverged says nothing about the stack.
         if ((stacked - alone).norm(dim=1) > 1e-2 * alone.norm(dim=1) + 1e-7).any():
             raise CannotCaptureError("stacked, it gave other gradients")
 
@@ -99,23 +99,23 @@ class Stack:
             self._captured.refuse(self._failures[0])
         self._optimizer.apply_lr_factors()
         # Fits whose batches have one size lie side by side, and are run together.
-        runs = [list(alike) for _, alike in groupby(self._batches(), lambda batch: batch.size)]
+        runs = [list(run) for _, run in groupby(self._batches(), lambda batch: batch.size)]
         shapes, inputs = tuple([(len(run), run[0].size) for run in runs]), None
         if self._data is None:
             inputs = tuple([_stacked([batch.gathered() for batch in run]) for run in runs])
         else:
-            torch.cat([batch.tensors for run in runs for batch in run], out=self._rows(shapes))
+            torch.cat([batch.tensors for run in runs for batch in run], out=self._indices(shapes))
         self._advance(self._captured(self._whole_step, inputs, shapes))
 
-    def _rows(self, shapes: _Shapes) -> Tensor:
-        """Return the memory in which a step finds the numbers of all fits' rows."""
-        if shapes not in self._row_buffers:
+    def _indices(self, shapes: _Shapes) -> Tensor:
+        """Return the buffer from which a step reads the row indices of all fits."""
+        if shapes not in self._row_indices:
             n_rows = sum(n_fits * size for n_fits, size in shapes)
-            self._row_buffers[shapes] = torch.empty(n_rows, dtype=torch.int64, device=self._device)
-        return self._row_buffers[shapes]
+            self._row_indices[shapes] = torch.empty(n_rows, dtype=torch.int64, device=self._device)
+        return self._row_indices[shapes]
 
     def _batches(self) -> list[AnyBatch]:
-        """Return a batch for each place. One that has been left repeats its neighbour's."""
+        """Return a batch for each fit. A fit that has ended repeats its neighbour's batch."""
         batches, latest = [], self._fits[self.active[0]].request
         for fit in self._fits:
             latest = fit.request or latest
@@ -126,29 +126,29 @@ class Stack:
         """Update all fits, and return the outputs of each run of them. This is replayed."""
         assert self._optimizer is not None
         if self._data is not None:
-            inputs = self._rows(shapes).split([n_fits * size for n_fits, size in shapes])
+            inputs = self._indices(shapes).split([n_fits * size for n_fits, size in shapes])
         start, runs, results = 0, [], []
-        for own, (n_fits, size) in zip(inputs, shapes, strict=True):
+        for rows, (n_fits, size) in zip(inputs, shapes, strict=True):
             runs.append(run := slice(start, start := start + n_fits))
             if self._data is not None:
-                own = self._data.take((self._places[run], own.view(n_fits, size)))[:3]
-            results.append(self._gradients(own, run.start, run.stop, size))
+                rows = self._data.take((self._fit_indices[run], rows.view(n_fits, size)))[:3]
+            results.append(self._gradients(rows, run.start, run.stop, size))
 
-        pieces = zip(*(gradients for *_, gradients in results), strict=True)
-        self._optimizer.step([own[0] if len(own) == 1 else _joined(own) for own in pieces])
+        grads = zip(*(gradients for *_, gradients in results), strict=True)
+        self._optimizer.step([parts[0] if len(parts) == 1 else _joined(parts) for parts in grads])
         for run, (_, size), (losses, weights, *_) in zip(runs, shapes, results, strict=True):
             pairs = {key: (loss.detach(), weights.get(key)) for key, loss in losses.items()}
             add_losses(self._sums[run], pairs, size)
         return tuple([map_leaves(Tensor.detach, outputs) for *_, outputs, _ in results])
 
     def _advance(self, outputs: Tree) -> None:
-        """Let the loops run on to their next steps. What they read, they read together."""
+        """Run each loop on to its next step. Their reads from the device share one transfer."""
         answers: list[Any] = [None] * len(self._fits)
         if any(self._fits[index].loop.plan.metrics for index in self.active):
             answers = [
-                (dict(zip(run, own, strict=True)),)
+                (dict(zip(run, fit_outputs, strict=True)),)
                 for run in map_leaves(Tensor.clone, outputs)
-                for own in zip(*run.values(), strict=True)
+                for fit_outputs in zip(*run.values(), strict=True)
             ]
         waiting = [self._fits[index] for index in self.active]
         for index, fit in zip(self.active, waiting, strict=True):
@@ -172,7 +172,7 @@ class Stack:
             step.stack_report = report_of(self._captured, self._failures)
 
     def close(self) -> None:
-        """Give the fits that are left their tensors back."""
+        """Give each remaining fit tensors of its own again."""
         for index in tuple(self.active):
             self._release(index)
 

@@ -32,14 +32,14 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
         report.append({"n_fits": 1, "note": reason})
         on_progress()
 
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+    with ExitStack() as cleanup:
+        cleanup.enter_context(torch.inference_mode(False))
+        cleanup.enter_context(torch.enable_grad())
         for device in {fit.loop.model.device for fit in fits}:
-            stack.enter_context(fork_rng(device, 0))
+            cleanup.enter_context(fork_rng(device, 0))
         groups = defaultdict(list)
         for fit in fits:
-            stack.callback(fit.close)
+            cleanup.callback(fit.close)
             if (reason := obstacle(fit.loop)) is not None:
                 train_alone(fit, reason, begun=False)
             elif (reason := fit.begin() or obstacle_in(fit.tape)) is not None:
@@ -47,7 +47,7 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
             else:
                 groups[fit.structure].append(fit)
 
-        for group in (part for alike in groups.values() for part in _cut_to_memory(alike)):
+        for group in (part for similar in groups.values() for part in _cut_to_memory(similar)):
             is_enough = len(group) >= _MIN_FITS
             reason = _train_stacked(group, on_progress) if is_enough else "too few fits are like it"
             if reason is None:
@@ -59,7 +59,7 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
 
 
 def _cut_to_memory(fits: list[PausedFit]) -> list[list[PausedFit]]:
-    """Cut a group into even parts, each sorted so that batches of one size lie side by side."""
+    """Split a group evenly to suit memory, sorted so that equal batch sizes are adjacent."""
     tape = fits[0].tape
     on_cpu = tape.device.type == "cpu"
     room = _STACK_BYTES_CPU if on_cpu else _STACK_SHARE_OF_GPU * free_bytes(tape.device)
@@ -70,7 +70,7 @@ def _cut_to_memory(fits: list[PausedFit]) -> list[list[PausedFit]]:
 
 
 def _train_stacked(fits: list[PausedFit], on_progress: Callable[[], None]) -> str | None:
-    """Train the fits, and stack them anew when a third have ended. Say why, if that failed."""
+    """Train the fits, restacking whenever a third have ended. Return why that failed, if so."""
     check = True
     while len(fits) >= _MIN_FITS:
         start = time.perf_counter()
@@ -84,7 +84,7 @@ def _train_stacked(fits: list[PausedFit], on_progress: Callable[[], None]) -> st
                     if not n_steps % _STEPS_BETWEEN_REPORTS:
                         on_progress()
         except Exception as error:
-            # Alone, a fit that is at fault will meet its error again, and the others will not.
+            # The fits go on alone. One that caused the error will raise it again there.
             return reason_of(error)
         finally:
             for fit in fits:

@@ -18,45 +18,45 @@ class StackedOptimizer:
     torch's kernels take one learning rate. So they are run with a rate of 1 on a scratch tensor,
     and each fit then takes its own multiple of the change.
 
-    `adopt` stacks the fits' tensors in the layout of a given one, and makes them views of it.
+    `stack_views` stacks the fits' tensors in a template's layout, and makes them views of that.
     """
 
     def __init__(
         self,
         optimizers: list[Optimizer],
         weights: dict[str, Tensor],
-        adopt: Callable[[list[Tensor], Tensor], Tensor],
+        stack_views: Callable[[list[Tensor], Tensor], Tensor],
         failures: Failures,
     ) -> None:
         self._optimizers, self._weights = optimizers, list(weights.values())
-        leader, like = optimizers[0], self._weights[0]
+        leader, template = optimizers[0], self._weights[0]
         self._is_decoupled = leader.kind is torch.optim.AdamW
 
         def table(option: str) -> Tensor:
-            return like.new_tensor(
+            return template.new_tensor(
                 [[o.options[name][option] for o in optimizers] for name in weights]
             )
 
         self._base_rates, decays = table("lr"), table("weight_decay")
-        self._rates, self._factors = self._base_rates.clone(), like.new_ones(len(optimizers))
+        self._rates, self._factors = self._base_rates.clone(), template.new_ones(len(optimizers))
         self._applied_factors = [1.0] * len(optimizers)
         self._rate_columns = self._columns(self._rates)
         self._decays = self._columns(-decays if self._is_decoupled else decays)
         self._has_decay = bool(decays.any())
         limits = [optimizer.clip_norm or math.inf for optimizer in optimizers]
-        self._clip_norms = like.new_tensor(limits) if min(limits) < math.inf else None
+        self._clip_norms = template.new_tensor(limits) if min(limits) < math.inf else None
 
         self._states: dict[str, dict[str, Any]] = {}
         for name, weight in weights.items():
             self._states[name] = {
                 slot: value
                 if slot == "step"
-                else adopt([o.states[name][slot] for o in optimizers], weight)
+                else stack_views([o.states[name][slot] for o in optimizers], weight)
                 for slot, value in leader.states[name].items()
             }
         self._changes = [torch.zeros_like(weight) for weight in self._weights]
         options = {**(leader.shared_options or {}), "lr": 1.0, "weight_decay": 0.0}
-        one = torch.ones((), dtype=rate_dtype(like.device), device=like.device)
+        one = torch.ones((), dtype=rate_dtype(template.device), device=template.device)
         states = list(self._states.values())
         self._kernel = FusedGroup(leader.kind, options, one, self._changes, states, failures)
 
@@ -68,7 +68,7 @@ class StackedOptimizer:
         ]
 
     def apply_lr_factors(self) -> None:
-        """Set the rates of the next step. A replay finds them in memory."""
+        """Set the learning rates of the next step, in place, so that a replay sees them."""
         factors = [optimizer.lr_factor for optimizer in self._optimizers]
         if factors != self._applied_factors:
             overwrite(self._factors, factors)
@@ -97,12 +97,12 @@ class StackedOptimizer:
 
     def _clip(self, gradients: list[Tensor], limits: Tensor) -> None:
         norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
-        shares = (limits / (norms + 1e-6)).clamp_(max=1)
-        for gradient, share in zip(gradients, self._columns(shares), strict=True):
-            gradient.mul_(share)
+        factors = (limits / (norms + 1e-6)).clamp_(max=1)
+        for gradient, factor in zip(gradients, self._columns(factors), strict=True):
+            gradient.mul_(factor)
 
     def hand_back(self, optimizer: Optimizer) -> None:
-        """Bring a fit's count of steps up to date. The rest of its state are views."""
+        """Copy the step count back to a fit's optimizer. Its other state is shared as views."""
         for name, state in self._states.items():
             if "step" in state:
                 optimizer.states[name]["step"].copy_(state["step"])
