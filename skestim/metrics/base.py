@@ -172,7 +172,7 @@ class Metric(Stored):
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: torch.Tensor | None) -> State:
         """Reduce one batch to a state. Built-in metrics override this to keep more than sums."""
-        true, pred = as_tensors(y_true, y_pred)
+        true, pred = as_tensors(y_true, y_pred, by_column=self.response_method != "predict")
         sums = self.batch_sums(true, pred, row_weights(weights, true))
         return Sums({k: torch.as_tensor(x, device=true.device).double() for k, x in sums.items()})
 

@@ -128,16 +128,19 @@ def coded_together(y_true: Values, y_pred: Values) -> tuple[torch.Tensor, Coded]
     return true.codes, recoded(coded(y_pred, "y_pred"), true.labels)
 
 
-def as_tensors(y_true: Values, y_pred: Values) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return both in float64: labels as their values, or else as codes that they share."""
-    if isinstance(y_true, Coded) and any(isinstance(label, str) for label in y_true.labels):
-        if isinstance(y_pred, Coded):
+def as_tensors(
+    y_true: Values, y_pred: Values, *, by_column: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return both in float64: labels as their values, or else as codes that they share.
+
+    With `by_column`, `y_pred` has a column for each class, and labels become column numbers.
+    """
+    if isinstance(y_true, Coded):
+        if by_column and y_true.are_columns:
+            return y_true.codes.double(), numbers(y_pred, "y_pred")
+        if not by_column and any(isinstance(label, str) for label in y_true.labels):
             true, pred = coded_together(y_true, y_pred)
             return true.double(), pred.codes.double()
-        if not y_true.are_columns:
-            raise ValueError("y_true is text and y_pred is not. Pass the numbers of the classes.")
-    if isinstance(y_true, Coded) and y_true.are_columns and not isinstance(y_pred, Coded):
-        return y_true.codes.double(), y_pred.double()
     return numbers(y_true, "y_true"), numbers(y_pred, "y_pred")
 
 

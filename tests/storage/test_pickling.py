@@ -13,7 +13,7 @@ from torch import nn
 
 import skestim
 from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads, metrics
-from tests.support import Net, assert_same_weights, blobs, plane, run_python, sequences
+from tests.support import ROOT, Net, assert_same_weights, blobs, plane, run_python, sequences
 
 NOTEBOOK = """
     import sys, joblib, numpy as np, torch
@@ -230,3 +230,56 @@ def test_a_hook_on_a_gradient_is_kept_by_the_fit_and_its_loss_is_announced():
     assert torch.equal(model.fit(*blobs()).module_.last.weight, module.last.weight)
     with pytest.warns(UserWarning, match="hook on a weight"):
         pickle.dumps(model)
+
+
+def test_a_class_goes_by_value_also_if_cloudpickle_changes_its_internals(tmp_path):
+    code = """
+        import sys, cloudpickle, joblib, torch
+        from skestim import TorchClassifier
+
+        usual = cloudpickle.Pickler.reducer_override
+
+        def changed(self, obj):
+            reduced = usual(self, obj)
+            if reduced is NotImplemented or not isinstance(obj, type):
+                return reduced
+            return eval, ("f(*a)", {"f": reduced[0], "a": reduced[1]}), *reduced[2:]
+
+        class Local(torch.nn.Linear):
+            size = 7
+
+        cloudpickle.Pickler.reducer_override = changed
+        joblib.dump(TorchClassifier(Local(4, 3)), sys.argv[1])
+    """
+    run_python(code, tmp_path / "model")
+    assert joblib.load(tmp_path / "model").module.size == 7
+
+
+class WithHandle(TorchClassifier):
+    def __getstate__(self):
+        state = super().__getstate__()
+        del state["handle"]
+        return state
+
+
+def test_a_subclass_may_leave_an_attribute_out():
+    model = WithHandle(Net, max_epochs=1).fit(*blobs())
+    model.handle = sys.stdout
+    for loaded in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert (type(loaded), hasattr(loaded, "handle")) == (WithHandle, False)
+        assert_same_weights(loaded, model)
+
+
+def test_an_attribute_can_be_renamed_without_a_new_format(tmp_path):
+    """Files of both versions are read by a skestim whose `Category` keeps `n_rare` elsewhere."""
+    code = """
+        import sys, skestim
+        from skestim.storage import schema
+        kind = schema.BY_NAME["column.category"]._replace(fields="levels n_rare=n_pooled")
+        schema.BY_NAME[kind.name] = schema.BY_CLASS_NAME[kind.class_name] = kind
+        for path in sys.argv[1:]:
+            print(*vars(skestim.load(path).encoder_._columns[2]))
+    """
+    old = ROOT / "tests" / "golden" / "v1" / "tabular_classifier.joblib"
+    skestim.load(old).save(tmp_path / "new")
+    assert run_python(code, old, tmp_path / "new") == "levels n_pooled\n" * 2
