@@ -72,7 +72,9 @@ class Captured:
                 self.refuse(str(error))
                 return function(_copies(inputs), constants)
 
-        self._counts[key] += len(self._replays) < _MAX_REPLAYS
+        if len(self._replays) >= _MAX_REPLAYS:
+            return function(_copies(inputs), constants)
+        self._counts[key] += 1
         if self._counts[key] > _EAGER_CALLS:
             return self._capture(function, inputs, constants, key)
         if self._counts[key] < _EAGER_CALLS:

@@ -59,7 +59,8 @@ def _is_close(eager: Tensor, replayed: Tensor, *repeats: Tensor) -> Tensor:
 
     eps = torch.finfo(torch.promote_types(eager.dtype, torch.float32)).eps
     rounding = _ROUNDINGS * eps * eager.nan_to_num(0, 0, 0).abs().max()
-    return distance(eager) <= rounding + _SPREADS * torch.stack([*map(distance, repeats)]).max()
+    spread = _SPREADS * torch.stack([*map(distance, repeats)]).max()
+    return (distance(eager) <= rounding + spread) & (eager.isnan() == replayed.isnan()).all()
 
 
 def are_same_call(first: Tape, second: Tape) -> bool:
