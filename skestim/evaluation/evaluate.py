@@ -72,7 +72,7 @@ class Evaluation:
         # A user's loss may work only in the module's dtype, which it had in training.
         dtype = self._inference.model.dtype
         return [
-            head.row_losses(
+            head._losses(
                 outputs[key].to(dtype) if head._loss.is_users_own else outputs[key],
                 batch.labels[key],
             )

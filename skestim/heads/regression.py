@@ -118,7 +118,7 @@ class Numeric(SingleHead):
         return values * self.constant("scale_", values) + self.constant("offset_", values)
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
-        return self._valuewise_losses(output, self._scaled(target, output))
+        return self._valuewise_losses(output, target)
 
     def response(self, output: Tensor, method: str) -> Tensor:
         return self._unscaled(self._like_label(output))
@@ -256,7 +256,7 @@ class Quantile(Numeric):
         predicted = self._by_level(output)
         if predicted.shape[:-1] != target.shape:
             raise self._size_error(output, target, "Return every quantile for each label")
-        error = self._scaled(target, output)[..., None] - predicted
+        error = target[..., None] - predicted
         levels = self.constant("levels_", error)
         return torch.maximum(levels * error, (levels - 1) * error)
 

@@ -137,11 +137,18 @@ class SingleHead(Head):
         is_wide = labels.values.dtype.kind == "f" and labels.values.itemsize > 4
         return labels.with_values(labels.values.astype(np.float32)) if is_wide else labels
 
-    def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        losses = self.row_losses(output, target)
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        """Call `row_losses` with the target as the loss is to see it."""
+        losses = self.row_losses(output, self._scaled(target, output))
         if not self._named_losses:  # It is a user's own head.
             check_per_row(losses, output, target)
-        return losses.mean()
+        return losses
+
+    def _scaled(self, target: Tensor, output: Tensor) -> Tensor:
+        return target
+
+    def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return self._losses(output, target).mean()
 
     def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
         return weights

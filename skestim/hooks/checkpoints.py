@@ -120,5 +120,5 @@ class Checkpoints:
 
     def _differences(self, run: dict[str, Any]) -> list[str]:
         current, stored = self._run["identity"], run["identity"]
-        # A setting that the stored run lacks is from a later release, so that run did not use it.
-        return [name for name in stored if current.get(name) != stored[name]]
+        # A setting that the stored run lacks is from a later release, so that run left it unset.
+        return [n for n in stored | current if current.get(n, "None") != stored.get(n, "None")]

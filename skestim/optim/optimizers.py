@@ -134,8 +134,7 @@ class Optimizer:
 
         def closure() -> Any:
             loss = differentiate()
-            if self._unfused or self.clip_norm is not None:
-                self._tidy_gradients()
+            self._tidy_gradients()
             return loss
 
         if self._main is None:

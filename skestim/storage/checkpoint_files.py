@@ -18,6 +18,7 @@ from torch import nn
 
 from skestim.files import write_whole
 from skestim.storage import version1
+from skestim.storage.plain_file import is_plain_file
 from skestim.storage.schema import (
     FORMAT_VERSION,
     check_version,
@@ -47,6 +48,9 @@ def restore_checkpoint(content: dict[str, Any], module: nn.Module) -> Any:
 
 def read_checkpoint(path: Path) -> Any:
     """Load a file of tensors and plain values, which runs no code, after checking its checksums."""
+    with open(path, "rb") as file:
+        if is_plain_file(file.read(32)):
+            raise ValueError(f"{path} is a saved model, not a checkpoint. Pass skestim.load(path).")
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:

@@ -7,11 +7,13 @@ giving it its state, and the memory that is taken is in proportion to the data.
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -55,6 +57,12 @@ class Decoder:
         result = OrderedDict[Any, Any](self(content[0]))
         vars(result).update(self._read_dict(content[1]))
         return result
+
+    def _read_call(self, content: list[Any]) -> Any:
+        return _CALLS[content[0]](*self(content[1:]))
+
+    def _read_enum(self, content: list[Any]) -> Any:
+        return self(content[0]).__members__[content[1]]
 
     def _read_scalar(self, node: dict[str, Any]) -> Any:
         return self._array(node)[()]
@@ -102,7 +110,7 @@ class Decoder:
         cls: Any = self(node["class"])
         names = [name for name in ("arguments", "fields", "attributes") if name in node]
         if issubclass(cls, tuple):
-            obj = self._by_id[node["id"]] = cls(**self._read_dict(node["fields"]))
+            obj = self._by_id[node["id"]] = cls(**self._read_dict(node[names[0]]))
             return obj
         obj = self._by_id[node["id"]] = cls.__new__(cls)
         put_together(obj, {name: self._read_dict(node[name]) for name in names})
@@ -122,10 +130,19 @@ def _torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+_CALLS: dict[str, Callable[..., Any]] = {
+    "slice": slice,
+    "bytes": bytes.fromhex,
+    "date": date,
+    "timestamp": lambda text: pd.Timestamp(text),
+    "interval": pd.Interval,
+    "masked_array": lambda data, mask: np.ma.MaskedArray(data, mask),
+}
 _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "float": {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}.__getitem__,
     "tuple": tuple,
     "set": set,
+    "frozenset": frozenset,
     "pairs": dict,
     "size": torch.Size,
     "path": Path,

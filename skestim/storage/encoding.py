@@ -8,11 +8,15 @@ import copyreg
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from datetime import date
+from enum import Enum
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -27,6 +31,15 @@ _TENSOR_DTYPES = {
 _ARRAY_DTYPES = {"f8", "f4", "f2", "b1", "i8", "i4", "i2", "i1", "u1"}
 # Left out of a tensor's name, so that a weight's ends as it does in a state dict.
 _UNNAMED_STEPS = {"modules", "parameters", "buffers", "state", "model", "fitted", "core"}
+# Values that are made again by a call: its name in `decoding`, and how to get its arguments.
+_CALLS: dict[type, tuple[str, Callable[[Any], Any]]] = {
+    slice: ("slice", attrgetter("start", "stop", "step")),
+    bytes: ("bytes", lambda value: [value.hex()]),
+    date: ("date", attrgetter("year", "month", "day")),
+    pd.Timestamp: ("timestamp", lambda value: None if value.tz else [value.isoformat()]),
+    pd.Interval: ("interval", attrgetter("left", "right", "closed")),
+    np.ma.MaskedArray: ("masked_array", lambda value: [value.data, np.ma.getmaskarray(value)]),
+}
 
 
 class NotPlainError(TypeError):
@@ -56,9 +69,11 @@ class Encoder:
             return {"same_as": self._seen[id(value)][0]}
         if kind is list:
             return self._items(value, path)
-        if kind in (tuple, set):
+        if kind in (tuple, set, frozenset):
             return {
-                kind.__name__: self._items(sorted(value, key=repr) if kind is set else value, path)
+                kind.__name__: self._items(
+                    sorted(value, key=repr) if kind is not tuple else value, path
+                )
             }
         if kind is dict and all(type(key) is str for key in value):
             return {"dict": self._entries(value, path)}
@@ -68,6 +83,10 @@ class Encoder:
                 getattr(value, "__dict__", {}), path
             )  # A state dict has some.
             return {"pairs": pairs} if kind is dict else {"ordered": [pairs, attributes]}
+        if kind in _CALLS and (arguments := _CALLS[kind][1](value)) is not None:
+            return {"call": [_CALLS[kind][0], *self._items(arguments, path)]}
+        if isinstance(value, Enum) and value.name in kind.__members__:
+            return {"enum": [self._code(kind, path), value.name]}
         if kind is partial:
             return {"partial": self._items([value.func, value.args, value.keywords], path)}
         return self._leaf(value, path) or self._object(value, path) or self._code(value, path)
@@ -102,6 +121,8 @@ class Encoder:
             return {
                 "random_state": self._numbered(value) | {"state": self(value.get_state(), path)}
             }
+        if isinstance(value, Tensor) and getattr(value, "_backward_hooks", None):
+            raise NotPlainError(f"{path} has a hook on its gradient")
         if type(value) in (Tensor, nn.Parameter) and _is_plain(value):
             return {"tensor": self._tensor(value, path)}
         return None
@@ -152,7 +173,9 @@ class Encoder:
             return None
         node |= self._numbered(value)
         parts = take_apart(cls, attributes)
-        return {"record": node | {name: self._entries(part, path) for name, part in parts.items()}}
+        for name, part in parts.items():  # A module that is an argument is not the trained one.
+            node[name] = self._entries(part, _within(path, name) if name == "arguments" else path)
+        return {"record": node}
 
     def _code(self, value: Any, path: str) -> Any:
         if isinstance(value, type) and (kind := kind_of(value)) is not None:
@@ -170,8 +193,7 @@ def _within(path: str, step: Any) -> str:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_ordinary = tensor.layout == torch.strided or (tensor.is_sparse and not tensor.requires_grad)
-    has_hooks = getattr(tensor, "_backward_hooks", None)
-    return is_ordinary and tensor.dtype in _TENSOR_DTYPES and not (tensor.is_meta or has_hooks)
+    return is_ordinary and tensor.dtype in _TENSOR_DTYPES and not tensor.is_meta
 
 
 def _is_its_attributes(value: Any) -> bool:
@@ -181,7 +203,7 @@ def _is_its_attributes(value: Any) -> bool:
         return False
     if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
         return False
-    if has_fields(cls):
+    if has_fields(cls) or (isinstance(value, tuple) and hasattr(cls, "_asdict")):
         return True
     try:
         make, arguments, _, *items = value.__reduce_ex__(2)

@@ -32,7 +32,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 def _import_path(code: Any, place: str) -> str:
     is_named = isinstance(code, type | FunctionType) and code.__name__.isidentifier()
     if not is_named or code.__module__.startswith("skestim."):
-        raise NotPlainError(f"{place} is {getattr(code, '__qualname__', type(code).__name__)}")
+        raise NotPlainError(f"{place} is a {getattr(code, '__name__', type(code).__name__)}")
     return f"{code.__module__}:{code.__qualname__}"
 
 
@@ -89,7 +89,7 @@ def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
     missing = [path for path in paths if found[path] is None]
     if trusted is not True and (refused := [dotted[p] for p in missing if dotted[p] not in given]):
         raise StoredModelError(
-            f"This model uses code that is not skestim's or torch's. If you trust it, load the "
+            f"This model uses code besides skestim and torch's layers. If you trust it, load the "
             f"model with trusted={refused}, or list the classes and functions themselves."
         )
     for path in missing:

@@ -95,13 +95,13 @@ def test_a_machine_that_names_its_interfaces_as_windows_does():
         from tests.distributed.cases import X, Y, classifier
         socket.if_nameindex = lambda: [(1, "loopback_0"), (2, "ethernet_32768")]
 
-        def report(run):
+        def check(run):
             import os
-            print(os.environ.get("GLOO_SOCKET_IFNAME"), os.read(0, 1), flush=True)
+            assert "GLOO_SOCKET_IFNAME" not in os.environ and os.read(0, 1) == b""
 
-        classifier(device=["cpu", "cpu"], max_epochs=1, hooks=report).fit(X, Y)
+        print(len(classifier(device=["cpu", "cpu"], max_epochs=1, hooks=check).fit(X, Y).history_))
     """
-    assert run_python(code) == "None b''\n" * 2
+    assert run_python(code) == "1\n"
 
 
 @pytest.mark.parametrize(

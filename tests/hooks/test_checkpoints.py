@@ -1,3 +1,4 @@
+import json
 import signal
 import sys
 
@@ -131,6 +132,16 @@ def test_a_shuffled_data_loader_resumes_in_the_middle(tmp_path):
         core.train(loader, epochs=3, hooks=Crash(22))
     whole = Estimator(Net, heads.Classification(3), **settings).train(loader, epochs=3)
     assert_same_weights(core.train(loader, epochs=3, resume=True), whole)
+
+
+def test_a_setting_that_an_older_run_did_not_know_counts_as_unset(tmp_path):
+    model = TorchClassifier(Net, model_dir=tmp_path, max_epochs=1).fit(X, Y)
+    run = json.loads((path := model.checkpoint_dir_ / "run.json").read_text())
+    del run["identity"]["clip_norm"]
+    path.write_text(json.dumps(run))
+    assert model.fit(X, Y, resume=True).checkpoint_dir_ == path.parent
+    with pytest.raises(ValueError, match="other clip_norm"):
+        model.set_params(clip_norm=1).fit(X, Y, resume=True)
 
 
 def test_the_last_few_are_kept_and_run_no_code(tmp_path):

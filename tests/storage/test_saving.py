@@ -4,7 +4,10 @@ import json
 import pickle
 import sys
 import zlib
+from datetime import date
+from enum import Enum
 from functools import partial
+from typing import NamedTuple
 
 import joblib
 import numpy as np
@@ -111,7 +114,8 @@ def test_labels_and_odd_arguments_come_back_as_they_were(y, path):
     model = fitted(skestim.nn.MLP, y=y, **arguments).set_params(
         random_state=np.random.RandomState(3)
     )
-    model.note = {1: {float("inf")}, "day": np.datetime64("2024-03-01")}
+    model.note = {1: {float("inf")}, date(2024, 3, 1): np.datetime64("2024-03-01")}
+    model.note |= {frozenset([b"a"]): slice(1, None), pd.Timestamp("2024-03-01"): pd.Interval(0, 1)}
     model.save(path)
     loaded = skestim.load(path)
     np.testing.assert_equal(loaded.predict(X), model.predict(X))
@@ -142,6 +146,38 @@ def test_a_users_code_is_used_only_if_it_is_trusted(module, path):
         np.testing.assert_array_equal(
             skestim.load(path, trusted).predict_proba(X), model.predict_proba(X)
         )
+
+
+class Pooling(Enum):
+    MEAN, MAX = range(2)
+
+
+class Sizes(NamedTuple):
+    width: int
+    depth: int
+
+
+def test_a_module_instance_with_odd_attributes_has_its_trained_weights_under_their_names(path):
+    module = Net(4, 3)
+    module.pooling, module.sizes = Pooling.MAX, Sizes(3, 4)
+    (model := fitted(module)).save(path)
+    loaded = skestim.load(path, [Net, Pooling, Sizes]).module_
+    assert (loaded.pooling, repr(loaded.sizes)) == (Pooling.MAX, "Sizes(width=3, depth=4)")
+    stored = safetensors.torch.load_file(path)["module.last.weight"]
+    assert torch.equal(stored, model.module_.last.weight)
+    with pytest.raises(ValueError, match=r"Pass skestim\.load\(path\)"):
+        fitted(Net, warm_start_from=path)
+    model.module_.last.weight.register_hook(abs)
+    with pytest.raises(TypeError, match="module.last.weight has a hook on its gradient"):
+        model.save(path)
+
+
+def test_a_search_is_saved_with_scikit_learns_own_objects_to_trust(path):
+    model, features, y = write.CASES["search"]
+    (search := clone(model).set_params(param_grid={"lr": [0.1]}).fit(features, y)).save(path)
+    with pytest.raises(ValueError, match="sklearn.model_selection"):
+        skestim.load(path)
+    np.testing.assert_equal(skestim.load(path, trusted=True).cv_results_, search.cv_results_)
 
 
 def test_nothing_is_imported_before_it_is_trusted(path, monkeypatch):
@@ -185,7 +221,7 @@ def test_a_notebooks_class_is_supplied(path):
 )
 def test_what_needs_a_pickle_points_to_joblib_and_leaves_the_old_file(arguments, place, path):
     path.write_text("old")
-    with pytest.raises(TypeError, match=f"without a pickle: {place} is .*joblib.dump"):
+    with pytest.raises(TypeError, match=f"without a pickle: arguments.{place} is .*joblib.dump"):
         fitted(**{"module": Net, **arguments}).save(path)
     assert [(file.name, file.read_text()) for file in path.parent.iterdir()] == [("model", "old")]
 
