@@ -102,11 +102,18 @@ def test_a_parameter_without_a_gradient_stays_as_it_is():
     assert_same_weights(core, module, atol=1e-6)
 
 
-def test_without_torchs_private_fused_kernel_its_public_optimizer_takes_over():
+def test_without_torchs_private_functions_its_public_ones_take_over():
     code = """
         import sys, torch
         if sys.argv[1] == "changed":
             del torch._fused_adamw_
+            real = torch.autograd.Variable._execution_engine
+
+            class Engine:
+                def run_backward(self, outputs, gradients, retain, create, inputs, **options):
+                    return real.run_backward(outputs, gradients, retain, create, inputs, **options)
+
+            torch.autograd.Variable._execution_engine = Engine()
         from skestim import TorchClassifier
         from tests.support import run_python, Net, blobs
         model = TorchClassifier(Net, max_epochs=3, random_state=0).fit(*blobs())

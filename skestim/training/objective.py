@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,13 @@ def add_losses(sums: Tensor, losses: Losses, n_rows: int) -> None:
     for output_sums, (loss, weight) in zip(sums.unbind(-2), losses.values(), strict=True):
         output_sums[..., 0].add_(loss, alpha=n_rows if weight is None else 1)
         output_sums[..., 1].add_(n_rows if weight is None else weight)
+
+
+def add_losses_on_cpu(sums: np.ndarray, losses: Losses, n_rows: int) -> None:
+    """Do as `add_losses` does with floats, which is quicker, but cannot be replayed."""
+    for index, (loss, weight) in enumerate(losses.values()):
+        sums[index, 0] += loss.item() * (n_rows if weight is None else 1)
+        sums[index, 1] += n_rows if weight is None else weight.item()
 
 
 class Objective:

@@ -21,8 +21,9 @@ from skestim.runtime.accelerator import widest_float
 from skestim.runtime.precision import autocast
 from skestim.runtime.randomness import Purpose, derive, fork_rng
 from skestim.runtime.transfer import Failures
+from skestim.training.backward import Backward
 from skestim.training.config import TrainConfig
-from skestim.training.objective import Objective, add_losses
+from skestim.training.objective import Objective, add_losses, add_losses_on_cpu
 from skestim.training.plan import Plan
 from skestim.training.progress import Progress
 
@@ -62,12 +63,13 @@ class Step:
         method = model.training_method
         self._method = torch.compile(method) if config.uses_torch_compile else method
         self._is_first, self._has_metrics = True, bool(plan.metrics)
+        self._last_gradients: Tree = None
         self._scale = None
         if self._dtype == torch.float16:
             self._scale = LossScale(progress.loss_scale, device)
         self._gradient_sum = GradientSum(replicas, optimizer.parameters)
+        self._backward = Backward(device, model.dtype)
         self._latest: Tensor | None = None
-        self._last_gradients: Tree = None
         self.stack_report: str | None = None
         self.sums = torch.zeros(
             len(model.head._outputs()), 2, dtype=widest_float(device), device=device
@@ -93,7 +95,8 @@ class Step:
             return self._closure_step(batches, self._local_gradients)
 
         self._latest, outputs, gradients = self.captured(self._run, *_split(batches, updates=True))
-        if gradients is not self._last_gradients:  # For hooks. A replay keeps the same tensors.
+        # A replay sets no `grad`, but has the same tensors each time.
+        if self.captured.refusal is None and gradients is not self._last_gradients:
             self._set_gradients(gradients)
         return self._for_metrics(outputs)
 
@@ -175,7 +178,7 @@ class Step:
     def _run(self, inputs: Tree, constants: Any) -> Tree:
         """Make the forward and backward pass, and perhaps the update. This is what is replayed.
 
-        Return the loss, each batch's outputs, and the gradients.
+        Return the loss, each batch's outputs if there are metrics, and the gradients.
         """
         updates, counts_weights, counts_loss, n_rows, *outlines = constants
         batches = [
@@ -200,10 +203,13 @@ class Step:
             if is_first:
                 objective.inspect(outputs, batch)
             loss, losses = objective(outputs, batch, batch_weights, n_rows)
-            (loss if self._scale is None else loss * self._scale.factor).backward()
+            self._backward(loss if self._scale is None else loss * self._scale.factor)
             total = loss.detach() if total is None else total + loss.detach()
-            results.append({key: output.detach() for key, output in outputs.items()})
-            if counts_loss:
+            if self._has_metrics:
+                results.append({key: output.detach() for key, output in outputs.items()})
+            if counts_loss and self.captured.refusal is not None and self.sums.is_cpu:
+                add_losses_on_cpu(self.sums.numpy(), losses, batch.size)
+            elif counts_loss:
                 add_losses(self.sums, losses, batch.size)
         if updates:
             self._optimizer.step(partial(self._unscaled, total))
