@@ -15,6 +15,7 @@ from skestim.compat.labels import (
     classes_to_stratify,
     configured_head,
 )
+from skestim.compat.settings import FitSettings
 from skestim.compat.splitting import split_rows, stops_early
 from skestim.compat.tables.encoder import TableEncoder
 from skestim.estimator import Estimator
@@ -52,13 +53,14 @@ class Fitted:
 
 
 class Fit:
-    """One fit. It works on copies, so that `settings`, the `SKCompat`, is unchanged on failure."""
+    """One fit. It works on copies, so that the estimator named `owner` is unchanged on failure."""
 
     result: Fitted
 
     def __init__(
         self,
-        settings: Any,
+        owner: str,
+        settings: FitSettings,
         core_params: dict[str, Any],
         examples: Examples,
         validation: Examples | None,
@@ -68,7 +70,7 @@ class Fit:
     ) -> None:
         self._settings, self._previous, self._partial = settings, previous, partial
         self._examples, self._validation = examples, validation
-        self._owner = type(settings).__name__
+        self._owner = owner
         self._recipe = recipe_of(core_params["module"])
         self._core = self._make_core(core_params, classes)
         self._first_step = 0 if previous is None else previous.core.global_step_
@@ -135,14 +137,12 @@ class Fit:
         return replace(examples, features=prepared(examples.features, inputs, self._owner, name))
 
     def _make_core(self, params: dict[str, Any], classes: Any) -> Estimator:
-        settings = self._settings
-        class_weight = getattr(settings, "class_weight", None)
+        class_weight, scale_target = self._settings.class_weight, self._settings.scale_target
         if self._partial and isinstance(class_weight, str):
             raise ValueError(
                 f"class_weight={class_weight!r} needs all the data, and partial_fit sees a part. "
                 f"Give a dict, such as sklearn.utils.class_weight.compute_class_weight finds."
             )
-        scale_target = getattr(settings, "scale_target", "auto")
         params["head"] = configured_head(params["head"], class_weight, scale_target, classes)
         if not self._partial and is_auto(params["schedule"]):
             shape = {"warmup": self._recipe.warmup, **(params["schedule_params"] or {})}

@@ -21,6 +21,7 @@ from skestim.compat.labels import (
     without_weightless_rows,
 )
 from skestim.compat.layout import Layout
+from skestim.compat.settings import FitSettings
 from skestim.estimator import Estimator
 from skestim.evaluation import goals
 from skestim.heads import Classification, Head, Multi, Multilabel
@@ -355,8 +356,12 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         if previous is not None:
             sparse = any(part.sparse for part in leaves(previous.core._state.model.schema))
         head = self._head(examples.labels, previous.core.head_ if previous else None)
+        settings = {
+            name: getattr(self, name) for name in FitSettings._fields if hasattr(self, name)
+        }
         return Fit(
-            self,
+            type(self).__name__,
+            FitSettings(**settings),
             {**self._core_params(sparse), "head": head},
             examples,
             given,

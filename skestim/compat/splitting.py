@@ -1,10 +1,9 @@
 """Hold rows out for validation."""
 
-from typing import Any
-
 import numpy as np
 
 from skestim.checks import check_choice, check_count, check_number, is_auto
+from skestim.compat.settings import FitSettings
 from skestim.nn.recipe import Recipe
 
 
@@ -40,7 +39,7 @@ def split_rows(
 
 
 def stops_early(
-    settings: Any,
+    settings: FitSettings,
     recipe: Recipe,
     n_rows: int,
     *,
@@ -48,7 +47,7 @@ def stops_early(
     partial: bool = False,
     steps: int | None = None,
 ) -> bool:
-    """Tell whether this fit stops early, given `settings`, an `SKCompat`."""
+    """Tell whether this fit stops early."""
     choice = check_choice("early_stopping", settings.early_stopping, ["auto", True, False])
     if not is_auto(settings.patience):
         check_count("patience", settings.patience)
@@ -70,7 +69,7 @@ def stops_early(
     return has_validation or (n_rows >= recipe.rows_to_validate and steps is None)
 
 
-def _check_not_ignored(settings: Any, has_validation: bool) -> None:
+def _check_not_ignored(settings: FitSettings, has_validation: bool) -> None:
     if has_validation and not is_auto(settings.validation_fraction):
         raise ValueError("validation_fraction would be ignored: there are validation rows already.")
     for name in ("patience", "validation_fraction"):
