@@ -20,9 +20,9 @@ pytestmark = [
 ]
 
 
-def assert_as_stored(values, folder, name):
+def assert_as_stored(values, folder, name, atol=1e-4):
     expected = json.loads((folder / "expected.json").read_text())[name]
-    np.testing.assert_allclose(values, expected, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(values, expected, rtol=1e-3, atol=atol)
 
 
 @pytest.mark.parametrize("name", [*golden.MODELS, "notebook"])
@@ -35,7 +35,10 @@ def test_a_model_predicts_and_trains_on_as_it_did(name, is_stored_again, folder,
     if is_stored_again:
         model = joblib.load(joblib.dump(model, tmp_path / "model")[0])
     assert_as_stored(responses(model, features), folder, name)
-    assert_as_stored(golden.trained_on(model, features, y), folder, f"{name} trained on")
+    # A bias before a batch norm has only rounding for a gradient, which RMSprop scales up. So that
+    # model trains on a little differently with each build of torch.
+    atol = 0.02 if name == "users_module" else 1e-4
+    assert_as_stored(golden.trained_on(model, features, y), folder, f"{name} trained on", atol)
 
 
 def test_a_core_goes_on_within_its_epoch(folder):

@@ -67,6 +67,8 @@ def test_a_built_in_model_comes_back_whole_and_names_no_internal_class(name, pat
 
 
 def test_the_schema_has_every_attribute_of_skestims_own_objects(path):
+    pytest.importorskip("torchmetrics")
+
     def records(node):
         children = node.values() if isinstance(node, dict) else node if type(node) is list else []
         own = [node["record"]] if isinstance(node, dict) and "record" in node else []
