@@ -14,6 +14,18 @@ def to_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
+def flattened(result: Any) -> list[Any]:
+    """Return a kernel's results in one list."""
+    if isinstance(result, list | tuple):
+        return [value for item in result for value in flattened(item)]
+    return [result]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the tensors among a kernel's arguments or results."""
+    return [item for item in flattened(value) if isinstance(item, torch.Tensor)]
+
+
 def sparse_tensor(
     indices: torch.Tensor, values: torch.Tensor, shape: Any, *, is_coalesced: bool = False
 ) -> torch.Tensor:

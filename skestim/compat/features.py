@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone
 
-from skestim.compat.layout import Layout, on_host, read_table
+from skestim.compat.layout import Layout, on_host
 from skestim.compat.tables.encoder import TableEncoder
 from skestim.inputs.frames import is_numeric
 from skestim.inputs.nested import Tree, map_leaves, matched
 from skestim.inputs.parts import Dense, Part
-from skestim.inputs.reading import check_finite, check_numeric, read_part, read_tree
+from skestim.inputs.reading import check_finite, check_numeric, read_part, read_table, read_tree
 
 
 def read_features(X: Any, name: str = "X") -> Tree:

@@ -6,18 +6,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from skestim.inputs.frames import as_frame, has_names, in_column_order
+from skestim.inputs.frames import has_names, in_column_order
 from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Shape
-from skestim.inputs.reading import read_part
 from skestim.tensors import to_numpy
 
 _Part = TypeVar("_Part", bound=Part)
-
-
-def read_table(data: Any, name: str) -> Part:
-    """Read one input. A frame is kept as the part's values, since it may yet be encoded."""
-    frame = None if isinstance(data, Part) else as_frame(data, name)
-    return read_part(data, name) if frame is None else Dense(name, frame, frame)
 
 
 def on_host(part: Dense) -> Dense:

@@ -101,8 +101,8 @@ class Format:
         A last batch with fewer rows joins the one before it.
     allow_padding : bool
         Whether sequences of different lengths may share a batch.
-    conform : callable or None
-        Brings features to the structure that the model was built for.
+    schema : tree of Schema, or None
+        The structure that the model was built for, to which features are brought.
     encode_labels : callable or None
         Turns labels into numbers, by output. `None` drops them, for prediction.
     narrow_labels : callable or None
@@ -120,7 +120,7 @@ class Format:
     n_members: int = 1
     min_rows: int = 1
     allow_padding: bool = True
-    conform: Callable[[Tree], Tree] | None = None
+    schema: Tree = None
     encode_labels: Callable[[Tree], dict[Key, Part]] | None = None
     narrow_labels: Callable[[dict[Key, Part]], dict[Key, Part]] | None = None
     shard: Shard | None = None

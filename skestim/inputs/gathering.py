@@ -14,6 +14,7 @@ from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, to_tensor
 from skestim.inputs.reading import check_numeric
 from skestim.inputs.resident import AnyBatch, ResidentData, Selection, fits_on
+from skestim.inputs.schema import conformed
 from skestim.inputs.weights import check_same_lengths, weights_by_output
 from skestim.runtime.accelerator import widest_float
 from skestim.runtime.transfer import to_device
@@ -32,7 +33,7 @@ class Gatherer:
     def __init__(self, examples: Examples, format: Format) -> None:
         self.format = format
         self.rows = examples.row_numbers()
-        self.features = format.conform(examples.features) if format.conform else examples.features
+        self.features = conformed(examples.features, format.schema)
         self.dtypes = format.dtypes or map_leaves(
             lambda part: torch.int64 if part.is_integer else format.dtype, self.features
         )

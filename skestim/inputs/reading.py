@@ -78,6 +78,12 @@ def read_part(data: Any, name: str) -> Part:
     return Dense(name, _read_array(data, name))
 
 
+def read_table(data: Any, name: str) -> Part:
+    """Read one input. A frame is kept as the part's values, since it may yet be encoded."""
+    frame = None if isinstance(data, Part) else as_frame(data, name)
+    return read_part(data, name) if frame is None else Dense(name, frame, frame)
+
+
 def _is_sequence(row: Any) -> bool:
     return isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0
 

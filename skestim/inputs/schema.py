@@ -86,4 +86,6 @@ def conformed(features: Tree, schema: Tree) -> Tree:
         is_ragged = schema.shape[:1] == (None,) and part.shape
         return part.as_ragged() if is_ragged else part.with_columns(schema.columns)
 
+    if schema is None:
+        return features
     return map_leaves(conform, matched(features, schema, "X"), schema)

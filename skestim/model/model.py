@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from skestim.inputs.batch import Batch, Format
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
 from skestim.inputs.parts import Part, Ragged
-from skestim.inputs.schema import Schema, conformed, schema_of
+from skestim.inputs.schema import Schema, schema_of
 from skestim.model.calling import Call
 from skestim.model.modules import build_module, copy_module
 from skestim.runtime.accelerator import has_float64
@@ -144,7 +144,7 @@ class Model:
             min_rows=2 if needs_pairs else 1,
             # A module that cannot tell padding from data gets no padding outside training.
             allow_padding=training or self.call.knows_padding,
-            conform=partial(conformed, schema=self.schema),
+            schema=self.schema,
             encode_labels=self.head._encode if labelled else None,
             narrow_labels=None if has_float64(self.device) else self.head._narrow,
         )

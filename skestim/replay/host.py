@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from skestim.replay.kernels import tensors_in
 from skestim.replay.rules import CannotCaptureError
+from skestim.tensors import tensors_in
 
 # A constant must be small, since it is compared with its recorded value before every replay.
 _MAX_VALUES = 1 << 16

@@ -57,18 +57,6 @@ def bound(value: Any, tensor_at: Callable[[Place], Tensor]) -> Any:
     return [bound(item, tensor_at) for item in value] if isinstance(value, list) else value
 
 
-def flattened(result: Any) -> list[Any]:
-    """Return a kernel's results in one list, as `Kernel.results` has them."""
-    if isinstance(result, list | tuple):
-        return [value for item in result for value in flattened(item)]
-    return [result]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors among a kernel's arguments or results."""
-    return [item for item in flattened(value) if isinstance(item, Tensor)]
-
-
 def _blocks_in(value: Any) -> Iterator[int]:
     if isinstance(value, Place):
         yield value.block

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.kernels import Kernel, bound, flattened
+from skestim.replay.kernels import Kernel, bound
 from skestim.replay.tape import Tape
+from skestim.tensors import flattened
 
 _COPIES = {"clone", "_to_copy"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones_like": 1, "scalar_tensor": None}

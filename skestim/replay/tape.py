@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
 from skestim.replay.host import HostConstants
-from skestim.replay.kernels import Kernel, Place, Scalar, flattened, layout_of, tensors_in
+from skestim.replay.kernels import Kernel, Place, Scalar, layout_of
 from skestim.replay.rules import (
     READS_VALUES,
     CannotCaptureError,
@@ -23,6 +23,7 @@ from skestim.replay.rules import (
     check_replayable,
 )
 from skestim.runtime.accelerator import widest_float
+from skestim.tensors import flattened, tensors_in
 
 aten = torch.ops.aten
 _COPIES = {"_to_copy", "copy_"}

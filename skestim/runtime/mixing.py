@@ -1,6 +1,5 @@
 """Let code that holds tensors on one device work on tensors of another."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from skestim.runtime.accelerator import widest_float
+from skestim.tensors import tensors_in
 
 
 class MixingDevices(TorchFunctionMode):
@@ -26,17 +26,12 @@ class MixingDevices(TorchFunctionMode):
             return func(*args, **kwargs)
         except RuntimeError:
             written = [kwargs.get("out"), args[:1] if _is_in_place(func) else None]
-            if not any(self._foreign([args, list(kwargs.values())])) or any(self._foreign(written)):
+            if not self._has_foreign([args, list(kwargs.values())]) or self._has_foreign(written):
                 raise
         return func(*self._moved(args), **{name: self._moved(v) for name, v in kwargs.items()})
 
-    def _foreign(self, value: Any) -> Iterator[bool]:
-        """Yield, for each tensor in `value`, whether it is on another device."""
-        if isinstance(value, Tensor):
-            yield value.device != self._device
-        elif isinstance(value, list | tuple):
-            for item in value:
-                yield from self._foreign(item)
+    def _has_foreign(self, value: Any) -> bool:
+        return any(tensor.device != self._device for tensor in tensors_in(value))
 
     def _moved(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.device != self._device:

@@ -10,13 +10,14 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from skestim.checks import check_choice, check_count, listing
-from skestim.compat.layout import Layout, on_host, read_table
+from skestim.compat.layout import Layout, on_host
 from skestim.compat.tables.columns import DATE_PARTS, Category, Column, Date, Ignored, Number
 from skestim.compat.tables.kinds import KINDS, Reading, check_columns_were_split
 from skestim.compat.tables.scaling import Scaling
 from skestim.inputs.examples import Examples
 from skestim.inputs.frames import is_numeric
 from skestim.inputs.parts import Dense
+from skestim.inputs.reading import read_table
 from skestim.inputs.schema import Encoded
 from skestim.storage import Stored
 
