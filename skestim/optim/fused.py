@@ -86,17 +86,19 @@ class FusedGroup:
         except _ERRORS as error:
             self._fall_back(error)
 
-    def step(self) -> None:
+    def step(self, skip: Tensor | None = None) -> None:
+        """Update the parameters, unless `skip` is 1."""
         if self._plain is None:
             try:
-                return self._kernel([parameter.grad for parameter in self._parameters])
+                return self._kernel([parameter.grad for parameter in self._parameters], skip)
             except torch.OutOfMemoryError:
                 raise
             except _ERRORS as error:  # A kernel checks its arguments before it changes any.
                 self._fall_back(error)
         assert self._plain is not None
         self._plain.param_groups[0]["lr"] = self._lr.item()
-        self._plain.step()
+        if skip is None or not skip.item():
+            self._plain.step()
 
     def _fall_back(self, error: Exception) -> None:
         self._failures.append(f"the fused optimizer failed ({first_line(error)})")
@@ -148,7 +150,7 @@ class _Kernel:
             self._arguments |= dict(zip(("beta1", "beta2"), options["betas"], strict=True))
             self._arguments |= {"eps": options["eps"], "amsgrad": False}
 
-    def __call__(self, gradients: list[Tensor | None]) -> None:
+    def __call__(self, gradients: list[Tensor | None], skip: Tensor | None = None) -> None:
         parameters, slots = self._parameters, self._slots
         counters = [] if self._steps is None else [(self._steps, self._one)]
         if any(gradient is None or gradient.is_sparse for gradient in gradients):
@@ -159,10 +161,14 @@ class _Kernel:
             parameters, gradients = [parameters[i] for i in used], list(used.values())
             slots = [[slot[i] for i in used] if slot else [] for slot in slots]
             counters = counters and [(step, self._one[0]) for step in slots[-1]]
+        arguments = self._arguments
+        if skip is not None:
+            counters = [(counter, one - skip) for counter, one in counters]
+            arguments = {**arguments, "found_inf": skip}
         for counter, one in counters:
             counter.add_(one)
         try:
-            getattr(torch, self._name)(parameters, gradients, *slots, **self._arguments)
+            getattr(torch, self._name)(parameters, gradients, *slots, **arguments)
         except _ERRORS:
             for counter, one in counters:
                 counter.sub_(one)

@@ -12,6 +12,7 @@ from skestim.model.modules import sparse_tables
 from skestim.model.patterns import fits, matching
 from skestim.nn.recipe import Recipe
 from skestim.optim.fused import FusedGroup, can_fuse, rate_dtype
+from skestim.optim.loss_scale import LossScale
 from skestim.runtime.transfer import Failures
 
 _NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
@@ -98,7 +99,6 @@ class Optimizer:
             ]
         else:
             self._main = kind(groups, **options)
-        self._updaters: list[Any] = [*self._fused, *self._unfused]
         self._unfused += [] if self._main is None else [self._main]
         for optimizer in self._unfused:
             _share_states(optimizer, states)
@@ -129,20 +129,33 @@ class Optimizer:
         for group, lr in self._base_lrs:
             group["lr"] = lr * factor
 
-    def step(self, differentiate: Callable[[], Tensor]) -> None:
+    def step(self, differentiate: Callable[[], Tensor], scale: LossScale | None) -> None:
         """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
+        overflows: list[Tensor] = []
 
         def closure() -> Any:
             loss = differentiate()
+            if scale is not None:
+                overflows.append(
+                    scale.unscale([p.grad for p in self.parameters if p.grad is not None])
+                )
             self._tidy_gradients()
             return loss
 
-        if self._main is None:
-            closure()
-        else:
+        if self._main is not None and scale is None:
             self._main.step(closure)
-        for updater in self._updaters:
-            updater.step()
+        else:
+            losses = [closure()]
+            # Only a fused kernel can skip its step without a read from the device.
+            if self._unfused and overflows and not overflows[0].is_meta and overflows[0].item():
+                return
+            if self._main is not None:
+                self._main.step(lambda: losses.pop() if losses else closure())
+        for group in self._fused:
+            group.step(*overflows)
+        for optimizer in self._unfused:
+            if optimizer is not self._main:
+                optimizer.step()
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

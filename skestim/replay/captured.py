@@ -1,8 +1,11 @@
-"""Decide when a function is replayed, and check the replay before trusting it."""
+"""Decide when a function is replayed: once it has been proved safe, and while that holds."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -10,25 +13,34 @@ from torch import Tensor
 
 from skestim.checks import first_line
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.checking import Outcome, are_same_call, objection
-from skestim.replay.graph import Graph
-from skestim.replay.program import Program
-from skestim.replay.purity import Watch, running_tool
+from skestim.replay.checking import are_same_call
+from skestim.replay.proof import Proof
+from skestim.replay.replays import Replay, record, with_stashes
 from skestim.replay.rules import CannotCaptureError
-from skestim.replay.tape import Tape
-from skestim.runtime.accelerator import free_bytes, graph_class
-from skestim.runtime.randomness import get_rng_states, set_rng_states
+from skestim.replay.tracing import located, running_tool, users_line
 
 # Capturing costs about as much as a dozen steps, so only a shape that recurs is captured.
-_EAGER_CALLS = 8
+_CALLS_BEFORE_PROOF = 6
+_CALLS_TO_PAY_OFF = 16
+_MAX_CALLS_OF_PROOF = 3
 _MAX_REPLAYS = 8
-# A larger step is dominated by arithmetic, so a replay would save less than recording it costs.
-_MAX_BYTES_CPU = 1 << 25
-_SHARE_OF_GPU = 0.1
-# A GPU's results can vary in their last bits, and several runs show by how much.
-_TRIALS_ON_GPU = 3
+# An audit costs as much as up to eight replays of a small step.
+_FIRST_AUDIT, _CALLS_BETWEEN_AUDITS = 128, 512
 
 Function = Callable[[Tree, Any], Tree]
+
+
+@dataclass
+class _Shape:
+    """How far the calls with one shape of inputs have come on the way to a replay."""
+
+    wait: int
+    n_eager: int = 0
+    proof: Proof | None = None
+    inputs: Tree = None  # Those of the proof's last call, to be recorded.
+    replay: Replay | None = None
+    n_replayed: int = 0
+    checked_at: int = -1
 
 
 class Captured:
@@ -37,140 +49,170 @@ class Captured:
     The function must be the same in every call. It gets copies of the inputs, and may change any
     tensor in place. Its results are valid until the next call.
 
+    Parameters
+    ----------
+    device : torch.device
+    refusal : str or None
+        The reason why it always runs eagerly, if it does. The attribute may be set later.
+    roots : iterable
+        The objects through which the function reaches code of the user's.
+    before_eager : callable, optional
+        It is called before each eager call.
+
     Attributes
     ----------
-    refusal : str or None
-        The reason why it always runs eagerly, if it does.
+    calls_before_proof : int
+        How often a new shape of inputs is just called.
+    proof : Proof or None
+        The one that has followed a call most recently.
+    n_outside_runs : int
+        It grows whenever other code may have changed what the function reads.
     """
 
-    def __init__(self, device: torch.device, refusal: str | None) -> None:
-        self._device = device
+    def __init__(
+        self,
+        device: torch.device,
+        refusal: str | None,
+        roots: Iterable[Any],
+        before_eager: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
-        self._replays: dict[Hashable, _Replay] = {}
-        self._counts = Counter[Hashable]()
+        self.calls_before_proof = _CALLS_BEFORE_PROOF
+        self.proof: Proof | None = None
+        self._shapes: dict[Hashable, _Shape] = {}
+        self.doubt = "no shape of batch was common enough"
+        self._lead = 0  # How many more calls were replayed than not.
+        self.n_outside_runs = 0
 
     @property
     def report(self) -> str:
-        if self._replays:
+        if self.refusal is None and (self._lead > 0 or self._count_replays()):
             return "replayed"
-        return f"eager: {self.refusal or 'no shape of batch was common enough'}"
+        return f"eager: {self.refusal or self.doubt}"
 
-    def forget(self) -> None:
-        """Drop the replays, because the function may have been changed from outside."""
-        self._replays.clear()
-        self._counts.clear()
-
-    def __call__(self, function: Function, inputs: Tree, constants: Hashable) -> Tree:
-        if self.refusal is not None:
-            return function(_copies(inputs), constants)
-        tensors = leaves(inputs)
-        key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-        if (replay := self._replays.get(key)) is not None:
-            try:
-                return replay(tensors)
-            except CannotCaptureError as error:
-                self.refuse(str(error))
-                return function(_copies(inputs), constants)
-
-        if len(self._replays) >= _MAX_REPLAYS:
-            return function(_copies(inputs), constants)
-        self._counts[key] += 1
-        if self._counts[key] > _EAGER_CALLS:
-            return self._capture(function, inputs, constants, key)
-        if self._counts[key] < _EAGER_CALLS:
-            return function(_copies(inputs), constants)
-        # A real call is watched first: a dry run cannot undo side effects in Python.
-        with (watch := Watch()).watching():
-            outputs = function(_copies(inputs), constants)
-        self.refuse(watch.objection)
-        return outputs
+    def recheck(self) -> None:
+        """Say that other code has run, which may have changed what the function reads."""
+        self.n_outside_runs += 1
 
     def refuse(self, reason: str | None) -> None:
         """Run eagerly from now on, if there is a reason."""
         if reason is not None and self.refusal is None:
             self.refusal = reason
-            self.forget()
+            self._shapes.clear()
 
-    def _capture(
-        self, function: Function, inputs: Tree, constants: Hashable, key: Hashable
-    ) -> Tree:
-        """Make a replay, and check it against an eager call, whose results are returned."""
-        try:
-            static_inputs = _copies(inputs)
-            tape = record(lambda: function(static_inputs, constants), self._device)
-            if self._device.type != "cpu":
-                second_tape = record(lambda: function(static_inputs, constants), self._device)
-                if not are_same_call(tape, second_tape):
-                    raise CannotCaptureError("its kernels or their numbers vary from call to call")
-                del second_tape
-            replay, outcomes = _tried_replay(tape, leaves(static_inputs), leaves(inputs))
-        except Exception as error:
-            self.refuse(reason_of(error))
+    def __call__(self, function: Function, inputs: Tree, constants: Hashable) -> Tree:
         if self.refusal is not None:
+            self._before_eager()
             return function(_copies(inputs), constants)
+        tensors = leaves(inputs)
+        key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+        shape = self._shapes.get(key) or self._shapes.setdefault(
+            key, _Shape(self.calls_before_proof)
+        )
+        if shape.checked_at != self.n_outside_runs:
+            shape.checked_at = self.n_outside_runs
+            if shape.proof is not None and shape.proof.holds and not shape.proof.is_current():
+                shape = self._start_over(key)
+        if shape.replay is None:
+            self._before_eager()
+            return self._call_eagerly(lambda given: function(given, constants), inputs, key)
 
-        outputs = function(static_inputs, constants)
-        self._replays[key] = replay
+        self._lead += 1
+        shape.n_replayed += 1
+        if shape.n_replayed % _CALLS_BETWEEN_AUDITS == _FIRST_AUDIT:
+            return self._audit(lambda given: function(given, constants), inputs, shape)
         try:
-            self.refuse(objection(Outcome.of(tape, outputs), *outcomes))
-        except Exception as error:
-            self.refuse(reason_of(error))
+            return shape.replay(tensors)
+        except CannotCaptureError as error:
+            self.refuse(str(error))
+            return self(function, inputs, constants)
+
+    def _count_replays(self) -> int:
+        return sum(shape.replay is not None for shape in self._shapes.values())
+
+    def _start_over(self, key: Hashable) -> _Shape:
+        """Drop a shape's proof. Unless that has paid off, wait twice as long for the next."""
+        old = self._shapes[key]
+        assert old.proof is not None
+        self.doubt = old.proof.doubt
+        wait = 0 if old.n_replayed >= _CALLS_TO_PAY_OFF else 2 * old.wait + _CALLS_BEFORE_PROOF
+        self._shapes[key] = _Shape(wait)
+        return self._shapes[key]
+
+    def _call_eagerly(self, call: Callable[[Tree], Tree], inputs: Tree, key: Hashable) -> Tree:
+        """Make a real call, and use it for the next stage of the shape's proof or capture."""
+        shape = self._shapes[key]
+        shape.n_eager += 1
+        self._lead -= 1
+        self.recheck()  # For other shapes, this call is outside code.
+        if shape.n_eager <= shape.wait or self._count_replays() >= _MAX_REPLAYS:
+            return call(_copies(inputs))
+        proof = self.proof = shape.proof = shape.proof or Proof(self._roots)
+        if proof.holds:
+            return self._capture(call, inputs, shape)
+
+        outputs = proof.follow(lambda: call(_copies(inputs)))
+        self.refuse(proof.objection)
+        if proof.holds:
+            shape.inputs = _copies(inputs)
+        elif not proof.is_settled and proof.n_calls >= _MAX_CALLS_OF_PROOF:
+            self._start_over(key)
         return outputs
 
+    def _capture(self, call: Callable[[Tree], Tree], inputs: Tree, shape: _Shape) -> Tree:
+        """Record the batch before this one, and check the replay of this one against `call`."""
+        assert shape.proof is not None
+        stashes, recorded, shape.inputs = shape.proof.footprint.stashes, shape.inputs, None
+        dry_run = partial(record, partial(with_stashes, call, recorded, stashes), self._device)
+        try:
+            tape = dry_run()
+            # A GPU's results are compared loosely, so its kernels are compared exactly.
+            if self._device.type != "cpu" and not are_same_call(tape, dry_run()):
+                raise CannotCaptureError("its kernels or their numbers vary from call to call")
+            shape.replay = Replay(tape, recorded, stashes)
+            outcomes = shape.replay.try_out(leaves(inputs))
+        except Exception as error:
+            self.refuse(reason_of(error))
+            return call(_copies(inputs))
+        outputs, difference = shape.replay.compare(outcomes, call, leaves(inputs))
+        self.refuse(difference)
+        return outputs
 
-def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = False) -> Tape:
-    """Record a dry run of `call`, which leaves tensors and random generators as they were."""
-    limit = _MAX_BYTES_CPU if device.type == "cpu" else int(_SHARE_OF_GPU * free_bytes(device))
-    states = get_rng_states(device)
-    try:
-        return Tape(call, device, limit, steady=steady)
-    finally:
-        set_rng_states(device, states)
+    def _audit(self, call: Callable[[Tree], Tree], inputs: Tree, shape: _Shape) -> Tree:
+        """Make the step both ways, and keep the eager one. If they differ, stop replaying."""
+        replay, proof, tensors = shape.replay, shape.proof, leaves(inputs)
+        assert replay is not None
+        assert proof is not None
+        difference = None if proof.is_current() else proof.doubt
+        try:
+            outcomes = replay.try_out(tensors)
+        except CannotCaptureError as error:  # The earlier replays were not affected.
+            self.refuse(str(error))
+            outcomes = []
+        self._before_eager()
+        outputs, other_result = replay.compare(outcomes, call, tensors)
+        if (difference := difference or other_result) is not None:
+            n_steps = min(shape.n_replayed - 1, _CALLS_BETWEEN_AUDITS - 1)
+            self.refuse(f"an audit found that {difference}")
+            warnings.warn(
+                f"The replay of the training step no longer does what the module and the loss do: "
+                f"{difference}. Up to {n_steps} updates may be wrong, and the rest are made "
+                f"eagerly. Another thread or compiled code may have changed what the step reads. "
+                f"Fit again with compile=False.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return outputs
 
 
 def reason_of(error: Exception) -> str:
     """Say in one line why a fast path has failed."""
     if match := re.search(r"[Bb]atching rule (?:not implemented )?for (aten::\w+)", str(error)):
         return f"vmap has no batched kernel for {match[1]}"
-    return str(error) if isinstance(error, CannotCaptureError) else first_line(error)
-
-
-class _Replay:
-    """A `Graph` or `Program` with its static inputs. If it refuses a call, no kernel has run."""
-
-    def __init__(self, tape: Tape, inputs: list[Tensor]) -> None:
-        self._inputs, self._host = inputs, tape.host if tape.host else None
-        self._run = Program(tape) if graph_class(tape.device) is None else Graph(tape)
-
-    def __call__(self, inputs: list[Tensor]) -> Tree:
-        if self._host is not None and self._host.have_changed():
-            raise CannotCaptureError("it reads a tensor on the CPU that changes")
-        with torch.inference_mode():
-            for static_input, given in zip(self._inputs, inputs, strict=True):
-                static_input.copy_(given)
-            self._run()
-        return self._run.outputs
-
-
-def _tried_replay(
-    tape: Tape, static_inputs: list[Tensor], inputs: list[Tensor]
-) -> tuple[_Replay, list[Outcome]]:
-    """Return a replay and the outcomes of some runs of it, each of which is undone."""
-    states = get_rng_states(tape.device)
-
-    def undo() -> None:
-        tape.rewind()
-        set_rng_states(tape.device, states)
-
-    try:
-        # Making a graph advances the generator, so draws frozen into it will fail the check.
-        replay, outcomes = _Replay(tape, static_inputs), []
-        for _ in range(1 if tape.device.type == "cpu" else _TRIALS_ON_GPU):
-            undo()
-            outcomes.append(Outcome.of(tape, replay(inputs)))
-        return replay, outcomes
-    finally:
-        undo()
+    reason = str(error) if isinstance(error, CannotCaptureError) else first_line(error)
+    line = users_line(reversed(list(walk_tb(error.__traceback__))))
+    return reason if reason.endswith(f"({line})") else located(reason, line)
 
 
 def _copies(tree: Tree) -> Tree:

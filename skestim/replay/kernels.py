@@ -38,7 +38,7 @@ class Kernel(NamedTuple):
     in_place: bool
 
     def blocks(self) -> list[int]:
-        return list(_blocks_in([self.args, list(self.kwargs.values()), self.results]))
+        return list(blocks_in([self.args, list(self.kwargs.values()), self.results]))
 
 
 def layout_of(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:
@@ -57,9 +57,10 @@ def bound(value: Any, tensor_at: Callable[[Place], Tensor]) -> Any:
     return [bound(item, tensor_at) for item in value] if isinstance(value, list) else value
 
 
-def _blocks_in(value: Any) -> Iterator[int]:
+def blocks_in(value: Any) -> Iterator[int]:
+    """Yield the blocks of the places among a kernel's arguments."""
     if isinstance(value, Place):
         yield value.block
     elif isinstance(value, list):
         for item in value:
-            yield from _blocks_in(item)
+            yield from blocks_in(item)

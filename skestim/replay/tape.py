@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
 from skestim.replay.host import HostConstants
-from skestim.replay.kernels import Kernel, Place, Scalar, layout_of
+from skestim.replay.kernels import Kernel, Place, Scalar, blocks_in, layout_of
 from skestim.replay.rules import (
     READS_VALUES,
     CannotCaptureError,
@@ -97,11 +97,16 @@ class Tape(TorchDispatchMode):
         return [now for now, _ in self._originals.values()]
 
     def rewind(self) -> None:
-        """Put the outside blocks back as they were at first."""
+        """Put the outside blocks back as they were at first, or at the last `mark`."""
         # On the CPU, unchanged blocks are skipped: one may be a read-only mapping of a file.
         for block in self._originals if self._has_host else self._changed():
             now, before = self._originals[block]
             now.copy_(before)
+
+    def mark(self) -> None:
+        """Have `rewind` go back to the values that the outside blocks have now."""
+        for now, before in self._originals.values():
+            before.copy_(now)
 
     def _changed(self) -> set[int]:
         differ = [
@@ -109,6 +114,11 @@ class Tape(TorchDispatchMode):
             for now, before in self._originals.values()
         ]
         return set(compress(self._originals, torch.stack(differ).tolist())) if differ else set()
+
+    def targets(self) -> set[int]:
+        """Return the blocks that in-place kernels write to."""
+        in_place = [kernel for kernel in self.kernels if kernel.in_place]
+        return set(blocks_in([kernel.kwargs.get("out", kernel.args[0]) for kernel in in_place]))
 
     def last_uses(self) -> list[set[int]]:
         """Return, for each kernel, the call's own blocks that no later one needs."""

@@ -1,5 +1,9 @@
 """Derive every random choice from one seed, and leave the global generators as they were."""
 
+# ruff: noqa: NPY002
+
+import os
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +18,20 @@ from skestim.runtime.accelerator import is_accelerator
 
 # Modules draw from torch's global generators, so fits in threads must take turns with them.
 _RNG_LOCK = threading.RLock()
+# The open blocks of `keep_python_rngs` in all threads, and the states from before the first.
+_KEEPERS: set[object] = set()
+_KEPT: list[Any] = []
+
+
+def _forget_other_threads() -> None:
+    """Give a forked process a free lock. The thread that held it does not exist there."""
+    global _RNG_LOCK
+    _RNG_LOCK = threading.RLock()
+    _KEEPERS.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class Purpose(IntEnum):
@@ -24,6 +42,8 @@ class Purpose(IntEnum):
     DROPOUT = 2
     SPLIT = 3
     VALIDATION = 4
+    HOOKS = 5
+    STEPS = 6
 
 
 def resolve_seed(random_state: Any) -> int:
@@ -63,13 +83,41 @@ def seed_rngs(device: torch.device, seed: int) -> None:
             torch.get_device_module(device).manual_seed(seed)
 
 
+def seed_python_rngs(seed: int) -> None:
+    """Seed the global generators of Python and numpy.
+
+    That is ten times as quick as reading their states. So a fit seeds them wherever the user's
+    code is about to run, and neither checkpoints nor hooks have to keep their states.
+    """
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+
+
+@contextmanager
+def keep_python_rngs() -> Iterator[None]:
+    """Restore the global generators of Python and numpy once the last such block has ended."""
+    with _RNG_LOCK:
+        if not _KEEPERS:
+            _KEPT[:] = random.getstate(), np.random.get_state(legacy=False)
+        _KEEPERS.add(keeper := object())
+    try:
+        yield
+    finally:
+        with _RNG_LOCK:
+            _KEEPERS.discard(keeper)
+            if not _KEEPERS:
+                random.setstate(_KEPT[0])
+                np.random.set_state(_KEPT[1])
+
+
 @contextmanager
 def fork_rng(device: torch.device, seed: int) -> Iterator[None]:
-    """Lock and seed torch's generators for the block, and restore their states afterwards."""
-    with _RNG_LOCK:
+    """Lock and seed the global generators for the block, and restore their states afterwards."""
+    with _RNG_LOCK, keep_python_rngs():
         states = get_rng_states(device)
         try:
             seed_rngs(device, seed)
+            seed_python_rngs(seed)
             yield
         finally:
             set_rng_states(device, states)

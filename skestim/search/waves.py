@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from skestim.runtime.accelerator import current_gpu, free_bytes, is_accelerator
+from skestim.runtime.interrupts import Uninterrupted
 from skestim.search.fibers import Fiber
 from skestim.search.stacking.obstacles import obstacle
 from skestim.search.stacking.paused_fit import PausedFit
@@ -32,6 +33,7 @@ def run_tasks(
     fibers = [Fiber(task, gpu) for task in tasks]
     unstarted, report = deque(fibers), []
     waiting: list[Fiber] = []
+    ctrl_c = Uninterrupted()
 
     def resume(fiber: Fiber, failure: BaseException | None = None) -> None:
         fiber.resume(failure)
@@ -43,15 +45,18 @@ def run_tasks(
     def train(wave: list[Fiber]) -> None:
         n_done = len(fibers) - len(unstarted) - len(waiting) - len(wave)
         fits = [PausedFit(fiber.loop) for fiber in wave if fiber.loop is not None]
-        report.extend(
-            train_together(fits, lambda: on_progress(n_done + sum(map(_share_done, fits))))
-        )
+
+        def show_progress() -> None:
+            ctrl_c.check()
+            on_progress(n_done + sum(map(_share_done, fits)))
+
+        report.extend(train_together(fits, show_progress))
         for fiber, fit in zip(wave, fits, strict=True):
             fiber.idle_seconds -= fit.seconds
             resume(fiber, fit.error)
 
     # Each task sets the process's warning filters, and they do not end in the order they began.
-    with warnings.catch_warnings(), ExitStack() as cleanup:
+    with warnings.catch_warnings(), ctrl_c.watching(), ExitStack() as cleanup:
         for fiber in fibers:
             cleanup.callback(fiber.close)
         while unstarted or waiting:
@@ -63,6 +68,7 @@ def run_tasks(
             else:
                 wave, waiting = waiting, []
                 train(wave)
+            ctrl_c.check()
             on_progress(len(fibers) - len(unstarted) - len(waiting))
     return list(map(_timed_result, fibers)), report
 
@@ -80,7 +86,9 @@ def _has_room(loops: list[Loop], max_bytes: float) -> bool:
 def _bytes_held(loop: Loop) -> int:
     examples = loop.plan.feed.examples
     data = sum(part.values.nbytes for part in examples.parts()) if examples else 0
-    return data + _COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in loop.module.parameters())
+    return data + _COPIES_OF_WEIGHTS * sum(
+        weight.nbytes for weight in loop.model.module.parameters()
+    )
 
 
 def _share_done(fit: PausedFit) -> float:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
@@ -15,7 +15,6 @@ from skestim.distributed.agreement import broadcast_parameters, check_same_pass
 from skestim.evaluation.evaluate import Evaluation
 from skestim.evaluation.goals import with_defaults
 from skestim.evaluation.scorecard import Scorecard
-from skestim.hooks.protocol import Hook, RunView, interfering, listeners
 from skestim.hooks.stopping import EarlyStopping
 from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import Feed
@@ -24,13 +23,12 @@ from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
 from skestim.optim.schedules import Schedule
-from skestim.replay.purity import Watch
-from skestim.runtime import randomness
 from skestim.runtime.backlog import Backlog
 from skestim.runtime.interrupts import Uninterrupted
-from skestim.runtime.randomness import Purpose, derive, fork_rng
+from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs, seed_python_rngs
 from skestim.training.config import TrainConfig
 from skestim.training.divergence import check_weights, checked_losses
+from skestim.training.hook_calls import HookCalls
 from skestim.training.open_epoch import OpenEpoch
 from skestim.training.plan import Plan
 from skestim.training.progress import Progress
@@ -56,7 +54,7 @@ class Loop:
     """Trains `model`, and moves `progress` on. Hooks see it through a `hooks.RunView`."""
 
     def __init__(self, model: Model, progress: Progress, config: TrainConfig, plan: Plan) -> None:
-        self.module = model.module
+        self._module = model.module
         self.epoch = progress.epoch
         self.error: BaseException | None = None
         self.model, self.progress, self.config, self.plan = model, progress, config, plan
@@ -82,10 +80,17 @@ class Loop:
         self._stopping = None
         if config.patience is not None:
             self._stopping = EarlyStopping(model.module, config.patience, progress.best)
-        self._listeners = {e: listeners(plan.hooks, e) for e in vars(Hook) if e.startswith("on_")}
-        self._hooks_may_interfere = bool(interfering(plan.hooks))
+        self._hooks = HookCalls(plan.hooks, self._device, progress.seed)
+        self._shows_module = False
         self._uninterrupted = Uninterrupted(deferred=plan.replicas.size > 1)
         self._stopped = False
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The module, for hooks. One that has seen it may keep its gradients."""
+        self._shows_module = True
+        self.step.copy_gradients()
+        return self._module
 
     @property
     def global_step(self) -> int:
@@ -123,16 +128,8 @@ class Loop:
         )
         self.step = Step(model, self.optimizer, progress, config, self.plan)
         latest = max(progress.step - progress.call["step"] - 1, 0)
-        with self._watched():
+        with fork_rng(self._device, 0) if callable(config.schedule) else nullcontext():
             self.optimizer.lr_factor = self._schedule.factor(latest)
-        self._has_entered_training = False
-
-    @contextmanager
-    def _watched(self) -> Iterator[None]:
-        """Watch a user's code that runs between steps: a replay would miss what it changes."""
-        with (watch := Watch()).watching():
-            yield
-        self.step.captured.refuse(watch.objection)
 
     def run(self, requests: Requests | None = None, request: Request | None = None) -> None:
         """Train until the budget, the patience or a hook says to stop.
@@ -140,7 +137,7 @@ class Loop:
         A search that has begun the loop passes its `requests`, and the one that is still open.
         """
         requests = requests or self.requests()
-        with self._uninterrupted.watching(), closing(requests):
+        with self._uninterrupted.watching(), keep_python_rngs(), closing(requests):
             request = request or next(requests, None)
             while request is not None:
                 try:
@@ -152,7 +149,7 @@ class Loop:
     def requests(self) -> Requests:
         """Run the loop, and yield each step to the caller, which may step many fits at once."""
         try:
-            self.module.eval()
+            self._module.eval()
             self._notify("on_train_begin")
             while not self._is_done():
                 yield from self._run_epoch()
@@ -167,7 +164,7 @@ class Loop:
             raise
         finally:
             self.optimizer.clear_gradients()
-            self.module.eval()
+            self._module.eval()
             self._notify("on_train_end")
             self.error = None  # Its traceback holds the data.
 
@@ -195,9 +192,7 @@ class Loop:
         self._notify("on_epoch_begin")
         if self._is_stopped():
             return
-        if self._hooks_may_interfere or self.plan.feed.is_users_own:
-            self.step.captured.forget()
-        if self._hooks_may_interfere and self.optimizer.is_out_of_date(self.module):
+        if self._hooks.may_interfere and self.optimizer.is_out_of_date(self._module):
             self._build_step()  # A hook has frozen or unfrozen something.
         seed = progress.order_seed()
         with (
@@ -240,7 +235,10 @@ class Loop:
     ) -> Generator[Request, Outputs | None, bool]:
         """Step through an epoch, and tell whether its end was reached."""
         progress, plan = self.progress, self.plan
-        before, after = self._listeners["on_batch_begin"], self._listeners["on_batch_end"]
+        before, after = (self._hooks.has(f"on_batch_{when}") for when in ("begin", "end"))
+        # A stream or a schedule may draw numbers, and change what the step reads.
+        runs_users_code = plan.feed.is_users_own or callable(self.config.schedule)
+        python_seed = progress.order_seed()
         first_step, accumulate = progress.call["step"], self.config.accumulate_steps
         averages = self.config.average_decay is not None
         save_every = plan.checkpoints and plan.checkpoints.every
@@ -249,7 +247,7 @@ class Loop:
 
         while group := list(islice(batches, accumulate)):
             if before:
-                self._notify_within_epoch(before)
+                self._notify_within_epoch("on_batch_begin")
                 if self._is_stopped():
                     return False
             with self._uninterrupted:
@@ -268,7 +266,10 @@ class Loop:
                 checked_losses(self._open_epoch.note(scorecard), self.optimizer, progress.step)
                 self._save_checkpoint()
             if after:
-                self._notify_within_epoch(after)
+                self._notify_within_epoch("on_batch_end")
+            if runs_users_code:
+                self.step.captured.recheck()
+                seed_python_rngs(python_seed + progress.step)
             if is_shared:
                 self._agree_on_stop(scorecard)
             if self._stopped or progress.step >= self._step_limit:
@@ -299,13 +300,13 @@ class Loop:
         self._stopped = bool(n_stopped)
         if n_interrupted:
             self._open_epoch.note(scorecard)
-            broadcast_parameters(self._replicas, self.module)
+            broadcast_parameters(self._replicas, self._module)
             raise KeyboardInterrupt
 
     def _end_epoch(self, scorecard: Scorecard, whole: bool) -> Requests:
         progress, plan = self.progress, self.plan
-        self.module.eval()
-        broadcast_parameters(self._replicas, self.module)
+        self._module.eval()
+        broadcast_parameters(self._replicas, self._module)
         if whole:
             check_same_pass(self._replicas, plan.feed)
         validation = None if plan.validation is None else self._validate(plan.validation)
@@ -344,32 +345,24 @@ class Loop:
         return evaluation
 
     def _enter_training_mode(self) -> None:
-        with nullcontext() if self._has_entered_training else self._watched():
-            self.module.train()
-        self._has_entered_training = True
+        self._module.train()
+        self.step.captured.recheck()
         for layer in self.plan.frozen_layers:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def _notify(self, event: str) -> None:
-        for listener in self._listeners[event]:
-            listener(RunView(self))
+        if self._hooks.has(event):
+            if self._shows_module:
+                self.step.copy_gradients()
+            self._hooks.call(event, self)
 
-    def _notify_within_epoch(self, listeners: list[Callable[[Any], Any]]) -> None:
-        if not self._hooks_may_interfere:
-            for listener in listeners:
-                listener(RunView(self))
+    def _notify_within_epoch(self, event: str) -> None:
+        self._notify(event)
+        if not self._hooks.may_interfere:
             return
-        states = randomness.get_rng_states(self._device)
-        try:
-            for listener in listeners:
-                listener(RunView(self))
-        finally:
-            # Only if a hook has drawn: setting a GPU's generator also resets cuDNN's dropout.
-            now = randomness.get_rng_states(self._device)
-            if not all(map(torch.equal, states.values(), now.values())):
-                randomness.set_rng_states(self._device, states)
+        self.step.captured.recheck()
         # A hook may have made predictions.
-        if not self.module.training or any(layer.training for layer in self.plan.frozen_layers):
+        if not self._module.training or any(layer.training for layer in self.plan.frozen_layers):
             self._enter_training_mode()
 
     def _save_checkpoint(self) -> None:
@@ -377,7 +370,7 @@ class Loop:
             check_weights(self.optimizer, self.progress.step, self._backlog)
             self._backlog.drain()
             if not self.rank:
-                self.plan.checkpoints.save(self.module, self.progress)
+                self.plan.checkpoints.save(self._module, self.progress)
 
 
 RUNNER: ContextVar[Callable[[Loop], None]] = ContextVar("runner", default=Loop.run)

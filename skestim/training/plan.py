@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from skestim.checks import is_auto
 from skestim.distributed.agreement import broadcast_parameters, check_own_gpus, check_same_fit
 from skestim.distributed.replicas import Replicas
 from skestim.evaluation import goals
 from skestim.hooks.checkpoints import Checkpoints
-from skestim.hooks.protocol import TimeLimit, as_list, interfering, listeners
+from skestim.hooks.protocol import TimeLimit, as_list, listeners
 from skestim.hooks.reporting import ProgressBar
 from skestim.inputs.source import Feed, Source
 from skestim.model.patterns import frozen
@@ -36,8 +35,6 @@ class Plan:
         What early stopping and the "plateau" schedule watch.
     frozen_layers : list of torch.nn.Module
         Normalisation layers that stay in evaluation mode.
-    replay_refusal : str or None
-        Why the step must not be replayed, if the arguments show that.
     failures : list of str
         Why fast paths have failed in this call. The feeds and the optimizer add to it.
     """
@@ -51,7 +48,6 @@ class Plan:
     frozen_layers: list[torch.nn.Module]
     checkpoints: Checkpoints | None
     replicas: Replicas
-    replay_refusal: str | None
     failures: Failures
 
 
@@ -102,9 +98,6 @@ def open_plan(
         goal = goals.Goal.of(model.head, config.monitor, metrics)
         hooks += [] if config.max_time is None else [TimeLimit(config.max_time)]
         hooks += [ProgressBar()] if config.verbose else []
-        refusal = None if is_auto(config.compile) else f"compile={config.compile}"
-        if any(listeners(interfering(hooks), e) for e in ("on_batch_begin", "on_batch_end")):
-            refusal = refusal or "a hook is called between steps"
         yield Plan(
             feed=feed(source, training=True),
             validation=None if validation is None else feed(validation, training=False),
@@ -115,6 +108,5 @@ def open_plan(
             frozen_layers=cleanup.enter_context(frozen(model.module, config.freeze)),
             checkpoints=checkpoints,
             replicas=replicas,
-            replay_refusal=refusal,
             failures=failures,
         )

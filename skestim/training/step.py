@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from skestim.checks import is_auto
 from skestim.distributed.gradients import GradientSum
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, map_leaves
@@ -15,17 +15,19 @@ from skestim.inputs.resident import AnyBatch, Selection
 from skestim.model.model import Model
 from skestim.optim.loss_scale import LossScale
 from skestim.optim.optimizers import Optimizer
-from skestim.replay.captured import Captured, record
+from skestim.replay.captured import Captured
+from skestim.replay.replays import record
 from skestim.replay.tape import Tape
 from skestim.runtime.accelerator import widest_float
 from skestim.runtime.precision import autocast
-from skestim.runtime.randomness import Purpose, derive, fork_rng
+from skestim.runtime.randomness import Purpose, derive, fork_rng, seed_python_rngs
 from skestim.runtime.transfer import Failures
 from skestim.training.backward import Backward
 from skestim.training.config import TrainConfig
 from skestim.training.objective import Objective, add_losses, add_losses_on_cpu
 from skestim.training.plan import Plan
 from skestim.training.progress import Progress
+from skestim.training.reach import check_reach
 
 Outputs = Sequence[dict[Key, Tensor]]
 """Each head's tensor, for each batch of a step."""
@@ -63,7 +65,7 @@ class Step:
         method = model.training_method
         self._method = torch.compile(method) if config.uses_torch_compile else method
         self._is_first, self._has_metrics = True, bool(plan.metrics)
-        self._last_gradients: Tree = None
+        self._replayed_gradients: Tree = None
         self._scale = None
         if self._dtype == torch.float16:
             self._scale = LossScale(progress.loss_scale, device)
@@ -74,7 +76,14 @@ class Step:
         self.sums = torch.zeros(
             len(model.head._outputs()), 2, dtype=widest_float(device), device=device
         )
-        self.captured = Captured(device, plan.replay_refusal)
+        # Not a method of this step, which would then be part of a cycle and be freed late.
+        first_seed = derive(progress.seed, Purpose.STEPS, replicas.rank)
+        self.captured = Captured(
+            device,
+            None if is_auto(config.compile) else f"compile={config.compile}",
+            users_objects(model),
+            lambda: seed_python_rngs(first_seed + progress.step),
+        )
         if not optimizer.kind.__module__.startswith("torch.optim"):
             # It might replace the weights' memory, or keep the gradients'.
             self.captured.refuse("its optimizer is not one of torch's")
@@ -96,7 +105,7 @@ class Step:
 
         self._latest, outputs, gradients = self.captured(self._run, *_split(batches, updates=True))
         # A replay sets no `grad`, but has the same tensors each time.
-        if self.captured.refusal is None and gradients is not self._last_gradients:
+        if self.captured.refusal is None and gradients is not self._replayed_gradients:
             self._set_gradients(gradients)
         return self._for_metrics(outputs)
 
@@ -110,6 +119,12 @@ class Step:
     def latest_loss(self) -> float:
         """Read back the loss of the latest step, for hooks."""
         return math.nan if self._latest is None else self._latest.item() / self._model.n_members
+
+    def copy_gradients(self) -> None:
+        """Give the parameters copies of a replay's gradients, which its next run overwrites."""
+        if self._replayed_gradients is not None and self.captured.refusal is None:
+            self._set_gradients(map_leaves(Tensor.clone, self._replayed_gradients))
+            self._replayed_gradients = None
 
     def tape(self, batch: Batch) -> Tape:
         """Record a dry run of `batch` without randomness. Its last output is the gradients."""
@@ -126,9 +141,9 @@ class Step:
             seen.append(outputs)
             self._set_gradients(gradients)
             self._latest = loss
-            return self._unscaled(loss)
+            return loss  # type: ignore[no-any-return]
 
-        self._optimizer.step(differentiate)
+        self._optimizer.step(differentiate, self._scale)
         return self._for_metrics(seen[0])
 
     def _for_metrics(self, outputs: Tree) -> Outputs:
@@ -138,13 +153,7 @@ class Step:
     def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
             parameter.grad = gradient
-        self._last_gradients = gradients
-
-    def _unscaled(self, loss: Tensor) -> Tensor:
-        """Take the loss scale out of the gradients, and return `loss`."""
-        if self._scale is not None:
-            self._scale.unscale([p.grad for p in self._optimizer.parameters if p.grad is not None])
-        return loss
+        self._replayed_gradients = gradients
 
     def _local_gradients(self, batches: Sequence[AnyBatch], *, is_new: bool) -> Tree:
         split = _split(batches, counts_weights=is_new, counts_loss=is_new)
@@ -203,6 +212,8 @@ class Step:
             if is_first:
                 objective.inspect(outputs, batch)
             loss, losses = objective(outputs, batch, batch_weights, n_rows)
+            if is_first:
+                check_reach(loss, self._model.module)
             self._backward(loss if self._scale is None else loss * self._scale.factor)
             total = loss.detach() if total is None else total + loss.detach()
             if self._has_metrics:
@@ -212,8 +223,17 @@ class Step:
             elif counts_loss:
                 add_losses(self.sums, losses, batch.size)
         if updates:
-            self._optimizer.step(partial(self._unscaled, total))
+            self._optimizer.step(lambda: total, self._scale)
         return total, tuple(results), tuple(p.grad for p in self._optimizer.parameters)
+
+
+def users_objects(model: Model) -> list[Any]:
+    """Return the objects through which a step reaches code or settings of the user's."""
+    heads = model.head._outputs().values()
+    return [
+        model.module,
+        *(h._loss if type(h).__module__.startswith("skestim.") else h for h in heads),
+    ]
 
 
 def report_of(captured: Captured, failures: Failures) -> str:

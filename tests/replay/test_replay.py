@@ -66,6 +66,7 @@ SAFE = {
     "plain": {"module": Net},
     "dropout and batch norm": {"module": Net, "module_params": {"dropout": 0.3, "norm": True}},
     "changes its input": {"module": Layers},
+    "changes between epochs": {"module": Annealed},
     "attention": {"module": Attention, "data": (abs(X).astype(int), Y)},
     "images": {"module": skestim.nn.ImageCNN, "data": (X.reshape(-1, 1, 2, 2), Y)},
     "ensemble": {"module": skestim.nn.TabularNet, "module_params": {"n_members": 2}},
@@ -195,18 +196,17 @@ class Checking(Net):
 
 
 UNSAFE = {
-    Registering: "calls register_buffer",
-    Annealed: "assigns to temperature",
+    Registering: "changes mean",
     Checking: "reads a tensor's values",
-    Counting: "assigns to calls",
-    Logging: "changes a container",
+    Counting: "changes calls",
+    Logging: "changes CALLS",
     Branching: "reads a tensor's values",
     Listing: "reads a tensor's values",
     Masking: "shapes that depend on the data",
-    PythonRandom: "calls random",
-    NumpyRandom: "generator that is not torch's",
-    Iterating: "generator that is not torch's",
-    Reseeding: "manual_seed",
+    PythonRandom: "uses random.random",
+    NumpyRandom: "uses rng",
+    Iterating: "uses steps",
+    Reseeding: "uses torch.Generator",
 }
 
 
@@ -332,7 +332,7 @@ def test_a_hook_that_changes_the_module_takes_effect(event, device):
 
     hook = type("Cool", (Hook,), {event: cool})()
     fits = [train(Tempered, device, hooks=hook, compile=compile) for compile in ("auto", False)]
-    assert (fits[0].step_report_ == "replayed") == (event == "on_epoch_end")
+    assert fits[0].step_report_ == "replayed"
     assert_same_fit(*fits, device)
 
 

@@ -43,18 +43,18 @@ def install():
 
 
 def _native(function):
-    """Hide a kernel from profilers, which do not see a real one's code either."""
+    """Hide a kernel from tracers, which do not see a real one's code either."""
 
     def entry(*args, **kwargs):
-        profile = sys.getprofile()
-        sys.setprofile(None)
+        tracer = sys.gettrace()
+        sys.settrace(None)
         try:
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
         finally:
-            sys.setprofile(profile)
+            sys.settrace(tracer)
 
-    names = {"__name__": "torch.sim", "sys": sys, "torch": torch}
+    names = {"__name__": "torch._VF.sim", "sys": sys, "torch": torch}
     return FunctionType(entry.__code__, names, closure=entry.__closure__)
 
 

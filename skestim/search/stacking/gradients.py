@@ -1,7 +1,7 @@
 """The gradients of many fits at once: one fit's objective, under `torch.vmap`."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
 from skestim.model.model import Model
 from skestim.replay.rules import CannotCaptureError
+from skestim.training.backward import Backward
 from skestim.training.objective import Objective
 
 
@@ -47,29 +48,50 @@ class _Forward(nn.Module):
             return self._model.outputs(self._model.training_method, batch)
 
 
+class StackedResults(NamedTuple):
+    """What a pass gives, with the fits on axis 0. `written` has the buffers that it has changed."""
+
+    losses: dict[Key, Tensor]
+    weights: dict[Key, Tensor]
+    outputs: dict[Key, Tensor]
+    written: dict[Any, Tensor]
+    gradients: tuple[Tensor, ...]
+
+
 class StackedGradients:
-    """Computes all fits' gradients. `tensors` are their `PausedFit.tensors`, stacked on axis 0."""
+    """Computes all fits' gradients. `tensors` are their `PausedFit.tensors`, stacked on axis 0.
 
-    def __init__(self, model: Model, tensors: dict[Any, Tensor], trained: list[str]) -> None:
+    It changes none of them, so that a fit can repeat alone a step that has failed in the stack.
+    """
+
+    def __init__(
+        self, model: Model, tensors: dict[Any, Tensor], trained: list[str], written: set[Any]
+    ) -> None:
         # A copy, since the fit that owns the model validates and ends independently of the stack.
-        self._model = copy.deepcopy(model)
-        for key, head in self._model.head._outputs().items():
+        self.model = copy.deepcopy(model)
+        vars(self.model)["call"] = model.call
+        for key, head in self.model.head._outputs().items():
             head._loss = model.head._outputs()[key]._loss  # It is on the device already.
-        self._forward = _Forward(self._model)
-        self._tensors, self._trained = tensors, trained
+        self._forward, self._backward = _Forward(self.model), Backward(model.device, model.dtype)
+        self._tensors, self._trained, self._written = tensors, trained, written
 
-    def __call__(self, inputs: Tree, start: int, end: int, size: int) -> Tree:
-        """Return losses, weights, outputs and gradients of the fits from `start` to `end`."""
+    def __call__(self, inputs: Tree, start: int, end: int, size: int) -> StackedResults:
+        """Run the fits from `start` to `end`, each on a batch of `size` rows."""
         tensors = {name: tensor[start:end].detach() for name, tensor in self._tensors.items()}
+        written = {
+            name: tensor.clone() for name, tensor in tensors.items() if name in self._written
+        }
         trained = [tensors[name].requires_grad_() for name in self._trained]
         totals, *results = torch.vmap(self._loss_of_one_fit, (0, 0, None), randomness="different")(
-            list(tensors.values()), inputs, size
+            list((tensors | written).values()), inputs, size
         )
-        gradients = torch.autograd.grad(totals.sum(), trained)
-        return *results, tuple(map(_laid_out_like, gradients, trained))
+        self._backward(totals.sum())
+        # Accumulating gives each gradient memory of its own, in the layout of its weight.
+        gradients: Any = tuple([weight.grad for weight in trained])
+        return StackedResults(*results, written, gradients)
 
     def _loss_of_one_fit(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
-        heads, module_tensors, means = self._model.head._outputs(), {}, {}
+        heads, module_tensors, means = self.model.head._outputs(), {}, {}
         for name, value in zip(self._tensors, values, strict=True):
             if isinstance(name, str):
                 module_tensors[f"module.{name}"] = value
@@ -77,7 +99,7 @@ class StackedGradients:
                 means[name[1]] = value
             else:
                 heads[name[0]]._constants[name[1]] = value
-        objective = Objective(self._model, means)
+        objective = Objective(self.model, means)
         batch = Batch(size, *inputs)
         row_weights = objective.weigh(batch)
         objective.count(objective.tally([batch], [row_weights]))
@@ -85,9 +107,3 @@ class StackedGradients:
         total, losses = objective(outputs, batch, row_weights, size)
         weight_sums = {key: weight for key, (_, weight) in losses.items() if weight is not None}
         return total, {key: loss for key, (loss, _) in losses.items()}, weight_sums, outputs
-
-
-def _laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:
-    if gradient.stride() == weight.stride():
-        return gradient
-    return torch.empty_like(weight).copy_(gradient)

@@ -25,13 +25,15 @@ def obstacle(loop: Loop) -> str | None:
         "it accumulates gradients": config.accumulate_steps > 1,
         "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
         "its weights have hooks": any(
-            getattr(weight, hooks, None) for weight in loop.module.parameters() for hooks in _HOOKS
+            getattr(weight, hooks, None)
+            for weight in loop.model.module.parameters()
+            for hooks in _HOOKS
         ),
         "it trains in 16 bits": config.autocast_dtype is not None,
         "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
         _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,
     }
-    return next((text for text, holds in obstacles.items() if holds), plan.replay_refusal)
+    return next((text for text, holds in obstacles.items() if holds), loop.step.captured.refusal)
 
 
 def obstacle_in(tape: Tape) -> str | None:

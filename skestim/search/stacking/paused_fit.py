@@ -12,12 +12,14 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import reason_of
-from skestim.replay.purity import Watch
+from skestim.replay.proof import Proof
 from skestim.replay.tape import Tape
 from skestim.runtime.backlog import Backlog
 from skestim.runtime.randomness import get_rng_states, set_rng_states
 from skestim.training.loop import Loop, Request, resume
 from skestim.training.step import Outputs
+
+_MAX_STEPS_ALONE = 12
 
 
 class PausedFit:
@@ -35,12 +37,16 @@ class PausedFit:
         Equal for fits that run the same kernels, on whatever weights and rows. `begin` sets it.
     constants : dict
         The tensors of its heads, such as the scale of the targets.
+    written : set
+        The names of those of its `tensors` that its forward pass changes.
     """
 
     structure: str
     first_batch: Batch
     first_gradients: tuple[Tensor | None, ...]
+    proof: Proof
     tape: Tape
+    written: set[Any]
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
@@ -59,22 +65,25 @@ class PausedFit:
             self.request, self.error = None, error
 
     def begin(self) -> str | None:
-        """Make two steps alone, to learn its structure. Return why it cannot be stacked, if so."""
+        """Step alone until its step is proved safe. Return why it cannot be stacked, if so."""
+        captured = self.loop.step.captured
+        captured.calls_before_proof = 1  # In the first step, torch imports and sets up much.
         with self._running_alone():
             self._advance_to_step(None)
-            if isinstance(self.request, list):
-                self.first_batch = self.request[0].gathered().copy()
-                self._advance_to_step(self._step())
-            # Not the first step, in which torch imports and sets up what it needs.
-            with (watch := Watch()).watching():
-                outputs = self._step()
-            reason = None
-            if self.request is not None:
-                reason = (
-                    self.loop.step.captured.refusal or watch.objection or self._find_structure()
-                )
+            while isinstance(self.request, list):
+                batch, outputs = self.request[0].gathered().copy(), self._step()
+                if self.request is None:
+                    break
+                reason, proof = captured.refusal, captured.proof
+                if is_proved := reason is None and proof is not None and proof.holds:
+                    self.proof, self.first_batch = proof, batch
+                    reason = self._find_structure()
+                elif self.loop.progress.step >= _MAX_STEPS_ALONE:
+                    reason = reason or captured.doubt
                 self._advance_to_step(outputs)
-        return "it ended within two steps" if self.request is None else reason
+                if self.request is not None and (is_proved or reason is not None):
+                    return reason
+        return "it ended within its first steps"
 
     def finish_alone(self, *, begun: bool = True) -> None:
         if self.request is not None or not begun:
@@ -91,7 +100,7 @@ class PausedFit:
     def tensors(self) -> dict[Any, Tensor]:
         """Return the tensors that differ between fits: weights, constants and mean weights."""
         means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}
-        return {**named_tensors(self.loop.module), **self.constants, **means}
+        return {**named_tensors(self.loop.model.module), **self.constants, **means}
 
     def _advance_to_step(self, outputs: Outputs | None) -> None:
         self.advance(outputs)
@@ -107,7 +116,9 @@ class PausedFit:
             return None
 
     def _find_structure(self) -> str | None:
-        loop, batch = self.loop, self.first_batch
+        loop, batch, footprint = self.loop, self.first_batch, self.proof.footprint
+        if footprint.stashes:
+            return f"it keeps a tensor in {footprint.stashes[0][1]}"
         self.constants = {
             (key, name): value
             for key, head in loop.model.head._outputs().items()
@@ -122,13 +133,15 @@ class PausedFit:
         self.first_gradients = tape.outputs[-1]
         places = [*fit_places.values(), *map(tape.place, leaves(batch.tensors))]
         shared = sorted(tape.outside.keys() - {place.block for place in places})
-        if tape.written.intersection(shared):
+        # A kernel may have written the values that were there already, as a clamp may.
+        written = tape.written | tape.targets()
+        self.written = {name for name, place in fit_places.items() if place.block in written}
+        if written.intersection(shared):
             return "it changes a tensor that is neither a parameter nor a buffer"
-        # A layer's settings may affect no kernel of this batch, and yet those of a shorter batch.
-        settings = [
-            [v for k, v in vars(m).items() if isinstance(v, int | float | str) and k != "training"]
-            for m in loop.module.modules()
-        ]
+        if not self.written.isdisjoint(loop.optimizer.states):
+            return "its forward pass changes its parameters"
+        if len({place.block for place in fit_places.values()}) < len(fit_places):
+            return "some of its weights share memory"
         values = [zlib.crc32(tape.bytes_of(block).cpu().numpy().data) for block in shared]
         optimizer = loop.optimizer
         self.structure = repr(
@@ -138,7 +151,8 @@ class PausedFit:
                 fit_places,
                 places,
                 values,
-                settings,
+                footprint.constants,  # They may matter for a shorter batch only.
+                loop.progress.step,  # Adam's count of steps is shared.
                 optimizer.kind,
                 optimizer.shared_options,
             ]

@@ -1,6 +1,5 @@
 """Train fits of the same structure as one model, with their tensors stacked on a first axis."""
 
-import warnings
 from collections.abc import Sequence
 from itertools import groupby, islice
 from typing import Any
@@ -11,16 +10,17 @@ from torch import Tensor
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
 from skestim.inputs.resident import AnyBatch, ResidentData, Selection
-from skestim.replay.captured import Captured, record
+from skestim.replay.captured import Captured
 from skestim.replay.rules import CannotCaptureError
 from skestim.runtime.backlog import Backlog, fetch
 from skestim.runtime.randomness import Purpose, derive, seed_rngs
 from skestim.runtime.transfer import Failures
+from skestim.search.stacking.checking import check_same_way, check_stack
 from skestim.search.stacking.gradients import StackedGradients
 from skestim.search.stacking.paused_fit import PausedFit
 from skestim.search.stacking.updates import StackedOptimizer
 from skestim.training.objective import add_losses
-from skestim.training.step import report_of
+from skestim.training.step import report_of, users_objects
 
 # For each run of adjacent fits with equal batch sizes: the number of fits, and the batch size.
 _Shapes = tuple[tuple[int, int], ...]
@@ -37,11 +37,11 @@ class Stack:
         self._device = leader.loop.model.device
         self._views: list[list[Tensor]] = [[] for _ in fits]
         self._optimizer: StackedOptimizer | None = None
-        self._captured = Captured(self._device, None)
         self._failures: Failures = []
         self._row_indices: dict[_Shapes, Tensor] = {}
         self._seed = derive(leader.loop.progress.seed, Purpose.DROPOUT) + leader.loop.progress.step
         self._is_random = leader.tape.is_random
+        self._checked_at = [-1] * len(fits)
         self.active = list(range(len(fits)))
 
     def assemble(self, *, check: bool) -> None:
@@ -57,9 +57,14 @@ class Stack:
             is_matrix = name in trained and template.ndim == 3 and name.endswith("weight")
             template = template.mT.contiguous().mT if is_matrix else template
             tensors[name] = self._stack_views([named[name] for named in by_fit], template)
-        self._gradients = StackedGradients(leader.loop.model, tensors, trained)
+        for fit in fits:
+            fit.proof.footprint.accept_moves()
+        self._tensors = tensors
+        self._gradients = StackedGradients(leader.loop.model, tensors, trained, leader.written)
+        self._captured = Captured(self._device, None, users_objects(self._gradients.model))
+        self._checked_sizes = {leader.first_batch.size}
         if check:
-            self._check()
+            check_stack(self._gradients, fits, _stacked([fit.first_batch for fit in fits]))
         optimizers = [fit.loop.optimizer for fit in fits]
         weights = {name: tensors[name] for name in trained}
         self._optimizer = StackedOptimizer(optimizers, weights, self._stack_views, self._failures)
@@ -76,36 +81,37 @@ class Stack:
             views.append(tensor)
         return stacked
 
-    def _check(self) -> None:
-        batches = [fit.first_batch for fit in self._fits]
-        arguments = (_stacked(batches), 0, len(batches), batches[0].size)
-        # vmap warns where it has no batched kernel, and would loop over the fits.
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            tape = record(lambda: self._gradients(*arguments), self._device, steady=True)
-        stacked = torch.cat([g.reshape(len(batches), -1) for g in tape.outputs[-1]], dim=1)
-        flat = [g.flatten() for fit in self._fits for g in fit.first_gradients if g is not None]
-        alone = torch.cat(flat).view_as(stacked)
-        # NaN passes this test, since a fit that has diverged says nothing about the stack.
-        if ((stacked - alone).norm(dim=1) > 1e-2 * alone.norm(dim=1) + 1e-7).any():
-            raise CannotCaptureError("stacked, it gave other gradients")
-
     def step(self) -> None:
         """Make a step for each fit, and let its loop run on. After an error none is made."""
         assert self._optimizer is not None
-        if self._is_random:  # The fits' loops reseed the generators as they please.
-            self._seed += 1
-            seed_rngs(self._device, self._seed)
+        self._check_fits()
         if self._failures:
             self._captured.refuse(self._failures[0])
         self._optimizer.apply_lr_factors()
         # Fits whose batches have one size lie side by side, and are run together.
         runs = [list(run) for _, run in groupby(self._batches(), lambda batch: batch.size)]
         shapes, inputs = tuple([(len(run), run[0].size) for run in runs]), None
+        for (_, size), run in zip(shapes, runs, strict=True):
+            if size not in self._checked_sizes:
+                check_same_way(self._gradients, self._fits[0], _stacked([run[0].gathered()]), size)
+                self._checked_sizes.add(size)
+        if self._is_random:  # The fits' loops reseed the generators as they please.
+            self._seed += 1
+            seed_rngs(self._device, self._seed)
         if self._data is None:
             inputs = tuple([_stacked([batch.gathered() for batch in run]) for run in runs])
         else:
             torch.cat([batch.tensors for run in runs for batch in run], out=self._indices(shapes))
         self._advance(self._captured(self._whole_step, inputs, shapes))
+
+    def _check_fits(self) -> None:
+        """Raise if a fit's state has changed since its proof: the stack would not follow."""
+        for index in self.active:
+            captured = self._fits[index].loop.step.captured
+            if self._checked_at[index] != captured.n_outside_runs:
+                self._checked_at[index] = captured.n_outside_runs
+                if not (proof := self._fits[index].proof).is_current():
+                    raise CannotCaptureError(proof.doubt)
 
     def _indices(self, shapes: _Shapes) -> Tensor:
         """Return the buffer from which a step reads the row indices of all fits."""
@@ -134,12 +140,14 @@ class Stack:
                 rows = self._data.take((self._fit_indices[run], rows.view(n_fits, size)))[:3]
             results.append(self._gradients(rows, run.start, run.stop, size))
 
-        grads = zip(*(gradients for *_, gradients in results), strict=True)
+        grads = zip(*(result.gradients for result in results), strict=True)
         self._optimizer.step([parts[0] if len(parts) == 1 else _joined(parts) for parts in grads])
-        for run, (_, size), (losses, weights, *_) in zip(runs, shapes, results, strict=True):
-            pairs = {key: (loss.detach(), weights.get(key)) for key, loss in losses.items()}
+        for run, (_, size), result in zip(runs, shapes, results, strict=True):
+            pairs = {k: (loss.detach(), result.weights.get(k)) for k, loss in result.losses.items()}
             add_losses(self._sums[run], pairs, size)
-        return tuple([map_leaves(Tensor.detach, outputs) for *_, outputs, _ in results])
+            for name, tensor in result.written.items():
+                self._tensors[name][run].copy_(tensor.detach())
+        return tuple([map_leaves(Tensor.detach, result.outputs) for result in results])
 
     def _advance(self, outputs: Tree) -> None:
         """Run each loop on to its next step. Their reads from the device share one transfer."""
@@ -167,7 +175,7 @@ class Stack:
         for tensor in self._views[index]:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
         step = self._fits[index].loop.step
-        step.captured.forget()
+        step.captured.recheck()
         if self._optimizer is not None:
             step.stack_report = report_of(self._captured, self._failures)
 

@@ -1,0 +1,382 @@
+"""Find all the Python state that a call can read or change, and notice when it changes.
+
+The search starts at the module and the loss. It follows the globals, closures and attributes that
+the lines of a `Trace` mention, and every item of a container.
+"""
+
+import operator
+import sys
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skestim.replay import known
+from skestim.replay.mentions import mentions_by_line
+from skestim.replay.tracing import Line, Trace, located
+
+# The state is compared again and again, so there must not be much of it.
+_MAX_OBJECTS = 50_000
+_MAX_ARRAY_BYTES = 1 << 16
+# torch reads these by computed names, or from compiled code.
+_ALWAYS_READ = {"forward", "backward", "training"}
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_GLOBAL_HOOKS = [
+    hooks
+    for name, hooks in vars(nn.modules.module).items()
+    if name.startswith("_global_") and isinstance(hooks, dict)
+]
+_TENSOR_MODULES = ("math", "torch", "torch.nn", "torch.nn.functional")
+_ABSENT = object()
+
+Stashes = list[tuple[dict[str, Any], str]]
+
+
+class Origin(NamedTuple):
+    """The name by which the user's code reaches a value, and a line with that name."""
+
+    name: str
+    line: Line | None
+
+
+class _Watched(NamedTuple):
+    """Something to `read` again, and its `value` at first. `attributes` is the dict that has it."""
+
+    read: Callable[[], Any]
+    value: Any
+    origin: Origin
+    attributes: dict[str, Any] | None = None
+
+
+class Footprint:
+    """The state within reach of the lines of `trace`, as it is now.
+
+    Attributes
+    ----------
+    objection : str or None
+        The first thing in it that is not known to be safe.
+    constants : list
+        Its numbers and texts with their names, and its types. They are equal in equal copies.
+    tensors : set of int
+        The ids of its tensors.
+    stashes : list of (dict, str)
+        The attributes in which each call leaves a new tensor, and that no later call reads.
+    """
+
+    def __init__(self, roots: Iterable[Any], trace: Trace) -> None:
+        self.objection: str | None = None
+        self.constants: list[Any] = []
+        self.tensors: set[int] = set()
+        self.stashes: Stashes = []
+        self._references: list[_Watched] = []  # These must stay the same objects,
+        self._facts: list[_Watched] = []  # and these must stay equal.
+        self._seen: dict[int, Any] = {}  # This also keeps their ids from being reused.
+        self._read_names(trace)
+
+        self._pending = [(root, Origin(type(root).__name__, None)) for root in roots]
+        self._pending += [(hooks, Origin("a global hook", None)) for hooks in _GLOBAL_HOOKS]
+        while self._pending:
+            self._visit(*self._pending.pop())
+        for code, numbers in self._unreached.items():
+            self._object("it runs code whose state cannot be seen", Line(code, min(numbers)))
+        self._compile()
+
+    def change(self) -> Origin | None:
+        """Return something that is no longer as it was."""
+        reads, values, fact_reads, facts = self._compiled
+        if all(map(operator.is_, map(operator.call, reads), values)) and facts == list(
+            map(operator.call, fact_reads)
+        ):
+            return None
+        return next((watched.origin for watched in self._changed()), None)
+
+    def covers(self, call: Trace) -> bool:
+        """Tell whether the library code of another call with the same lines has no other names."""
+        return all(self._names.issuperset(code.co_names) for code in call.library_code.values())
+
+    def accept_stashes(self, call: Trace) -> None:
+        """After a `call`, find the tensors that it has replaced without looking at them."""
+        for watched in self._changed():
+            old, new, attributes = watched.value, watched.read(), watched.attributes
+            is_stash = isinstance(old, Tensor) and type(new) is Tensor and id(new) not in self._seen
+            if is_stash and attributes is not None and id(old) not in call.tensors:
+                self.stashes.append((attributes, watched.origin.name))
+                self._references = [other for other in self._references if other is not watched]
+                self._fact(partial(_type_of, watched.read), watched.origin)
+        self._compile()
+
+    def accept_moves(self) -> None:
+        """Take the memory that the tensors have now for what they should have."""
+        self._facts = [
+            x._replace(value=x.read()) if getattr(x.read, "func", None) is _describe_tensor else x
+            for x in self._facts
+        ]
+        self._compile()
+
+    def _changed(self) -> list[_Watched]:
+        changed = [x for x in self._references if not _is_same(x.read(), x.value)]
+        return changed + [x for x in self._facts if x.read() != x.value]
+
+    def _compile(self) -> None:
+        both = (self._references, self._facts)
+        self._compiled = [[watched[i] for watched in group] for group in both for i in (0, 1)]
+
+    def _read_names(self, trace: Trace) -> None:
+        self._ran = defaultdict[CodeType, list[int]](list)
+        self._lines: dict[str, Line] = {}  # For each name, a line that assigns or mentions it.
+        self._users_names: set[str] = set()
+        for line in sorted(trace.lines, key=lambda line: (line.code.co_filename, line.number)):
+            self._ran[line.code].append(line.number)
+            mentions = mentions_by_line(line.code)[line.number]
+            names = {*mentions.attributes, *(path[0] for path in mentions.paths)}
+            self._users_names |= mentions.attributes | (names & known.COMPUTED_NAMES)
+            self._lines |= dict.fromkeys((names | mentions.variables) - self._lines.keys(), line)
+            self._lines |= dict.fromkeys(mentions.assigned, line)
+        self._unreached, self._library_code = dict(self._ran), trace.library_code
+        library_names = (code.co_names for code in trace.library_code.values())
+        self._names = self._users_names.union(_ALWAYS_READ, *library_names)
+        self._computes_names = not self._users_names.isdisjoint(known.COMPUTED_NAMES)
+
+    def _object(self, reason: str, line: Line | None) -> None:
+        self.objection = self.objection or located(reason, line)
+
+    def _refuse(self, origin: Origin, why: str = "is not known to be safe") -> None:
+        self._object(f"it uses {origin.name}, which {why}", origin.line)
+
+    def _named(self, name: str, owner: Origin) -> Origin:
+        return Origin(name, self._lines.get(name, owner.line))
+
+    def _follow(self, read: Callable[[], Any], origin: Origin, attributes: Any = None) -> None:
+        self._references.append(watched := _Watched(read, read(), origin, attributes))
+        self._pending.append((watched.value, origin))
+
+    def _fact(self, read: Callable[[], Any], origin: Origin) -> None:
+        self._facts.append(_Watched(read, read(), origin))
+
+    def _visit(self, value: Any, origin: Origin) -> None:
+        cls = type(value)
+        if value is _ABSENT or (
+            issubclass(cls, known.CONSTANTS) and not hasattr(value, "__dict__")
+        ):
+            self.constants.append((origin.name, value))
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            if cls is FunctionType:
+                self._visit_function(value, origin)
+            elif issubclass(cls, type):
+                self._visit_class(value, origin)
+            elif issubclass(cls, ModuleType):
+                self._visit_module(value, origin)
+            elif issubclass(cls, BuiltinFunctionType | np.ufunc):
+                self._visit_builtin(value, origin)
+            elif known.has_visible_state(cls):
+                self._visit_object(value, origin)
+            else:
+                self._refuse(origin)
+
+    def _visit_builtin(self, function: Any, origin: Origin) -> None:
+        self.constants.append(function.__name__)
+        owner = getattr(function, "__self__", None)
+        if isinstance(function, np.ufunc) or known.is_known_builtin(function):
+            return
+        if owner is None or isinstance(owner, ModuleType):
+            self._refuse(origin)
+        else:
+            self._pending.append((owner, origin))
+
+    def _visit_object(self, value: Any, origin: Origin) -> None:
+        cls = type(value)
+        self._pending.append((cls, origin))
+        if issubclass(cls, known.CONTAINERS):
+            self._visit_items(value, origin)
+        elif issubclass(cls, Tensor):
+            self._visit_tensor(value, origin)
+        elif issubclass(cls, np.ndarray):
+            self._visit_array(value, origin)
+        elif issubclass(cls, weakref.ref):
+            self._follow(value, origin)
+        for base in cls.__mro__:
+            self._pending += [(getattr(value, name), origin) for name in known.LINKS.get(base, ())]
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                if isinstance(slot, MemberDescriptorType):
+                    self._follow(partial(getattr, value, name, _ABSENT), self._named(name, origin))
+        if cls.__dictoffset__:
+            self._visit_attributes(object.__getattribute__(value, "__dict__"), origin)
+
+    def _visit_attributes(
+        self, attributes: dict[str, Any], origin: Origin, *, every: bool = False
+    ) -> None:
+        self._fact(attributes.__len__, origin)  # A new attribute may hide one of the class's.
+        for name, value in attributes.items():
+            read = partial(attributes.get, name, _ABSENT)
+            if name in _REGISTRIES and type(value) in (dict, OrderedDict):
+                self._references.append(_Watched(read, value, origin))
+                self._visit_attributes(value, origin, every=True)
+            elif every or self._computes_names or name in self._names:
+                self._follow(read, self._named(name, origin), attributes)
+
+    def _visit_items(self, container: Any, origin: Origin) -> None:
+        if not (items := _items(container)):
+            self._fact(partial(len, container), origin)
+        elif len(items) + len(self._seen) > _MAX_OBJECTS:
+            self._refuse(origin, "is too large to watch")
+        else:
+            self._seen[id(items)] = items
+            self._fact(partial(_item_ids, container), origin)
+            # The keys of torch's dicts of hooks differ between equal copies.
+            start = len(items) // 2 if origin.name.endswith("hooks") else 0
+            self._pending += [(item, origin) for item in items[start:]]
+
+    def _visit_tensor(self, tensor: Tensor, origin: Origin) -> None:
+        self.tensors.add(id(tensor))
+        # A replay sees new values in the same memory. A tape refuses the other kinds of tensor.
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and not tensor.is_nested:
+            self._fact(partial(_describe_tensor, tensor), origin)
+        self._pending += [(hooks, Origin("its hooks", None)) for hooks in _hooks_of(tensor)]
+
+    def _visit_array(self, array: np.ndarray, origin: Origin) -> None:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if array.nbytes > _MAX_ARRAY_BYTES or isinstance(owner, Tensor):
+            self._refuse(origin, "is an array that cannot be watched: make it a buffer")
+            return
+        self._fact(partial(_describe_array, array), origin)
+        if array.dtype == object:
+            self._pending += [(item, origin) for item in array.flat]
+        else:
+            self.constants.append(_describe_array(array))
+
+    def _visit_class(self, cls: type, origin: Origin) -> None:
+        self.constants.append(cls.__qualname__)
+        if not known.is_known_class(cls):
+            self._refuse(origin)
+        for base in (*cls.__mro__, *type(cls).__mro__):
+            if known.is_compiled(base) or known.is_known_module(base.__module__):
+                continue
+            attributes = vars(base)
+            self._fact(attributes.__len__, origin)
+            for name, value in attributes.items():
+                is_special = name.startswith("__") and name.endswith("__")
+                is_method = isinstance(value, FunctionType | staticmethod | classmethod)
+                if is_method if is_special else self._computes_names or name in self._names:
+                    self._follow(partial(attributes.get, name, _ABSENT), self._named(name, origin))
+
+    def _visit_module(self, module: ModuleType, origin: Origin) -> None:
+        """Visit a module that the code passes around, so that any of its names may be meant."""
+        if self._computes_names and module.__name__ not in _TENSOR_MODULES:
+            self._refuse(origin)
+        for name in sorted(self._users_names & vars(module).keys()):
+            self._follow(partial(vars(module).get, name, _ABSENT), self._named(name, origin))
+
+    def _visit_function(self, function: FunctionType, origin: Origin) -> None:
+        code = function.__code__
+        self.constants.append(id(code))
+        if vars(function) or code in self._ran:
+            self._visit_attributes(vars(function), origin)
+        if code not in self._ran and id(code) not in self._library_code:
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._follow(partial(_contents, cell), self._named(name, origin))
+        if code in self._ran:
+            self._references.append(_Watched(partial(getattr, function, "__code__"), code, origin))
+            defaults = Origin(f"a default argument of {code.co_name}", self._first_line(code))
+            for name in ("__defaults__", "__kwdefaults__"):
+                self._follow(partial(getattr, function, name), defaults)
+            self._visit_code(code, function)
+
+    def _first_line(self, code: CodeType) -> Line:
+        return Line(code, self._ran[code][0])
+
+    def _visit_code(self, code: CodeType, function: FunctionType) -> None:
+        """Visit the globals of the code of `function`, or of a function that is nested in it."""
+        self._unreached.pop(code, None)
+        for number in self._ran[code]:
+            line, mentions = Line(code, number), mentions_by_line(code)[number]
+            for path in mentions.paths:
+                self._visit_path(function, path, line)
+            for name in mentions.imports:
+                origin = Origin(name, line)
+                if name not in sys.modules:  # It is a relative import.
+                    self._refuse(origin)
+                    continue
+                self._pending += [(sys.modules[n], origin) for n in (name, name.partition(".")[0])]
+        for nested in code.co_consts:
+            if isinstance(nested, CodeType) and nested in self._ran:
+                self._visit_code(nested, function)
+
+    def _visit_path(self, function: FunctionType, path: list[str], line: Line) -> None:
+        """Go down a path such as ``np.random.rand`` for as long as it leads through modules."""
+        names: Mapping[str, Any] = function.__globals__
+        for depth, name in enumerate(path, start=1):
+            origin = Origin(".".join(path[:depth]), line)
+            read = partial(names.get, name, _ABSENT)
+            self._references.append(_Watched(read, value := read(), origin))
+            if value is _ABSENT and depth == 1:
+                value = function.__builtins__.get(name)
+            if not isinstance(value, ModuleType):
+                break
+            names = vars(value)
+        self._pending.append((value, origin))
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    is_constant = type(now) is type(before) and type(now) in (int, float, str, np.float64)
+    return now is before or (is_constant and now == before)
+
+
+def _type_of(read: Callable[[], Any]) -> type:
+    return type(read())
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _items(container: Any) -> list[Any]:
+    """List the items without running the methods of a subclass."""
+    if isinstance(container, dict):
+        # An OrderedDict keeps its order apart from the dict's.
+        kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        return [*kind.keys(container), *kind.values(container)]
+    if type(container) is MappingProxyType:
+        return [*container.keys(), *container.values()]
+    kind = next(kind for kind in known.CONTAINERS if isinstance(container, kind))
+    return list(kind.__iter__(container))
+
+
+def _item_ids(container: Any) -> list[int]:
+    return list(map(id, _items(container)))
+
+
+def _hooks_of(tensor: Any) -> list[Any]:
+    return [
+        x for x in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if x is not None
+    ]
+
+
+def _describe_tensor(tensor: Any) -> tuple[Any, ...]:
+    has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, has_hooks
+
+
+def _describe_array(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype.str, array.tobytes()

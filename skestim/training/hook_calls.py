@@ -1,0 +1,47 @@
+"""Call the hooks, so that what they draw from the global generators does not change the fit."""
+
+from typing import Any
+
+import torch
+
+from skestim.hooks.protocol import Hook, Run, RunView, interfering, listeners
+from skestim.runtime import randomness
+from skestim.runtime.randomness import Purpose, derive
+
+_EVENTS = [name for name in vars(Hook) if name.startswith("on_")]
+
+
+class HookCalls:
+    """The hooks of one call of ``train``. They `may_interfere` unless all are built in."""
+
+    def __init__(self, hooks: list[Any], device: torch.device, seed: int) -> None:
+        self.may_interfere = bool(interfering(hooks))
+        self._listeners = {event: listeners(hooks, event) for event in _EVENTS}
+        self._device, self._have_drawn = device, False
+        self._seed = derive(seed, Purpose.HOOKS) if self.may_interfere else 0
+
+    def has(self, event: str) -> bool:
+        return bool(self._listeners[event])
+
+    def call(self, event: str, run: Run) -> None:
+        seed = self._seed + run.global_step * len(_EVENTS) + _EVENTS.index(event)
+        if not self.may_interfere:
+            self._call(event, run)
+        elif self._have_drawn or not event.startswith("on_batch"):
+            with randomness.fork_rng(self._device, seed):
+                self._call(event, run)
+        else:
+            # Until a hook has drawn, torch's is not seeded: on a GPU, that resets cuDNN's dropout.
+            states = randomness.get_rng_states(self._device)
+            randomness.seed_python_rngs(seed)
+            try:
+                self._call(event, run)
+            finally:
+                now = randomness.get_rng_states(self._device)
+                if not all(map(torch.equal, states.values(), now.values())):
+                    randomness.set_rng_states(self._device, states)
+                    self._have_drawn = True
+
+    def _call(self, event: str, run: Run) -> None:
+        for listener in self._listeners[event]:
+            listener(RunView(run))

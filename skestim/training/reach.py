@@ -1,0 +1,44 @@
+"""Notice a loss that depends on parameters which are not being trained."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+
+def check_reach(loss: Tensor, module: nn.Module) -> None:
+    """Raise if `loss` reaches the module that `module` was copied from, and warn of any other."""
+    trained = set(module.parameters())
+    foreign = [weight for weight in _parameters_behind(loss) if weight not in trained]
+    if not foreign:
+        return
+    originals = [
+        next((n for n, p in module.named_parameters() if _equal(p, x)), "") for x in foreign
+    ]
+    if all(originals):
+        raise ValueError(
+            f"The loss or the module uses {originals[0]} of the module that you passed, but the "
+            f"fit trains a copy of that, so this would have no effect. Reach the copy: a loss "
+            f"gets it if it names it, as in loss(output, target, module), and forward through "
+            f"self. If you mean the starting weights, detach() them."
+        )
+    warnings.warn(
+        f"The loss depends on a parameter of shape {tuple(foreign[0].shape)} that is not the "
+        f"module's, so it is not trained, and gradients pile up in it. Make it a part of the "
+        f"module, or turn its requires_grad off.",
+        stacklevel=2,
+    )
+
+
+def _parameters_behind(loss: Tensor) -> list[nn.Parameter]:
+    pending, seen, leaves = [loss.grad_fn], {None}, []
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            leaves.append(getattr(node, "variable", None))
+            pending += [parent for parent, _ in node.next_functions]
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+
+
+def _equal(copy: Tensor, original: Tensor) -> bool:
+    return copy.shape == original.shape and torch.equal(copy, original.detach().to(copy))
