@@ -61,8 +61,8 @@ class Captured:
 
     Attributes
     ----------
-    calls_before_proof : int
-        How often a new shape of inputs is just called.
+    doubt : str
+        Why there is no replay yet.
     proof : Proof or None
         The one that has followed a call most recently.
     n_outside_runs : int
@@ -78,7 +78,7 @@ class Captured:
     ) -> None:
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
-        self.calls_before_proof = _CALLS_BEFORE_PROOF
+        self._wait = _CALLS_BEFORE_PROOF
         self.proof: Proof | None = None
         self._shapes: dict[Hashable, _Shape] = {}
         self.doubt = "no shape of batch was common enough"
@@ -95,6 +95,11 @@ class Captured:
         """Say that other code has run, which may have changed what the function reads."""
         self.n_outside_runs += 1
 
+    def hurry(self) -> None:
+        """Begin a proof with the next call, whether or not its shape is common."""
+        self._wait = 0
+        self._shapes.clear()
+
     def refuse(self, reason: str | None) -> None:
         """Run eagerly from now on, if there is a reason."""
         if reason is not None and self.refusal is None:
@@ -107,9 +112,7 @@ class Captured:
             return function(_copies(inputs), constants)
         tensors = leaves(inputs)
         key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-        shape = self._shapes.get(key) or self._shapes.setdefault(
-            key, _Shape(self.calls_before_proof)
-        )
+        shape = self._shapes.get(key) or self._shapes.setdefault(key, _Shape(self._wait))
         if shape.checked_at != self.n_outside_runs:
             shape.checked_at = self.n_outside_runs
             if shape.proof is not None and shape.proof.holds and not shape.proof.is_current():

@@ -52,6 +52,14 @@ class Origin(NamedTuple):
     name: str
     line: Line | None
 
+    @property
+    def within_step(self) -> str:
+        return located(f"it changes {self.name}", self.line)
+
+    @property
+    def between_steps(self) -> str:
+        return located(f"{self.name} is changed between steps", self.line)
+
 
 class _Watched(NamedTuple):
     """Something to `read` again, and its `value` at first. `attributes` is the dict that has it."""
@@ -69,22 +77,21 @@ class Footprint:
     ----------
     objection : str or None
         The first thing in it that is not known to be safe.
-    constants : list
-        Its numbers and texts with their names, and its types. They are equal in equal copies.
-    tensors : set of int
-        The ids of its tensors.
+    outline : list
+        All of the state but the values of tensors. Code does the same on states of equal outline.
+    tensors : list of Tensor
     stashes : list of (dict, str)
         The attributes in which each call leaves a new tensor, and that no later call reads.
     """
 
     def __init__(self, roots: Iterable[Any], trace: Trace) -> None:
         self.objection: str | None = None
-        self.constants: list[Any] = []
-        self.tensors: set[int] = set()
+        self.outline: list[Any] = []
+        self.tensors: list[Tensor] = []
         self.stashes: Stashes = []
         self._references: list[_Watched] = []  # These must stay the same objects,
         self._facts: list[_Watched] = []  # and these must stay equal.
-        self._seen: dict[int, Any] = {}  # This also keeps their ids from being reused.
+        self._seen: dict[int, tuple[int, Any]] = {}  # By id: its number, and the object itself.
         self._read_names(trace)
 
         self._pending = [(root, Origin(type(root).__name__, None)) for root in roots]
@@ -172,9 +179,11 @@ class Footprint:
         if value is _ABSENT or (
             issubclass(cls, known.CONSTANTS) and not hasattr(value, "__dict__")
         ):
-            self.constants.append((origin.name, value))
-        elif id(value) not in self._seen:
-            self._seen[id(value)] = value
+            self.outline.append((origin.name, value))
+        elif id(value) in self._seen:
+            self.outline.append(self._seen[id(value)][0])
+        else:
+            self._seen[id(value)] = len(self._seen), value
             if cls is FunctionType:
                 self._visit_function(value, origin)
             elif issubclass(cls, type):
@@ -189,7 +198,7 @@ class Footprint:
                 self._refuse(origin)
 
     def _visit_builtin(self, function: Any, origin: Origin) -> None:
-        self.constants.append(function.__name__)
+        self.outline.append(function.__name__)
         owner = getattr(function, "__self__", None)
         if isinstance(function, np.ufunc) or known.is_known_builtin(function):
             return
@@ -227,26 +236,33 @@ class Footprint:
                 self._references.append(_Watched(read, value, origin))
                 self._visit_attributes(value, origin, every=True)
             elif every or self._computes_names or name in self._names:
+                self.outline.append(name)
                 self._follow(read, self._named(name, origin), attributes)
 
     def _visit_items(self, container: Any, origin: Origin) -> None:
-        if not (items := _items(container)):
+        self.outline.append((origin.name, len(items := _items(container))))
+        if not items:
             self._fact(partial(len, container), origin)
         elif len(items) + len(self._seen) > _MAX_OBJECTS:
             self._refuse(origin, "is too large to watch")
         else:
-            self._seen[id(items)] = items
+            self._seen[id(items)] = (
+                len(self._seen),
+                items,
+            )  # This keeps their ids from being reused.
             self._fact(partial(_item_ids, container), origin)
             # The keys of torch's dicts of hooks differ between equal copies.
             start = len(items) // 2 if origin.name.endswith("hooks") else 0
             self._pending += [(item, origin) for item in items[start:]]
 
     def _visit_tensor(self, tensor: Tensor, origin: Origin) -> None:
-        self.tensors.add(id(tensor))
+        self.tensors.append(tensor)
+        self.outline.append((tensor.dtype, tensor.device, tensor.requires_grad))
         # A replay sees new values in the same memory. A tape refuses the other kinds of tensor.
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_plain and not tensor.is_nested:
             self._fact(partial(_describe_tensor, tensor), origin)
+            self.outline.append((tensor.shape, tensor.stride()))
         self._pending += [(hooks, Origin("its hooks", None)) for hooks in _hooks_of(tensor)]
 
     def _visit_array(self, array: np.ndarray, origin: Origin) -> None:
@@ -260,10 +276,10 @@ class Footprint:
         if array.dtype == object:
             self._pending += [(item, origin) for item in array.flat]
         else:
-            self.constants.append(_describe_array(array))
+            self.outline.append(_describe_array(array))
 
     def _visit_class(self, cls: type, origin: Origin) -> None:
-        self.constants.append(cls.__qualname__)
+        self.outline.append(cls.__qualname__)
         if not known.is_known_class(cls):
             self._refuse(origin)
         for base in (*cls.__mro__, *type(cls).__mro__):
@@ -286,7 +302,7 @@ class Footprint:
 
     def _visit_function(self, function: FunctionType, origin: Origin) -> None:
         code = function.__code__
-        self.constants.append(id(code))
+        self.outline.append(id(code))
         if vars(function) or code in self._ran:
             self._visit_attributes(vars(function), origin)
         if code not in self._ran and id(code) not in self._library_code:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.kernels import Kernel, bound
+from skestim.replay.kernels import Kernel, Place, bound
 from skestim.replay.tape import Tape
 from skestim.tensors import flattened
 
@@ -21,6 +21,7 @@ _BOUND = {
     *("addmm", "baddbmm", "bmm", "mm", "sum", "mul", "add", "div", "neg", "ne", "where", "gather"),
     *("_log_softmax", "_log_softmax_backward_data"),
 }
+_POINTWISE = {"add", "div", "mul", "neg", "relu", "threshold_backward"}
 _BOUND_IN_PLACE = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 
 
@@ -99,6 +100,18 @@ def _writing_variant(operator: Any) -> tuple[Any, list[str]]:
     return None, []
 
 
+def _overwritable(kernel: Kernel, ended: set[int], tape: Tape) -> int | None:
+    """Return a block that is no longer needed, into which a pointwise kernel can write."""
+    if kernel.in_place or _name(kernel) not in _POINTWISE or (result := kernel.results[0]) is None:
+        return None
+    places = [argument for argument in kernel.args if isinstance(argument, Place)]
+    for block in sorted(ended.intersection(place.block for place in places) - tape.host_blocks):
+        is_aligned = all(place[1:] == result[1:] for place in places if place.block == block)
+        if is_aligned and tape.sizes[block] == tape.sizes[result.block]:
+            return block
+    return None
+
+
 def _planned_storages(tape: Tape) -> dict[int, UntypedStorage]:
     """Give each block a storage. That of a finished block is reused, as it is still in cache."""
     output_blocks = {tape.place(output).block for output in leaves(tape.outputs)}
@@ -108,6 +121,9 @@ def _planned_storages(tape: Tape) -> dict[int, UntypedStorage]:
         return tape.sizes[block], "cpu" if block in tape.host_blocks else tape.device
 
     for kernel, ended in zip(tape.kernels, tape.last_uses(), strict=True):
+        if (spare := _overwritable(kernel, ended - output_blocks, tape)) is not None:
+            storages[kernel.results[0].block] = storages[spare]  # type: ignore[union-attr]
+            ended.remove(spare)
         for block in kernel.blocks():
             if block not in storages:
                 size, device = kind = kind_of(block)

@@ -8,8 +8,8 @@ until someone else changes the state, which the proof's `Footprint` shows.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from skestim.replay.footprint import Footprint, Origin
-from skestim.replay.tracing import Trace, located
+from skestim.replay.footprint import Footprint
+from skestim.replay.tracing import Trace
 
 
 class Proof:
@@ -59,10 +59,9 @@ class Proof:
     def is_current(self) -> bool:
         """Tell whether the state is still as the latest call has left it."""
         if (change := self.footprint.change()) is not None:
-            self.doubt = located(f"{change.name} is changed between steps", change.line)
+            self.doubt = change.between_steps
         return change is None
 
     def _side_effect(self, trace: Trace) -> str | None:
         self.footprint.accept_stashes(trace)
-        change: Origin | None = self.footprint.change()
-        return change and located(f"it changes {change.name}", change.line)
+        return None if (change := self.footprint.change()) is None else change.within_step

@@ -103,7 +103,7 @@ class Step:
         if not self._optimizer.is_fused:
             return self._closure_step(batches, self._local_gradients)
 
-        self._latest, outputs, gradients = self.captured(self._run, *_split(batches, updates=True))
+        self._latest, outputs, gradients = self._pass(batches, updates=True)
         # A replay sets no `grad`, but has the same tensors each time.
         if self.captured.refusal is None and gradients is not self._replayed_gradients:
             self._set_gradients(gradients)
@@ -156,15 +156,23 @@ class Step:
         self._replayed_gradients = gradients
 
     def _local_gradients(self, batches: Sequence[AnyBatch], *, is_new: bool) -> Tree:
-        split = _split(batches, counts_weights=is_new, counts_loss=is_new)
-        return self.captured(self._run, *split)
+        return self._pass(batches, counts_weights=is_new, counts_loss=is_new)
+
+    def _pass(self, batches: Sequence[AnyBatch], n_rows: int | None = None, **flags: bool) -> Tree:
+        """Call or replay `_run`, and return the loss, the outputs and the gradients."""
+        loss, outputs, losses, gradients = self.captured(
+            self._run, *_split(batches, n_rows, **flags)
+        )
+        for batch, batch_losses in zip(batches, losses, strict=False):
+            add_losses_on_cpu(self.sums.numpy(), batch_losses, batch.size)
+        return loss, outputs, gradients
 
     def _shared_gradients(self, batches: Sequence[Batch], *, is_new: bool) -> Tree:
         """Return the loss and the gradients of all processes, and the outputs of this one."""
         n_rows = self._count_global_batch(batches, is_new=is_new)
         if nonempty := [batch for batch in batches if batch.size]:
-            split = _split(nonempty, n_rows, counts_weights=False, counts_loss=is_new)
-            loss, outputs, gradients = self.captured(self._run, *split)
+            flags = {"counts_weights": False, "counts_loss": is_new}
+            loss, outputs, gradients = self._pass(nonempty, n_rows, **flags)
         else:
             loss, outputs = torch.zeros((), device=self._device), ()
             gradients = [None] * len(self._optimizer.parameters)
@@ -187,7 +195,8 @@ class Step:
     def _run(self, inputs: Tree, constants: Any) -> Tree:
         """Make the forward and backward pass, and perhaps the update. This is what is replayed.
 
-        Return the loss, each batch's outputs if there are metrics, and the gradients.
+        Return the loss, each batch's outputs if there are metrics, each batch's losses if they
+        are still to be added to `sums`, and the gradients.
         """
         updates, counts_weights, counts_loss, n_rows, *outlines = constants
         batches = [
@@ -203,7 +212,7 @@ class Step:
 
         self._optimizer.clear_gradients()
         total: Any = None
-        results = []
+        results, uncounted = [], []
         for batch, batch_weights in zip(batches, weights, strict=True):
             with autocast(self._device, self._dtype):
                 outputs = self._model.outputs(method, batch)
@@ -218,13 +227,18 @@ class Step:
             total = loss.detach() if total is None else total + loss.detach()
             if self._has_metrics:
                 results.append({key: output.detach() for key, output in outputs.items()})
-            if counts_loss and self.captured.refusal is not None and self.sums.is_cpu:
-                add_losses_on_cpu(self.sums.numpy(), losses, batch.size)
+            if counts_loss and self._device.type == "cpu":
+                uncounted.append(losses)
             elif counts_loss:
                 add_losses(self.sums, losses, batch.size)
         if updates:
             self._optimizer.step(lambda: total, self._scale)
-        return total, tuple(results), tuple(p.grad for p in self._optimizer.parameters)
+        return (
+            total,
+            tuple(results),
+            tuple(uncounted),
+            tuple(p.grad for p in self._optimizer.parameters),
+        )
 
 
 def users_objects(model: Model) -> list[Any]:

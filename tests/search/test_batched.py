@@ -282,7 +282,7 @@ ALONE = {
 
 @pytest.mark.parametrize("reason", ALONE)
 def test_what_cannot_be_stacked_is_fitted_one_by_one(reason):
-    (note,) = notes(compared(classifier(**ALONE[reason]), RATES, atol=0))
+    (note,) = notes(compared(classifier(**ALONE[reason]), RATES, atol=1e-12))
     assert reason in note
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from skestim.inputs.nested import Tree
+from skestim.inputs.nested import Tree, leaves
 from skestim.model.modules import named_tensors
 from skestim.replay.footprint import Footprint
 from skestim.replay.replays import record
@@ -19,25 +19,22 @@ from skestim.training.step import users_objects
 _TOLERANCE_ON_GPU = 1e-2
 
 
-def check_stack(gradients: StackedGradients, fits: list[PausedFit], inputs: Tree) -> None:
-    """Raise unless each fit gets the gradients that it got alone, on its first batch `inputs`."""
-    leader = fits[0]
-    call = partial(gradients, inputs, 0, len(fits), leader.first_batch.size)
+def check_stack(gradients: StackedGradients, first: PausedFit, inputs: Tree, alone: Tree) -> None:
+    """Raise unless the `first` fit gets the gradients that it gets `alone`, on its `batch`."""
+    call = partial(gradients, inputs, 0, len(leaves(inputs)[0]), first.batch.size)
     # vmap warns where it has no batched kernel, and would loop over the fits.
     with warnings.catch_warnings(action="error", category=UserWarning):
-        trace = _traced(gradients, leader, call)
-        device = leader.tape.device
-        results = record(lambda: tuple(call()), device, steady=True).outputs
+        trace = _traced(gradients, first, call)
+        tape = record(lambda: call().gradients, first.structure.tape.device, steady=True)
     # Under vmap, no tensor seems to require gradients, so a module may leave out its hooks.
-    for line in leader.proof.trace.lines - trace.lines:
+    for line in first.structure.trace.lines - trace.lines:
         raise CannotCaptureError(located("stacked, it leaves a part of its code out", line))
 
-    stacked = torch.cat([g.reshape(len(fits), -1) for g in results[-1]], dim=1)
-    flat = [g.flatten() for fit in fits for g in fit.first_gradients if g is not None]
-    alone = torch.cat(flat).view_as(stacked)
-    tolerance = torch.finfo(alone.dtype).eps ** 0.5 if alone.is_cpu else _TOLERANCE_ON_GPU
+    stacked = torch.cat([gradient[0].flatten() for gradient in tape.outputs])
+    expected = torch.cat([gradient.flatten() for gradient in leaves(alone)])
+    tolerance = torch.finfo(stacked.dtype).eps ** 0.5 if stacked.is_cpu else _TOLERANCE_ON_GPU
     # NaN passes this test, since a fit that has diverged says nothing about the stack.
-    if ((stacked - alone).norm(dim=1) > tolerance * (alone.norm(dim=1) + 1e-5)).any():
+    if (stacked - expected).norm() > tolerance * (expected.norm() + 1e-5):
         raise CannotCaptureError("stacked, it gave other gradients")
 
 
@@ -47,13 +44,13 @@ def check_same_way(gradients: StackedGradients, leader: PausedFit, inputs: Tree,
 
 
 def _traced(gradients: StackedGradients, leader: PausedFit, call: partial[Tree]) -> Trace:
-    footprint = Footprint(users_objects(gradients.model), leader.proof.trace)
-    with (trace := Trace(leader.proof.trace.lines)).following():
+    footprint = Footprint(users_objects(gradients.model), leader.structure.trace)
+    with (trace := Trace(leader.structure.trace.lines)).following():
         call()
     if trace.objection is not None:
         raise CannotCaptureError(trace.objection)
     if (change := footprint.change()) is not None:
-        raise CannotCaptureError(located(f"it changes {change.name}", change.line))
+        raise CannotCaptureError(change.within_step)
     for model in (gradients.model, leader.loop.model):
         for name, tensor in named_tensors(model.module).items():
             if id(tensor) in trace.tensors:

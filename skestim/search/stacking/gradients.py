@@ -6,34 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.overrides import TorchFunctionMode
 
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
 from skestim.model.model import Model
-from skestim.replay.rules import CannotCaptureError
+from skestim.search.stacking.functions import StackedFunctions
 from skestim.training.backward import Backward
 from skestim.training.objective import Objective
-
-
-class _SeparateEmbeddings(TorchFunctionMode):
-    """Makes embeddings safe under vmap, which joins the fits' tables and mishandles their ids."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_embedding if func is nn.functional.embedding else func)(*args, **kwargs or {})
-
-
-def _embedding(
-    ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any
-) -> Tensor:
-    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
-        raise CannotCaptureError("its embedding has max_norm or scale_grad_by_freq")
-    # An id out of range would read another fit's rows. It must fail, as it does without a stack.
-    is_valid = (ids >= 0) & (ids < len(table))
-    rows = nn.functional.embedding(ids.where(is_valid, torch.iinfo(ids.dtype).max // 2), table)
-    if padding_idx is None:
-        return rows
-    return torch.where((ids == padding_idx % len(table))[..., None], rows.detach(), rows)
 
 
 class _Forward(nn.Module):
@@ -44,8 +23,7 @@ class _Forward(nn.Module):
         self.module, self._model = model.module, model
 
     def forward(self, batch: Batch) -> dict[Key, Tensor]:
-        with _SeparateEmbeddings():
-            return self._model.outputs(self._model.training_method, batch)
+        return self._model.outputs(self._model.training_method, batch)
 
 
 class StackedResults(NamedTuple):
@@ -103,7 +81,8 @@ class StackedGradients:
         batch = Batch(size, *inputs)
         row_weights = objective.weigh(batch)
         objective.count(objective.tally([batch], [row_weights]))
-        outputs = functional_call(self._forward, module_tensors, (batch,))
-        total, losses = objective(outputs, batch, row_weights, size)
+        with StackedFunctions():
+            outputs = functional_call(self._forward, module_tensors, (batch,))
+            total, losses = objective(outputs, batch, row_weights, size)
         weight_sums = {key: weight for key, (_, weight) in losses.items() if weight is not None}
         return total, {key: loss for key, (loss, _) in losses.items()}, weight_sums, outputs

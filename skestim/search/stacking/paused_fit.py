@@ -1,7 +1,6 @@
 """A fit whose training loop is paused at each step, so that a stack can make the step for it."""
 
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from skestim.inputs.batch import Batch
-from skestim.inputs.nested import leaves
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import reason_of
-from skestim.replay.proof import Proof
-from skestim.replay.tape import Tape
+from skestim.replay.footprint import Footprint
+from skestim.replay.rules import CannotCaptureError
 from skestim.runtime.backlog import Backlog
 from skestim.runtime.randomness import get_rng_states, set_rng_states
+from skestim.search.stacking.structure import Structure, structure_key
 from skestim.training.loop import Loop, Request, resume
-from skestim.training.step import Outputs
+from skestim.training.step import Outputs, users_objects
 
 _MAX_STEPS_ALONE = 12
 
@@ -33,27 +32,24 @@ class PausedFit:
         The exception that ended the fit, if any.
     seconds : float
         Its share of the time spent on training.
-    structure : str
-        Equal for fits that run the same kernels, on whatever weights and rows. `begin` sets it.
-    constants : dict
-        The tensors of its heads, such as the scale of the targets.
-    written : set
-        The names of those of its `tensors` that its forward pass changes.
+    structure : Structure
+        It is set by `begin`, as are the next two.
+    footprint : Footprint
+        The Python state that its step reads.
+    batch : Batch
+        One of the batches that it has stepped on alone.
     """
 
-    structure: str
-    first_batch: Batch
-    first_gradients: tuple[Tensor | None, ...]
-    proof: Proof
-    tape: Tape
-    written: set[Any]
+    structure: Structure
+    footprint: Footprint
+    batch: Batch
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.request: Request | None = None
         self.error: Exception | None = None
         self.seconds = 0.0
-        self.constants: dict[Any, Tensor] = {}
+        self._checked_at = -1
         self._requests = loop.requests()
         self._generators: dict[str, Tensor] | None = None
 
@@ -64,26 +60,38 @@ class PausedFit:
         except Exception as error:
             self.request, self.error = None, error
 
-    def begin(self) -> str | None:
-        """Step alone until its step is proved safe. Return why it cannot be stacked, if so."""
-        captured = self.loop.step.captured
-        captured.calls_before_proof = 1  # In the first step, torch imports and sets up much.
+    def begin(self, known: dict[str, Structure]) -> str | None:
+        """Step alone until its structure is clear. Return why it cannot be stacked, if so.
+
+        A fit that is like one of the `known` needs no proof of its own. Otherwise it is added.
+        """
+        captured, structure = self.loop.step.captured, None
         with self._running_alone():
             self._advance_to_step(None)
             while isinstance(self.request, list):
-                batch, outputs = self.request[0].gathered().copy(), self._step()
-                if self.request is None:
-                    break
-                reason, proof = captured.refusal, captured.proof
-                if is_proved := reason is None and proof is not None and proof.holds:
-                    self.proof, self.first_batch = proof, batch
-                    reason = self._find_structure()
-                elif self.loop.progress.step >= _MAX_STEPS_ALONE:
-                    reason = reason or captured.doubt
-                self._advance_to_step(outputs)
-                if self.request is not None and (is_proved or reason is not None):
+                batch, outputs = self.request[0], self._step()
+                reason, n_steps = captured.refusal, self.loop.progress.step + 1
+                if structure is None and reason is None and self.request is not None:
+                    self.batch = batch.gathered().copy()
+                    try:
+                        structure = self._find_structure(known, n_steps)
+                    except Exception as error:
+                        reason = reason_of(error)
+                if self.request is not None:
+                    self._advance_to_step(outputs)
+                if reason is not None:
                     return reason
+                if structure is not None and n_steps == structure.n_steps and self.request:
+                    self.structure = structure
+                    return None
         return "it ended within its first steps"
+
+    def check_state(self) -> None:
+        """Raise if what its step reads has changed since `begin`: a stack would not follow."""
+        if self._checked_at != (now := self.loop.step.captured.n_outside_runs):
+            self._checked_at = now
+            if (change := self.footprint.change()) is not None:
+                raise CannotCaptureError(change.between_steps)
 
     def finish_alone(self, *, begun: bool = True) -> None:
         if self.request is not None or not begun:
@@ -99,8 +107,15 @@ class PausedFit:
 
     def tensors(self) -> dict[Any, Tensor]:
         """Return the tensors that differ between fits: weights, constants and mean weights."""
+        model = self.loop.model
+        constants = {
+            (key, name): value
+            for key, head in model.head._outputs().items()
+            for name, value in head._constants.items()
+            if value.device == model.device
+        }
         means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}
-        return {**named_tensors(self.loop.model.module), **self.constants, **means}
+        return {**named_tensors(model.module), **constants, **means}
 
     def _advance_to_step(self, outputs: Outputs | None) -> None:
         self.advance(outputs)
@@ -115,49 +130,28 @@ class PausedFit:
             self.close()
             return None
 
-    def _find_structure(self) -> str | None:
-        loop, batch, footprint = self.loop, self.first_batch, self.proof.footprint
-        if footprint.stashes:
-            return f"it keeps a tensor in {footprint.stashes[0][1]}"
-        self.constants = {
-            (key, name): value
-            for key, head in loop.model.head._outputs().items()
-            for name, value in head._constants.items()
-            if value.device == loop.model.device
-        }
-        try:
-            tape = self.tape = loop.step.tape(batch)
-            fit_places = {name: tape.place(tensor) for name, tensor in self.tensors().items()}
-        except Exception as error:
-            return reason_of(error)
-        self.first_gradients = tape.outputs[-1]
-        places = [*fit_places.values(), *map(tape.place, leaves(batch.tensors))]
-        shared = sorted(tape.outside.keys() - {place.block for place in places})
-        # A kernel may have written the values that were there already, as a clamp may.
-        written = tape.written | tape.targets()
-        self.written = {name for name, place in fit_places.items() if place.block in written}
-        if written.intersection(shared):
-            return "it changes a tensor that is neither a parameter nor a buffer"
-        if not self.written.isdisjoint(loop.optimizer.states):
-            return "its forward pass changes its parameters"
-        if len({place.block for place in fit_places.values()}) < len(fit_places):
-            return "some of its weights share memory"
-        values = [zlib.crc32(tape.bytes_of(block).cpu().numpy().data) for block in shared]
-        optimizer = loop.optimizer
-        self.structure = repr(
-            [
-                tape.device,
-                tape.kernels,
-                fit_places,
-                places,
-                values,
-                footprint.constants,  # They may matter for a shorter batch only.
-                loop.progress.step,  # Adam's count of steps is shared.
-                optimizer.kind,
-                optimizer.shared_options,
-            ]
-        )
-        return None
+    def _find_structure(self, known: dict[str, Structure], n_steps: int) -> Structure | None:
+        """After a step, return the fit's structure if that is clear by now."""
+        loop, tensors = self.loop, self.tensors()
+        captured = loop.step.captured
+        if n_steps == 1:  # That step is no part of a proof: in it, torch imports and sets up much.
+            for trace in {frozenset(x.trace.lines): x.trace for x in known.values()}.values():
+                self.footprint = Footprint(users_objects(loop.model), trace)
+                key = structure_key(loop, self.batch, tensors, self.footprint)
+                if key in known and self.footprint.objection is None:
+                    return known[key]
+            captured.hurry()
+        if (proof := captured.proof) is None or not proof.holds:
+            if n_steps >= _MAX_STEPS_ALONE:
+                raise CannotCaptureError(captured.doubt)
+            return None
+        self.footprint = proof.footprint
+        if proof.footprint.stashes:
+            raise CannotCaptureError(f"it keeps a tensor in {proof.footprint.stashes[0][1]}")
+        key = structure_key(loop, self.batch, tensors, self.footprint)
+        if key not in known or known[key].n_steps != n_steps:
+            known[key] = Structure.of(loop, self.batch, tensors, proof.trace)
+        return known[key]
 
     @contextmanager
     def _running_alone(self) -> Iterator[None]:

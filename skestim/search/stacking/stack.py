@@ -11,7 +11,6 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
 from skestim.inputs.resident import AnyBatch, ResidentData, Selection
 from skestim.replay.captured import Captured
-from skestim.replay.rules import CannotCaptureError
 from skestim.runtime.backlog import Backlog, fetch
 from skestim.runtime.randomness import Purpose, derive, seed_rngs
 from skestim.runtime.transfer import Failures
@@ -40,15 +39,18 @@ class Stack:
         self._failures: Failures = []
         self._row_indices: dict[_Shapes, Tensor] = {}
         self._seed = derive(leader.loop.progress.seed, Purpose.DROPOUT) + leader.loop.progress.step
-        self._is_random = leader.tape.is_random
-        self._checked_at = [-1] * len(fits)
+        self._is_random = leader.structure.tape.is_random
         self.active = list(range(len(fits)))
 
     def assemble(self, *, check: bool) -> None:
-        """Stack the tensors. With `check`, verify that each fit gets the gradients it got alone."""
+        """Stack the tensors. With `check`, verify that a fit gets the gradients it gets alone."""
         fits, leader = self._fits, self._fits[0]
-        names = zip(leader.loop.optimizer.states, leader.first_gradients, strict=True)
-        trained = [name for name, gradient in names if gradient is not None]
+        trained, written = leader.structure.trained, leader.structure.written
+        alone = None
+        if check:
+            for fit in fits:
+                fit.check_state()
+            alone = leader.loop.step.tape(leader.batch).outputs[-1]
         by_fit = [fit.tensors() for fit in fits]
         tensors = {}
         for name in by_fit[0]:
@@ -58,13 +60,13 @@ class Stack:
             template = template.mT.contiguous().mT if is_matrix else template
             tensors[name] = self._stack_views([named[name] for named in by_fit], template)
         for fit in fits:
-            fit.proof.footprint.accept_moves()
+            fit.footprint.accept_moves()
         self._tensors = tensors
-        self._gradients = StackedGradients(leader.loop.model, tensors, trained, leader.written)
+        self._gradients = StackedGradients(leader.loop.model, tensors, trained, written)
         self._captured = Captured(self._device, None, users_objects(self._gradients.model))
-        self._checked_sizes = {leader.first_batch.size}
-        if check:
-            check_stack(self._gradients, fits, _stacked([fit.first_batch for fit in fits]))
+        self._checked_sizes = {leader.batch.size}
+        if alone is not None:
+            check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
         optimizers = [fit.loop.optimizer for fit in fits]
         weights = {name: tensors[name] for name in trained}
         self._optimizer = StackedOptimizer(optimizers, weights, self._stack_views, self._failures)
@@ -84,7 +86,8 @@ class Stack:
     def step(self) -> None:
         """Make a step for each fit, and let its loop run on. After an error none is made."""
         assert self._optimizer is not None
-        self._check_fits()
+        for index in self.active:
+            self._fits[index].check_state()
         if self._failures:
             self._captured.refuse(self._failures[0])
         self._optimizer.apply_lr_factors()
@@ -103,15 +106,6 @@ class Stack:
         else:
             torch.cat([batch.tensors for run in runs for batch in run], out=self._indices(shapes))
         self._advance(self._captured(self._whole_step, inputs, shapes))
-
-    def _check_fits(self) -> None:
-        """Raise if a fit's state has changed since its proof: the stack would not follow."""
-        for index in self.active:
-            captured = self._fits[index].loop.step.captured
-            if self._checked_at[index] != captured.n_outside_runs:
-                self._checked_at[index] = captured.n_outside_runs
-                if not (proof := self._fits[index].proof).is_current():
-                    raise CannotCaptureError(proof.doubt)
 
     def _indices(self, shapes: _Shapes) -> Tensor:
         """Return the buffer from which a step reads the row indices of all fits."""

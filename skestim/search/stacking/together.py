@@ -15,6 +15,7 @@ from skestim.runtime.randomness import fork_rng
 from skestim.search.stacking.obstacles import obstacle, obstacle_in
 from skestim.search.stacking.paused_fit import PausedFit
 from skestim.search.stacking.stack import Stack
+from skestim.search.stacking.structure import Structure
 
 # On a CPU, a stack's step should stay in the cache.
 _STACK_BYTES_CPU = 1 << 23
@@ -38,12 +39,12 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
         cleanup.enter_context(torch.enable_grad())
         for device in {fit.loop.model.device for fit in fits}:
             cleanup.enter_context(fork_rng(device, 0))
-        groups = defaultdict(list)
+        groups, known = defaultdict(list), dict[str, Structure]()
         for fit in fits:
             cleanup.callback(fit.close)
             if (reason := obstacle(fit.loop)) is not None:
                 train_alone(fit, reason, begun=False)
-            elif (reason := fit.begin() or obstacle_in(fit.tape)) is not None:
+            elif (reason := fit.begin(known) or obstacle_in(fit.structure.tape)) is not None:
                 train_alone(fit, reason)
             else:
                 groups[fit.structure].append(fit)
@@ -61,7 +62,7 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
 
 def _cut_to_memory(fits: list[PausedFit]) -> list[list[PausedFit]]:
     """Split a group evenly to suit memory, sorted so that equal batch sizes are adjacent."""
-    tape = fits[0].tape
+    tape = fits[0].structure.tape
     on_cpu = tape.device.type == "cpu"
     room = _STACK_BYTES_CPU if on_cpu else _STACK_SHARE_OF_GPU * free_bytes(tape.device)
     n_parts = min(math.ceil(len(fits) * sum(tape.sizes) / room), len(fits))
