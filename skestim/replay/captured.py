@@ -13,7 +13,6 @@ from torch import Tensor
 
 from skestim.checks import first_line
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.checking import are_same_call
 from skestim.replay.proof import Proof
 from skestim.replay.replays import Replay, record, with_stashes
 from skestim.replay.rules import CannotCaptureError
@@ -24,8 +23,9 @@ _CALLS_BEFORE_PROOF = 6
 _CALLS_TO_PAY_OFF = 16
 _MAX_CALLS_OF_PROOF = 3
 _MAX_REPLAYS = 8
-# An audit costs as much as up to eight replays of a small step.
-_FIRST_AUDIT, _CALLS_BETWEEN_AUDITS = 128, 512
+# The first audit, and the calls between audits. One costs about a dozen replays of a small step on
+# a CPU. On a GPU it takes hundreds of launches and a read, where a replay takes one launch.
+_AUDITS_ON_CPU, _AUDITS_ON_GPU = (128, 1024), (1024, 16384)
 
 Function = Callable[[Tree, Any], Tree]
 
@@ -82,6 +82,9 @@ class Captured:
         self.proof: Proof | None = None
         self._shapes: dict[Hashable, _Shape] = {}
         self.doubt = "no shape of batch was common enough"
+        self._first_audit, self._audit_every = (
+            _AUDITS_ON_CPU if device.type == "cpu" else _AUDITS_ON_GPU
+        )
         self._lead = 0  # How many more calls were replayed than not.
         self.n_outside_runs = 0
 
@@ -94,6 +97,13 @@ class Captured:
     def recheck(self) -> None:
         """Say that other code has run, which may have changed what the function reads."""
         self.n_outside_runs += 1
+
+    def audit_state(self) -> None:
+        """Call this before other code runs. What has changed by then was changed unannounced."""
+        for shape in self._shapes.values():
+            is_trusted = shape.replay is not None and shape.checked_at == self.n_outside_runs
+            if is_trusted and shape.proof is not None and not shape.proof.is_current():
+                return self._disown(shape, shape.proof.doubt)
 
     def hurry(self) -> None:
         """Begin a proof with the next call, whether or not its shape is common."""
@@ -118,12 +128,13 @@ class Captured:
             if shape.proof is not None and shape.proof.holds and not shape.proof.is_current():
                 shape = self._start_over(key)
         if shape.replay is None:
+            self.audit_state()
             self._before_eager()
             return self._call_eagerly(lambda given: function(given, constants), inputs, key)
 
         self._lead += 1
         shape.n_replayed += 1
-        if shape.n_replayed % _CALLS_BETWEEN_AUDITS == _FIRST_AUDIT:
+        if shape.n_replayed % self._audit_every == self._first_audit:
             return self._audit(lambda given: function(given, constants), inputs, shape)
         try:
             return shape.replay(tensors)
@@ -145,7 +156,8 @@ class Captured:
 
     def _call_eagerly(self, call: Callable[[Tree], Tree], inputs: Tree, key: Hashable) -> Tree:
         """Make a real call, and use it for the next stage of the shape's proof or capture."""
-        shape = self._shapes[key]
+        if (shape := self._shapes.get(key)) is None:
+            return call(_copies(inputs))
         shape.n_eager += 1
         self._lead -= 1
         self.recheck()  # For other shapes, this call is outside code.
@@ -167,12 +179,8 @@ class Captured:
         """Record the batch before this one, and check the replay of this one against `call`."""
         assert shape.proof is not None
         stashes, recorded, shape.inputs = shape.proof.footprint.stashes, shape.inputs, None
-        dry_run = partial(record, partial(with_stashes, call, recorded, stashes), self._device)
         try:
-            tape = dry_run()
-            # A GPU's results are compared loosely, so its kernels are compared exactly.
-            if self._device.type != "cpu" and not are_same_call(tape, dry_run()):
-                raise CannotCaptureError("its kernels or their numbers vary from call to call")
+            tape = record(partial(with_stashes, call, recorded, stashes), self._device)
             shape.replay = Replay(tape, recorded, stashes)
             outcomes = shape.replay.try_out(leaves(inputs))
         except Exception as error:
@@ -196,17 +204,19 @@ class Captured:
         self._before_eager()
         outputs, other_result = replay.compare(outcomes, call, tensors)
         if (difference := difference or other_result) is not None:
-            n_steps = min(shape.n_replayed - 1, _CALLS_BETWEEN_AUDITS - 1)
-            self.refuse(f"an audit found that {difference}")
-            warnings.warn(
-                f"The replay of the training step no longer does what the module and the loss do: "
-                f"{difference}. Up to {n_steps} updates may be wrong, and the rest are made "
-                f"eagerly. Another thread or compiled code may have changed what the step reads. "
-                f"Fit again with compile=False.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            self._disown(shape, difference)
         return outputs
+
+    def _disown(self, shape: _Shape, difference: str) -> None:
+        self.refuse(f"an audit found that {difference}")
+        warnings.warn(
+            f"The replay of the training step no longer does what the module and the loss do: "
+            f"{difference}. Up to {min(shape.n_replayed, self._audit_every)} updates may be "
+            f"wrong, and the rest are made eagerly. Another thread or compiled code may have "
+            f"changed what the step reads. Fit again with compile=False.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def reason_of(error: Exception) -> str:

@@ -61,17 +61,3 @@ def _is_close(eager: Tensor, replayed: Tensor, *repeats: Tensor) -> Tensor:
     rounding = _ROUNDINGS * eps * eager.nan_to_num(0, 0, 0).abs().max()
     spread = _SPREADS * torch.stack([*map(distance, repeats)]).max()
     return (distance(eager) <= rounding + spread) & (eager.isnan() == replayed.isnan()).all()
-
-
-def are_same_call(first: Tape, second: Tape) -> bool:
-    """Tell whether two dry runs had the same kernels, on the same numbers.
-
-    This finds a number that Python changes from call to call, even by less than rounding would.
-    """
-    # NaN is a valid argument, and is not equal to itself.
-    if first.kernels != second.kernels and repr(first.kernels) != repr(second.kernels):
-        return False
-    return first.outside.keys() == second.outside.keys() and all(
-        storage is second.outside[block] or first.bytes_of(block).equal(second.bytes_of(block))
-        for block, storage in first.outside.items()
-    )

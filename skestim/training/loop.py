@@ -209,6 +209,7 @@ class Loop:
             )
             try:
                 whole = yield from self._run_steps(remaining, scorecard)
+                self.step.captured.audit_state()
             except KeyboardInterrupt:
                 if self._replicas.size == 1:  # With several, `_agree_on_stop` has noted it.
                     self._open_epoch.note(scorecard)

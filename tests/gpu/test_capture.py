@@ -184,7 +184,7 @@ def test_a_number_that_drifts_is_not_taken_for_rounding(drift):
             np.add(self.factor, drift, out=self.factor)
             return super().forward(x) * float(self.factor[0])
 
-    assert "vary from call to call" in train(Drifting).step_report_
+    assert "changes factor" in train(Drifting).step_report_
 
 
 class FaintNoise(Net):

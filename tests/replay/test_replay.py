@@ -374,6 +374,29 @@ def test_float16_gradients_neither_vanish_nor_overflow(factor, device):
     assert model.set_params(optimizer__eps=1e-20, max_epochs=20).fit(X, Y).score(X, Y) > 0.97
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", torch.optim.RMSprop])
+def test_a_float16_step_that_overflows_is_skipped(optimizer, device):
+    def loss(output, target):
+        return F.mse_loss(output, target, reduction="none") * torch.where(target > 50, 1e30, 1e-2)
+
+    def trained(targets):
+        core = Estimator(
+            Net,
+            heads.Regression(loss=loss),
+            optimizer=optimizer,
+            weight_decay=0.5,
+            precision="float16",
+            device=device,
+            random_state=0,
+        )
+        return core.train(lambda: [(X[:8], np.full(8, target)) for target in targets])
+
+    good = [1.0] * 12
+    assert_same_weights(trained([*good, 99.0]), trained(good))
+    # Adam's count of steps has not moved either.
+    assert_same_weights(trained([1.0, 99.0, 2.0]), trained([1.0, 2.0]), atol=2e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param(GPU, marks=[pytest.mark.gpu, pytest.mark.cuda])]

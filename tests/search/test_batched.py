@@ -46,6 +46,7 @@ from tests.support import (
     assert_same_weights,
     blobs,
     gpu_has_float64,
+    linear,
     plane,
     sequences,
 )
@@ -226,6 +227,57 @@ def test_a_member_that_raises_within_a_stacked_step_fails_alone():
     assert failed == [True, False, False]
 
 
+def test_a_stacked_step_that_fails_leaves_no_trace_in_the_other_fits():
+    def module(n_outputs):
+        return nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.BatchNorm1d(8), linear(8, 3))
+
+    ids = np.column_stack([Y, Y])
+    ids[144] = 5  # In the last batch of the last fold, which is longer than the others'.
+    folds = [(rows, np.arange(20)) for rows in (np.r_[:100], np.r_[:100], np.r_[:101, 144])]
+    model = classifier(module, shuffle=False, optimizer="sgd")
+    with pytest.warns(FitFailedWarning, match="out of range"):
+        compared(
+            model,
+            RATES,
+            (ids, Y),
+            {"sample_weight": WEIGHTS},
+            cv=folds,
+            error_score=-9,
+            refit=False,
+        )
+
+
+class Summed(nn.Module):
+    """Autograd gives both parameters the same tensor as their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.p, self.q = nn.Parameter(torch.randn(4, 3)), nn.Parameter(torch.randn(4, 3))
+
+    def forward(self, x):
+        return x @ (self.p + self.q)
+
+
+def tied():
+    net = nn.Sequential(linear(4, 4), nn.Tanh(), linear(4, 4), nn.Tanh(), linear(4, 3))
+    net[2].weight = net[0].weight
+    return net
+
+
+@pytest.mark.parametrize("module", [Summed, tied])
+def test_gradients_that_share_memory_and_tied_weights(module):
+    model = classifier(module, optimizer="sgd", clip_norm=0.1, weight_decay=0.1)
+    assert notes(compared(model, RATES)) == {"stacked"}
+
+
+class Clamping(Net):
+    def forward(self, x):
+        output = super().forward(x)
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient.clamp(-0.3, 0.3))
+        return output
+
+
 class Branching(Net):
     def forward(self, x):
         return super().forward(x) * (2 if x.max() > 6.5 else 1)
@@ -268,6 +320,7 @@ def masked(n_features, n_outputs):
 ALONE = {
     "neither a parameter nor a buffer": {"module": Warming, "device": "cpu"},
     "weights have hooks": {"module": masked},
+    "leaves a part of its code out": {"module": Clamping},
     "temperature is changed between steps": {"module": Annealed},
     "reaches last.bias": {"module": Listed, "module_params": {"dropout": 0.1}},
     "reads a tensor's values": {"module": Branching},
@@ -369,6 +422,24 @@ def test_ctrl_c_stops_the_search_and_leaves_no_thread():
     assert not hasattr(search, "cv_results_")
     assert threading.active_count() == n_threads
     assert classifier().fit(X, Y).global_step_ == 80
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("is_search", [False, True])
+def test_ctrl_c_that_lands_in_a_finalizer_is_not_lost(is_search):
+    class Interrupting:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def metric(y_true, y_pred):
+        if pending and threading.current_thread() is threading.main_thread():
+            pending.clear()
+        return 0.0
+
+    pending, model = [Interrupting()], classifier(metrics=[skestim.metrics.custom("zero", metric)])
+    model = BatchedGridSearchCV(model, RATES, refit=False) if is_search else model
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
 
 
 @pytest.mark.gpu
