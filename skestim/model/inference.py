@@ -15,8 +15,6 @@ from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.model.calling import Call
 from skestim.model.model import Model, with_row_axis
-from skestim.model.modules import copy_module
-from skestim.runtime.accelerator import has_float64
 from skestim.runtime.devices import device_advice
 from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
@@ -26,26 +24,18 @@ RESULT_NAMES = {
     "predict_proba": "probabilities",
     "decision_function": "scores",
 }
-_MAX_WEIGHTS_IN_FLOAT64 = 1 << 20
 INFERENCE_REMEDY = (
     'Pass fewer rows at a time, or run it elsewhere, as with set_params(device="cpu").'
 )
 
 
 class Inference:
-    """Calls a module in evaluation mode. The caller turns gradients off.
+    """Calls a module in evaluation mode. The caller turns gradients off."""
 
-    Regressors return float64, which would show that float32 rounding varies with the batch size.
-    So a small regressor on flat rows also runs as a float64 copy, whose results are used where they
-    differ only by rounding. If the copy fails, say because it casts its input, it is dropped.
-    """
-
-    def __init__(self, model: Model, *, precise: bool = True) -> None:
+    def __init__(self, model: Model, *, precise: bool = False) -> None:
         self.model = model
         if model.module.training:
             model.module.eval()
-        needs_copy = precise and _needs_float64_copy(model)
-        self._float64 = copy_module(model.module, torch.float64) if needs_copy else None
 
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
@@ -54,25 +44,9 @@ class Inference:
         function = getattr(model.module, method)
         return Call(function, model.schema).bind(function, batch)()
 
-    def _refined(self, outputs: dict[Key, Tensor], batch: Batch) -> dict[Key, Tensor]:
-        features = map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch.features)
-        assert self._float64 is not None
-        try:
-            output = self.model.call.bind(self._float64, batch._replace(features=features))()
-            exact = self.model.head._pick(output)
-        except Exception:
-            self._float64 = None
-            return outputs
-        return {
-            key: torch.where(exact[key].to(output).isclose(output, 1e-3, 1e-3), exact[key], output)
-            for key, output in outputs.items()
-        }
-
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor."""
         outputs = self.model.head._pick(self(batch, method))
-        if self._float64 is not None:
-            outputs = self._refined(outputs, batch)
         for output in outputs.values():
             if output.shape[:1] != (batch.size,) and batch.size > 1:
                 raise ValueError(
@@ -91,17 +65,6 @@ def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
                 "The module's output has NaN or infinity. Either X has such values, or values "
                 "too large for the module's dtype, or training diverged."
             )
-
-
-def _needs_float64_copy(model: Model) -> bool:
-    return (
-        any(head.estimator_type == "regressor" for head in model.head._outputs().values())
-        and model.dtype == torch.float32
-        and has_float64(model.device)
-        and model.input_dtypes is None
-        and all(len(part.shape) <= 1 and None not in part.shape for part in leaves(model.schema))
-        and sum(weight.numel() for weight in model.module.parameters()) <= _MAX_WEIGHTS_IN_FLOAT64
-    )
 
 
 class _Piece(NamedTuple):
@@ -202,7 +165,7 @@ def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
 
 def raw_outputs(model: Model, source: Source, method: str) -> Tree:
     """Return all that a method of the module returns, for all rows."""
-    inference = Inference(model, precise=False)
+    inference = Inference(model)
 
     def compute(batch: Batch) -> Tree:
         return map_leaves(lambda x: with_row_axis(x, batch), _tensors(inference(batch, method)))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from skestim.checks import check_count
-from skestim.inputs.nested import Tree, children, from_children, leaves
+from skestim.inputs.nested import Tree, children, from_children, leaves, map_leaves
 from skestim.inputs.schema import Schema
 from skestim.limits import MAX_IDS
 
@@ -17,6 +17,7 @@ PADDING, UNKNOWN = 0, 1
 
 # From this many columns on, a step updates only the weights of the columns that its batch holds.
 _LAZY_COLUMNS = 20_000
+_VECTOR_ROWS = 32
 
 
 class Outputs(nn.Module):
@@ -71,6 +72,17 @@ def side_by_side(inputs: tuple[Tree, ...], named: dict[str, Tree]) -> Tensor:
     if any(part.is_sparse for part in parts):
         return torch.cat([part.to_sparse() for part in parts], dim=1)
     return torch.cat(parts, dim=1)
+
+
+def in_whole_vectors(function: Callable[[Tensor], Tree], x: Tensor) -> Tree:
+    """Call `function` on a matrix that is padded to whole SIMD vectors of rows.
+
+    Kernels round leftover rows in another way, so a prediction would depend on its batch.
+    """
+    if torch.compiler.is_exporting() or x.is_sparse or not len(x) % _VECTOR_ROWS:
+        return function(x)
+    padded = F.pad(x, (0, 0, 0, -len(x) % _VECTOR_ROWS))
+    return map_leaves(lambda result: result[: len(x)], function(padded))
 
 
 class SparseLinear(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from skestim.inputs.nested import Tree, leaves
-from skestim.nn.layers import Outputs, SparseLinear, layer_widths, side_by_side
+from skestim.nn.layers import Outputs, SparseLinear, in_whole_vectors, layer_widths, side_by_side
 from skestim.nn.recipe import Recipe
 
 
@@ -51,7 +51,9 @@ class MLP(nn.Module):
 
     def embed(self, /, *inputs: Tree, **named: Tree) -> Tensor:
         """Return the last hidden layer."""
-        return self.layers(side_by_side(inputs, named))  # type: ignore[no-any-return]
+        x = side_by_side(inputs, named)
+        return self.layers(x) if self.training else in_whole_vectors(self.layers, x)  # type: ignore[no-any-return]
 
     def forward(self, /, *inputs: Tree, **named: Tree) -> Tree:
-        return self.output(self.embed(*inputs, **named))
+        hidden = self.embed(*inputs, **named)
+        return self.output(hidden) if self.training else in_whole_vectors(self.output, hidden)

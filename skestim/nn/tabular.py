@@ -14,7 +14,13 @@ from torch.nn import functional as F
 from skestim.checks import check_count, check_number
 from skestim.inputs.nested import Tree, leaves
 from skestim.inputs.schema import Schema
-from skestim.nn.layers import in_name_order, layer_widths, side_by_side, split_outputs
+from skestim.nn.layers import (
+    in_name_order,
+    in_whole_vectors,
+    layer_widths,
+    side_by_side,
+    split_outputs,
+)
 from skestim.nn.recipe import Recipe
 
 # Wide tables get smaller embeddings, so that all of them together have no more values than this.
@@ -22,7 +28,6 @@ _MAX_EMBEDDED_VALUES = 256
 _BINS_PER_VALUE = 8
 # Under Adam, this acts as a lower learning rate for the embedding.
 _EMBEDDING_GAIN = 0.3
-_VECTOR_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -112,11 +117,8 @@ class TabularNet(nn.Module):
 
     def forward(self, /, *inputs: Tree, **named: Tree) -> Tree:
         x = side_by_side(inputs, named)
-        if torch.compiler.is_exporting():
-            return split_outputs(self._outputs(x.T[None]).mean(dim=0).T, self.n_outputs)
-        # Pad to whole SIMD vectors: leftover rows would be rounded differently from the rest.
-        padded = F.pad(x.T, (0, -len(x) % _VECTOR_ROWS))
-        return split_outputs(self._outputs(padded[None]).mean(dim=0).T[: len(x)], self.n_outputs)
+        outputs = in_whole_vectors(lambda rows: self._outputs(rows.T[None]).mean(dim=0).T, x)
+        return split_outputs(outputs, self.n_outputs)
 
     def forward_members(self, /, *inputs: Tree, **named: Tree) -> Tree:
         """Run each member on its own rows: the first member's come first, and so on."""

@@ -1,15 +1,20 @@
 """scikit-learn's own estimator checks."""
 
 import pytest
+import torch
+from sklearn.base import is_regressor
 from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import (
     check_estimator,
+    check_methods_sample_order_invariance,
+    check_methods_subset_invariance,
     check_sample_weight_equivalence_on_dense_data,
     check_sample_weight_equivalence_on_sparse_data,
 )
 
 from skestim import Estimator, SKCompat, TableEncoder, TorchClassifier, TorchRegressor, heads
-from tests.support import Net
+from skestim.nn import MLP
+from tests.support import Net, plane
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -21,6 +26,14 @@ EXPECTED_FAILURES = {
     check.__name__: "Repeated rows fall into other batches, and float32 rounds beyond 1e-7."
     for check in EQUIVALENCE
 }
+INVARIANCE = [check_methods_subset_invariance, check_methods_sample_order_invariance]
+
+
+def expected_failures(estimator):
+    if type(estimator) is not SKCompat or not is_regressor(estimator):
+        return EXPECTED_FAILURES
+    reason = "A user's float32 module rounds a row by its place in the batch, beyond 1e-7."
+    return EXPECTED_FAILURES | {check.__name__: reason for check in INVARIANCE}
 
 
 def estimators(core=None, **fitting):
@@ -45,13 +58,13 @@ def assert_passes(estimator, expected_failures):
 
 @pytest.mark.parametrize("estimator", estimators({"lr": 0.02}, max_epochs=15), ids=NAMES)
 def test_checks_with_a_small_budget(estimator):
-    assert_passes(estimator, EXPECTED_FAILURES)
+    assert_passes(estimator, expected_failures(estimator))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("estimator", estimators(), ids=NAMES)
 def test_checks_at_the_defaults(estimator):
-    assert_passes(estimator, EXPECTED_FAILURES)
+    assert_passes(estimator, expected_failures(estimator))
 
 
 @pytest.mark.parametrize("check", EQUIVALENCE)
@@ -60,6 +73,30 @@ def test_checks_at_the_defaults(estimator):
 )
 def test_weights_equal_repeated_rows_with_full_batches_in_float64(estimator, check):
     check(type(estimator).__name__, estimator)
+
+
+@pytest.mark.parametrize("check", INVARIANCE)
+@pytest.mark.parametrize(
+    "arguments", [{}, {"module": MLP}, {"module": Net, "precision": "float64"}]
+)
+def test_a_regressors_predictions_do_not_depend_on_the_batch(arguments, check):
+    check("TorchRegressor", TorchRegressor(**arguments, max_epochs=5))
+
+
+def test_predicting_runs_a_module_once():
+    calls = []
+
+    class Counted(Net):
+        def forward(self, x):
+            calls.append(x.dtype)
+            return super().forward(x)
+
+    X, y = plane(8)
+    model = TorchRegressor(Counted, max_epochs=1).fit(X, y)
+    calls.clear()
+    assert model.predict(X).dtype == "float64"
+    model.score(X, y)
+    assert calls == [torch.float32] * 2
 
 
 @pytest.mark.parametrize("estimator", estimators(), ids=NAMES)
