@@ -9,6 +9,7 @@ from skestim import docstrings, heads
 from skestim.checks import check_choice
 from skestim.compat.skcompat import SKCompat
 from skestim.estimator import Estimator
+from skestim.heads.losses import ON_CLASSES
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.nn import MLP, TabularNet
@@ -168,18 +169,27 @@ class TorchClassifier(Flat):
 
     def _single_head(self, loss: Any, labels: Any, previous: Any) -> heads.Head:
         multilabel = (
-            _is_multilabel(labels) if previous is None else isinstance(previous, heads.Multilabel)
+            _is_multilabel(labels, loss)
+            if previous is None
+            else isinstance(previous, heads.Multilabel)
         )
         return heads.Multilabel(loss=loss) if multilabel else heads.Classification(loss=loss)
 
 
-def _is_multilabel(labels: Any) -> bool:
+def _is_multilabel(labels: Any, loss: Any) -> bool:
     if not isinstance(labels, Part) or not labels.is_numeric or labels.row_size < 2:
         return False
-    is_matrix = len(labels.shape) == 1 + isinstance(labels, Ragged)
-    return isinstance(labels, Sparse) or (
-        is_matrix and bool(np.isin(to_numpy(labels.values), (0, 1)).all())
+    if isinstance(labels, Sparse):
+        return True
+    values = to_numpy(labels.values)
+    if len(labels.shape) != 1 + isinstance(labels, Ragged) or not np.isin(values, (0, 1)).all():
+        return False
+    # Under a loss of one class among several, zeros and ones are the classes of steps. One-hot
+    # rows are left to the multilabel head, which says what to do with them.
+    is_on_classes = (
+        callable(loss) and heads.Classification(loss=loss)._loss.torch_name in ON_CLASSES
     )
+    return not is_on_classes or bool((values.sum(axis=-1) == 1).all())
 
 
 @docstrings.documented(scale_target=docstrings.SCALE_TARGET, **_SHARED_DOCS)

@@ -96,7 +96,8 @@ def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: A
     if not is_auto(scale_target) and scale_target and not regressors:
         raise ValueError("scale_target would be ignored: there is no regression output.")
     for h in regressors:
-        h.scale = h.scale or h._allows_scaling if is_auto(scale_target) else bool(scale_target)
+        h._scale_is_auto = is_auto(scale_target) and (h._scale_is_auto or not h.scale)
+        h.scale = h.scale or h._is_unitless if is_auto(scale_target) else bool(scale_target)
     if isinstance(head, Multi):
         return Multi(head._join(outputs), loss_weights=head.loss_weights)
     return outputs[None]  # type: ignore[no-any-return]

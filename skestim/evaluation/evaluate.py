@@ -13,6 +13,7 @@ from skestim.evaluation.scorecard import Scorecard, weighted_total
 from skestim.inputs.batch import Batch, HostLabels
 from skestim.inputs.nested import Key, map_leaves
 from skestim.inputs.source import Feed
+from skestim.metrics.values import spread_over
 from skestim.model.inference import Inference, check_finite
 from skestim.runtime.backlog import Backlog
 
@@ -21,7 +22,8 @@ def evaluate(
     inference: Inference, feed: Feed, metrics: Watched, *, loss: bool = True
 ) -> dict[str, Any]:
     """Return the loss and the metrics of one pass."""
-    evaluation, backlog = Evaluation(inference, metrics, loss=loss), Backlog(inference.model.device)
+    evaluation = Evaluation(inference, metrics, loss=loss, strict=True)
+    backlog = Backlog(inference.model.device)
     evaluation.run(feed, backlog)
     backlog.drain()
     return evaluation.results(Replicas())[0]
@@ -30,7 +32,8 @@ def evaluate(
 class Evaluation:
     """One pass over data. The device computes outputs and losses, and the host adds them up.
 
-    With a `member_goal`, each member of an ensemble is run on its own rows, and scored.
+    With a `member_goal`, each member of an ensemble is run on its own rows, and scored. `strict`
+    is as for a `Scorecard`.
     """
 
     def __init__(
@@ -40,11 +43,12 @@ class Evaluation:
         member_goal: Goal | None = None,
         *,
         loss: bool = True,
+        strict: bool = False,
     ) -> None:
         model = inference.model
         self._inference, self._goal, self._has_loss = inference, member_goal, loss
         self._heads = model.head._outputs()
-        self._scorecard, self._by_member = Scorecard(model.head, metrics), []
+        self._scorecard, self._by_member = Scorecard(model.head, metrics, strict=strict), []
         if member_goal is not None:
             n_members = model.n_members
             self._by_member = [Scorecard(model.head, member_goal.metrics) for _ in range(n_members)]
@@ -69,15 +73,7 @@ class Evaluation:
         return results, [self._goal.score(m.losses() | m.metric_values()) for m in members]
 
     def _batch_losses(self, outputs: dict[Key, Tensor], batch: Batch) -> list[Tensor]:
-        # A user's loss may work only in the module's dtype, which it had in training.
-        dtype = self._inference.model.dtype
-        return [
-            head._losses(
-                outputs[key].to(dtype) if head._loss.is_users_own else outputs[key],
-                batch.labels[key],
-            )
-            for key, head in self._heads.items()
-        ]
+        return [head._losses(outputs[key], batch.labels[key]) for key, head in self._heads.items()]
 
     def _add(self, host_labels: HostLabels, tensors: list[Tensor]) -> None:
         outputs = dict(zip(self._heads, tensors, strict=False))
@@ -105,8 +101,9 @@ def _add_rows(
         if weights is None:
             scorecard.add_loss(key, loss.mean().item() * len(loss), len(loss))
         else:
-            # A label that training did not see has an infinite loss.
-            loss = torch.where(weights > 0, loss, 0) if loss.shape == weights.shape else loss
+            # A label that training did not see has an infinite loss, and padding may have NaN.
+            if loss.shape[: weights.ndim] == weights.shape:
+                loss = torch.where(spread_over(weights, loss.shape) > 0, loss, 0)
             scorecard.add_loss(key, weighted_total(loss, weights).item(), weights.sum().item())
     scorecard.add_outputs(labels, [outputs[key] for key in scorecard.scored_outputs])
     scorecard.flush()

@@ -1,9 +1,15 @@
 """Add up the loss and the metrics of one pass over data."""
 
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+from sklearn.exceptions import UndefinedMetricWarning
 from torch import Tensor
 
 from skestim.distributed.replicas import Replicas
@@ -11,10 +17,14 @@ from skestim.evaluation.goals import Watched
 from skestim.heads import Head
 from skestim.inputs.batch import HostLabels
 from skestim.inputs.nested import Key
+from skestim.metrics.base import Metric, UndefinedMetricError
 from skestim.metrics.responses import first_method
+from skestim.metrics.whole import OfAllRows
 
 # An update of a metric has a fixed cost, so each is given many batches.
 _BUFFERED_VALUES = 1 << 20
+# By id, the metrics that have drawn a warning. Each fit has its own, and keeps them for all epochs.
+_WARNED_OF = WeakValueDictionary[int, Metric]()
 
 
 def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
@@ -30,10 +40,15 @@ def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
 
 
 class Scorecard:
-    """The running totals of the losses and the metrics, kept on the host."""
+    """The running totals of the losses and the metrics, kept on the host.
 
-    def __init__(self, head: Head, metrics: Watched) -> None:
-        self.head = head
+    A metric that has no value for these rows is NaN, with a warning, so that a fit can go on. If
+    the scorecard is `strict`, that is an error.
+    """
+
+    def __init__(self, head: Head, metrics: Watched, *, strict: bool = False) -> None:
+        self.head, self._given, self._strict = head, metrics, strict
+        self._undefined: dict[str, str] = {}  # The reason, by the metric's name.
         self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
         # By output: the total loss, and the total weight or number of its rows.
         self.sums: dict[Key, list[float]] = {key: [0.0, 0.0] for key in head._outputs()}
@@ -73,13 +88,16 @@ class Scorecard:
                 columns = zip(*batches, strict=True)
                 joined = [None if column[0] is None else torch.cat(column) for column in columns]
                 arguments = {}
-                for metric in (metric for output, metric in self.metrics.values() if output == key):
+                for name, (output, metric) in self.metrics.items():
+                    if output != key:
+                        continue
                     method = first_method(
                         metric.response_method, head.response_methods, "this head"
                     )
                     if method not in arguments:
                         arguments[method] = head._for_metrics(*joined, method)
-                    metric.update(*arguments[method])
+                    with self._noting_undefined(name):
+                        metric.update(*arguments[method])
             buffer.clear()
         self._buffered, self._has_rows = 0, True
 
@@ -89,8 +107,9 @@ class Scorecard:
             return self
         self.flush(at_least=1)
         states = {name: metric._state for name, (_, metric) in self.metrics.items()}
-        merged = Scorecard(self.head, self.metrics)
-        for sums, metric_states in replicas.gather((self.sums, states)):
+        merged = Scorecard(self.head, self._given, strict=self._strict)
+        for sums, metric_states, undefined in replicas.gather((self.sums, states, self._undefined)):
+            merged._undefined |= undefined
             for key, (total, weight) in sums.items():
                 merged.add_loss(key, total, weight)
             for name, state in metric_states.items():
@@ -107,9 +126,41 @@ class Scorecard:
 
     def metric_values(self) -> dict[str, Any]:
         self.flush(at_least=1)
-        if not self._has_rows:
+        if not self._has_rows and not self._undefined:
             return {}
-        return {name: metric.compute() for name, (_, metric) in self.metrics.items()}
+        if self._strict:
+            return {name: metric.compute() for name, (_, metric) in self.metrics.items()}
+        return {name: self._value_or_nan(name) for name in self.metrics}
+
+    def _value_or_nan(self, name: str) -> Any:
+        value, (_, given), (_, metric) = math.nan, self._given[name], self.metrics[name]
+        if name not in self._undefined:
+            # scikit-learn would warn in every epoch, and not by the name that the user knows.
+            quiet = warnings.catch_warnings(action="ignore", category=UndefinedMetricWarning)
+            with (
+                quiet if isinstance(metric, OfAllRows) else nullcontext(),
+                self._noting_undefined(name),
+            ):
+                value = metric.compute()
+        if isinstance(value, float) and math.isnan(value) and id(given) not in _WARNED_OF:
+            _WARNED_OF[id(given)] = given
+            reason = self._undefined.get(name, "Its rows may lack a class.")
+            warnings.warn(
+                f"The metric {name!r} has no value in some epochs, where history_ has NaN for it. "
+                f"{reason}",
+                UndefinedMetricWarning,
+                stacklevel=2,
+            )
+        return value
+
+    @contextmanager
+    def _noting_undefined(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UndefinedMetricError as error:
+            if self._strict:
+                raise
+            self._undefined[name] = str(error)
 
 
 def _layout(tensors: tuple[Tensor | None, ...]) -> list[Any]:

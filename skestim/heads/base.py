@@ -91,8 +91,7 @@ class Head(Stored, BaseEstimator, ABC):
                         f"they would stand for {listing(new)}. Put them in its order, or start "
                         f"from a state dict without the last layer."
                     )
-            if getattr(head, "scale_", None) is not None and other.scale_ is not None:
-                head.offset_, head.scale_ = other.offset_, other.scale_
+            head._take_units_of(other)
 
     def _encode(self, labels: Tree) -> dict[Key, Part]:
         """Check the labels, and turn them into numbers."""

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from skestim.checks import check_count, listing
 from skestim.heads.classes import check_class_count, class_numbers, class_weights, distinct_labels
-from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING
+from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING, finite_log_odds
 from skestim.heads.single import SingleHead
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
@@ -19,10 +19,11 @@ from skestim.runtime.accelerator import widest_float
 
 
 class Classification(SingleHead):
-    """Binary or multiclass classification, of rows or of the steps of sequences.
+    """Binary or multiclass classification, of rows, of the steps of sequences or of pixels.
 
-    The module returns logits, with the classes on the last axis. For two classes, one logit (that
-    of the second class) is accepted too. The default metric is accuracy.
+    The module returns logits, with the classes on the last axis or, as torch's losses take them, on
+    axis 1. For two classes, one logit (that of the second class) is accepted too. Probabilities
+    always have the classes on the last axis. The default metric is accuracy.
 
     Parameters
     ----------
@@ -42,6 +43,8 @@ class Classification(SingleHead):
     Attributes
     ----------
     classes_ : ndarray
+    class_axis_ : {-1, 1}
+        The axis of the module's output that has the classes.
     padding_ : list
         Labels that count in neither loss nor metrics: a torch loss's ``ignore_index`` and, among
         labels per step, -100 and any negative label that only ever has a weight of zero.
@@ -51,6 +54,7 @@ class Classification(SingleHead):
     default_metric = "accuracy"
     _named_losses: ClassVar = {"cross_entropy": F.cross_entropy}
     response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
+    class_axis_ = -1
     # Labels that are being evaluated and that training did not see. They are never predicted.
     _unseen: tuple[Any, ...] = ()
 
@@ -85,7 +89,7 @@ class Classification(SingleHead):
         if previous is None:
             self.classes_ = self._find_classes(labels, complete)
         else:
-            self.classes_ = previous.classes_
+            self.classes_, self.class_axis_ = previous.classes_, previous.class_axis_
             if self.classes is not None and set(self.classes) != set(self.classes_):
                 raise ValueError(
                     f"classes={listing(self.classes)} is not the same as the classes that the "
@@ -175,19 +179,42 @@ class Classification(SingleHead):
 
     def _logits(self, output: Tensor) -> Tensor:
         """Return the output with a last axis of classes."""
-        n_classes, rank = len(self.classes_), len(self.label_shape_) + 2
-        logits = output.unsqueeze(-1) if output.ndim == rank - 1 else output
-        if logits.ndim == rank:
-            if logits.shape[-1] == n_classes:
-                return logits
-            if logits.shape[-1] == 1 and n_classes == 2:
-                return F.pad(logits, (1, 0))
-        expected = ", ".join(["rows", *["steps"] * len(self.label_shape_), str(n_classes)])
+        logits = self._with_classes_last(output, self.class_axis_)
+        if logits is not None:
+            return logits
+        n_classes, steps = len(self.classes_), ["steps"] * len(self.label_shape_)
+        last, first = (", ".join(map(str, s)) for s in ([*steps, n_classes], [n_classes, *steps]))
         raise ValueError(
             f"There are {n_classes} classes and labels of shape {self.label_shape_} per row, so "
-            f"{self._output_name} must have shape ({expected}), but it has {tuple(output.shape)}. "
-            f"A module that takes n_outputs is told the number of classes."
+            f"{self._output_name} must have shape (rows, {last})"
+            + f" or (rows, {first})"
+            * bool(steps)
+            + f", but it has {tuple(output.shape)}. A module that takes n_outputs is told the "
+            f"number of classes."
         )
+
+    def _with_classes_last(self, output: Tensor, axis: int) -> Tensor | None:
+        n_classes, rank = len(self.classes_), len(self.label_shape_) + 2
+        if output.ndim == rank - 1:
+            # It is one logit for each label, or else the labels have a channel axis of size 1.
+            output = output.unsqueeze(-1 if axis == -1 else 2)
+        if output.ndim != rank:
+            return None
+        logits = output if axis == -1 else output.movedim(1, -1)
+        if logits.shape[-1] == 1 and n_classes == 2:
+            return F.pad(logits, (1, 0))
+        return logits if logits.shape[-1] == n_classes else None
+
+    def _class_axes(self, output: Tensor, target: Tensor) -> list[int]:
+        """Return the axes that could have the classes, as far as shapes tell."""
+        by_axis = {axis: self._with_classes_last(output, axis) for axis in (-1, 1)}
+        axes = [a for a, x in by_axis.items() if x is not None and x.shape[:-1] == target.shape]
+        return axes[:1] if output.numel() == target.numel() else axes
+
+    def _along_output(self, weights: Tensor, output: Tensor) -> Tensor:
+        if self.class_axis_ == 1 and output.ndim == len(self.label_shape_) + 2:
+            weights = weights.unsqueeze(1)
+        return super()._along_output(weights, output)
 
     def _rows_of_logits(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._logits(output)
@@ -216,11 +243,13 @@ class Classification(SingleHead):
         logits, numbers = self._rows_of_logits(output, target)
         if self._loss.is_users_own:
             one_logit = output.numel() == target.numel() and len(self.classes_) == 2
-            return self._loss(
-                output, target.view_as(output).to(output.dtype) if one_logit else target
-            )
+            if not one_logit:
+                return self._loss(output, target)
+            losses = self._loss(output, target.view_as(output).to(output.dtype))
+            return losses.reshape(target.shape) if losses.shape == output.shape else losses
         if self._loss.torch_name in ON_ONE_LOGIT:
-            logits, numbers = logits[:, 1] - logits[:, 0], numbers.to(logits.dtype)
+            numbers = numbers.to(logits.dtype)
+            logits = finite_log_odds(logits[:, 1] - logits[:, 0], numbers)
         elif self._loss.torch_name in ("NLLLoss", "nll_loss"):
             logits = logits.log_softmax(dim=1)
         return self._loss(logits, numbers).reshape(target.shape)
@@ -246,6 +275,8 @@ class Classification(SingleHead):
             return logits.argmax(dim=-1)
         if logits.itemsize < 4:
             logits = logits.float()
+        if self.per_step_:  # A step that the module has masked whole favours no class.
+            logits = logits.masked_fill(logits.amax(dim=-1, keepdim=True) == -torch.inf, 0)
         if self._unseen:
             logits = F.pad(logits, (0, len(self._unseen)), value=torch.finfo(logits.dtype).min)
         if method == "predict_proba":
@@ -260,6 +291,8 @@ class Classification(SingleHead):
     ) -> tuple[Values, Values, Tensor | None]:
         self._rows_of_logits(output, target)
         response = self.response(output, method)
+        if method == "decision_function":
+            response = response.nan_to_num(torch.nan)  # Metrics take finite scores.
         if target.ndim > 1 or self.padding_:
             weights = self._without_padding(target, weights)
             kept = weights > 0

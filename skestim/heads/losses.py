@@ -12,9 +12,14 @@ from skestim.checks import check_choice
 from skestim.runtime.mixing import MixingDevices
 
 TORCHS_PADDING = -100
+_CERTAIN = 1e4  # Log-odds whose loss and gradient are zero in every dtype.
 ON_PROBABILITIES = ("BCELoss", "binary_cross_entropy")
 ON_ONE_LOGIT = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
 ON_CLASSES = ("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss")
+# The best prediction under these does not depend on the unit of the target.
+UNITLESS = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
+# These depend on the error alone, and compare it with a threshold in the unit of the target.
+WITH_THRESHOLD = ("HuberLoss", "SmoothL1Loss", "huber_loss", "smooth_l1_loss")
 ON_LOG_RATES = ("PoissonNLLLoss", "poisson_nll_loss")
 
 
@@ -100,6 +105,12 @@ def _unreduced(loss: Any) -> Any:
     except ValueError:
         reduces = False
     return partial(loss, reduction="none") if reduces else loss
+
+
+def finite_log_odds(logits: Tensor, target: Tensor) -> Tensor:
+    """Replace infinite log-odds that agree with a target of 0 or 1, whose loss would be NaN."""
+    sign = 2 * target - 1
+    return (logits * sign).clamp(max=_CERTAIN) * sign
 
 
 def check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:

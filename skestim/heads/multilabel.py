@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skestim.heads.losses import ON_CLASSES, ON_PROBABILITIES
+from skestim.heads.losses import ON_CLASSES, ON_ONE_LOGIT, ON_PROBABILITIES, finite_log_odds
 from skestim.heads.single import SingleHead
 from skestim.inputs.parts import Part, Sparse
 from skestim.inputs.reading import check_finite, check_numeric
@@ -79,7 +79,10 @@ class Multilabel(SingleHead):
         return labels
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
-        return self._valuewise_losses(output, target.to(output.dtype))
+        target = target.to(output.dtype)
+        if self._loss.name is not None or self._loss.torch_name in ON_ONE_LOGIT:
+            output = finite_log_odds(output, self._like_output(target, output))
+        return self._valuewise_losses(output, target)
 
     def response(self, output: Tensor, method: str) -> Tensor:
         logits = as_float64(self._like_label(output))

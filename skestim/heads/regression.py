@@ -4,14 +4,14 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skestim.heads.losses import ON_CLASSES, ON_LOG_RATES, ON_ONE_LOGIT
+from skestim.heads.losses import ON_CLASSES, ON_LOG_RATES, ON_ONE_LOGIT, UNITLESS, WITH_THRESHOLD
 from skestim.heads.single import SingleHead
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.reading import check_finite, check_numeric
@@ -20,8 +20,6 @@ from skestim.metrics import get as get_metric
 from skestim.runtime.accelerator import as_float64
 
 _FAR = 100  # Labels this many standard deviations from the learnt mean draw a warning.
-# torch's losses whose best prediction does not depend on the unit of the target.
-_UNITLESS_TORCH_LOSSES = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
 
 
 class Numeric(SingleHead):
@@ -31,13 +29,32 @@ class Numeric(SingleHead):
     ----------
     offset_, scale_ : ndarray or None
         The loss sees ``(label - offset_) / scale_``. `None` if targets are not scaled.
+    constant_targets_ : ndarray or None
+        For each scaled target, the only value that it has had, or else NaN. That is what is
+        predicted for it. `None` if all have varied.
     """
 
     scale: bool = False
+    constant_targets_: np.ndarray | None = None
+    # Whether the module decides, in `choose_scaling`. `scale` then says what it usually decides.
+    _scale_is_auto = False
+    _unusual_scaling: str | None = None  # What it has decided otherwise.
+    _doubt: str | None = None  # The warning that goes with the decision.
+    _unsaved = (*SingleHead._unsaved, "_unusual_scaling", "_doubt")
+
+    @property
+    def _is_unitless(self) -> bool:
+        return self._loss.name is not None or self._loss.torch_name in UNITLESS
 
     @property
     def _allows_scaling(self) -> bool:
-        return self._loss.name is not None or self._loss.torch_name in _UNITLESS_TORCH_LOSSES
+        return self._is_unitless or self._loss.torch_name in WITH_THRESHOLD
+
+    def __sklearn_clone__(self) -> Self:
+        twin: Self = super().__sklearn_clone__()
+        if self._scale_is_auto:
+            twin._scale_is_auto = True
+        return twin
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         self._loss.refuse(
@@ -51,32 +68,78 @@ class Numeric(SingleHead):
             )
         self.offset_: np.ndarray | None = None
         self.scale_: np.ndarray | None = None
-        if previous is not None:
-            if bool(self.scale) != (previous.scale_ is not None):
-                raise ValueError(
-                    "The scaling of targets cannot be turned on or off in a trained model, by "
-                    "scale_target or by another loss. Fit it afresh."
-                )
-            self.offset_, self.scale_ = previous.offset_, previous.scale_
-        elif self.scale:
-            values = self._numbers(labels).values
-            # Each target has its own unit, and all the steps of a sequence share one.
-            by_target = len(self.label_shape_) == 1 + self.per_step_
-            shape = (-1, values.shape[-1]) if by_target else (-1,)
-            self._learn_scaling(values.reshape(shape), weights.reshape(shape))
+        scales = self._allows_scaling if self._scale_is_auto else bool(self.scale)
+        if previous is None:
+            if scales:
+                self._learn_scaling(*self._by_target(labels, weights))
+            if not complete:  # The rest of a stream may vary.
+                self.constant_targets_ = None
+            return
+        was_scaled = previous.scale_ is not None
+        if scales != was_scaled and (was_scaled or not self._scale_is_auto):
+            raise ValueError(
+                "The scaling of targets cannot be turned on or off in a trained model, by "
+                "scale_target or by another loss. Fit it afresh."
+            )
+        scale = previous.scale_
+        if previous.constant_targets_ is not None:
+            scale = self._scale_after_constants(previous, *self._by_target(labels, weights))
+            self.constant_targets_ = self.constant_targets_ if complete else None
+        self.offset_, self.scale_ = previous.offset_, scale
+
+    def _by_target(self, labels: Part, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values = self._numbers(labels).values
+        # Each target has its own unit, and all the steps of a sequence share one.
+        by_target = len(self.label_shape_) == 1 + self.per_step_
+        shape = (-1, values.shape[-1]) if by_target else (-1,)
+        return values.reshape(shape), weights.reshape(shape)
 
     def _learn_scaling(self, values: np.ndarray, weights: np.ndarray) -> None:
-        total = weights.sum(axis=0)
-        shares = weights / np.where(total > 0, total, 1)
-        pivot = np.take_along_axis(values, shares.argmax(axis=0)[None], axis=0)[0]
-        # Centre on one of the values and divide by the largest distance, to keep precision.
-        distances = np.where(shares > 0, values - pivot, 0)
-        unit = np.maximum(np.abs(distances).max(axis=0), np.finfo(np.float64).tiny)
-        distances /= unit
-        mean = (shares * distances).sum(axis=0)
-        deviation = unit * np.sqrt((shares * (distances - mean) ** 2).sum(axis=0))
-        self.offset_ = np.asarray(pivot + unit * mean)
-        self.scale_ = np.where(deviation > 0, deviation, np.where(pivot != 0, np.abs(pivot), 1))
+        mean, deviation = _moments(values, weights)
+        self.offset_ = mean
+        self.scale_ = np.where(deviation > 0, deviation, np.where(mean != 0, np.abs(mean), 1))
+        self._set_constant_targets(np.where(deviation > 0, np.nan, mean))
+
+    def _scale_after_constants(self, previous: Any, values: Any, weights: Any) -> np.ndarray:
+        """Return the scale to go on with. A target that varies for the first time gets its own."""
+        if values.shape[1:] != previous.scale_.shape:  # The first step says what is wrong.
+            return np.asarray(previous.scale_)
+        mean, deviation = _moments(values, weights)
+        before = previous.constant_targets_
+        stays = (
+            np.isnan(before) | (weights.sum(axis=0) == 0) | ((deviation == 0) & (mean == before))
+        )
+        self._set_constant_targets(np.where(stays, before, np.nan))
+        size = np.hypot(mean - previous.offset_, deviation)
+        # One more value says little about the spread, and may be close to the first by chance.
+        size = np.where(deviation > 0, size, np.maximum(size, previous.scale_))
+        return np.where(stays, previous.scale_, size)
+
+    def _set_constant_targets(self, values: np.ndarray) -> None:
+        self.constant_targets_ = None if np.isnan(values).all() else values
+
+    def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None, name: str) -> None:
+        """Replace the standardisation that has been learnt, before the first step."""
+        self.offset_, self.scale_ = offset, scale
+        if scale is None:
+            self.constant_targets_ = None
+        self._unusual_scaling = name if self.scale or scale is not None else None
+
+    def _take_units_of(self, donor: Self) -> None:
+        if self.scale_ is None or donor.scale_ is None:
+            return
+        # The donor has learnt nothing of a target that was constant for it.
+        constants = np.nan if donor.constant_targets_ is None else donor.constant_targets_
+        is_new = ~np.isnan(constants)
+        self.offset_ = np.where(is_new & (donor.offset_ != 0), self.offset_, donor.offset_)  # type: ignore[arg-type]
+        self.scale_ = np.where(is_new, self.scale_, donor.scale_)
+        self.constant_targets_, self._scale_is_auto = None, False
+
+    def _inspect(self, output: Tensor, target: Tensor) -> None:
+        super()._inspect(output, target)
+        if self._doubt is not None:
+            doubt, self._doubt = self._doubt, None
+            warnings.warn(doubt, stacklevel=2)
 
     def _numbers(self, labels: Part) -> Part:
         check_numeric(labels, "Use a classifier to predict categories.")
@@ -115,13 +178,38 @@ class Numeric(SingleHead):
         values = as_float64(values)
         if self.scale_ is None:
             return values
-        return values * self.constant("scale_", values) + self.constant("offset_", values)
+        values = values * self.constant("scale_", values) + self.constant("offset_", values)
+        if self.constant_targets_ is None:
+            return values
+        constants = self.constant("constant_targets_", values)
+        return torch.where(constants.isnan(), values, constants)
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
-        return self._valuewise_losses(output, target)
+        if self.scale_ is None or self._loss.torch_name not in WITH_THRESHOLD:
+            return self._valuewise_losses(output, target)
+        # The loss gets errors in the target's own units, for which its threshold was chosen. It
+        # is divided by the loss of an error of one scale, to keep gradients of ordinary size.
+        scale = self.constant("scale_", output)
+        errors = (output - self._like_output(target, output)).reshape(target.shape) * scale
+        unit = self._loss(scale[None], torch.zeros_like(scale)[None])[0]
+        return self._loss(errors, torch.zeros_like(errors)) / unit
 
     def response(self, output: Tensor, method: str) -> Tensor:
         return self._unscaled(self._like_label(output))
+
+
+def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weighted mean and standard deviation of each column."""
+    total = weights.sum(axis=0)
+    shares = weights / np.where(total > 0, total, 1)
+    pivot = np.take_along_axis(values, shares.argmax(axis=0)[None], axis=0)[0]
+    # Centre on one of the values and divide by the largest distance, to keep precision.
+    distances = np.where(shares > 0, values - pivot, 0)
+    unit = np.maximum(np.abs(distances).max(axis=0), np.finfo(np.float64).tiny)
+    distances /= unit
+    mean = (shares * distances).sum(axis=0)
+    deviation = unit * np.sqrt((shares * (distances - mean) ** 2).sum(axis=0))
+    return np.asarray(pivot + unit * mean), np.asarray(deviation)
 
 
 class Regression(Numeric):
@@ -134,8 +222,8 @@ class Regression(Numeric):
     loss : {"mse", "mae", "huber"}, torch loss or callable, default="mse"
         A function is called as ``fn(output, target)``, and returns a loss per row.
     scale : bool, default=False
-        Whether the loss sees standardised targets. Predictions are scaled back. `SKCompat`
-        turns this on where the loss allows it.
+        Whether the loss sees standardised targets. Predictions are scaled back. Under
+        `SKCompat`, ``scale_target`` decides unless this is set.
     metrics : list, optional
         What else to record for this output.
     """

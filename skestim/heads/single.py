@@ -147,6 +147,23 @@ class SingleHead(Head):
     def _scaled(self, target: Tensor, output: Tensor) -> Tensor:
         return target
 
+    def _masked(self, output: Tensor, weights: Tensor) -> Tensor:
+        """Replace logits of minus infinity at steps of no weight, since 0 times NaN is NaN."""
+        if self.estimator_type != "classifier" or not self.per_step_ or weights.ndim < 2:
+            return output
+        unused = self._along_output(weights, output) == 0
+        sizes = zip(unused.shape, output.shape, strict=False)
+        if unused.ndim > output.ndim or any(size not in (1, n) for size, n in sizes):
+            return output  # The loss says what is wrong with its shape.
+        return output.masked_fill(unused & output.isneginf(), 0)
+
+    def _along_output(self, weights: Tensor, output: Tensor) -> Tensor:
+        """Give weights by step the axes of the output."""
+        return weights.reshape(weights.shape + (1,) * (output.ndim - weights.ndim))
+
+    def _take_units_of(self, donor: Self) -> None:
+        """Make the output mean what that of `donor` means, for a warm start from its weights."""
+
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
         return self._losses(output, target).mean()
 

@@ -23,6 +23,10 @@ from skestim.storage import Stored
 _CPU = torch.device("cpu")
 
 
+class UndefinedMetricError(ValueError):
+    """A metric suits the task, but has no value for these rows or these predictions."""
+
+
 class Metric(Stored):
     """A number computed over batches of labels and predictions. Make one with `get` or `custom`.
 
@@ -183,7 +187,7 @@ class Metric(Stored):
     def _positive(self, weight: torch.Tensor) -> torch.Tensor:
         """Return the total weight, or raise if it is zero."""
         if not (weight > 0).all():
-            raise ValueError(f"{self.name} is undefined: all the weights are zero.")
+            raise UndefinedMetricError(f"{self.name} is undefined: all the weights are zero.")
         return weight
 
 

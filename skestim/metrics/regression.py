@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skestim.checks import check_choice
-from skestim.metrics.base import Metric, row_weights
+from skestim.metrics.base import Metric, UndefinedMetricError, row_weights
 from skestim.metrics.states import Mean, Pair, RootMeanSquare, Spread, State
 from skestim.metrics.values import Values, check_same_shape, flat_if_column, numbers
 
@@ -64,7 +64,8 @@ class RMSLE(ByTarget):
 
     def _of_columns(self, true: Tensor, pred: Tensor, weights: Tensor) -> State:
         if (true <= -1).any() or (pred <= -1).any():
-            raise ValueError("rmsle needs true and predicted values above -1.")
+            error = ValueError if (true <= -1).any() else UndefinedMetricError
+            raise error("rmsle needs true and predicted values above -1.")
         return RootMeanSquare.of(true.log1p() - pred.log1p(), weights)
 
 

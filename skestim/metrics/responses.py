@@ -41,7 +41,9 @@ def responses_of(
         is_multilabel = np.shape(response) == np.shape(y) and np.shape(y)[1:] == (len(classes),)
         if is_multilabel and (method != "predict" or np.isin(response, (0, 1)).all()):
             return y, response, weights
-        y, response, weights = _steps_as_rows(np.asarray(y), response, weights)
+        y = np.asarray(y)
+        while y.ndim > 1 and y.shape[:2] == np.shape(response)[:2]:  # Steps, or rows of pixels.
+            y, response, weights = _steps_as_rows(y, response, weights)
     labels = recoded(coded(read(y, "y", torch.device("cpu")), "y"), classes.tolist())
     if method != "predict" and (unseen := len(labels.labels) - len(classes)):
         # The model gives no chance to a class that its training rows lacked.
@@ -57,5 +59,5 @@ def _steps_as_rows(y: Any, response: list[Any], weights: Any) -> tuple[Any, Any,
 
     if weights is not None:
         rows = zip(weights, response, strict=True)
-        weights = joined(np.broadcast_to(weight, len(row)) for weight, row in rows)
+        weights = joined(np.broadcast_to(w, (len(row), *np.shape(w)[1:])) for w, row in rows)
     return joined(y), joined(response), weights

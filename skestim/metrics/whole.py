@@ -8,7 +8,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 
 from skestim.checks import check_choice
-from skestim.metrics.base import Metric, row_weights
+from skestim.metrics.base import Metric, UndefinedMetricError, row_weights
 from skestim.metrics.probabilities import column_of_each, in_column_order
 from skestim.metrics.states import Rows, State
 from skestim.metrics.values import Coded, Values, flat_if_column, positive_label, tensor_of
@@ -47,7 +47,30 @@ class OfAllRows(Metric):
         first = trues[0]
         classes = first.labels if isinstance(first, Coded) and first.are_columns else None
         y_pred = np.concatenate([_on_host(block) for block in preds])
-        return self._of_all(AllRows(np.concatenate(y_true), y_pred, all_weights, classes))
+        rows = AllRows(np.concatenate(y_true), y_pred, all_weights, classes)
+        try:
+            return self._of_all(rows)
+        except ValueError as error:
+            if self._suits_task(rows):
+                raise UndefinedMetricError(str(error)) from error
+            raise
+
+    def _suits_task(self, rows: AllRows) -> bool:
+        """Tell whether the metric has a value for the right predictions, with every class."""
+        true, pred, weights, classes = rows
+        if classes is not None:
+            true, weights = np.asarray(classes), None
+            columns = (
+                np.eye(len(classes)) if pred.ndim > 1 else np.arange(len(classes), dtype=float)
+            )
+            pred = true if self.response_method == "predict" else columns
+        elif true.size == pred.size:
+            pred = true.reshape(pred.shape)
+        try:
+            self._of_all(AllRows(true, pred, weights, classes))
+        except Exception:
+            return False
+        return True
 
 
 def _on_host(values: Values) -> np.ndarray:

@@ -67,10 +67,14 @@ KINDS = [
     (
         "heads.Classification",
         "heads.classification.Classification",
-        "classes_ class_weight_ padding_",
+        "classes_ class_weight_ padding_ class_axis_",
     ),
     ("heads.Multilabel", "heads.multilabel.Multilabel", "classes_ label_dtype_"),
-    ("heads.numeric", "heads.regression.Numeric", "offset_ scale_"),
+    (
+        "heads.numeric",
+        "heads.regression.Numeric",
+        "offset_ scale_ constant_targets_ _scale_is_auto",
+    ),
     ("heads.Regression", "heads.regression.Regression", ""),
     ("heads.Poisson", "heads.regression.Poisson", ""),
     ("heads.Quantile", "heads.regression.Quantile", "levels_"),

@@ -85,7 +85,8 @@ class Objective:
         for key, head, share in self._outputs:
             if key in weights:
                 row_weights, weight = weights[key]
-                loss = weighted_total(head._losses(outputs[key], batch.labels[key]), row_weights)
+                output = head._masked(outputs[key], row_weights)
+                loss = weighted_total(head._losses(output, batch.labels[key]), row_weights)
                 losses[key] = (loss.detach(), weight)
                 so_far, rows_so_far = self._mean_weights[key].unbind()
                 loss = loss * (rows_so_far / torch.where(so_far > 0, so_far, 1))

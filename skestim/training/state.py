@@ -11,9 +11,14 @@ from skestim.distributed.replicas import Replicas
 from skestim.heads.base import Survey
 from skestim.hooks.protocol import as_list, copied
 from skestim.inputs.source import Source
+from skestim.model.class_axis import learn_class_axes
 from skestim.model.model import Model
+from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
+from skestim.model.probe import Probe
+from skestim.model.target_scaling import choose_scaling
 from skestim.model.warm_start import load_weights, unfrozen
+from skestim.nn.recipe import unwrapped
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.precision import resolve_precision
 from skestim.runtime.randomness import Purpose, derive, fork_rng, resolve_seed
@@ -103,6 +108,8 @@ def next_state(
         state.warm_start_report = load_weights(
             model.module, config.warm_start_from, config.warm_start_skip
         )
+    if last is None and model.device.type != "meta":
+        _suit_heads_to_module(config, state, survey)
     if "hooks" in changed:
         state.hooks = copied(arguments["hooks"])
     return state
@@ -122,3 +129,15 @@ def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: 
     if hasattr(donor, "head_"):
         model.head._follow(donor.head_)
     return model
+
+
+def _suit_heads_to_module(config: TrainConfig, state: TrainedState, survey: Survey) -> None:
+    """Let the heads learn what depends on the module, with the weights that it starts from."""
+    model, report = state.model, state.warm_start_report
+    given = report is not None or not isinstance(unwrapped(config.module), type)
+    probe = Probe(model, survey.examples)
+    with fork_rng(model.device, 0), frozen(model.module, config.freeze):
+        learn_class_axes(probe)
+        fixed = {name for name, p in model.module.named_parameters() if not p.requires_grad}
+        loaded = report is not None and not report["missing"] and not report["reshaped"]
+        choose_scaling(probe, fixed, given=given, loaded=loaded)

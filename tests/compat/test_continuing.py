@@ -145,6 +145,6 @@ def test_steps_and_batch_size_in_the_call():
 
 
 def test_targets_far_from_those_of_the_first_call_get_a_warning():
-    model = TorchRegressor(Net).partial_fit([[0.0]], [0.0])
+    model = TorchRegressor(Net).partial_fit([[0.0], [1.0]], [0.0, 1.0])
     with pytest.warns(UserWarning, match="far outside"):
         model.partial_fit([[1.0]], [5000.0])

@@ -52,7 +52,9 @@ def test_a_users_loss_sees_the_labels_as_given():
         seen.append(target)
         return (output - target) ** 2
 
-    TorchRegressor(Net, loss=loss, shuffle=False, batch_size=200, max_epochs=1).fit(X, 1000 * Y)
+    model = TorchRegressor(Net, loss=loss, shuffle=False, batch_size=200, max_epochs=1)
+    with pytest.warns(UserWarning, match="scale_target.*your own"):
+        model.fit(X, 1000 * Y)
     np.testing.assert_allclose(seen[0], 1000 * Y[:, None], rtol=1e-6)
     with pytest.raises(ValueError, match="cannot be scaled"):
         TorchRegressor(Net, loss=loss, scale_target=True).fit(X, Y)

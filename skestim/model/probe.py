@@ -1,0 +1,75 @@
+"""Try a new module on a few rows before training, without leaving a trace in it."""
+
+import sys
+from contextlib import nullcontext, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from skestim.inputs.batch import Batch
+from skestim.inputs.examples import Examples
+from skestim.inputs.gathering import Gatherer
+from skestim.inputs.nested import Key, leaves
+from skestim.model.model import Model
+from skestim.model.modules import copy_module
+
+_MAX_ROWS = 64
+# Large rows go two at a time, since the user's own batches may be no larger.
+_BATCH_VALUES = 1 << 14
+
+
+class Probe:
+    """Calls a copy of the model's module in evaluation mode. The caller forks the generators.
+
+    Nothing is copied or gathered until it is needed.
+    """
+
+    def __init__(self, model: Model, examples: Examples) -> None:
+        self.model, self._examples = model, examples
+        # These are known to end in a linear layer, with its outputs on the last axis.
+        self.is_built_in = type(model.module).__module__.startswith("skestim.nn.")
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """Labelled rows from all over the training data."""
+        gatherer = Gatherer(self._examples, self.model.format())
+        rows = np.atleast_2d(gatherer.rows)[0]
+        steps = 1 if gatherer.lengths is None else gatherer.lengths.max()
+        row_size = steps * sum(part.row_size for part in leaves(gatherer.features))
+        size = max(_BATCH_VALUES // max(row_size, 1), 2)
+        rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MAX_ROWS, 8 * size), dtype=int)]
+        return list(map(gatherer.gather, np.array_split(rows, max(len(rows) // size, 1))))
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters, as new leaves of the autograd graph. Even frozen ones have gradients."""
+        parameters = self._module.named_parameters()
+        return {name: p.detach().requires_grad_(p.is_floating_point()) for name, p in parameters}
+
+    @cached_property
+    def _module(self) -> nn.Module:
+        module = self.model.module
+        with suppress(Exception):  # A module that was built from its class need not be copyable.
+            module = copy_module(module)
+        for layer in module.eval().modules():
+            # A batch norm that has seen no rows would normalise nothing in evaluation mode.
+            if (n_batches := getattr(layer, "num_batches_tracked", None)) is not None:
+                layer.training = not n_batches
+        return module
+
+    def __call__(self, batch: Batch, weights: dict[str, Tensor] | None = None) -> dict[Key, Tensor]:
+        """Return each head's tensor, computed with `weights` in place of some of the module's."""
+        buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            tensors = self.weights | buffers | (weights or {})
+            return functional_call(self._module, tensors, args, kwargs)
+
+        # A compiled part would be compiled once more, and would hide its operations from autograd.
+        may_compile = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if may_compile else nullcontext():
+            return self.model.outputs(forward, batch)

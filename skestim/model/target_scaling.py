@@ -1,0 +1,211 @@
+"""Decide what ``scale_target="auto"`` does for a new module.
+
+A head begins with standardised targets. It keeps them only if the module can provably make up for
+that, and if its weights do not already predict the targets as they are. Targets that stay as they
+are draw a warning if the module is unlikely to reach them.
+"""
+
+import copy
+import math
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skestim.checks import first_line
+from skestim.heads.regression import Numeric, Poisson
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Key
+from skestim.metrics.values import spread_over
+from skestim.model.freedom import Freedom, freedom_of
+from skestim.model.probe import Probe
+from skestim.tensors import to_numpy
+
+# About the furthest that a whole fit moves a weight.
+_TRAVEL = 10
+# A fit resolves differences down to about these shares of an output of ordinary size, and of the
+# way that the output has to go.
+_RESOLUTION, _AIM = 0.01, 0.04
+# Targets that need not be scaled are scaled all the same within this factor of those limits.
+_MARGIN = 10
+# Squared errors, in variances of the target, beyond which weights are taken to have other units.
+_FOREIGN_IF_LOADED, _FOREIGN_IF_GIVEN = 4, 1e4
+
+_YOURSELF = (
+    "Scale y yourself, as TransformedTargetRegressor does; or set scale_target=False to train on "
+    "it as it is"
+)
+
+
+def choose_scaling(probe: Probe, frozen: Collection[str], *, given: bool, loaded: bool) -> None:
+    """Settle the scaling of a new model's heads, and leave each the warning that it is to give.
+
+    `frozen` names the weights that are not trained. The weights are `given` if they may be trained
+    ones, and `loaded` if they all come from ``warm_start_from``.
+    """
+    for key, head in probe.model.head._outputs().items():
+        if not isinstance(head, Numeric) or not head._scale_is_auto:
+            continue
+        if probe.is_built_in and head.scale and not given and not frozen:
+            continue
+        try:
+            trial = _Trial(probe, key, frozen)
+            doubt = _settle(head, trial, given=given, loaded=loaded)
+        except Exception as error:  # If the first step fails too, it reports the fault instead.
+            doubt = (
+                f"could not try the module in evaluation mode ({first_line(error)}), to see "
+                f"whether its targets may be standardised. Set scale_target to True or False"
+            )
+        if doubt is not None:
+            head._doubt = f'For {head.label_name_}, scale_target="auto" {doubt}.'
+
+
+def _settle(head: Numeric, trial: "_Trial", *, given: bool, loaded: bool) -> str | None:
+    if head.scale_ is None:
+        return _doubt_of_reach(trial, "the loss function is your own", knows_range=False)
+    offset, scale = np.asarray(head.offset_), head.scale_
+    # Weights of an earlier, standardised fit keep their units even in a frozen last layer.
+    is_refit = given and trial.unfrozen_freedom == Freedom.AFFINE
+    is_refit = is_refit and trial.error(offset, scale) < min(0.9, trial.error() / 2)
+    freedom = Freedom.AFFINE if is_refit else trial.freedom
+    if freedom == Freedom.SCALE and not isinstance(head, Poisson):
+        offset, scale = np.zeros_like(offset), np.asarray(np.hypot(offset, scale))
+    is_constant = head.constant_targets_ is not None
+    is_in_units = trial.error() < min(0.9 * trial.error(0, 0), trial.error(offset, scale) / 2)
+
+    if is_in_units and (given or not is_constant):
+        reason = "the module's weights already predict in its units"
+    elif freedom == Freedom.AFFINE and (head.scale or is_refit):
+        if given and trial.error(offset, scale) > (
+            _FOREIGN_IF_LOADED if loaded else _FOREIGN_IF_GIVEN
+        ):
+            return (
+                "has standardised the target, but the module's first outputs are far from it, both "
+                "in those units and in its own. If the module is untrained, scale X. Otherwise "
+                "set scale_target to True or False, as its weights were trained"
+            )
+        return None
+    elif freedom and not isinstance(head, Poisson):
+        # This would change a little how the module trains, so it is done only where it is needed.
+        if not is_constant and trial.is_in_reach(margin=_MARGIN):
+            head._rescale(None, None, "none")
+            return None
+        head._rescale(offset, scale, "standardised" if freedom == Freedom.AFFINE else "divided")
+        if freedom == Freedom.AFFINE or is_constant:
+            return None
+        reason = "the module does not end in a linear layer with a bias"
+        return _doubt_of_reach(trial, reason, scale)
+    else:
+        reason = "the module does not end in a linear layer that is trained"
+    head._rescale(None, None, "none")
+    # A logarithm of any size is within reach.
+    return None if isinstance(head, Poisson) else _doubt_of_reach(trial, reason)
+
+
+def _doubt_of_reach(
+    trial: "_Trial", reason: str, scale: np.ndarray | float = 1.0, *, knows_range: bool = True
+) -> str | None:
+    if trial.error(0, scale) < 0.9:  # The module is better than the mean already.
+        return None
+    if trial.is_in_reach(scale) and (not knows_range or trial.is_in_range(scale)):
+        return None
+    return (
+        f"has not standardised the target, because {reason}. The fit is likely to be poor: the "
+        f"target is about {trial.targets.mean():.3g} ± {trial.spread.mean():.3g}, and the module "
+        f"starts at about {(trial.outputs * scale).mean():.3g}. {_YOURSELF}"
+        + (", or True to standardise it" if knows_range else "")
+    )
+
+
+class _Trial:
+    """What a probe shows of one output.
+
+    Attributes
+    ----------
+    outputs, targets : ndarray
+        What the module predicts with no scaling, and the labels. Each target has a column.
+    spread : ndarray
+        The standard deviation of each column of `targets`.
+    freedom, unfrozen_freedom : Freedom
+        That of the output, and what it would be if all weights were trained.
+    """
+
+    def __init__(self, probe: Probe, key: Key, frozen: Collection[str]) -> None:
+        head = self._head = copy.copy(probe.model.head._outputs()[key])
+        self._probe, self._key = probe, key
+        self._n_columns = np.size(head.scale_) if head.scale_ is not None else 1
+        head.scale_ = head.constant_targets_ = None
+
+        output = probe(probe.batches[0])[key]
+        trained = {n: w for n, w in probe.weights.items() if w.requires_grad and n not in frozen}
+        self.freedom = freedom_of(output, trained.values())
+        self.unfrozen_freedom = freedom_of(output, probe.weights.values())
+        self._output, self._trained = output, trained
+
+        with torch.no_grad():
+            outputs = [output.detach(), *(probe(batch)[key] for batch in probe.batches[1:])]
+            pairs = list(map(self._compared, outputs, probe.batches))
+        self.outputs, self.targets = map(np.concatenate, zip(*pairs, strict=True))
+        size = np.abs(self.targets).max(axis=0)
+        size = np.where(size > 0, size, 1)
+        self.spread = (self.targets / size).std(axis=0) * size
+        self._varies = self.spread > 1e-12 * size
+        self._unit = np.where(self._varies, self.spread, size)
+
+    def _compared(self, output: Tensor, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Return a batch's predictions and labels, without padding and what has no weight."""
+        target, weights = (by_key.get(self._key) for by_key in batch.host_labels)
+        assert target is not None
+        try:  # Quantiles, or the parameters of a distribution, count as their mean.
+            pred = self._head.response(output, "predict").cpu().reshape(*target.shape, -1).mean(-1)
+        except (ValueError, RuntimeError):
+            pred = torch.zeros_like(target)
+        kept = torch.ones_like(target) if weights is None else spread_over(weights, target.shape)
+        pred, target, kept = (x.reshape(-1, self._n_columns) for x in (pred, target, kept))
+        rows = (kept > 0).any(dim=1)
+        return to_numpy(pred[rows]), to_numpy(torch.where(kept > 0, target, pred)[rows])
+
+    def error(self, offset: np.ndarray | float = 0.0, scale: np.ndarray | float = 1.0) -> float:
+        """Return the mean squared error with this scaling, in variances of the target."""
+        with np.errstate(all="ignore"):
+            return float(
+                np.mean(((self.outputs * scale + offset - self.targets) / self._unit) ** 2)
+            )
+
+    @cached_property
+    def slopes(self) -> dict[str, Tensor]:
+        """The gradient of the mean output, by the name of each trained weight that has one."""
+        if not self._trained or not self._output.requires_grad:
+            return {}
+        weights = list(self._trained.values())
+        found = torch.autograd.grad(self._output.mean(), weights, allow_unused=True)
+        pairs = zip(self._trained, found, strict=True)
+        return {name: g.to_dense() for name, g in pairs if g is not None and g.numel()}
+
+    def is_in_reach(self, scale: np.ndarray | float = 1.0, *, margin: float = 1) -> bool:
+        """Tell whether the targets are neither too far nor too fine for steps of ordinary size."""
+        if not self.slopes:  # The first step says that there is nothing to train.
+            return True
+        total, largest = (
+            float(torch.nn.utils.get_total_norm(self.slopes.values(), order))
+            * self._head.n_outputs_
+            for order in (1, math.inf)
+        )
+        # In a large module, most weights do not move together.
+        reach = _TRAVEL * min(total, 10 * largest)
+        distance = np.abs(self.targets / scale - self.outputs).mean(axis=0)
+        finest = np.maximum(margin * _RESOLUTION * min(largest, 1), _AIM * distance)
+        is_fine = self._varies & (self.spread / scale < finest)
+        return not (distance > reach / margin).any() and not is_fine.any()
+
+    @torch.no_grad()
+    def is_in_range(self, scale: np.ndarray | float) -> bool:
+        """Push the weights far both ways, and tell whether the output passes the mean target."""
+        seen, batch = [self.outputs], self._probe.batches[0]
+        for step in (-_TRAVEL, _TRAVEL) if self.slopes else ():
+            weights = {n: self._trained[n] + step * g.sign() for n, g in self.slopes.items()}
+            seen.append(self._compared(self._probe(batch, weights)[self._key], batch)[0])
+        means, values = self.targets.mean(axis=0) / scale, np.concatenate(seen)
+        return not self.slopes or not (means.min() < values.min() or means.max() > values.max())
