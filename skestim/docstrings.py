@@ -124,8 +124,10 @@ class_weight : dict or "balanced", optional
 
 SCALE_TARGET = """\
 scale_target : bool or "auto", default="auto"
-    Whether to train on standardised targets, and scale predictions back. "auto" does where the
-    loss allows it: a loss function of your own sees the labels as given."""
+    Whether to train on standardised targets, and scale predictions back. "auto" does if the
+    module ends in a linear layer whose weights do not already predict in the target's units, and
+    the loss is not a function of your own. Otherwise it keeps the meaning of the module's output,
+    and warns if the targets seem out of its reach."""
 
 FITTED = """\
 module_ : torch.nn.Module

@@ -38,7 +38,7 @@ class Numeric(SingleHead):
     constant_targets_: np.ndarray | None = None
     # Whether the module decides, in `choose_scaling`. `scale` then says what it usually decides.
     _scale_is_auto = False
-    _unusual_scaling: str | None = None  # What it has decided otherwise.
+    _unusual_scaling: str | None = None  # What it has decided, if that is not the usual.
     _doubt: str | None = None  # The warning that goes with the decision.
     _unsaved = (*SingleHead._unsaved, "_unusual_scaling", "_doubt")
 
@@ -113,26 +113,26 @@ class Numeric(SingleHead):
         size = np.hypot(mean - previous.offset_, deviation)
         # One more value says little about the spread, and may be close to the first by chance.
         size = np.where(deviation > 0, size, np.maximum(size, previous.scale_))
-        return np.where(stays, previous.scale_, size)
+        return np.asarray(np.where(stays, previous.scale_, size))
 
     def _set_constant_targets(self, values: np.ndarray) -> None:
         self.constant_targets_ = None if np.isnan(values).all() else values
 
-    def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None, name: str) -> None:
+    def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None) -> None:
         """Replace the standardisation that has been learnt, before the first step."""
-        self.offset_, self.scale_ = offset, scale
+        name = "standardised" if scale is self.scale_ else "divided"
         if scale is None:
-            self.constant_targets_ = None
-        self._unusual_scaling = name if self.scale or scale is not None else None
+            name, self.constant_targets_ = "none", None
+        self.offset_, self.scale_ = offset, scale
+        usual = "standardised" if self.scale else "none"
+        self._unusual_scaling = None if name == usual else name
 
     def _take_units_of(self, donor: Self) -> None:
         if self.scale_ is None or donor.scale_ is None:
             return
         # The donor has learnt nothing of a target that was constant for it.
-        constants = np.nan if donor.constant_targets_ is None else donor.constant_targets_
-        is_new = ~np.isnan(constants)
-        self.offset_ = np.where(is_new & (donor.offset_ != 0), self.offset_, donor.offset_)  # type: ignore[arg-type]
-        self.scale_ = np.where(is_new, self.scale_, donor.scale_)
+        is_new = donor.constant_targets_ is not None and ~np.isnan(donor.constant_targets_)
+        self.offset_, self.scale_ = donor.offset_, np.where(is_new, self.scale_, donor.scale_)
         self.constant_targets_, self._scale_is_auto = None, False
 
     def _inspect(self, output: Tensor, target: Tensor) -> None:

@@ -58,7 +58,7 @@ class SingleHead(Head):
     """
 
     predicts_labels_ = True
-    _unsaved = ("_loss", "_constants")
+    _unsaved: ClassVar[tuple[str, ...]] = ("_loss", "_constants")
     _adds_weights = False  # Whether `_weights_in_loss` makes weights where there were none.
     loss: Any = None
     metrics: Any = None
@@ -149,7 +149,7 @@ class SingleHead(Head):
 
     def _masked(self, output: Tensor, weights: Tensor) -> Tensor:
         """Replace logits of minus infinity at steps of no weight, since 0 times NaN is NaN."""
-        if self.estimator_type != "classifier" or not self.per_step_ or weights.ndim < 2:
+        if self.estimator_type != "classifier" or weights.ndim < 2:
             return output
         unused = self._along_output(weights, output) == 0
         sizes = zip(unused.shape, output.shape, strict=False)

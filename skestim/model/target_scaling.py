@@ -2,7 +2,7 @@
 
 A head begins with standardised targets. It keeps them only if the module can provably make up for
 that, and if its weights do not already predict the targets as they are. Targets that stay as they
-are draw a warning if the module is unlikely to reach them.
+are draw a warning if the module seems unable to reach them.
 """
 
 import copy
@@ -33,11 +33,6 @@ _MARGIN = 10
 # Squared errors, in variances of the target, beyond which weights are taken to have other units.
 _FOREIGN_IF_LOADED, _FOREIGN_IF_GIVEN = 4, 1e4
 
-_YOURSELF = (
-    "Scale y yourself, as TransformedTargetRegressor does; or set scale_target=False to train on "
-    "it as it is"
-)
-
 
 def choose_scaling(probe: Probe, frozen: Collection[str], *, given: bool, loaded: bool) -> None:
     """Settle the scaling of a new model's heads, and leave each the warning that it is to give.
@@ -54,6 +49,9 @@ def choose_scaling(probe: Probe, frozen: Collection[str], *, given: bool, loaded
             trial = _Trial(probe, key, frozen)
             doubt = _settle(head, trial, given=given, loaded=loaded)
         except Exception as error:  # If the first step fails too, it reports the fault instead.
+            if not head.scale:  # This loss is usually given the targets as they are.
+                head._rescale(None, None)
+                continue
             doubt = (
                 f"could not try the module in evaluation mode ({first_line(error)}), to see "
                 f"whether its targets may be standardised. Set scale_target to True or False"
@@ -68,7 +66,7 @@ def _settle(head: Numeric, trial: "_Trial", *, given: bool, loaded: bool) -> str
     offset, scale = np.asarray(head.offset_), head.scale_
     # Weights of an earlier, standardised fit keep their units even in a frozen last layer.
     is_refit = given and trial.unfrozen_freedom == Freedom.AFFINE
-    is_refit = is_refit and trial.error(offset, scale) < min(0.9, trial.error() / 2)
+    is_refit = is_refit and trial.error(offset, scale) < 0.8 * min(1, trial.error())
     freedom = Freedom.AFFINE if is_refit else trial.freedom
     if freedom == Freedom.SCALE and not isinstance(head, Poisson):
         offset, scale = np.zeros_like(offset), np.asarray(np.hypot(offset, scale))
@@ -78,9 +76,9 @@ def _settle(head: Numeric, trial: "_Trial", *, given: bool, loaded: bool) -> str
     if is_in_units and (given or not is_constant):
         reason = "the module's weights already predict in its units"
     elif freedom == Freedom.AFFINE and (head.scale or is_refit):
-        if given and trial.error(offset, scale) > (
-            _FOREIGN_IF_LOADED if loaded else _FOREIGN_IF_GIVEN
-        ):
+        head._rescale(offset, scale)
+        limit = _FOREIGN_IF_LOADED if loaded else _FOREIGN_IF_GIVEN
+        if given and trial.error(offset, scale) > limit:
             return (
                 "has standardised the target, but the module's first outputs are far from it, both "
                 "in those units and in its own. If the module is untrained, scale X. Otherwise "
@@ -90,16 +88,16 @@ def _settle(head: Numeric, trial: "_Trial", *, given: bool, loaded: bool) -> str
     elif freedom and not isinstance(head, Poisson):
         # This would change a little how the module trains, so it is done only where it is needed.
         if not is_constant and trial.is_in_reach(margin=_MARGIN):
-            head._rescale(None, None, "none")
+            head._rescale(None, None)
             return None
-        head._rescale(offset, scale, "standardised" if freedom == Freedom.AFFINE else "divided")
+        head._rescale(offset, scale)
         if freedom == Freedom.AFFINE or is_constant:
             return None
         reason = "the module does not end in a linear layer with a bias"
         return _doubt_of_reach(trial, reason, scale)
     else:
         reason = "the module does not end in a linear layer that is trained"
-    head._rescale(None, None, "none")
+    head._rescale(None, None)
     # A logarithm of any size is within reach.
     return None if isinstance(head, Poisson) else _doubt_of_reach(trial, reason)
 
@@ -112,9 +110,10 @@ def _doubt_of_reach(
     if trial.is_in_reach(scale) and (not knows_range or trial.is_in_range(scale)):
         return None
     return (
-        f"has not standardised the target, because {reason}. The fit is likely to be poor: the "
+        f"has not standardised the target, because {reason}. The fit may be poor: the "
         f"target is about {trial.targets.mean():.3g} ± {trial.spread.mean():.3g}, and the module "
-        f"starts at about {(trial.outputs * scale).mean():.3g}. {_YOURSELF}"
+        f"starts at about {(trial.outputs * scale).mean():.3g}. Scale y yourself, as "
+        f"TransformedTargetRegressor does; or set scale_target=False to train on it as it is"
         + (", or True to standardise it" if knows_range else "")
     )
 

@@ -124,6 +124,17 @@ def test_the_core_with_named_inputs_and_outputs(tmp_path):
     np.testing.assert_allclose(results["price_predictions"], expected["predictions"]["price"], 1e-6)
 
 
+@pytest.mark.slow
+def test_segmentation_and_a_constant_target(tmp_path):
+    images = np.random.default_rng(0).normal(size=(9, 3, 3, 3)).astype("f")
+    model = TorchClassifier(torch.nn.Conv2d(3, 3, 1), max_epochs=2).fit(images, images.argmax(1))
+    expected = model.module_(torch.tensor(images)).softmax(1).movedim(1, -1).detach()
+    np.testing.assert_allclose(served(model, tmp_path, X=images)["probabilities"], expected, 1e-4)
+
+    model = TorchRegressor(Net, max_epochs=1).fit(X, np.column_stack([Y, 0 * Y + 7200]))
+    assert (served(model, tmp_path, X=X.astype("f"))["predictions"][:, 1] == 7200).all()
+
+
 class Branching(Net):
     def forward(self, x):
         return super().forward(x) * (2 if x.max() > 6 else 1)

@@ -41,6 +41,18 @@ def test_targets_keep_their_digits(offset, unit, loss):
         assert on_gpu.score(X, y) > 0.95
 
 
+@pytest.mark.parametrize("loss", ["mse", torch.nn.HuberLoss()])
+@pytest.mark.parametrize("end", [torch.nn.Identity(), torch.nn.Softplus()])
+def test_targets_are_scaled_as_on_the_cpu(loss, end):
+    def module():
+        return torch.nn.Sequential(Net(4, 1), end)
+
+    y = 3e5 + 2e4 * Y
+    fits = [TorchRegressor(module, loss=loss, device=d, **SETTINGS).fit(X, y) for d in (GPU, "cpu")]
+    np.testing.assert_allclose(*(model.predict(X) for model in fits), rtol=1e-3)
+    assert fits[0].score(X, y) > 0.5
+
+
 def test_targets_of_a_stream_and_of_sequences_keep_their_digits():
     steps = [X[start : start + 1 + start % 3] for start in range(200)]
     targets = [1e9 + rows.sum(axis=1) for rows in steps]

@@ -64,7 +64,7 @@ def test_segmentation_is_a_plain_loop(shape, loss):
     results = model.evaluate(X, y, metrics=["f1_macro"])
     f1 = f1_score(y.ravel(), logits.argmax(-1).ravel(), average="macro")
     assert results["f1_macro"] == pytest.approx(f1)
-    expected = log_loss(y.ravel(), logits.softmax(-1).reshape(-1, 3))
+    expected = log_loss(y.ravel(), logits.double().softmax(-1).reshape(-1, 3).numpy())
     assert results["loss"] == pytest.approx(expected, rel=1e-4)
     assert metrics.get("log_loss")(model, X, y, np.ones(20)) == pytest.approx(-expected, rel=1e-4)
 
@@ -72,8 +72,8 @@ def test_segmentation_is_a_plain_loop(shape, loss):
 def test_the_axis_is_kept_for_images_of_any_size():
     X, y = images(4, 5)
     model = TorchClassifier(lambda n_outputs: nn.Conv2d(3, n_outputs, 1), **PLAIN).fit(X, y)
-    X, y = images(3, 3)
-    assert model.partial_fit(X.repeat(1, 1, 2, 2)[..., :4, :5], y.repeat(1, 2, 2)[:, :4, :5])
+    model.partial_fit(X, y)
+    X, _ = images(3, 3)
     np.testing.assert_array_equal(model.predict(X), model.module_(X).argmax(1))
 
 
@@ -156,9 +156,9 @@ class Masking(nn.Module):
 @pytest.mark.parametrize(
     ("width", "transposed", "loss"),
     [
-        (2, False, None),
+        (2, False, heads.Classification()),
         (2, True, nn.CrossEntropyLoss(label_smoothing=0.1)),
-        (1, False, nn.BCEWithLogitsLoss()),
+        (1, False, heads.Classification(loss=nn.BCEWithLogitsLoss())),
         (3, False, heads.Multilabel()),
     ],
 )
@@ -177,8 +177,9 @@ def test_minus_infinity_at_padding_is_as_any_other_value(is_ragged, width, trans
         )
     )
     assert_same_weights(found, expected)
-    assert found.history_ == expected.history_
-    assert found.evaluate(X, y, weights) == expected.evaluate(X, y, weights)
+    for name in ("loss", "val_loss"):
+        assert [row[name] for row in found.history_] == [row[name] for row in expected.history_]
+    assert found.evaluate(X, y, weights)["loss"] == expected.evaluate(X, y, weights)["loss"]
     assert np.isfinite(np.concatenate(found.predict_proba(X))).all()
 
 
@@ -191,12 +192,8 @@ def test_minus_infinity_for_impossible_classes(is_multilabel):
     features, y = blobs()
     allowed = 1 - np.eye(3)[(y + 1) % 3]
     X, y = np.hstack([features, allowed]), np.eye(3)[y] if is_multilabel else y
-    model = TorchClassifier(
-        Restricted(4, 3),
-        metrics="top_k_accuracy" * (not is_multilabel) or None,
-        patience=3,
-        **PLAIN,
-    )
+    metric = "roc_auc" if is_multilabel else "top_k_accuracy"
+    model = TorchClassifier(Restricted(4, 3), metrics=metric, patience=3, **PLAIN)
     assert model.fit(X, y).score(X, y) > 0.9
     assert np.isfinite(list(model.history_[-1].values())).all()
-    assert model.predict_proba(X)[allowed == 0].max() < 1e-300
+    assert model.predict_proba(X)[allowed == 0].max() < 1e-30

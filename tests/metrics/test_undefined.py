@@ -16,7 +16,7 @@ def rising_from_below(**arguments):
     layer = nn.Linear(1, 1)
     layer.weight.data.fill_(0)
     layer.bias.data.fill_(-3)
-    settings = {"lr": 0.2, "max_epochs": 10, "scale_target": False, "random_state": 0}
+    settings = {"lr": 0.3, "max_epochs": 20, "scale_target": False, "random_state": 0}
     return TorchRegressor(layer, **settings, **arguments)
 
 
