@@ -9,6 +9,7 @@ import copy
 import math
 from collections.abc import Collection
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,24 +31,40 @@ _TRAVEL = 10
 _RESOLUTION, _AIM = 0.01, 0.04
 # Targets that need not be scaled are scaled all the same within this factor of those limits.
 _MARGIN = 10
-# Squared errors, in variances of the target, beyond which weights are taken to have other units.
-_FOREIGN_IF_LOADED, _FOREIGN_IF_GIVEN = 4, 1e4
 
 
-def choose_scaling(probe: Probe, frozen: Collection[str], *, given: bool, loaded: bool) -> None:
+class Origin(NamedTuple):
+    """Where a module's weights come from, as the evidence that it takes to call them trained.
+
+    Attributes
+    ----------
+    odds : float
+        How many times smaller their error must be in one unit than in the other.
+    max_error : float
+        The squared error, in variances of the target, beyond which they have units of their own.
+    """
+
+    odds: float
+    max_error: float
+
+
+BUILT = Origin(10, 1e6)  # By a class or a factory. Chance must not make the scaling vary by seed.
+GIVEN = Origin(2, 1e4)  # In an instance, or partly by a warm start.
+LOADED = Origin(2, 4)  # All by a warm start.
+
+
+def choose_scaling(probe: Probe, frozen: Collection[str], origin: Origin) -> None:
     """Settle the scaling of a new model's heads, and leave each the warning that it is to give.
 
-    `frozen` names the weights that are not trained. The weights are `given` if they may be trained
-    ones, and `loaded` if they all come from ``warm_start_from``.
+    `frozen` names the weights that are not trained.
     """
     for key, head in probe.model.head._outputs().items():
         if not isinstance(head, Numeric) or not head._scale_is_auto:
             continue
-        if probe.is_built_in and head.scale and not given and not frozen:
+        if probe.is_built_in and head.scale and origin is BUILT and not frozen:
             continue
         try:
-            trial = _Trial(probe, key, frozen)
-            doubt = _settle(head, trial, given=given, loaded=loaded)
+            doubt = _settle(head, _Trial(probe, key, frozen), origin)
         except Exception as error:  # If the first step fails too, it reports the fault instead.
             if not head.scale:  # This loss is usually given the targets as they are.
                 head._rescale(None, None)
@@ -60,25 +77,25 @@ def choose_scaling(probe: Probe, frozen: Collection[str], *, given: bool, loaded
             head._doubt = f'For {head.label_name_}, scale_target="auto" {doubt}.'
 
 
-def _settle(head: Numeric, trial: "_Trial", *, given: bool, loaded: bool) -> str | None:
+def _settle(head: Numeric, trial: "_Trial", origin: Origin) -> str | None:
     if head.scale_ is None:
         return _doubt_of_reach(trial, "the loss function is your own", knows_range=False)
     offset, scale = np.asarray(head.offset_), head.scale_
     # Weights of an earlier, standardised fit keep their units even in a frozen last layer.
-    is_refit = given and trial.unfrozen_freedom == Freedom.AFFINE
-    is_refit = is_refit and trial.error(offset, scale) < 0.8 * min(1, trial.error())
+    is_refit = trial.error(offset, scale) < 1.6 / origin.odds * min(1, trial.error())
+    is_refit = is_refit and trial.unfrozen_freedom == Freedom.AFFINE
     freedom = Freedom.AFFINE if is_refit else trial.freedom
     if freedom == Freedom.SCALE and not isinstance(head, Poisson):
         offset, scale = np.zeros_like(offset), np.asarray(np.hypot(offset, scale))
     is_constant = head.constant_targets_ is not None
-    is_in_units = trial.error() < min(0.9 * trial.error(0, 0), trial.error(offset, scale) / 2)
+    # They are in the target's units if they do better as they are than scaled, and than zeros.
+    rivals = (trial.error(offset, scale) / origin.odds, 0.9 * trial.error(0, 0))
 
-    if is_in_units and (given or not is_constant):
+    if trial.error() < min(rivals) and not (is_constant and origin is BUILT):
         reason = "the module's weights already predict in its units"
     elif freedom == Freedom.AFFINE and (head.scale or is_refit):
         head._rescale(offset, scale)
-        limit = _FOREIGN_IF_LOADED if loaded else _FOREIGN_IF_GIVEN
-        if given and trial.error(offset, scale) > limit:
+        if trial.error(offset, scale) > origin.max_error:
             return (
                 "has standardised the target, but the module's first outputs are far from it, both "
                 "in those units and in its own. If the module is untrained, scale X. Otherwise "

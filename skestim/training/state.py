@@ -16,9 +16,8 @@ from skestim.model.model import Model
 from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
 from skestim.model.probe import Probe
-from skestim.model.target_scaling import choose_scaling
+from skestim.model.target_scaling import BUILT, GIVEN, LOADED, choose_scaling
 from skestim.model.warm_start import load_weights, unfrozen
-from skestim.nn.recipe import unwrapped
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.precision import resolve_precision
 from skestim.runtime.randomness import Purpose, derive, fork_rng, resolve_seed
@@ -134,10 +133,11 @@ def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: 
 def _suit_heads_to_module(config: TrainConfig, state: TrainedState, survey: Survey) -> None:
     """Let the heads learn what depends on the module, with the weights that it starts from."""
     model, report = state.model, state.warm_start_report
-    given = report is not None or not isinstance(unwrapped(config.module), type)
+    origin = GIVEN if isinstance(config.module, torch.nn.Module) else BUILT
+    if report is not None:
+        origin = GIVEN if report["missing"] or report["reshaped"] else LOADED
     probe = Probe(model, survey.examples)
     with fork_rng(model.device, 0), frozen(model.module, config.freeze):
         learn_class_axes(probe)
         fixed = {name for name, p in model.module.named_parameters() if not p.requires_grad}
-        loaded = report is not None and not report["missing"] and not report["reshaped"]
-        choose_scaling(probe, fixed, given=given, loaded=loaded)
+        choose_scaling(probe, fixed, origin)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from skestim import Estimator, TorchRegressor, array_input_fn, heads
-from tests.support import Net, assert_same_weights, built, plane
+from tests.support import Net, assert_same_weights, blobs, built, plane
 
 X, Y = plane(160)
 Z = (Y - Y.mean()) / Y.std()
@@ -87,6 +87,14 @@ def test_an_output_in_the_targets_units_is_the_prediction(end, y):
     np.testing.assert_allclose(model.predict(X), called(model.module_), rtol=1e-4, atol=1e-5)
     assert model.score(X, y) > 0.8
     assert model.set_params(warm_start=True).fit(X, y).score(X, y) > 0.8
+
+
+def test_chance_does_not_make_a_new_module_look_trained():
+    features, y = blobs()
+    for seed in range(20):
+        settings = {**NUDGE, "random_state": seed, "batch_size": 120}
+        fits = [TorchRegressor(Net, scale_target=how, **settings) for how in ("auto", True)]
+        assert_same_weights(*(model.fit(features, y) for model in fits))
 
 
 def test_a_line_without_a_bias_goes_through_the_origin():
