@@ -182,15 +182,12 @@ class Classification(SingleHead):
         logits = self._with_classes_last(output, self.class_axis_)
         if logits is not None:
             return logits
-        n_classes, steps = len(self.classes_), ["steps"] * len(self.label_shape_)
-        last, first = (", ".join(map(str, s)) for s in ([*steps, n_classes], [n_classes, *steps]))
+        n_classes, steps = len(self.classes_), ", steps" * len(self.label_shape_)
+        expected = dict.fromkeys([f"(rows{steps}, {n_classes})", f"(rows, {n_classes}{steps})"])
         raise ValueError(
             f"There are {n_classes} classes and labels of shape {self.label_shape_} per row, so "
-            f"{self._output_name} must have shape (rows, {last})"
-            + f" or (rows, {first})"
-            * bool(steps)
-            + f", but it has {tuple(output.shape)}. A module that takes n_outputs is told the "
-            f"number of classes."
+            f"{self._output_name} must have shape {' or '.join(expected)}, but it has "
+            f"{tuple(output.shape)}. A module that takes n_outputs is told the number of classes."
         )
 
     def _with_classes_last(self, output: Tensor, axis: int) -> Tensor | None:

@@ -47,8 +47,8 @@ def test_targets_are_scaled_as_on_the_cpu(loss, end):
     def module():
         return torch.nn.Sequential(Net(4, 1), end)
 
-    y = 3e5 + 2e4 * Y
-    fits = [TorchRegressor(module, loss=loss, device=d, **SETTINGS).fit(X, y) for d in (GPU, "cpu")]
+    y, settings = 3e5 + 2e4 * Y, {**SETTINGS, "optimizer": "adamw", "lr": 0.05}
+    fits = [TorchRegressor(module, loss=loss, device=d, **settings).fit(X, y) for d in (GPU, "cpu")]
     np.testing.assert_allclose(*(model.predict(X) for model in fits), rtol=1e-3)
     assert fits[0].score(X, y) > 0.5
 
