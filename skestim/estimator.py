@@ -15,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from skestim import docstrings
+from skestim.ambient import torch_defaults
 from skestim.checks import is_auto
 from skestim.distributed.launch import run_everywhere
 from skestim.distributed.replicas import Replicas, joined, local_rank
@@ -25,7 +26,7 @@ from skestim.inputs.source import Source
 from skestim.inputs.streams import as_source
 from skestim.model import inference
 from skestim.model.model import Model
-from skestim.model.modules import copy_weights, put_weights
+from skestim.model.modules import copy_weights, put_weights, recompute_weights
 from skestim.model.placement import suited_device
 from skestim.params import Parametrised
 from skestim.runtime.devices import (
@@ -207,6 +208,7 @@ class Estimator(Parametrised):
     def step_report_(self) -> str | None:
         return self._trained().step_report
 
+    @torch_defaults()
     def train(
         self,
         input_fn: Any,
@@ -245,7 +247,8 @@ class Estimator(Parametrised):
             More hooks, for this call. These are not copied.
         resume : bool or "auto", default=False
             Finish this same call from its newest whole checkpoint in `model_dir`. If there are
-            checkpoints of other data or settings only, `True` refuses and "auto" starts afresh.
+            checkpoints of other data, code or settings only, `True` refuses and "auto" starts
+            afresh. "auto" also needs the same starting weights and the same budget.
 
         Returns
         -------
@@ -308,12 +311,13 @@ class Estimator(Parametrised):
             behind them. With several outputs, each of these is a dict by output. Results per
             step are lists of arrays, each as long as its input.
         """
-        source = _started(input_fn)
-        batches = inference.responses(
-            self._placed_model(), source, list(inference.RESULT_NAMES), lazily=True
-        )
+        with torch_defaults():
+            source, model = _started(input_fn), self._placed_model()
+        batches = inference.responses(model, source, list(inference.RESULT_NAMES), lazily=True)
+        # Between batches the caller's code runs, with the caller's settings.
+        results = iter(torch_defaults()(partial(next, batches, None)), None)
         return (
-            {inference.RESULT_NAMES[name]: values for name, values in b.items()} for b in batches
+            {inference.RESULT_NAMES[name]: values for name, values in b.items()} for b in results
         )
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -329,6 +333,7 @@ class Estimator(Parametrised):
         results = self._evaluate(input_fn, goals.with_defaults(self.head_, metrics), loss=True)
         return {**results, "global_step": self.global_step_}
 
+    @torch_defaults()
     def _evaluate(self, input_fn: Any, metrics: goals.Watched, *, loss: bool) -> dict[str, Any]:
         model = self._placed_model()
         with closing(_started(input_fn)) as source:
@@ -342,7 +347,7 @@ class Estimator(Parametrised):
         """Return the model, on the device that is asked for now."""
         model = self._trained().model
         if getattr(self, "_placed_for", None) != self.device:
-            with _MOVING:
+            with _MOVING, torch_defaults():
                 try:
                     device = resolve_devices(self.device)[0]
                 except DeviceAbsentError as error:
@@ -351,6 +356,7 @@ class Estimator(Parametrised):
                     device = torch.device("cpu")  # The model was loaded on another machine.
                     warnings.warn(f"{error} Predicting on the CPU.", stacklevel=3)
                 model.module.to(suited_device(model, device, is_chosen=not is_auto(self.device)))
+                recompute_weights(model.module)
                 self._placed_for = self.device
         return model
 
@@ -358,8 +364,7 @@ class Estimator(Parametrised):
         """Run the loop in this process. If `shared`, it is one of several that make the fit."""
         config, source, validation, last_folder = job
         with (
-            torch.inference_mode(False),  # The caller may have turned gradients off.
-            torch.enable_grad(),
+            torch_defaults(),  # Also in a process that has not come through `train`.
             closing(source),
             device_advice(_TRAINING_REMEDY),
             self._all_or_nothing(),
@@ -370,6 +375,7 @@ class Estimator(Parametrised):
             state = next_state(config, last, source, device, replicas)
             self._state, self._placed_for = state, self.device
             cleanup.callback(self._note_folder, last and last.checkpoint_dir)
+            cleanup.callback(recompute_weights, state.model.module)
             with open_plan(config, state, source, validation, replicas, last_folder) as plan:
                 loop = Loop(state.model, state.progress, config, plan)
                 RUNNER.get()(loop)

@@ -1,17 +1,34 @@
-"""Let ``module__hidden`` stand for an entry of ``module_params``, in grids and `set_params`."""
+"""The arguments of an estimator: how they are set by name, and how they are copied."""
 
-from typing import Any, Self
+import copy
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from sklearn.base import BaseEstimator
+from torch import nn
 
 from skestim.exporting import Exportable
+from skestim.hooks.protocol import copied
+from skestim.model.copying import copy_whole, deep_copy
 from skestim.storage import Stored
 
 _PREFIXES = ("module", "optimizer", "schedule")
 
 
+class _Cloned(NamedTuple):
+    """An argument that scikit-learn's ``clone`` is to take as it is."""
+
+    value: Any
+
+    def __sklearn_clone__(self) -> Any:
+        return self.value
+
+
 class Parametrised(Exportable, Stored, BaseEstimator):
-    """Base class of skestim's estimators."""
+    """Base class of skestim's estimators.
+
+    ``module__hidden`` stands for an entry of ``module_params``, in grids and `set_params`.
+    """
 
     def _prefixes(self) -> list[str]:
         return [prefix for prefix in _PREFIXES if f"{prefix}_params" in vars(self)]
@@ -39,3 +56,30 @@ class Parametrised(Exportable, Stored, BaseEstimator):
                 params[f"{prefix}_params"] = {**given, **entries}
         super().set_params(**params)
         return self
+
+    def __sklearn_clone__(self) -> Self:
+        template = self
+        if copies := self._copy_modules_and_hooks({}):
+            template = copy.copy(self)
+            template.__dict__.update({name: _Cloned(value) for name, value in copies.items()})
+        return BaseEstimator.__sklearn_clone__(template)  # type: ignore[no-any-return]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        self._copy_modules_and_hooks(memo)
+        copied(getattr(self, "hooks_", []), memo)
+        twin.__dict__.update(deep_copy(self._stored_attributes(), memo))
+        return twin
+
+    def _copy_modules_and_hooks(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """Copy the arguments that `copy.deepcopy` would get wrong."""
+        attributes, copies = vars(self), {}
+        for name in ("module", "module_params", "warm_start_from", "loss"):
+            value = attributes.get(name)
+            if isinstance(value, nn.Module | partial) or (name == "module_params" and value):
+                copies[name] = copy_whole(value, memo)
+        if isinstance(hooks := attributes.get("hooks"), list | tuple):
+            copies["hooks"] = type(hooks)(copied(list(hooks), memo))
+        elif hooks is not None:
+            copies["hooks"] = copied([hooks], memo)[0]
+        return copies

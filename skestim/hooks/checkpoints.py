@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import filelock
 from torch import nn
 
-from skestim.checks import check_count
+from skestim.checks import check_count, listing
 from skestim.files import write_whole
 from skestim.storage import FORMAT_VERSION
 from skestim.storage.checkpoint_files import (
@@ -29,27 +30,22 @@ class Checkpoints:
     Parameters
     ----------
     model_dir : path
-    identity : dict
-        All that must be the same for a checkpoint to belong to this run.
-    budget : str
-        How long the run is. That may change, but a run of the same length is preferred.
+    run : dict
+        ``identity`` is all that must be the same for a checkpoint to belong to this run, and so is
+        the ``code`` of each function, as compiled by this ``python``. The ``budget`` may change,
+        but a run of the same length is preferred. ``fingerprint`` is equal only for runs that end
+        with the same weights, and is `None` where that cannot be known.
     every : int or None
         The steps between checkpoints; `None` for one after each epoch.
     keep : int
     """
 
-    def __init__(
-        self, model_dir: Any, identity: dict[str, str], budget: str, every: Any, keep: Any
-    ) -> None:
+    def __init__(self, model_dir: Any, run: dict[str, Any], every: Any, keep: Any) -> None:
         self.root = Path(model_dir)
         self.every = None if every is None else check_count("checkpoint_steps", every)
         self.keep = check_count("keep_checkpoints", keep)
         self.folder: Path | None = None
-        self._run: dict[str, Any] = {
-            "version": FORMAT_VERSION,
-            "identity": identity,
-            "budget": budget,
-        }
+        self._run: dict[str, Any] = {"version": FORMAT_VERSION, **run}
         self._locks = ExitStack()
         self._run_is_written = False
 
@@ -93,24 +89,25 @@ class Checkpoints:
         for file in [*stale, *self.folder.glob(".*.partial")]:
             file.unlink()
 
-    def resume(self, module: nn.Module, *, among_others: bool) -> Any:
+    def resume(self, module: nn.Module, *, exactly: bool) -> Any:
         """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
 
-        Finding only other runs' checkpoints is an error, unless `among_others` is set.
+        If the run must be `exactly` this one, others are passed over. If not, finding only other
+        runs is an error.
         """
         runs = {folder: read_run(folder) for folder in run_folders(self.root)}
-        matching = [folder for folder, run in runs.items() if not self._differences(run)]
-        if runs and not matching and not among_others:
-            differences = min(map(self._differences, runs.values()), key=len)
-            raise ValueError(
-                f"Cannot resume: the checkpoints in {self.root} were made with other "
-                f"{', '.join(differences)}. Use another model_dir, or resume='auto' to start "
-                f"afresh in such a case, as the fits of a search must; warm_start_from takes just "
-                f"weights."
-            )
-        matching.sort(key=lambda folder: runs[folder]["budget"] != self._run["budget"])
+        matching = self._same_fits(runs) if exactly else self._continuable(runs)
         for path, content in whole_checkpoints(matching):
             self.claim(path.parent)
+            run = runs[path.parent]
+            if run.get("python", self._run["python"]) != self._run["python"] and run.get("code"):
+                warnings.warn(
+                    f"{path} was written with Python {run['python']}, so skestim cannot tell "
+                    f"whether your code has changed since.",
+                    stacklevel=2,
+                )
+            if not self._is_same_fit(run):
+                self._run["fingerprint"] = None  # It is now part one fit and part another.
             return restore_checkpoint(content, module)
         if matching:
             raise ValueError(
@@ -118,7 +115,57 @@ class Checkpoints:
             )
         return None
 
+    def _same_fits(self, runs: dict[Path, Any]) -> list[Path]:
+        alike = {folder: run for folder, run in runs.items() if not self._differences(run)}
+        same = [folder for folder, run in alike.items() if self._is_same_fit(run)]
+        is_unknown = self._run["fingerprint"] is None
+        doubtful = [f for f, run in alike.items() if is_unknown or "fingerprint" not in run]
+        if doubtful and not same:
+            reason = (
+                "a generator or a random dataset cannot be compared with the data of"
+                if is_unknown
+                else "an earlier skestim has not recorded the code and the starting weights of"
+            )
+            warnings.warn(
+                f"resume='auto' starts afresh, since {reason} {doubtful[0]}. If that is this same "
+                f"fit, pass resume=True.",
+                stacklevel=2,
+            )
+        return same
+
+    def _continuable(self, runs: dict[Path, Any]) -> list[Path]:
+        alike = {folder: run for folder, run in runs.items() if not self._differences(run)}
+        if runs and not alike:
+            differences = min(map(self._differences, runs.values()), key=len)
+            raise ValueError(
+                f"Cannot resume: the checkpoints in {self.root} were made with other "
+                f"{', '.join(differences)}. Use another model_dir, or resume='auto' to start "
+                f"afresh in such a case, as the fits of a search must; warm_start_from takes just "
+                f"weights."
+            )
+        matching = [folder for folder, run in alike.items() if not self._edits(run)]
+        if alike and not matching:
+            folder = min(alike, key=lambda folder: len(self._edits(alike[folder])))
+            raise ValueError(
+                f"Cannot resume: the code of {listing(self._edits(alike[folder]))} has changed "
+                f"since {folder} was written. Use resume='auto' to start afresh, or "
+                f"warm_start_from to take just the weights. If the edit leaves their meaning as it "
+                f'was, delete the entry "code" from that folder\'s run.json.'
+            )
+        budget = self._run["budget"]
+        return sorted(
+            matching, key=lambda f: (not self._is_same_fit(runs[f]), runs[f]["budget"] != budget)
+        )
+
+    def _is_same_fit(self, run: dict[str, Any]) -> bool:
+        fingerprint = self._run["fingerprint"]
+        return fingerprint is not None and run.get("fingerprint") == fingerprint
+
     def _differences(self, run: dict[str, Any]) -> list[str]:
         current, stored = self._run["identity"], run["identity"]
         # A setting that the stored run lacks is from a later release, so that run left it unset.
         return [n for n in stored | current if current.get(n, "None") != stored.get(n, "None")]
+
+    def _edits(self, run: dict[str, Any]) -> list[str]:
+        stored = run.get("code", {}) if run.get("python") == self._run["python"] else {}
+        return [name for name, code in self._run["code"].items() if stored.get(name, code) != code]

@@ -1,14 +1,13 @@
 """The hook protocol, and what a hook may see."""
 
-import copy
-import io
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from torch import nn
 
 from skestim.checks import check_number
+from skestim.hooks.copying import copy_hook
 
 
 class Run(Protocol):
@@ -79,6 +78,10 @@ class Hook:
     Each takes the `Run`. A plain function serves as a hook too, for `on_epoch_end`. Whatever a
     hook draws from torch's generators does not change the fit.
 
+    Each fit works on a copy of the hook. That has its own lists, dicts, arrays, tensors and
+    modules, and its own copy of what ``__init__`` has made. Any other object that the hook was
+    given, such as a tracker or a file, is shared.
+
     Examples
     --------
     >>> from skestim.hooks import Hook
@@ -109,6 +112,9 @@ class Hook:
     def on_train_end(self, run: Run) -> None:
         """Called last, with the best weights restored; also after an error or Ctrl-C."""
 
+    def __sklearn_clone__(self) -> Self:
+        return copied([self])[0]  # type: ignore[no-any-return]
+
 
 def as_list(hooks: Any) -> list[Any]:
     """Read a `hooks` argument."""
@@ -130,12 +136,10 @@ def _is_misspelt(hook: Hook, name: str) -> bool:
     return name.startswith("on_") and not hasattr(Hook, name) and callable(getattr(hook, name))
 
 
-def copied(hooks: list[Any]) -> list[Any]:
-    """Copy hooks. A file that one holds open cannot be copied, and is shared."""
-    values = (value for hook in hooks for value in getattr(hook, "__dict__", {}).values())
-    return copy.deepcopy(
-        hooks, {id(value): value for value in values if isinstance(value, io.IOBase)}
-    )
+def copied(hooks: list[Any], memo: dict[int, Any] | None = None) -> list[Any]:
+    """Copy the hooks' own state, and share what they refer to."""
+    memo = {} if memo is None else memo
+    return [copy_hook(hook, Hook, memo) for hook in hooks]
 
 
 def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:

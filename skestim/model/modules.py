@@ -1,15 +1,21 @@
 """Build a new module from the `module` argument, and copy modules and their weights."""
 
-import copy
 import inspect
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from skestim.checks import listing
+from skestim.model.copying import copy_whole
+from skestim.model.references import References
 from skestim.nn.recipe import unwrapped
 
 
@@ -32,18 +38,51 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
-    arguments = _arguments(module, copy.deepcopy(params or {}), sizes)
-    new_ids: set[int] = set()
-    with register_module_parameter_registration_hook(lambda _, __, p: new_ids.add(id(p))):
+    arguments = _arguments(module, copy_whole(params or {}), sizes)
+    registered: set[tuple[int, str]] = set()
+
+    def note(layer: nn.Module, name: str, _: Any) -> None:
+        registered.add((id(layer), name))
+
+    with (
+        register_module_parameter_registration_hook(note),
+        register_module_buffer_registration_hook(note),
+    ):
         built = module(**arguments)
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
-    if any(id(parameter) not in new_ids for parameter in built.parameters()):
-        return copy_module(built)  # It holds a module that was there before.
-    for parameter in built.parameters():
-        if not nn.parameter.is_lazy(parameter):
-            parameter.data = parameter.data.clone()  # It may wrap a tensor of the caller's.
-    return built
+    return built if _renew_weights(built, registered) else copy_module(built)
+
+
+def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
+    """Replace each weight by a copy, since it may be the caller's, and tell if that could be done.
+
+    It is far quicker than copying the module. But it needs layers that have just `registered` all
+    their weights, and so are new, and plain weights to which nothing else refers.
+    """
+    graph = References(module)
+    tables: dict[int, Any] = {}
+    for layer in map(graph.objects.__getitem__, graph.of_type(nn.Module)):
+        for table in filter(None, (layer._parameters, layer._buffers)):
+            if any(table[n] is not None and (id(layer), n) not in registered for n in table):
+                return False
+            tables[id(table)] = table
+    renewed: dict[int, torch.Tensor] = {}
+    for key in graph.of_type(torch.Tensor):
+        tensor, in_tables = graph.objects[key], [holder in tables for holder in graph.holders[key]]
+        if not (any(in_tables) or tensor.requires_grad):
+            continue
+        if not all(in_tables) or key in graph.held or vars(tensor):
+            return False
+        if type(tensor) is nn.Parameter:
+            renewed[key] = nn.Parameter(tensor.data.clone(), tensor.requires_grad)
+        elif type(tensor) is torch.Tensor and not tensor.requires_grad:
+            renewed[key] = tensor.clone()
+        else:
+            return False
+    for table in tables.values():
+        table.update({name: renewed.get(id(tensor)) for name, tensor in table.items()})
+    return True
 
 
 def _name(module: Any) -> str:
@@ -68,36 +107,8 @@ def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> di
 
 def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """Copy a module with its weights, cast to `dtype` if one is given."""
-    # `deepcopy` fails on non-leaf tensors, which a module may have kept from a forward pass.
-    memo: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    lazy = (buffer for buffer in module.buffers() if nn.parameter.is_lazy(buffer))
-    memo |= {id(buffer): nn.UninitializedBuffer() for buffer in lazy}
-    copied = copy.deepcopy(module, memo)
-    for original, weight in zip(module.parameters(), copied.parameters(), strict=True):
-        for hook in (getattr(original, "_backward_hooks", None) or {}).values():
-            weight.register_hook(hook)
-    for layer in copied.modules():
-        for name, value in vars(layer).items():
-            if isinstance(value, FunctionType) and value.__closure__:
-                vars(layer)[name] = _rebound(value, memo)
+    copied: nn.Module = copy_whole(module)
     return copied if dtype is None else copied.to(dtype)
-
-
-def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """Point a function such as ``lambda x: self.layer(x)`` at the copy, as `deepcopy` does not."""
-    cells = tuple(
-        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
-        for cell in function.__closure__ or ()
-    )
-    code, defaults = function.__code__, function.__defaults__
-    result = FunctionType(code, function.__globals__, function.__name__, defaults, cells)
-    result.__kwdefaults__ = function.__kwdefaults__
-    return result
 
 
 def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:
@@ -126,3 +137,15 @@ def put_weights(module: nn.Module, weights: dict[str, torch.Tensor]) -> None:
             tensor.detach().copy_(weights[name])  # In place: cuDNN keeps an RNN's in one block.
         elif name in weights:
             tensor.data = weights[name].to(tensor)
+    recompute_weights(module)
+
+
+def recompute_weights(module: nn.Module) -> None:
+    """Update each ``weight`` that pruning or a norm works out only when its layer is called."""
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            with torch.no_grad():
+                if isinstance(hook, SpectralNorm):
+                    setattr(layer, hook.name, hook.compute_weight(layer, do_power_iteration=False))
+                elif isinstance(hook, BasePruningMethod | WeightNorm):
+                    hook(layer, ())

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
+from skestim.ambient import torch_defaults
 from skestim.storage.plain_file import library_versions
 from skestim.storage.schema import (
     StoredModelError,
@@ -43,6 +44,7 @@ _CLASS_IDS = weakref.WeakKeyDictionary[type, str]()
 _ORIGINALS = weakref.WeakValueDictionary[str, type]()
 
 
+@torch_defaults()
 def load(record: dict[str, Any], unpickler: Any = pickle.Unpickler) -> Any:
     """Undo `dump`."""
     if not record.keys() >= _FIELDS or record["checksum"] != _checksum(record):
@@ -80,7 +82,8 @@ def dump(value: Any) -> dict[str, Any]:
     graph = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
-    pickler.dump(value)
+    with torch_defaults():
+        pickler.dump(value)
     if pickler.large_globals and getattr(value, "__sklearn_is_fitted__", bool)():
         warnings.warn(
             f"The stored model holds all of {', '.join(sorted(pickler.large_globals))}, because "

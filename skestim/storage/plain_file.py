@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from skestim.ambient import torch_defaults
 from skestim.checks import first_line
 from skestim.storage.decoding import Decoder
 from skestim.storage.encoding import Encoder, NotPlainError
@@ -32,6 +33,7 @@ def library_versions() -> dict[str, str]:
     return {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in names}
 
 
+@torch_defaults()
 def write(value: Any, name_of: Callable[[Any, str], Any]) -> bytes:
     """Return the file's bytes. `name_of` names what is foreign, as `Encoder` describes."""
     names: list[Any] = []
@@ -57,6 +59,7 @@ def write(value: Any, name_of: Callable[[Any, str], Any]) -> bytes:
     return content
 
 
+@torch_defaults()
 def read(content: bytes, find: Callable[[list[Any]], list[Any]]) -> Any:
     """Undo `write`. `find` takes all the foreign names, before anything is made of them."""
     try:

@@ -1,7 +1,6 @@
 """What pickle, joblib and skops get of an estimator."""
 
 import copy
-import inspect
 import os
 from typing import Any, ClassVar, NoReturn, Self, SupportsIndex
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from skestim.storage import loading, pickling, plain_file, version1
 from skestim.storage.encoding import NotPlainError
-from skestim.storage.schema import FORMAT_VERSION, StoredModelError, check_version
+from skestim.storage.schema import FORMAT_VERSION, StoredModelError, arguments_of, check_version
 
 _PLAIN_STATE = "skestim_plain_file"
 
@@ -94,7 +93,7 @@ class Stored:
         if _PLAIN_STATE in state:
             state = vars(plain_file.read(state[_PLAIN_STATE].tobytes(), lambda _: state["code"]))
         # An estimator from an earlier release gets the defaults of arguments added since.
-        arguments = inspect.signature(type(self)).parameters if hasattr(self, "get_params") else {}
+        arguments = arguments_of(type(self))
         defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
         vars(self).update(defaults | state)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -86,9 +86,9 @@ def attributes_by_field(cls: type) -> dict[str, str]:
     return {e.partition("=")[0].strip("_"): e.rpartition("=")[2] for e in entries}
 
 
-def argument_names(cls: type) -> list[str]:
+def arguments_of(cls: type) -> Mapping[str, inspect.Parameter]:
     """Return the arguments of an estimator, a head or an encoder. Other classes keep none."""
-    return list(inspect.signature(cls).parameters) if hasattr(cls, "get_params") else []
+    return inspect.signature(cls).parameters if hasattr(cls, "get_params") else {}
 
 
 def take_apart(cls: type, attributes: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -103,7 +103,7 @@ def take_apart(cls: type, attributes: dict[str, Any]) -> dict[str, dict[str, Any
                 del rest[name]
     field_of = {name: field for field, name in attributes_by_field(cls).items()}
     parts = {
-        "arguments": {name: rest.pop(name) for name in argument_names(cls) if name in rest},
+        "arguments": {name: rest.pop(name) for name in arguments_of(cls) if name in rest},
         "fields": {field_of[name]: rest.pop(name) for name in list(rest) if name in field_of},
         "attributes": rest,
     }

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from skestim.storage import pickling
 from skestim.storage.schema import (
     BY_CLASS_NAME,
-    argument_names,
+    arguments_of,
     attributes_by_field,
     has_fields,
     kind_named,
@@ -34,7 +34,7 @@ def upgrade_progress(fields: dict[str, Any]) -> None:
 
 def _as_parts(cls: type, attributes: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Sort the old attributes as `take_apart` would. Fields are named after them."""
-    arguments = {name: attributes.pop(name) for name in argument_names(cls) if name in attributes}
+    arguments = {name: attributes.pop(name) for name in arguments_of(cls) if name in attributes}
     known = attributes_by_field(cls)
     old_names = [name for name in attributes if name.strip("_") in known]
     fields = {name.strip("_"): attributes.pop(name) for name in old_names}

@@ -1,21 +1,33 @@
 """Tell which fit this is, and find its checkpoints."""
 
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from skestim.distributed.replicas import Replicas
 from skestim.hooks.checkpoints import Checkpoints
+from skestim.hooks.protocol import as_list
 from skestim.inputs.source import Source
 from skestim.model.warm_start import weights_of
 from skestim.runtime.randomness import fork_rng
 from skestim.training.config import STEP_SETTINGS, TrainConfig
+from skestim.training.fingerprint import Fingerprint
 from skestim.training.identity import described, described_module
 from skestim.training.progress import Progress
 from skestim.training.state import TrainedState
+
+# The arguments that do not decide where a fit ends up, or that are described in another way.
+_BESIDE_THE_FIT = {
+    *("model_dir", "checkpoint_steps", "keep_checkpoints", "resume", "verbose", "metrics"),
+    *("device", "distributed", "compile", "random_state", "warm_start_from", "hooks", "call_hooks"),
+}
+_DATA_AS_GIVEN = "data as given"
 
 
 def fit_identity(
@@ -26,9 +38,20 @@ def fit_identity(
     with fork_rng(torch.device("cpu"), 0):  # A dataset may draw random numbers.
         data = getattr(source, method)()
         validation_data = validation and getattr(validation, method)()["data"]
+    as_given = None
+    if (
+        method == "identity"
+        and _is_known(data["data"])
+        and (not validation or _is_known(validation_data))
+    ):
+        sources = [source, validation]
+        # Encoding can make different tables alike, and a stream is known by only some of its rows.
+        encoding = described(getattr(source, "encoding", None))
+        as_given = Fingerprint([encoding, [getattr(s, "input_fn", None) for s in sources]]).digest
     # The names are stored with checkpoints.
     identity = {
         **data,
+        _DATA_AS_GIVEN: as_given,
         "validation data": validation_data,
         "input_dtypes": config.input_dtypes,
         "model (module or its parameters)": [
@@ -44,6 +67,43 @@ def fit_identity(
     return {name: described(value) for name, value in identity.items()}
 
 
+def _is_known(data: Any) -> bool:
+    """Tell whether a source could identify its rows. A generator or a random dataset cannot."""
+    return data is not None and not (isinstance(data, list) and None in data)
+
+
+def _describe_run(
+    config: TrainConfig, state: TrainedState, identity: dict[str, str]
+) -> dict[str, Any]:
+    """Return the content of ``run.json``, which `Checkpoints` explains."""
+    module, identity = state.model.module, dict(identity)
+    data = identity.pop(_DATA_AS_GIVEN)
+    arguments = {
+        field.name: getattr(config, field.name)
+        for field in fields(config)
+        if field.name not in _BESIDE_THE_FIT
+    }
+    if config.monitor != "loss":
+        arguments["metrics"] = config.metrics  # It may name one of them.
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    fit = Fingerprint([module, arguments], without_weights=module)
+    hooks = [*as_list(config.hooks), *as_list(config.call_hooks)]
+    # Those that report are skestim's own, and may hold the estimator and the data.
+    prints = [Fingerprint(hook) for hook in hooks if not getattr(hook, "_reports", False)]
+    steering = [hook.digest for hook in prints if hook.may_steer(fit)]
+    # An unseeded fit draws new weights each time. Any that it is given are among its arguments.
+    is_drawn = config.random_state is None and not state.progress.step
+    start = [state.progress.step, None if is_drawn else module.state_dict()]
+    whole = Fingerprint([fit.digest, steering, start, data])
+    return {
+        "identity": identity,
+        "budget": described(config.budget),
+        "python": "{}.{}".format(*sys.version_info),
+        "code": fit.code,
+        "fingerprint": None if data == described(None) else whole.digest,
+    }
+
+
 @contextmanager
 def open_checkpoints(
     config: TrainConfig,
@@ -54,13 +114,12 @@ def open_checkpoints(
 ) -> Iterator[Checkpoints]:
     """Open the checkpoints. Only rank 0 reads and writes them, so no shared disk is needed."""
     every, keep = config.checkpoint_steps, config.keep_checkpoints
-    checkpoints = Checkpoints(config.model_dir, identity, described(config.budget), every, keep)
+    checkpoints = Checkpoints(config.model_dir, _describe_run(config, state, identity), every, keep)
     with closing(checkpoints):
         progress: Progress | None = None
         if config.resume:
             if not replicas.rank:
-                among_others = config.resume == "auto"
-                progress = checkpoints.resume(state.model.module, among_others=among_others)
+                progress = checkpoints.resume(state.model.module, exactly=config.resume == "auto")
             progress = replicas.first(progress)
         if progress is not None:
             _check_not_overrun(config, progress)

@@ -1,0 +1,177 @@
+"""Deep copies that are whole.
+
+`copy.deepcopy` shares functions and weak references, which then lead back to the original. It drops
+the hooks on gradients, and it refuses locks, files and tensors that have a history. Here it is
+given a memo that has the right answer for each of these.
+"""
+
+import copy
+import weakref
+from collections import deque
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skestim.ambient import torch_defaults
+from skestim.model.references import (
+    ATOMS,
+    BOUND_BUILTINS,
+    CLOSED,
+    GRADIENT_HOOKS,
+    WEAK,
+    References,
+    named_by_code,
+    referent,
+)
+
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque, partial, MethodType)
+_UNCHANGING = (type, ModuleType, tuple, frozenset, FunctionType, *BOUND_BUILTINS, *WEAK)
+
+
+def copy_whole(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """Copy a module, or a value with modules in it. Raise if the copy would use the original."""
+    if type(value) is dict and all(type(item) in ATOMS for item in value.values()):
+        return dict(value)
+    copier = _Copier(value, {} if memo is None else memo)
+    result = copier.run()
+    if not (originals := copier.layers_and_weights()):
+        return result
+    reached = References(result).objects
+    for key in originals & reached.keys():
+        raise ValueError(
+            f"The module cannot be copied: its copy would share a {type(reached[key]).__name__} "
+            f"with it, through a cache or another object that copying leaves as it is. Keep layers "
+            f"in plain attributes, lists or dicts, or pass a class that builds all of its own."
+        )
+    if (found := named_by_code(reached.values(), originals)) is not None:
+        raise ValueError(
+            f"The module cannot be copied: {found[0]} gets at a part of it through {found[1]!r}, "
+            f"so the copy that is trained would use the original. Reach layers through self, or "
+            f"through the module that a forward hook is given."
+        )
+    return result
+
+
+def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    """Copy any value. As with `copy.deepcopy`, `memo` has the copies so far by their originals' id.
+
+    A function is copied only if it encloses a module, or a part of `value`. An object that cannot
+    be copied, such as a file or a queue, is shared.
+    """
+    return _Copier(value, memo).run()
+
+
+class _Copier(dict[int, Any]):
+    """A memo that makes some copies itself, at the moment when `copy.deepcopy` asks for them."""
+
+    def __init__(self, root: Any, memo: dict[int, Any]) -> None:
+        super().__init__(memo)
+        self._root, self._memo = root, memo
+        self._graph = graph = References(root, known=memo)
+        objects, closed = graph.objects, set(graph.of_type(CLOSED))
+
+        # The root's own parts, as opposed to what its functions merely enclose.
+        links = {key: held for key, held in graph.held.items() if key not in closed}
+        self._owned = graph.spread([id(root)], links)
+        weights = graph.of_type(nn.Module | nn.Parameter)
+        parts = self._owned | graph.spread(weights, links)
+        needed = graph.spread(parts.difference(graph.of_type(_UNCHANGING)), graph.holders)
+        # A queue is of no use with its lock shared and its items copied.
+        whole = graph.spread(graph.uncopyable, graph.holders, _is_copied_by_parts)
+        whole -= {id(root), *graph.of_type(_CONTAINERS)}
+        whole -= graph.spread(weights, graph.holders)
+
+        self._shared = (objects.keys() - needed) | whole | {*graph.uncopyable}
+        self._shared.update(graph.of_type(ModuleType))
+        self._made_here = closed.union(graph.of_type(MethodType))
+
+    def run(self) -> Any:
+        with torch_defaults():
+            result = self._copy(self._root)
+        # The ids in a memo are good only while their objects live.
+        alive = [*self._memo.get(id(self._memo), ()), self.pop(id(self), None), self._graph.objects]
+        self._memo.update({**self, id(self._memo): alive})
+        return result
+
+    def layers_and_weights(self) -> set[int]:
+        """Return the ids of the root's modules, and of their parameters and buffers."""
+        layers = [self._graph.objects[key] for key in self._graph.of_type(nn.Module)]
+        owned = [layer for layer in layers if id(layer) in self._owned]
+        tables = [table for layer in owned for table in (layer._parameters, layer._buffers)]
+        weights = [weight for table in tables for weight in table.values() if weight is not None]
+        return set(map(id, owned + weights))
+
+    def get(self, key: int, default: Any = None) -> Any:
+        if key in self:
+            return self[key]
+        if key in self._shared:
+            return self._graph.objects[key]
+        if key not in self._made_here:
+            return default
+        value = self._graph.objects[key]
+        if issubclass(type(value), WEAK):
+            return self._weak(value)
+        if isinstance(value, MethodType):
+            return MethodType(self._copy(value.__func__), self._copy(value.__self__))
+        if isinstance(value, BOUND_BUILTINS):
+            return getattr(self._copy(value.__self__), value.__name__)
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        return self._cell(value) if isinstance(value, CellType) else self._function(value)
+
+    def _copy(self, value: Any) -> Any:
+        return copy.deepcopy(value, self)
+
+    def _weak(self, weak: Any) -> Any:
+        target = referent(weak)
+        if id(target.__self__ if isinstance(target, MethodType) else target) not in self._owned:
+            return weak  # Nothing would keep a copy alive.
+        make: Any = type(weak) if type(weak) in (weakref.ref, weakref.WeakMethod) else weakref.proxy
+        return make(self._copy(target))
+
+    def _cell(self, cell: CellType) -> CellType:
+        result = self[id(cell)] = CellType()
+        result.cell_contents = self._copy(cell.cell_contents)
+        return result
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        cells = tuple(map(self._copy, function.__closure__ or ()))
+        if id(function) not in self:  # One that encloses itself has been copied by now.
+            result = FunctionType(function.__code__, function.__globals__, closure=cells)
+            self[id(function)] = result
+            for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+                setattr(result, name, getattr(function, name))
+            for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+                setattr(result, name, self._copy(getattr(function, name)))
+        return self[id(function)]  # type: ignore[no-any-return]
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        base = tensor._base
+        result: Tensor
+        if isinstance(tensor, nn.UninitializedBuffer):
+            result = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-arg]
+        elif tensor.is_leaf:
+            result = tensor.__deepcopy__(self)
+        elif isinstance(base, nn.Parameter):  # As in `self.decoder = self.encoder.weight.t()`.
+            offset = tensor.storage_offset() - base.storage_offset()
+            result = torch.as_strided(self._copy(base), tensor.shape, tensor.stride(), offset)
+        else:
+            result = tensor.detach().clone()
+        self[id(tensor)] = result
+        vars(result).update(
+            {k: self._copy(v) for k, v in vars(tensor).items() if k not in vars(result)}
+        )
+        for name, register in GRADIENT_HOOKS.items():
+            if tensor.is_leaf and (hooks := getattr(tensor, name, None)):
+                result.requires_grad_(True)  # A frozen weight takes no hook, but keeps its own.
+                for hook in hooks.values():
+                    getattr(result, register)(self._copy(hook))
+                result.requires_grad_(tensor.requires_grad)
+        return result
+
+
+def _is_copied_by_parts(value: Any) -> bool:
+    return not (issubclass(type(value), CLOSED) or hasattr(type(value), "__deepcopy__"))

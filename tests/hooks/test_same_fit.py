@@ -1,0 +1,257 @@
+"""`resume="auto"` resumes only the same fit, and `resume=True` refuses edited code."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.model_selection import GridSearchCV
+from torch.utils.data import DataLoader, TensorDataset
+
+from skestim import Estimator, TorchClassifier, heads
+from skestim.hooks import Hook
+from tests.golden import write
+from tests.support import Net, assert_same_weights, blobs, built, run_python
+
+X, Y = blobs(48)
+SCRIPT = """
+import argparse, torch
+from skestim.hooks import Hook
+
+SCALE, SETTINGS, LOG = 1.0, {"shift": 0.0, "kinds": {"a", "b", "c"}}, []
+args = argparse.Namespace(gain=1.0, run_name="monday")
+
+def squash(x):
+    return torch.tanh(x)
+
+class Block(torch.nn.Linear):
+    slope = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.slope
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.activation = Block(4, 3), torch.sin
+        self.block.register_forward_hook(lambda layer, inputs, output: output + 0)
+
+    def forward(self, x):
+        LOG.append(len(x))
+        return self.activation(squash(self.block(x))) * SCALE * args.gain + SETTINGS["shift"]
+
+def penalty(output):
+    return output.square().sum(1)
+
+class Loss:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __call__(self, output, target):
+        losses = torch.nn.functional.cross_entropy(output, target, reduction="none")
+        return losses + self.weight * penalty(output)
+
+    def __repr__(self):
+        return "Loss"
+
+class Descent(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1, weight_decay=0):
+        super().__init__(params, {"lr": lr})
+
+    def step(self, closure):
+        closure()
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.data -= group["lr"] * weight.grad
+
+def decay(done):
+    return 1 - done
+
+class Shrink(Hook):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def on_epoch_begin(self, run):
+        run.module.block.bias.data *= self.factor
+
+def anneal(run):
+    SETTINGS["shift"] = 0.0 * run.epoch
+
+arguments = dict(
+    module=Net, loss=Loss(0.01), optimizer=Descent, schedule=lambda done: decay(done), lr=0.1,
+    hooks=[Shrink(0.9), anneal, lambda run: "watching"], max_epochs=2, random_state=0,
+)
+"""
+
+
+class Counting(Hook):
+    steps = 0
+
+    def on_batch_end(self, run):
+        self.steps += 1
+
+
+def scripted(folder, *edit):
+    assert not edit or edit[0] in SCRIPT
+    exec(SCRIPT.replace(*edit) if edit else SCRIPT, namespace := {"__name__": "__main__"})
+    namespace["arguments"]["hooks"].append(Counting())
+    return TorchClassifier(**namespace["arguments"], model_dir=folder)
+
+
+def is_resumed(model, *data):
+    return not model.fit(*data or (X, Y), resume="auto").hooks_[-1].steps
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return scripted(tmp_path_factory.mktemp("runs")).fit(X, Y).model_dir
+
+
+@pytest.fixture
+def runs(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "runs")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("* SCALE", "* -SCALE", "Net.forward"),
+        ("torch.tanh", "torch.sigmoid", "squash"),
+        ("* self.slope", "/ self.slope", "Block.forward"),
+        ("output + 0", "output + 1", "<lambda>', 'Net.__init__"),
+        ("torch.sin", "torch.cos", "Net.__init__"),
+        ("square()", "abs()", "penalty"),
+        ("-= group", "+= group", "Descent.step"),
+        ("1 - done", "1 - done / 2", "decay"),
+    ],
+)
+def test_edited_code_is_another_fit(runs, old, new, named):
+    with pytest.raises(ValueError, match=f"the code of '{named}' has changed.*warm_start_from"):
+        scripted(runs, old, new).fit(X, Y, resume=True)
+    fresh = scripted(None, old, new).fit(X, Y)
+    assert_same_weights(scripted(runs, old, new).fit(X, Y, resume="auto"), fresh)
+    assert len(list(runs.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("= 1.0, {", "= 2.0, {"),
+        ('"shift": 0.0', '"shift": 0.5'),
+        ("gain=1.0", "gain=2.0"),
+        ("slope = 1.0", "slope = 2.0"),
+        ("Loss(0.01)", "Loss(0.02)"),
+        ("Shrink(0.9)", "Shrink(0.5)"),
+        ("*= self.factor", "/= self.factor"),
+        ("0.0 * run.epoch", "0.1 * run.epoch"),
+        ("max_epochs=2", "max_epochs=3"),
+        ("max_epochs=2", "max_epochs=2, max_time=100"),
+    ],
+)
+def test_other_values_hooks_or_budgets_are_another_fit(runs, edit):
+    assert scripted(runs, *edit).fit(X, Y, resume="auto").hooks_[-1].steps
+    assert len(list(runs.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("def squash(x):", '\n\n# A comment.\ndef squash(x):\n    """A docstring."""\n'),
+        ("tanh(x)", "tanh(\n        x,\n    )"),
+        ("monday", "tuesday"),
+        ("}, []", "}, [1, 2]"),
+        ('"watching"', '"looking"'),
+        ("lr=0.1,\n", "lr=0.1, verbose=True, metrics='accuracy', keep_checkpoints=1,\n"),
+    ],
+)
+def test_what_does_not_change_the_fit_does_not_stop_it_from_resuming(runs, edit):
+    assert is_resumed(scripted(runs, *edit))
+
+
+def test_another_process_resumes(runs):
+    code = """
+        import sys
+        from tests.hooks.test_same_fit import is_resumed, scripted
+        print(is_resumed(scripted(sys.argv[1])))
+    """
+    assert run_python(code, runs, env={"PYTHONHASHSEED": "7"}) == "True\n"
+
+
+def test_edited_code_can_be_resumed_on_purpose(runs):
+    path = next(runs.glob("*/run.json"))
+    run = json.loads(path.read_text())
+    edited = scripted(runs, "torch.tanh(x)", "x.tanh()")
+    path.write_text(json.dumps(run | {"python": "3.8"}))
+    with pytest.warns(UserWarning, match="Python 3.8, so skestim cannot tell"):
+        edited.fit(X, Y, resume=True)
+    del run["code"]
+    path.write_text(json.dumps(run))
+    assert edited.fit(X, Y, resume=True).hooks_[-1].steps == 0
+
+
+def small(folder, module=Net, **arguments):
+    settings = {"max_epochs": 2, "random_state": 0, "hooks": Counting(), **arguments}
+    return TorchClassifier(module, model_dir=folder, **settings)
+
+
+def test_a_grid_over_the_budget_has_the_scores_of_fresh_fits(tmp_path):
+    def scores(folder, **arguments):
+        search = GridSearchCV(small(folder), {"max_epochs": [8, 1]}, cv=2, scoring="neg_log_loss")
+        return search.fit(X, Y, **arguments).cv_results_["mean_test_score"]
+
+    for _ in range(2):
+        np.testing.assert_array_equal(scores(tmp_path, resume="auto"), scores(None))
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+def test_a_fit_that_was_made_longer_is_not_the_long_fit(tmp_path):
+    small(tmp_path).fit(X, Y).set_params(max_epochs=4).fit(X, Y, resume=True)
+    long = small(tmp_path, max_epochs=4).fit(X, Y, resume="auto")
+    assert_same_weights(long, small(None, max_epochs=4).fit(X, Y))
+
+
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("as_module", [lambda net: net, lambda net: lambda: net])
+def test_other_starting_weights_are_another_fit(tmp_path, seed, as_module):
+    modules = [as_module(built(4, 3, seed=start)) for start in (1, 2, 1)]
+    models = [small(tmp_path, module, random_state=seed) for module in modules]
+    assert list(map(is_resumed, models)) == [False, False, True]
+
+
+def test_a_warm_fit_does_not_resume_the_fit_before_it(tmp_path):
+    warm, plain = (small(folder, warm_start=True).fit(X, Y) for folder in (tmp_path, None))
+    assert_same_weights(warm.fit(X, Y, resume="auto"), plain.fit(X, Y))
+
+
+def test_tables_that_are_encoded_alike_are_other_data(tmp_path):
+    tables = [pd.DataFrame({"kind": np.array(list(names))[Y]}) for names in ("abc", "abd", "abc")]
+    resumed = [is_resumed(small(tmp_path, random_state=None), table, Y) for table in tables]
+    assert resumed == [False, False, True]
+
+
+def train(folder, input_fn):
+    core = Estimator(Net, heads.Classification(3), model_dir=folder, hooks=Counting())
+    return core.train(input_fn, resume="auto").hooks_[0].steps
+
+
+def test_every_row_of_a_dataset_of_tensors_counts(tmp_path):
+    def loader(rows):
+        return DataLoader(TensorDataset(torch.tensor(rows), torch.tensor(Y)), 16, shuffle=True)
+
+    other = X + (np.arange(48) == 1)[:, None]
+    assert [train(tmp_path, loader(rows)) for rows in (X, other, X)] == [3, 3, 0]
+
+
+def test_a_generator_is_never_taken_for_the_same_data(tmp_path):
+    assert train(tmp_path, lambda: iter([(X, Y)])) == 1
+    with pytest.warns(UserWarning, match="starts afresh, since a generator.*resume=True"):
+        assert train(tmp_path, lambda: iter([(-X, Y)])) == 1
+
+
+def test_a_run_of_the_first_release_is_not_known_to_be_the_same(tmp_path):
+    model = write.checkpointed(shutil.copytree(write.ROOT / "v1" / "runs", tmp_path / "runs"))
+    with pytest.warns(UserWarning, match="starts afresh, since an earlier skestim.*resume=True"):
+        model.fit(write.X, write.X[:, 0], write.ROWS + 1, resume="auto")
+    assert model.checkpoint_dir_.name != "run"
