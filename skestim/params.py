@@ -10,6 +10,7 @@ from torch import nn
 from skestim.exporting import Exportable
 from skestim.hooks.protocol import copied
 from skestim.model.copying import copy_whole, deep_copy
+from skestim.model.references import holds_objects
 from skestim.storage import Stored
 
 _PREFIXES = ("module", "optimizer", "schedule")
@@ -76,7 +77,9 @@ class Parametrised(Exportable, Stored, BaseEstimator):
         attributes, copies = vars(self), {}
         for name in ("module", "module_params", "warm_start_from", "loss"):
             value = attributes.get(name)
-            if isinstance(value, nn.Module | partial) or (name == "module_params" and value):
+            if isinstance(value, nn.Module | partial) or (
+                name == "module_params" and holds_objects(value)
+            ):
                 copies[name] = copy_whole(value, memo)
         if isinstance(hooks := attributes.get("hooks"), list | tuple):
             copies["hooks"] = type(hooks)(copied(list(hooks), memo))

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from skestim.ambient import torch_defaults
 from skestim.model.references import (
-    ATOMS,
     BOUND_BUILTINS,
     CLOSED,
     GRADIENT_HOOKS,
@@ -33,8 +32,6 @@ _UNCHANGING = (type, ModuleType, tuple, frozenset, FunctionType, *BOUND_BUILTINS
 
 def copy_whole(value: Any, memo: dict[int, Any] | None = None) -> Any:
     """Copy a module, or a value with modules in it. Raise if the copy would use the original."""
-    if type(value) is dict and all(type(item) in ATOMS for item in value.values()):
-        return dict(value)
     copier = _Copier(value, {} if memo is None else memo)
     result = copier.run()
     if not (originals := copier.layers_and_weights()):
@@ -91,6 +88,10 @@ class _Copier(dict[int, Any]):
     def run(self) -> Any:
         with torch_defaults():
             result = self._copy(self._root)
+        for key in self._graph.of_type(torch.jit.ScriptModule):  # It clones weights with a history.
+            for weight in self[key].parameters() if key in self else ():
+                if not weight.is_leaf:
+                    weight.detach_().requires_grad_()
         # The ids in a memo are good only while their objects live.
         alive = [*self._memo.get(id(self._memo), ()), self.pop(id(self), None), self._graph.objects]
         self._memo.update({**self, id(self._memo): alive})

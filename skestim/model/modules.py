@@ -1,6 +1,8 @@
 """Build a new module from the `module` argument, and copy modules and their weights."""
 
 import inspect
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from skestim.checks import listing
 from skestim.model.copying import copy_whole
-from skestim.model.references import References
+from skestim.model.references import References, extras_of, gradient_hooks, holds_objects
+from skestim.model.user_code import defaults_of, variables_of
 from skestim.nn.recipe import unwrapped
 
 
@@ -38,7 +41,9 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
-    arguments = _arguments(module, copy_whole(params or {}), sizes)
+    arguments = _arguments(
+        module, copy_whole(params) if holds_objects(params) else params or {}, sizes
+    )
     registered: set[tuple[int, str]] = set()
 
     def note(layer: nn.Module, name: str, _: Any) -> None:
@@ -51,7 +56,19 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
         built = module(**arguments)
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
-    return built if _renew_weights(built, registered) else copy_module(built)
+    is_new = not _borrows_layers(module, built) and _renew_weights(built, registered)
+    return built if is_new else copy_module(built)
+
+
+def _borrows_layers(factory: Any, built: nn.Module) -> bool:
+    """Tell whether `built` has a layer that its factory had at hand, even one with no weights."""
+    function = unwrapped(factory)
+    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+    values = [*factory.args, *factory.keywords.values()] if isinstance(factory, partial) else []
+    if type(function) is FunctionType:
+        values += [*variables_of(function).values(), *defaults_of(function)]
+    given = [value for value in values if isinstance(value, nn.Module)]
+    return any(not set(built.modules()).isdisjoint(module.modules()) for module in given)
 
 
 def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
@@ -60,29 +77,38 @@ def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
     It is far quicker than copying the module. But it needs layers that have just `registered` all
     their weights, and so are new, and plain weights to which nothing else refers.
     """
-    graph = References(module)
-    tables: dict[int, Any] = {}
-    for layer in map(graph.objects.__getitem__, graph.of_type(nn.Module)):
-        for table in filter(None, (layer._parameters, layer._buffers)):
-            if any(table[n] is not None and (id(layer), n) not in registered for n in table):
-                return False
-            tables[id(table)] = table
-    renewed: dict[int, torch.Tensor] = {}
-    for key in graph.of_type(torch.Tensor):
-        tensor, in_tables = graph.objects[key], [holder in tables for holder in graph.holders[key]]
-        if not (any(in_tables) or tensor.requires_grad):
-            continue
-        if not all(in_tables) or key in graph.held or vars(tensor):
+    layers, renewed = list(module.modules()), dict[int, torch.Tensor]()
+    tables: list[Any] = []
+    for layer in layers:
+        for table in filter(None, list[Any]([layer._parameters, layer._buffers])):
+            tables.append(table)
+            for name, weight in table.items():
+                if weight is None:
+                    continue
+                if (id(layer), name) not in registered or not _is_plain(weight):
+                    return False
+                values = weight.data.clone()
+                is_buffer = type(weight) is torch.Tensor
+                renewed[id(weight)] = (
+                    values if is_buffer else nn.Parameter(values, weight.requires_grad)
+                )
+    if others := [part for layer in layers for part in extras_of(layer)]:
+        graph = References(others, known=set(map(id, layers)))
+        tensors = graph.of_type(torch.Tensor)
+        if graph.of_type(nn.Module) or any(
+            k in renewed or graph.objects[k].requires_grad for k in tensors
+        ):
             return False
-        if type(tensor) is nn.Parameter:
-            renewed[key] = nn.Parameter(tensor.data.clone(), tensor.requires_grad)
-        elif type(tensor) is torch.Tensor and not tensor.requires_grad:
-            renewed[key] = tensor.clone()
-        else:
-            return False
-    for table in tables.values():
-        table.update({name: renewed.get(id(tensor)) for name, tensor in table.items()})
+    for table in tables:
+        table.update({name: renewed.get(id(weight)) for name, weight in table.items()})
     return True
+
+
+def _is_plain(weight: torch.Tensor) -> bool:
+    is_buffer = type(weight) is torch.Tensor and not weight.requires_grad
+    return (is_buffer or type(weight) is nn.Parameter) and not (
+        vars(weight) or gradient_hooks(weight)
+    )
 
 
 def _name(module: Any) -> str:

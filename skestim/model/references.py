@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skestim.model.user_code import is_users, members_of, names_in, variables_of
+from skestim.model.user_code import defaults_of, is_users, members_of, names_in, variables_of
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, CodeType, property}
@@ -36,8 +36,10 @@ GRADIENT_HOOKS = {
 }
 
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple, set, frozenset)
-# torch works these out again from a module's other attributes.
-_DERIVED = {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
+_REGISTERS = ("_parameters", "_buffers", "_modules")
+# torch works the rest out again from a module's other attributes.
+_NOT_EXTRA = {*_REGISTERS, "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
+_USUALLY_EMPTY = {name for name, value in vars(nn.Module()).items() if not value}
 _MAX_NAMED_ITEMS = 1000
 
 
@@ -104,21 +106,14 @@ def _parts(value: Any) -> Iterable[Any] | None:
     if kind in _SEQUENCES:
         return value  # type: ignore[no-any-return]
     if issubclass(kind, Tensor):
-        hooks = [getattr(value, name, None) for name in GRADIENT_HOOKS]
-        return [*vars(value).values(), *(hook for some in hooks if some for hook in some.values())]
+        return [*vars(value).values(), *gradient_hooks(value)]
     has_own_copy = hasattr(kind, "__deepcopy__")
     if issubclass(kind, nn.Module) and (has_own_copy or kind.__getstate__ in _PLAIN_STATES):
-        return [
-            part
-            for name, part in vars(value).items()
-            # Most are empty dicts of hooks.
-            if (name[0] != "_" or type(part) not in _DICTS or part) and name not in _DERIVED
-        ]
+        return [*map(vars(value).get, _REGISTERS), *extras_of(value)]
     if kind in ATOMS or issubclass(kind, type | ModuleType):
         return ()
     if kind is FunctionType:
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*(value.__closure__ or ()), *defaults, *vars(value).values()]
+        return [*(value.__closure__ or ()), *defaults_of(value), *vars(value).values()]
     if kind is CellType:
         return [value.cell_contents] if value != CellType() else []
     if kind is MethodType:
@@ -140,6 +135,31 @@ def _parts(value: Any) -> Iterable[Any] | None:
 
 
 _PLAIN_STATES = (nn.Module.__getstate__, nn.RNNBase.__getstate__)
+
+
+def holds_objects(params: Any) -> bool:
+    """Tell whether a dict of arguments has anything in it that would need to be copied."""
+    values = params.values() if isinstance(params, dict) else [params]
+    items = (item for value in values for item in (value if type(value) is tuple else [value]))
+    return any(type(item) not in ATOMS and not isinstance(item, type) for item in items)
+
+
+def extras_of(layer: nn.Module) -> list[Any]:
+    """Return the objects that a layer holds besides its parameters, buffers and submodules."""
+    return [
+        part
+        for name, part in vars(layer).items()
+        if (name not in _USUALLY_EMPTY or part)
+        and name not in _NOT_EXTRA
+        and type(part) not in ATOMS
+    ]
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """Return the hooks on a tensor's gradient."""
+    return [
+        hook for name in GRADIENT_HOOKS for hook in (getattr(tensor, name, None) or {}).values()
+    ]
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -177,8 +197,10 @@ def named_by_code(values: Iterable[Any], wanted: Collection[int]) -> tuple[str, 
             continue
         seen.add(function)
         keys = names_in(function.__code__).keys if is_users(function) else frozenset()
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        named = [*variables_of(function).items(), *(("a default", value) for value in defaults)]
+        named = [
+            *variables_of(function).items(),
+            *(("a default", value) for value in defaults_of(function)),
+        ]
         named += [(name, member) for name, member in members if name in keys]
         visited = set()
         while named:

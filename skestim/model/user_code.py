@@ -91,6 +91,11 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def defaults_of(function: FunctionType) -> list[Any]:
+    """Return the default values of a function's arguments."""
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
 def members_of(cls: type) -> list[tuple[str, Any]]:
     """Return what the user has defined in a class and its bases, with methods as functions."""
     bases = filter(is_users, cls.__mro__)

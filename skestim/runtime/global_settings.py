@@ -21,7 +21,6 @@ _BACKEND_FLAGS = (
 
 
 def _accessors() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], Any]]]:
-    yield "dtype", torch.get_default_dtype, torch.set_default_dtype
     yield "deterministic", torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
     yield "matmul", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     for flag in _BACKEND_FLAGS:

@@ -2,6 +2,7 @@
 
 import dis
 import hashlib
+import inspect
 import os
 import sys
 from collections import defaultdict, deque
@@ -18,13 +19,12 @@ from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from skestim.model.references import ATOMS, GRADIENT_HOOKS, attributes_of
+from skestim.model.references import ATOMS, attributes_of, gradient_hooks
 from skestim.model.user_code import is_users, members_of, names_in, package_of, variables_of
-from skestim.tensors import to_numpy
 
 # Their code is taken to mean the same in every version.
 _STABLE_PACKAGES = {"skestim", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}
-_PRINTED = (Enum, np.generic, np.dtype, os.PathLike, slice, int, float, str)
+_PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
 # What these hold are settings. A library's other objects may hold a clock, or a process's id.
 _SETTINGS = (nn.Module, Dataset, DataLoader, Sampler)
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
@@ -61,7 +61,7 @@ class Fingerprint:
         if without_weights is not None:
             weights = [*without_weights.parameters(), *without_weights.buffers()]
             self._seen = {id(weight): (place, weight) for place, weight in enumerate(weights)}
-            values = [values, list(map(_gradient_hooks, weights))]
+            values = [values, list(map(gradient_hooks, weights))]
         # Of an object such as parsed arguments, only the attributes that some code names count.
         self._unnamed: list[dict[str, Any]] = []
         queue = deque([values])
@@ -90,7 +90,7 @@ class Fingerprint:
     def _add(self, value: Any) -> Iterable[Any]:
         """Take in what a value is by itself, and return its parts."""
         kind = type(value)
-        if kind in ATOMS - {property, CodeType} or issubclass(kind, _PRINTED):
+        if issubclass(kind, _PRINTED):
             self._write(value)
             return ()
         if issubclass(kind, tuple):  # Whether equal tuples are one object is up to Python.
@@ -115,7 +115,10 @@ class Fingerprint:
                 self._unnamed.append(_without_dunders(vars(value).items()))
             return [value.__name__]
         if issubclass(kind, Tensor | np.ndarray | pd.DataFrame | pd.Series):
-            return [digest_of_array(value), *_gradient_hooks(value)]
+            return [
+                _digest_of_array(value),
+                *(gradient_hooks(value) if isinstance(value, Tensor) else ()),
+            ]
         if issubclass(kind, dict):
             return value.items()  # type: ignore[no-any-return]
         if issubclass(kind, set | frozenset):
@@ -131,10 +134,11 @@ class Fingerprint:
     def _function(self, function: FunctionType) -> list[Any]:
         code, variables = function.__code__, variables_of(function)
         if not is_users(function):
-            self._library_code(function, function)
+            # Of an installed package, one function counts, and not all that it calls.
+            digest = "" if package_of(function) in _STABLE_PACKAGES else _digest_of_code(code)
             # A decorator or a factory may enclose the user's code, or data.
             enclosed = [v for v in variables.values() if _is_given_to_library(v)]
-            return [function.__name__, *enclosed, getattr(function, "__wrapped__", None)]
+            return [function.__name__, digest, *enclosed, getattr(function, "__wrapped__", None)]
         names, digest = names_in(code), _digest_of_code(code)
         self._keys |= names.keys
         self._inputs |= variables.keys()
@@ -144,19 +148,21 @@ class Fingerprint:
         return [digest, function.__defaults__, function.__kwdefaults__, *inputs]
 
     def _class(self, cls: type) -> list[Any]:
-        for name in ("forward", "step", "__call__"):
-            self._library_code(cls, getattr(cls, name, None))
+        methods = [getattr(cls, name, None) for name in ("forward", "__call__")]
         members = [
             (name, member)
             for name, member in members_of(cls)
             if type(member) is FunctionType or not name.startswith(("__", "_abc_"))
         ]
-        return [cls.__name__, *sorted(members, key=lambda member: member[0])]
-
-    def _library_code(self, owner: Any, function: Any) -> None:
-        """Take in one function of an installed package, and not all that it calls."""
-        if type(function) is FunctionType and package_of(owner) not in _STABLE_PACKAGES:
-            self._write(_digest_of_code(function.__code__))
+        if issubclass(cls, torch.optim.Optimizer):
+            # When the class is first used, torch puts a wrapper around `step` into it.
+            steps = [cls.step, *(member for name, member in members if name == "step")]
+            methods += dict.fromkeys(map(inspect.unwrap, steps))
+            members = [(name, member) for name, member in members if name != "step"]
+        methods = [
+            m for m in methods if type(m) is FunctionType and package_of(m) not in _STABLE_PACKAGES
+        ]
+        return [cls.__name__, *methods, *sorted(members, key=lambda member: member[0])]
 
     def _object(self, value: Any) -> list[Any]:
         kind, attributes = type(value), attributes_of(value)
@@ -185,27 +191,30 @@ def _without_dunders(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in items if not name.startswith("__")}
 
 
-def _gradient_hooks(array: Any) -> list[Any]:
-    tables = [getattr(array, name, None) for name in GRADIENT_HOOKS]
-    return [hook for hooks in tables if isinstance(hooks, dict) for hook in hooks.values()]
-
-
-def digest_of_array(array: Any) -> str:
+def _digest_of_array(array: Any) -> str:
     """Fingerprint a tensor, an array or a table."""
     if isinstance(array, Tensor):
         if nn.parameter.is_lazy(array) or array.is_meta or array.is_nested:
             return ""
         if array.layout != torch.strided:
             entries = array.detach().to_sparse().coalesce()
-            return digest_of_array(entries.indices()) + digest_of_array(entries.values())
-        array = to_numpy(array.dequantize() if array.is_quantized else array)
+            return _digest_of_array(entries.indices()) + _digest_of_array(entries.values())
+        values = (array.dequantize() if array.is_quantized else array).detach().cpu()
+        # As bytes, since numpy lacks some of torch's dtypes.
+        content = (
+            torch.empty(values.numel(), dtype=values.dtype)
+            .copy_(values.flatten())
+            .view(torch.uint8)
+            .numpy()
+        )
+        return _digest([tuple(array.shape), array.dtype, _digest_of_array(content)])
     if isinstance(array, np.ndarray) and array.dtype.kind in "biufc":
-        content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return _digest([array.shape, array.dtype.name, content.hexdigest()])
+        digest = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return _digest([array.shape, array.dtype.name, digest.hexdigest()])
     if isinstance(array, np.ndarray):
         return _digest(array.tolist())
     columns = pd.DataFrame(array).items()
-    return _digest([(name, digest_of_array(column.to_numpy())) for name, column in columns])
+    return _digest([(name, _digest_of_array(column.to_numpy())) for name, column in columns])
 
 
 def _digest(value: Any) -> str:

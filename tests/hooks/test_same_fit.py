@@ -170,6 +170,14 @@ def test_what_does_not_change_the_fit_does_not_stop_it_from_resuming(runs, edit)
     assert is_resumed(scripted(runs, *edit))
 
 
+def test_the_same_classes_are_the_same_fit_once_they_have_been_used(tmp_path):
+    class Inheriting(torch.optim.SGD):
+        pass
+
+    for model in (scripted(tmp_path), small(tmp_path, optimizer=Inheriting)):
+        assert [is_resumed(model), is_resumed(model)] == [False, True]
+
+
 def test_another_process_resumes(runs):
     code = """
         import sys

@@ -148,6 +148,17 @@ def test_a_factory_that_borrows_weights_buffers_or_layers_leaves_them_alone():
     assert (count, norm.num_batches_tracked, donor.last.weight.grad) == (0, 0, None)
 
 
+def test_a_layer_with_no_weights_is_not_borrowed_either():
+    dropout = nn.Dropout()
+
+    def factory(layer=None):
+        return nn.Sequential(layer or dropout, Net(4, 3))
+
+    for module in (factory, functools.partial(lambda layer: factory(layer), dropout)):
+        assert not TorchClassifier(module, **SGD).fit(X, Y).module_.training
+        assert dropout.training
+
+
 SCRIPT = """
 import functools, torch
 from tests.support import Net
@@ -237,7 +248,7 @@ def test_modules_that_deepcopy_refuses_or_spoils(name):
         assert_same_weights(model, expected, atol=1e-5)
 
 
-def test_lazy_recurrent_and_compiled_modules_clone():
+def test_lazy_recurrent_scripted_and_compiled_modules_clone():
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -249,7 +260,9 @@ def test_lazy_recurrent_and_compiled_modules_clone():
     lazy = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(3))
     assert cross_val_score(TorchClassifier(lazy, **SGD), X, Y, cv=2, error_score="raise").all()
     assert lazy[1].has_uninitialized_params()
-    for module in (Recurrent(), torch.compile(Indirect(LINKS["list"]), backend="eager")):
+    with warnings.catch_warnings(action="ignore"):
+        scripted = nn.Sequential(torch.jit.script(nn.Linear(4, 3)))
+    for module in (Recurrent(), scripted, torch.compile(Indirect(LINKS["list"]), backend="eager")):
         model = ROUTES["clone"](module).fit(X, Y)
         assert_same_weights(model, trained_by_hand(module), atol=1e-5)
 

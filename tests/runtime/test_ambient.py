@@ -140,7 +140,7 @@ def test_a_regressor_fits_predicts_and_scores_as_outside(state, module):
 
 def test_a_batched_search_is_stacked_and_scores_as_outside(state):
     def results():
-        model = TorchRegressor(Net, max_epochs=8, batch_size=8, random_state=0)
+        model = TorchRegressor(Net, max_epochs=8, batch_size=4, random_state=0)
         search = BatchedGridSearchCV(model, {"lr": [0.01, 0.02]}, cv=2, error_score="raise")
         return search.fit(X, Y).stacks_, search.cv_results_["mean_test_score"].tolist()
 
