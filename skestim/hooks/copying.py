@@ -41,6 +41,7 @@ def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:
     inits = [vars(base).get("__init__") for base in type(owner).__mro__]
     codes = [init.__code__ for init in inits if isinstance(init, FunctionType)]
     named = {name for code in codes for name in names_in(code).globals | names_in(code).keys}
+    named.update(name for code in codes for name in code.co_freevars)
     arguments = {
         name for c in codes for name in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount]
     }

@@ -7,7 +7,7 @@ given a memo that has the right answer for each of these.
 
 import copy
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,6 +22,7 @@ from skestim.model.references import (
     GRADIENT_HOOKS,
     WEAK,
     References,
+    memory_of,
     named_by_code,
     referent,
 )
@@ -75,6 +76,12 @@ class _Copier(dict[int, Any]):
         self._owned = graph.spread([id(root)], links)
         weights = graph.of_type(nn.Module | nn.Parameter)
         parts = self._owned | graph.spread(weights, links)
+        memory = {key: memory_of(objects[key]) for key in graph.of_type(Tensor)}
+        copied = {memory[key] for key in parts & memory.keys()}
+        parts.update(key for key in memory if memory[key] in copied)  # Views go with their tensors.
+        self._parameters = defaultdict(list)
+        for key in graph.of_type(nn.Parameter):
+            self._parameters[memory[key]].append(objects[key])
         needed = graph.spread(parts.difference(graph.of_type(_UNCHANGING)), graph.holders)
         # A queue is of no use with its lock shared and its items copied.
         whole = graph.spread(graph.uncopyable, graph.holders, _is_copied_by_parts)
@@ -150,17 +157,15 @@ class _Copier(dict[int, Any]):
         return self[id(function)]  # type: ignore[no-any-return]
 
     def _tensor(self, tensor: Tensor) -> Tensor:
-        base = tensor._base
         result: Tensor
         if isinstance(tensor, nn.UninitializedBuffer):
             result = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-arg]
-        elif tensor.is_leaf:
-            result = tensor.__deepcopy__(self)
-        elif isinstance(base, nn.Parameter):  # As in `self.decoder = self.encoder.weight.t()`.
+        elif (base := self._viewed_parameter(tensor)) is not None:  # As in `self.layer.weight.t()`.
             offset = tensor.storage_offset() - base.storage_offset()
-            result = torch.as_strided(self._copy(base), tensor.shape, tensor.stride(), offset)
+            weight = self._copy(base) if tensor.requires_grad else self._copy(base).detach()
+            result = weight.as_strided(tensor.shape, tensor.stride(), offset)
         else:
-            result = tensor.detach().clone()
+            result = tensor.__deepcopy__(self) if tensor.is_leaf else tensor.detach().clone()
         self[id(tensor)] = result
         vars(result).update(
             {k: self._copy(v) for k, v in vars(tensor).items() if k not in vars(result)}
@@ -172,6 +177,19 @@ class _Copier(dict[int, Any]):
                     getattr(result, register)(self._copy(hook))
                 result.requires_grad_(tensor.requires_grad)
         return result
+
+    def _viewed_parameter(self, view: Tensor) -> Tensor | None:
+        """Find the parameter that a tensor is a view of. `deepcopy` would set the two apart."""
+        if isinstance(view, nn.Parameter):
+            return None
+        for weight in self._parameters.get(memory_of(view), ()):
+            first = view.storage_offset() - weight.storage_offset()
+            last = first + sum(
+                (n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True)
+            )
+            if view.dtype == weight.dtype and 0 <= first <= last < weight.numel():
+                return weight  # type: ignore[no-any-return]
+        return None
 
 
 def _is_copied_by_parts(value: Any) -> bool:

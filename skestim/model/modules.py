@@ -17,7 +17,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from skestim.checks import listing
 from skestim.model.copying import copy_whole
-from skestim.model.references import References, extras_of, gradient_hooks, holds_objects
+from skestim.model.references import References, extras_of, gradient_hooks, holds_objects, memory_of
 from skestim.model.user_code import defaults_of, variables_of
 from skestim.nn.recipe import unwrapped
 
@@ -41,9 +41,8 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
-    arguments = _arguments(
-        module, copy_whole(params) if holds_objects(params) else params or {}, sizes
-    )
+    params = copy_whole(params) if holds_objects(params) else params or {}
+    arguments = _arguments(module, params, sizes)
     registered: set[tuple[int, str]] = set()
 
     def note(layer: nn.Module, name: str, _: Any) -> None:
@@ -77,37 +76,36 @@ def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
     It is far quicker than copying the module. But it needs layers that have just `registered` all
     their weights, and so are new, and plain weights to which nothing else refers.
     """
-    layers, renewed = list(module.modules()), dict[int, torch.Tensor]()
-    tables: list[Any] = []
-    for layer in layers:
-        for table in filter(None, list[Any]([layer._parameters, layer._buffers])):
-            tables.append(table)
-            for name, weight in table.items():
-                if weight is None:
-                    continue
-                if (id(layer), name) not in registered or not _is_plain(weight):
-                    return False
-                values = weight.data.clone()
-                is_buffer = type(weight) is torch.Tensor
-                renewed[id(weight)] = (
-                    values if is_buffer else nn.Parameter(values, weight.requires_grad)
-                )
-    if others := [part for layer in layers for part in extras_of(layer)]:
-        graph = References(others, known=set(map(id, layers)))
-        tensors = graph.of_type(torch.Tensor)
-        if graph.of_type(nn.Module) or any(
-            k in renewed or graph.objects[k].requires_grad for k in tensors
-        ):
+    layers = list(module.modules())
+    tables: list[tuple[nn.Module, Any]] = [
+        (layer, table) for layer in layers for table in (layer._parameters, layer._buffers) if table
+    ]
+    slots = [(layer, t, name) for layer, t in tables for name in t if t[name] is not None]
+    if not all((id(layer), n) in registered and _is_plain(t[n]) for layer, t, n in slots):
+        return False
+    weights = {id(table[name]): table[name] for _, table, name in slots}
+    tensors = list(weights.values())
+    if extras := [part for layer in layers for part in extras_of(layer)]:
+        graph = References(extras, known=set(map(id, layers)))
+        others = [graph.objects[key] for key in graph.of_type(torch.Tensor)]
+        if graph.of_type(nn.Module) or any(tensor.requires_grad for tensor in others):
             return False
-    for table in tables:
-        table.update({name: renewed.get(id(weight)) for name, weight in table.items()})
+        tensors += others
+    if len(set(map(memory_of, tensors))) < len(tensors):
+        return False
+    for key, weight in weights.items():
+        values, is_buffer = weight.data.clone(), type(weight) is torch.Tensor
+        weights[key] = values if is_buffer else nn.Parameter(values, weight.requires_grad)
+    for _, table, name in slots:
+        table[name] = weights[id(table[name])]
     return True
 
 
 def _is_plain(weight: torch.Tensor) -> bool:
-    is_buffer = type(weight) is torch.Tensor and not weight.requires_grad
-    return (is_buffer or type(weight) is nn.Parameter) and not (
-        vars(weight) or gradient_hooks(weight)
+    if vars(weight) or gradient_hooks(weight):
+        return False
+    return type(weight) is nn.Parameter or (
+        type(weight) is torch.Tensor and not weight.requires_grad
     )
 
 

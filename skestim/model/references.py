@@ -162,6 +162,14 @@ def gradient_hooks(tensor: Tensor) -> list[Any]:
     ]
 
 
+def memory_of(tensor: Tensor) -> int:
+    """Return a number that is the same for a tensor and its views, and for no other."""
+    try:
+        return tensor.untyped_storage().data_ptr() or id(tensor)
+    except (RuntimeError, ValueError):  # It is sparse or lazy.
+        return id(tensor)
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return an object's attributes, slots included, whatever its ``__getstate__`` does."""
     try:

@@ -38,13 +38,9 @@ def fit_identity(
     with fork_rng(torch.device("cpu"), 0):  # A dataset may draw random numbers.
         data = getattr(source, method)()
         validation_data = validation and getattr(validation, method)()["data"]
-    as_given = None
-    if (
-        method == "identity"
-        and _is_known(data["data"])
-        and (not validation or _is_known(validation_data))
-    ):
-        sources = [source, validation]
+    as_given, sources = None, [source, validation]
+    is_known = _is_known(data["data"]) and (validation is None or _is_known(validation_data))
+    if method == "identity" and is_known:
         # Encoding can make different tables alike, and a stream is known by only some of its rows.
         encoding = described(getattr(source, "encoding", None))
         as_given = Fingerprint([encoding, [getattr(s, "input_fn", None) for s in sources]]).digest

@@ -26,6 +26,7 @@ X, Y = blobs(48)
 FEATURES, LABELS = torch.tensor(X, dtype=torch.float32), torch.tensor(Y)
 SGD = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 0, "schedule": "constant", "max_epochs": 3}
 SGD |= {"optimizer_params": {"momentum": 0}, "batch_size": 48, "shuffle": False, "encode": False}
+SGD |= {"device": "cpu"}
 ROUTES = {
     "fit": lambda module: TorchClassifier(module, **SGD),
     "clone": lambda module: clone(TorchClassifier(module, **SGD)),
@@ -79,6 +80,10 @@ def hooked(net):
     return net.body, called
 
 
+def scaled_by(view):
+    return lambda held, x: held(x) * (1 + view)
+
+
 class Slotted:
     __slots__ = ("function",)
 
@@ -101,6 +106,8 @@ LINKS = {
     "weak method": lambda net: (weakref.WeakMethod(net.run_body), lambda held, x: held()(x)),
     "builtin": lambda net: (net.body[0].bias.mul, lambda held, x: held(net.body(x))),
     "view": lambda net: (net.body[0].weight.t(), lambda held, x: net.body(x) + x @ held),
+    "enclosed view": lambda net: (net.body, scaled_by(net.last.weight.data[1])),
+    "view of a buffer": lambda net: (net.body, scaled_by(net.body[1].running_mean[:1])),
     "recursive": recursive,
     "forward hook": hooked,
 }
@@ -119,7 +126,7 @@ def test_the_copy_trains_and_the_original_is_untouched(link, route):
     assert_same_weights(model, trained_by_hand(module), atol=1e-5)
 
 
-@pytest.mark.parametrize("link", ["list", "view", "builtin"])
+@pytest.mark.parametrize("link", ["list", "view", "builtin", "enclosed view", "view of a buffer"])
 def test_a_class_may_refer_to_its_own_weights(link):
     model = TorchClassifier(Indirect, module_params={"link": LINKS[link]}, **SGD).fit(X, Y)
     assert_same_weights(model, trained_by_hand(Indirect(LINKS[link])), atol=1e-5)
