@@ -1,64 +1,80 @@
 """Keep the caller's autocast, grad mode, default dtype and default device out of skestim's work."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import torch
 from torch import overrides
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_ACCELERATOR = torch.accelerator.current_accelerator()  # The one that torch was built for.
 # The dtypes that autocast has if it is given none.
-_AUTOCAST_DTYPES = {"cpu": torch.bfloat16} | dict.fromkeys(("cuda", "mps", "xpu"), torch.float16)
+_AUTOCAST_DTYPES = {"cpu": torch.bfloat16}
+if _ACCELERATOR is not None and torch.amp.is_autocast_available(_ACCELERATOR.type):
+    _AUTOCAST_DTYPES[_ACCELERATOR.type] = torch.float16
 
 
-class _Float32:
-    """The default dtype belongs to the process, so the last thread to leave puts it back."""
+class TorchDefaults:
+    """A block in which torch is as in a new process. It is a class, since a generator is slower."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._n_inside = 0
-        self._callers: torch.dtype | None = None
+    # The default dtype belongs to the process, so the last thread to leave puts it back.
+    _lock = threading.Lock()
+    _blocks: ClassVar[set[Any]] = set()
+    _callers_dtypes: ClassVar[list[torch.dtype]] = []
+    _undo: ExitStack | None = None
 
     def __enter__(self) -> None:
+        if (
+            not torch.is_grad_enabled()
+            or torch.is_inference_mode_enabled()
+            or any(map(torch.is_autocast_enabled, _AUTOCAST_DTYPES))
+            or overrides.has_torch_function_unary(None)  # A default device is such a mode.
+        ):
+            self._undo = _reset_this_thread()
         with self._lock:
-            self._n_inside += 1
+            self._blocks.add(self)
             if (dtype := torch.get_default_dtype()) is not torch.float32:
-                self._callers = dtype
+                self._callers_dtypes.append(dtype)
                 torch.set_default_dtype(torch.float32)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._n_inside -= 1
-            if not self._n_inside and self._callers is not None:
-                torch.set_default_dtype(self._callers)
-                self._callers = None
+            self._blocks.remove(self)
+            if self._callers_dtypes and not self._blocks:
+                torch.set_default_dtype(self._callers_dtypes[-1])
+                self._callers_dtypes.clear()
+        if self._undo is not None:
+            self._undo.close()
 
 
-_FLOAT32 = _Float32()
+def with_torch_defaults(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make a function run within `TorchDefaults`."""
+
+    @wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with TorchDefaults():
+            return function(*args, **kwargs)
+
+    return wrapper
 
 
-@contextmanager
-def torch_defaults() -> Iterator[None]:
-    """Run a block, or a function that this decorates, with torch as it is in a new process."""
-    with _FLOAT32:
-        autocasting = list(filter(torch.is_autocast_enabled, _AUTOCAST_DTYPES))
-        lacks_grad = not torch.is_grad_enabled() or torch.is_inference_mode_enabled()
-        has_modes = overrides.has_torch_function_unary(None)  # A default device is such a mode.
-        if not (autocasting or lacks_grad or has_modes):
-            yield
-            return
-        with ExitStack() as stack:
-            if has_modes:
-                stack.enter_context(_no_default_device())
-            if lacks_grad:
-                stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(torch.enable_grad())
-            for kind in autocasting:
-                # The cache lasts until the caller's block ends, and so would keep old weights for
-                # a module that uses autocast itself.
-                off = torch.autocast(kind, _AUTOCAST_DTYPES[kind], False, cache_enabled=False)
-                stack.enter_context(off)
-            yield
+def _reset_this_thread() -> ExitStack:
+    with ExitStack() as stack:
+        if overrides.has_torch_function_unary(None):
+            stack.enter_context(_no_default_device())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in filter(torch.is_autocast_enabled, _AUTOCAST_DTYPES):
+            # The cache lasts until the caller's block ends, and so would keep old weights for a
+            # module that uses autocast itself.
+            off = torch.autocast(kind, _AUTOCAST_DTYPES[kind], enabled=False, cache_enabled=False)
+            stack.enter_context(off)
+        return stack.pop_all()
 
 
 @contextmanager

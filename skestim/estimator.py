@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from torch import nn
 
 from skestim import docstrings
-from skestim.ambient import torch_defaults
+from skestim.ambient import TorchDefaults, with_torch_defaults
 from skestim.checks import is_auto
 from skestim.distributed.launch import run_everywhere
 from skestim.distributed.replicas import Replicas, joined, local_rank
@@ -208,7 +208,7 @@ class Estimator(Parametrised):
     def step_report_(self) -> str | None:
         return self._trained().step_report
 
-    @torch_defaults()
+    @with_torch_defaults
     def train(
         self,
         input_fn: Any,
@@ -311,11 +311,11 @@ class Estimator(Parametrised):
             behind them. With several outputs, each of these is a dict by output. Results per
             step are lists of arrays, each as long as its input.
         """
-        with torch_defaults():
+        with TorchDefaults():
             source, model = _started(input_fn), self._placed_model()
         batches = inference.responses(model, source, list(inference.RESULT_NAMES), lazily=True)
         # Between batches the caller's code runs, with the caller's settings.
-        results = iter(torch_defaults()(partial(next, batches, None)), None)
+        results = iter(with_torch_defaults(partial(next, batches, None)), None)
         return (
             {inference.RESULT_NAMES[name]: values for name, values in b.items()} for b in results
         )
@@ -333,7 +333,7 @@ class Estimator(Parametrised):
         results = self._evaluate(input_fn, goals.with_defaults(self.head_, metrics), loss=True)
         return {**results, "global_step": self.global_step_}
 
-    @torch_defaults()
+    @with_torch_defaults
     def _evaluate(self, input_fn: Any, metrics: goals.Watched, *, loss: bool) -> dict[str, Any]:
         model = self._placed_model()
         with closing(_started(input_fn)) as source:
@@ -347,7 +347,7 @@ class Estimator(Parametrised):
         """Return the model, on the device that is asked for now."""
         model = self._trained().model
         if getattr(self, "_placed_for", None) != self.device:
-            with _MOVING, torch_defaults():
+            with _MOVING, TorchDefaults():
                 try:
                     device = resolve_devices(self.device)[0]
                 except DeviceAbsentError as error:
@@ -364,7 +364,7 @@ class Estimator(Parametrised):
         """Run the loop in this process. If `shared`, it is one of several that make the fit."""
         config, source, validation, last_folder = job
         with (
-            torch_defaults(),  # Also in a process that has not come through `train`.
+            TorchDefaults(),  # Also in a process that has not come through `train`.
             closing(source),
             device_advice(_TRAINING_REMEDY),
             self._all_or_nothing(),

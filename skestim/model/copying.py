@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skestim.ambient import torch_defaults
+from skestim.ambient import TorchDefaults
 from skestim.model.references import (
     BOUND_BUILTINS,
     CLOSED,
@@ -93,7 +93,7 @@ class _Copier(dict[int, Any]):
         self._made_here = closed.union(graph.of_type(MethodType))
 
     def run(self) -> Any:
-        with torch_defaults():
+        with TorchDefaults():
             result = self._copy(self._root)
         for key in self._graph.of_type(torch.jit.ScriptModule):  # It clones weights with a history.
             for weight in self[key].parameters() if key in self else ():

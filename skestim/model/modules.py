@@ -1,7 +1,7 @@
 """Build a new module from the `module` argument, and copy modules and their weights."""
 
 import inspect
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -113,8 +113,15 @@ def _name(module: Any) -> str:
     return str(getattr(unwrapped(module), "__name__", module))
 
 
+@lru_cache(maxsize=64)
+def _signature(cls: type, init: Any) -> inspect.Signature:
+    """Spare a search this slow look-up. `init` is part of the key, since it can be replaced."""
+    return inspect.signature(cls)
+
+
 def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(module)
+    is_class = isinstance(module, type)
+    signature = _signature(module, module.__init__) if is_class else inspect.signature(module)
     taken = {**getattr(module, "keywords", {}), **params}
     wanted = {k: v for k, v in sizes.items() if k in signature.parameters and k not in taken}
     arguments = {**{k: v for k, v in wanted.items() if v is not None}, **params}

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from skestim.ambient import torch_defaults
+from skestim.ambient import TorchDefaults, with_torch_defaults
 from skestim.storage.plain_file import library_versions
 from skestim.storage.schema import (
     StoredModelError,
@@ -44,7 +44,7 @@ _CLASS_IDS = weakref.WeakKeyDictionary[type, str]()
 _ORIGINALS = weakref.WeakValueDictionary[str, type]()
 
 
-@torch_defaults()
+@with_torch_defaults
 def load(record: dict[str, Any], unpickler: Any = pickle.Unpickler) -> Any:
     """Undo `dump`."""
     if not record.keys() >= _FIELDS or record["checksum"] != _checksum(record):
@@ -82,7 +82,7 @@ def dump(value: Any) -> dict[str, Any]:
     graph = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
-    with torch_defaults():
+    with TorchDefaults():
         pickler.dump(value)
     if pickler.large_globals and getattr(value, "__sklearn_is_fitted__", bool)():
         warnings.warn(

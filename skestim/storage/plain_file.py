@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from skestim.ambient import torch_defaults
+from skestim.ambient import with_torch_defaults
 from skestim.checks import first_line
 from skestim.storage.decoding import Decoder
 from skestim.storage.encoding import Encoder, NotPlainError
@@ -33,7 +33,7 @@ def library_versions() -> dict[str, str]:
     return {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in names}
 
 
-@torch_defaults()
+@with_torch_defaults
 def write(value: Any, name_of: Callable[[Any, str], Any]) -> bytes:
     """Return the file's bytes. `name_of` names what is foreign, as `Encoder` describes."""
     names: list[Any] = []
@@ -59,7 +59,7 @@ def write(value: Any, name_of: Callable[[Any, str], Any]) -> bytes:
     return content
 
 
-@torch_defaults()
+@with_torch_defaults
 def read(content: bytes, find: Callable[[list[Any]], list[Any]]) -> Any:
     """Undo `write`. `find` takes all the foreign names, before anything is made of them."""
     try:
