@@ -1,15 +1,24 @@
 """Build a new module from the `module` argument, and copy modules and their weights."""
 
-import copy
 import inspect
-from types import CellType, FunctionType
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from skestim.checks import listing
+from skestim.model.copying import copy_whole
+from skestim.model.references import References, extras_of, gradient_hooks, holds_objects, memory_of
+from skestim.model.user_code import defaults_of, variables_of
 from skestim.nn.recipe import unwrapped
 
 
@@ -32,26 +41,87 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
-    arguments = _arguments(module, copy.deepcopy(params or {}), sizes)
-    new_ids: set[int] = set()
-    with register_module_parameter_registration_hook(lambda _, __, p: new_ids.add(id(p))):
+    params = copy_whole(params) if holds_objects(params) else params or {}
+    arguments = _arguments(module, params, sizes)
+    registered: set[tuple[int, str]] = set()
+
+    def note(layer: nn.Module, name: str, _: Any) -> None:
+        registered.add((id(layer), name))
+
+    with (
+        register_module_parameter_registration_hook(note),
+        register_module_buffer_registration_hook(note),
+    ):
         built = module(**arguments)
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
-    if any(id(parameter) not in new_ids for parameter in built.parameters()):
-        return copy_module(built)  # It holds a module that was there before.
-    for parameter in built.parameters():
-        if not nn.parameter.is_lazy(parameter):
-            parameter.data = parameter.data.clone()  # It may wrap a tensor of the caller's.
-    return built
+    is_new = not _borrows_layers(module, built) and _renew_weights(built, registered)
+    return built if is_new else copy_module(built)
+
+
+def _borrows_layers(factory: Any, built: nn.Module) -> bool:
+    """Tell whether `built` has a layer that its factory had at hand, even one with no weights."""
+    function = unwrapped(factory)
+    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+    values = [*factory.args, *factory.keywords.values()] if isinstance(factory, partial) else []
+    if type(function) is FunctionType:
+        values += [*variables_of(function).values(), *defaults_of(function)]
+    given = [value for value in values if isinstance(value, nn.Module)]
+    return any(not set(built.modules()).isdisjoint(module.modules()) for module in given)
+
+
+def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
+    """Replace each weight by a copy, since it may be the caller's, and tell if that could be done.
+
+    It is far quicker than copying the module. But it needs layers that have just `registered` all
+    their weights, and so are new, and plain weights to which nothing else refers.
+    """
+    layers = list(module.modules())
+    tables: list[tuple[nn.Module, Any]] = [
+        (layer, table) for layer in layers for table in (layer._parameters, layer._buffers) if table
+    ]
+    slots = [(layer, t, name) for layer, t in tables for name in t if t[name] is not None]
+    if not all((id(layer), n) in registered and _is_plain(t[n]) for layer, t, n in slots):
+        return False
+    weights = {id(table[name]): table[name] for _, table, name in slots}
+    tensors = list(weights.values())
+    if extras := [part for layer in layers for part in extras_of(layer)]:
+        graph = References(extras, known=set(map(id, layers)))
+        others = [graph.objects[key] for key in graph.of_type(torch.Tensor)]
+        if graph.of_type(nn.Module) or any(tensor.requires_grad for tensor in others):
+            return False
+        tensors += others
+    if len(set(map(memory_of, tensors))) < len(tensors):
+        return False
+    for key, weight in weights.items():
+        values, is_buffer = weight.data.clone(), type(weight) is torch.Tensor
+        weights[key] = values if is_buffer else nn.Parameter(values, weight.requires_grad)
+    for _, table, name in slots:
+        table[name] = weights[id(table[name])]
+    return True
+
+
+def _is_plain(weight: torch.Tensor) -> bool:
+    if vars(weight) or gradient_hooks(weight):
+        return False
+    return type(weight) is nn.Parameter or (
+        type(weight) is torch.Tensor and not weight.requires_grad
+    )
 
 
 def _name(module: Any) -> str:
     return str(getattr(unwrapped(module), "__name__", module))
 
 
+@lru_cache(maxsize=64)
+def _signature(cls: type, init: Any) -> inspect.Signature:
+    """Spare a search this slow look-up. `init` is part of the key, since it can be replaced."""
+    return inspect.signature(cls)
+
+
 def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(module)
+    is_class = isinstance(module, type)
+    signature = _signature(module, module.__init__) if is_class else inspect.signature(module)
     taken = {**getattr(module, "keywords", {}), **params}
     wanted = {k: v for k, v in sizes.items() if k in signature.parameters and k not in taken}
     arguments = {**{k: v for k, v in wanted.items() if v is not None}, **params}
@@ -68,36 +138,8 @@ def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> di
 
 def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """Copy a module with its weights, cast to `dtype` if one is given."""
-    # `deepcopy` fails on non-leaf tensors, which a module may have kept from a forward pass.
-    memo: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    lazy = (buffer for buffer in module.buffers() if nn.parameter.is_lazy(buffer))
-    memo |= {id(buffer): nn.UninitializedBuffer() for buffer in lazy}
-    copied = copy.deepcopy(module, memo)
-    for original, weight in zip(module.parameters(), copied.parameters(), strict=True):
-        for hook in (getattr(original, "_backward_hooks", None) or {}).values():
-            weight.register_hook(hook)
-    for layer in copied.modules():
-        for name, value in vars(layer).items():
-            if isinstance(value, FunctionType) and value.__closure__:
-                vars(layer)[name] = _rebound(value, memo)
+    copied: nn.Module = copy_whole(module)
     return copied if dtype is None else copied.to(dtype)
-
-
-def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """Point a function such as ``lambda x: self.layer(x)`` at the copy, as `deepcopy` does not."""
-    cells = tuple(
-        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
-        for cell in function.__closure__ or ()
-    )
-    code, defaults = function.__code__, function.__defaults__
-    result = FunctionType(code, function.__globals__, function.__name__, defaults, cells)
-    result.__kwdefaults__ = function.__kwdefaults__
-    return result
 
 
 def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:
@@ -126,3 +168,15 @@ def put_weights(module: nn.Module, weights: dict[str, torch.Tensor]) -> None:
             tensor.detach().copy_(weights[name])  # In place: cuDNN keeps an RNN's in one block.
         elif name in weights:
             tensor.data = weights[name].to(tensor)
+    recompute_weights(module)
+
+
+def recompute_weights(module: nn.Module) -> None:
+    """Update each ``weight`` that pruning or a norm works out only when its layer is called."""
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            with torch.no_grad():
+                if isinstance(hook, SpectralNorm):
+                    setattr(layer, hook.name, hook.compute_weight(layer, do_power_iteration=False))
+                elif isinstance(hook, BasePruningMethod | WeightNorm):
+                    hook(layer, ())
