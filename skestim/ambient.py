@@ -1,5 +1,6 @@
 """Keep the caller's autocast, grad mode, default dtype and default device out of skestim's work."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,6 +50,10 @@ class TorchDefaults:
                 self._callers_dtypes.clear()
         if self._undo is not None:
             self._undo.close()
+
+
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at that moment.
+    os.register_at_fork(after_in_child=lambda: setattr(TorchDefaults, "_lock", threading.Lock()))
 
 
 def with_torch_defaults(function: Callable[_P, _R]) -> Callable[_P, _R]:

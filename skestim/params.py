@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator
 from torch import nn
 
 from skestim.exporting import Exportable
+from skestim.heads.base import losses_in
 from skestim.hooks.protocol import copied
 from skestim.model.copying import copy_whole, deep_copy
 from skestim.model.references import holds_objects
@@ -60,7 +61,9 @@ class Parametrised(Exportable, Stored, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         template = self
-        if copies := self._copy_modules_and_hooks({}):
+        # A fit copies its loss, unless a hook refers to it. So a clone's hooks must find the same.
+        losses = losses_in([vars(self).get("loss"), vars(self).get("head")])
+        if copies := self._copy_modules_and_hooks({id(loss): loss for loss in losses}):
             template = copy.copy(self)
             template.__dict__.update({name: _Cloned(value) for name, value in copies.items()})
         return BaseEstimator.__sklearn_clone__(template)  # type: ignore[no-any-return]
@@ -74,10 +77,12 @@ class Parametrised(Exportable, Stored, BaseEstimator):
 
     def _copy_modules_and_hooks(self, memo: dict[int, Any]) -> dict[str, Any]:
         """Copy the arguments that `copy.deepcopy` would get wrong."""
-        attributes, copies = vars(self), {}
+        attributes, copies = vars(self), dict[str, Any]()
         for name in ("module", "module_params", "warm_start_from", "loss"):
             value = attributes.get(name)
-            if isinstance(value, nn.Module | partial) or (
+            if name == "loss" and losses_in(value):
+                copies[name] = deep_copy(value, memo)
+            elif isinstance(value, nn.Module | partial) or (
                 name == "module_params" and holds_objects(value)
             ):
                 copies[name] = copy_whole(value, memo)

@@ -214,7 +214,7 @@ class Fit:
         module, dtype = self._core.module, resolve_precision(self._core.precision).weights
         if dtype is None and isinstance(module, torch.nn.Module):
             dtype = next((weight.dtype for weight in module.parameters()), None)
-        return (dtype or torch.get_default_dtype()) == torch.float64
+        return dtype == torch.float64
 
     def _training_source(
         self, training: Examples, n_rows: int, batch_size: int | None

@@ -10,6 +10,7 @@ from sklearn.utils import ClassifierTags, RegressorTags, TransformerTags
 from sklearn.utils.metaestimators import available_if
 
 from skestim import docstrings
+from skestim.ambient import with_torch_defaults
 from skestim.checks import is_auto
 from skestim.compat.callbacks import CallbackBridge, CallbackSupportMixin, with_callbacks
 from skestim.compat.features import Input, prepared, read_features
@@ -152,6 +153,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         return head._join(classes)
 
     @with_callbacks
+    @with_torch_defaults
     def fit(
         self,
         X: Any,
@@ -194,6 +196,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         return self
 
     @with_callbacks
+    @with_torch_defaults
     def partial_fit(
         self,
         X: Any,
@@ -247,11 +250,13 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         """Return logits. For two classes, return one column: the log-odds of the second."""
         return self._respond(X, "decision_function")
 
+    @with_torch_defaults
     def predict_outputs(self, X: Any) -> Any:
         """Return everything that the module returns, as arrays, neither decoded nor scaled back."""
         return inference.raw_outputs(self._model(), self._source(X), "forward")
 
     @available_if(_offers_embeddings)
+    @with_torch_defaults
     def transform(self, X: Any) -> Any:
         """Return embeddings: the result of the module's method ``embed``."""
         return inference.raw_outputs(self._model(), self._source(X), "embed")
@@ -413,6 +418,7 @@ class SKCompat(CallbackSupportMixin, Parametrised):
         features = prepared(examples.features, fitted.inputs, type(self).__name__)
         return ArrayInput(replace(examples, features=features), fitted.batch_size, enlarge=True)
 
+    @with_torch_defaults
     def _respond(self, X: Any, method: str) -> Any:
         model, fitted = self._model(), self._fitted
         features = read_features(X)
@@ -422,5 +428,6 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             return inference.quick_response(model, matrix, method)
         return self._respond_all(features, [method])[method]
 
+    @with_torch_defaults
     def _respond_all(self, X: Any, methods: list[str]) -> dict[str, Any]:
         return next(inference.responses(self._model(), self._source(X), methods, lazily=False))

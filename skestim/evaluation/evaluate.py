@@ -46,6 +46,8 @@ class Evaluation:
         strict: bool = False,
     ) -> None:
         model = inference.model
+        if loss:
+            model.show_module_to_losses()
         self._inference, self._goal, self._has_loss = inference, member_goal, loss
         self._heads = model.head._outputs()
         self._scorecard, self._by_member = Scorecard(model.head, metrics, strict=strict), []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from skestim.ambient import with_torch_defaults
 from skestim.checks import import_extra
 from skestim.compat.features import read_features
 from skestim.compat.skcompat import SKCompat
@@ -25,6 +26,7 @@ _CHECKED_ROWS = (1, 37)
 _TOLERANCE = 1e-3
 
 
+@with_torch_defaults
 def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     """Do the work of `Exportable.to_onnx`."""
     for module in ("onnx", "onnxscript"):

@@ -36,6 +36,12 @@ class Survey:
 class Head(Stored, BaseEstimator, ABC):
     """Base class of the heads. To write one of your own, subclass `SingleHead`."""
 
+    def __sklearn_clone__(self) -> Self:
+        twin: Self = super().__sklearn_clone__()
+        if "loss" in vars(self):  # A fit copies it, unless a hook refers to it.
+            twin.__dict__["loss"] = vars(self)["loss"]
+        return twin
+
     @property
     @abstractmethod
     def estimator_type(self) -> str | None:
@@ -101,6 +107,16 @@ class Head(Stored, BaseEstimator, ABC):
     def _narrow(self, labels: dict[Key, Part]) -> dict[Key, Part]:
         """Prepare encoded labels for the loss on a device that has no float64."""
         return {key: self._outputs()[key]._in_float32(part) for key, part in labels.items()}
+
+
+def losses_in(value: Any) -> list[Any]:
+    """Return the loss functions and objects in a `loss` or `head` argument."""
+    if isinstance(value, Head):
+        value = [vars(head).get("loss") for head in value._outputs().values()]
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [loss for item in items for loss in losses_in(item)]
+    return [value] if callable(value) and not isinstance(value, type) else []
 
 
 def checked_head(head: Any) -> Head:

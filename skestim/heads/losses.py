@@ -34,11 +34,15 @@ class Loss:
         The name of its class or function, if it is torch's.
     ignore_index : int or None
         The ``ignore_index`` that the user set. The head masks that label in place of the loss.
+    takes_module : bool
+        Whether it has an argument named ``module``. It is then given the attribute `module`.
     """
 
     def __init__(self, loss: Any, named: Mapping[str, Callable[..., Tensor]]) -> None:
         self.name = self.torch_name = None
         self.ignore_index: int | None = None
+        self.takes_module = self._is_shared = False
+        self.module: nn.Module | None = None
         self._placed: dict[Any, nn.Module] = {}
         if not named:  # A user's head has its loss in `row_losses`.
             self.name = "row_losses"
@@ -55,11 +59,25 @@ class Loss:
         if getattr(origin, "__module__", "").startswith("torch.nn."):
             self.torch_name = origin.__name__
         self.fn = _unreduced(loss)
+        self.takes_module = "module" in _arguments_of(loss)[2:]
         settings = (
             vars(self.fn) if isinstance(self.fn, nn.Module) else getattr(self.fn, "keywords", {})
         )
         if self.torch_name and settings.get("ignore_index", TORCHS_PADDING) != TORCHS_PADDING:
             self.ignore_index, settings["ignore_index"] = settings["ignore_index"], TORCHS_PADDING
+
+    def share(self, loss: Any) -> None:
+        """Call the user's own object from now on, and not a copy, since a hook may change it."""
+        self._is_shared, self.fn = True, loss
+        if not isinstance(loss, nn.Module):
+            self.fn = _without_reduction(loss)
+        elif hasattr(loss, "reduction"):
+            # It has the very attributes of `loss`, but for those that its class overrides.
+            fixed = {"reduction": property(lambda _: "none")}
+            if self.ignore_index is not None:
+                fixed["ignore_index"] = property(lambda _: TORCHS_PADDING)
+            self.fn = object.__new__(type(type(loss).__name__, (type(loss),), fixed))
+            self.fn.__dict__ = loss.__dict__
 
     def refuse(self, torch_names: tuple[str, ...], reason: str) -> None:
         """Refuse torch losses that would train one thing while the head predicts another."""
@@ -75,13 +93,14 @@ class Loss:
             return self.fn(output, target)  # type: ignore[no-any-return]
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(output.device):
-            losses = self._placed_for(output)(output, target)
+            extra = {"module": self.module} if self.takes_module else {}
+            losses = self._placed_for(output)(output, target, **extra)
         check_per_row(losses, output, target)
         return losses.to(output.device)  # type: ignore[no-any-return]
 
     def _placed_for(self, output: Tensor) -> Any:
         """Return the loss with its buffers, such as class weights, placed like the output."""
-        if not isinstance(self.fn, nn.Module):
+        if self._is_shared or not isinstance(self.fn, nn.Module):
             return self.fn
         place = (output.device, output.dtype)
         if place not in self._placed:
@@ -96,15 +115,25 @@ def _unreduced(loss: Any) -> Any:
                 f"The loss {type(loss).__name__} has parameters, which would not be trained. Move "
                 f"them into the module, or turn their requires_grad off."
             )
+        loss = copy.deepcopy(loss)
         if hasattr(loss, "reduction"):
-            loss = copy.deepcopy(loss)
             loss.reduction = "none"
         return loss
+    return _without_reduction(copy.deepcopy(loss))
+
+
+def _without_reduction(function: Any) -> Any:
+    reduces = "reduction" in _arguments_of(function)
+    return partial(function, reduction="none") if reduces else function
+
+
+def _arguments_of(loss: Any) -> list[str]:
     try:
-        reduces = "reduction" in inspect.signature(loss).parameters
+        return list(
+            inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters
+        )
     except ValueError:
-        reduces = False
-    return partial(loss, reduction="none") if reduces else loss
+        return []
 
 
 def finite_log_odds(logits: Tensor, target: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Numeric(SingleHead):
     _scale_is_auto = False
     _unusual_scaling: str | None = None  # What it has decided, if that is not the usual.
     _doubt: str | None = None  # The warning that goes with the decision.
-    _unsaved = (*SingleHead._unsaved, "_unusual_scaling", "_doubt")
+    _unsaved = (*SingleHead._unsaved, "_unusual_scaling", "_usual_scaling", "_doubt")
 
     @property
     def _is_unitless(self) -> bool:
@@ -120,12 +120,18 @@ class Numeric(SingleHead):
 
     def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None) -> None:
         """Replace the standardisation that has been learnt, before the first step."""
+        learnt = (self.offset_, self.scale_, self.constant_targets_)
+        self._usual_scaling = learnt if self.scale else (None, None, None)
         name = "standardised" if scale is self.scale_ else "divided"
         if scale is None:
             name, self.constant_targets_ = "none", None
         self.offset_, self.scale_ = offset, scale
-        usual = "standardised" if self.scale else "none"
-        self._unusual_scaling = None if name == usual else name
+        self._unusual_scaling = None if name == ("standardised" if self.scale else "none") else name
+
+    def _use_usual_scaling(self) -> None:
+        """Undo `_rescale`, for a checkpoint that was trained without that decision."""
+        self.offset_, self.scale_, self.constant_targets_ = self._usual_scaling
+        self._unusual_scaling = self._doubt = None
 
     def _take_units_of(self, donor: Self) -> None:
         if self.scale_ is None or donor.scale_ is None:

@@ -89,6 +89,13 @@ class Checkpoints:
         for file in [*stale, *self.folder.glob(".*.partial")]:
             file.unlink()
 
+    def waive(self, setting: str) -> bool:
+        """Leave a setting unset if no stored run matches with it, and one does without it."""
+        differences = [self._differences(read_run(folder)) for folder in run_folders(self.root)]
+        if is_waived := [setting] in differences and [] not in differences:
+            del self._run["identity"][setting]
+        return is_waived
+
     def resume(self, module: nn.Module, *, exactly: bool) -> Any:
         """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
 

@@ -12,8 +12,8 @@ import pandas as pd
 import torch
 
 from skestim.model.copying import deep_copy
-from skestim.model.references import ATOMS, BOUND_BUILTINS, References, attributes_of
-from skestim.model.user_code import is_users, names_in, variables_of
+from skestim.model.references import ATOMS, BOUND_BUILTINS, References, attributes_of, named_by_code
+from skestim.model.user_code import is_users, members_of, names_in, variables_of
 
 _FUNCTIONS = (FunctionType, MethodType, partial, *BOUND_BUILTINS)
 # Not their subclasses: a tracker may be one.
@@ -34,6 +34,15 @@ def copy_hook(hook: Any, hook_class: type, memo: dict[int, Any]) -> Any:
     for value in _referents(hook, hook_class, {id(hook)}):
         memo.setdefault(id(value), value)
     return deep_copy(hook, memo)
+
+
+def refer_to(hooks: list[Any], value: Any) -> bool:
+    """Tell whether the hooks can get at `value`: through what they hold, or by a global name."""
+    # skestim's own hooks change nothing, and may hold the whole estimator.
+    hooks = [hook for hook in hooks if not getattr(hook, "_reports", False)]
+    held = References(hooks).objects
+    methods = [member for hook in hooks for _, member in members_of(type(hook))]
+    return id(value) in held or named_by_code([*held.values(), *methods], {id(value)}) is not None
 
 
 def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:

@@ -35,12 +35,14 @@ class Run(Protocol):
         What ended training, in `Hook.on_train_end`, if it did not end well.
     """
 
-    module: nn.Module
     epoch: int
     rank: int
     last_step: int | None
     last_epoch: int | None
     error: BaseException | None
+
+    @property
+    def module(self) -> nn.Module: ...
 
     @property
     def global_step(self) -> int: ...
@@ -76,7 +78,7 @@ class Hook:
     """Base class of hooks. Override the methods that you need; the others cost nothing.
 
     Each takes the `Run`. A plain function serves as a hook too, for `on_epoch_end`. Whatever a
-    hook draws from torch's generators does not change the fit.
+    hook draws from the global generators does not change the fit.
 
     Each fit works on a copy of the hook. That has its own lists, dicts, arrays, tensors and
     modules, and its own copy of what ``__init__`` has made. Any other object that the hook was

@@ -32,7 +32,7 @@ INFERENCE_REMEDY = (
 class Inference:
     """Calls a module in evaluation mode. The caller turns gradients off."""
 
-    def __init__(self, model: Model, *, precise: bool = False) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         if model.module.training:
             model.module.eval()

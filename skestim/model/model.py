@@ -70,6 +70,12 @@ class Model:
         """Return a model that can be evaluated on `labels`, with classes that it has not seen."""
         return replace(self, head=self.head._covering(labels))
 
+    def show_module_to_losses(self) -> None:
+        """Give the module to each loss that has an argument for it."""
+        for head in self.head._outputs().values():
+            if head._loss.takes_module:
+                head._loss.module = self.module
+
     def _tensors(self) -> chain[Tensor]:
         return chain(self.module.parameters(), self.module.buffers())
 

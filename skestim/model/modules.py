@@ -136,10 +136,9 @@ def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> di
     return arguments
 
 
-def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """Copy a module with its weights, cast to `dtype` if one is given."""
-    copied: nn.Module = copy_whole(module)
-    return copied if dtype is None else copied.to(dtype)
+def copy_module(module: nn.Module) -> nn.Module:
+    """Copy a module with its weights."""
+    return copy_whole(module)  # type: ignore[no-any-return]
 
 
 def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:

@@ -105,6 +105,11 @@ class Schedule:
         """Take note of an epoch's score, for which greater is better."""
         if self._plateau is None:
             return
+        if math.isnan(score):
+            raise ValueError(
+                'The monitored metric is NaN, so the "plateau" schedule cannot follow it. Monitor '
+                "the loss."
+            )
         state, (factor, patience) = self._state, self._plateau
         if score > state.get("best", -math.inf):
             state.update(best=score, waited=0)

@@ -140,7 +140,9 @@ class Footprint:
 
     def _compile(self) -> None:
         both = (self._references, self._facts)
-        self._compiled = [[watched[i] for watched in group] for group in both for i in (0, 1)]
+        self._compiled: list[Any] = [
+            [watched[i] for watched in group] for group in both for i in (0, 1)
+        ]
 
     def _read_names(self, trace: Trace) -> None:
         self._ran = defaultdict[CodeType, list[int]](list)
@@ -175,7 +177,7 @@ class Footprint:
         self._facts.append(_Watched(read, read(), origin))
 
     def _visit(self, value: Any, origin: Origin) -> None:
-        cls = type(value)
+        cls: Any = type(value)
         if value is _ABSENT or (
             issubclass(cls, known.CONSTANTS) and not hasattr(value, "__dict__")
         ):
@@ -344,7 +346,7 @@ class Footprint:
             read = partial(names.get, name, _ABSENT)
             self._references.append(_Watched(read, value := read(), origin))
             if value is _ABSENT and depth == 1:
-                value = function.__builtins__.get(name)
+                value = function.__builtins__.get(name)  # type: ignore[attr-defined]
             if not isinstance(value, ModuleType):
                 break
             names = vars(value)

@@ -337,7 +337,7 @@ class Loop:
             self._save_checkpoint()
 
     def _validate(self, feed: Feed) -> Evaluation:
-        plan, inference = self.plan, Inference(self.model, precise=False)
+        plan, inference = self.plan, Inference(self.model)
         metrics = with_defaults(self.model.head, plan.metrics)
         evaluation = Evaluation(inference, metrics, plan.goal if plan.validates_members else None)
         with fork_rng(self._device, derive(self.progress.seed, Purpose.VALIDATION)):

@@ -1,6 +1,7 @@
 """Notice a loss that depends on parameters which are not being trained."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,8 @@ def check_reach(loss: Tensor, module: nn.Module) -> None:
 
 
 def _parameters_behind(loss: Tensor) -> list[nn.Parameter]:
-    pending, seen, leaves = [loss.grad_fn], {None}, []
+    pending: list[Any] = [loss.grad_fn]
+    seen, leaves = {None}, []
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

@@ -27,7 +27,7 @@ _BESIDE_THE_FIT = {
     *("model_dir", "checkpoint_steps", "keep_checkpoints", "resume", "verbose", "metrics"),
     *("device", "distributed", "compile", "random_state", "warm_start_from", "hooks", "call_hooks"),
 }
-_DATA_AS_GIVEN = "data as given"
+_DATA_AS_GIVEN, _SCALING = "data as given", "scale_target"
 
 
 def fit_identity(
@@ -56,11 +56,18 @@ def fit_identity(
         ],
         "warm_start_from": zlib.crc32(described(donor).encode()),
         "head or loss": config.head,
+        _SCALING: {key: head._unusual_scaling for key, head in _rescaled(state).items()} or None,
         "precision": [state.model.dtype, config.autocast_dtype],
         "random_state": None if config.random_state is None else state.progress.seed,
         **{name: getattr(config, name) for name in ("patience", "monitor", *STEP_SETTINGS)},
     }
     return {name: described(value) for name, value in identity.items()}
+
+
+def _rescaled(state: TrainedState) -> dict[Any, Any]:
+    """Return the heads whose module has made ``scale_target="auto"`` depart from the usual."""
+    heads = state.model.head._outputs()
+    return {key: head for key, head in heads.items() if getattr(head, "_unusual_scaling", None)}
 
 
 def _is_known(data: Any) -> bool:
@@ -114,6 +121,11 @@ def open_checkpoints(
     with closing(checkpoints):
         progress: Progress | None = None
         if config.resume:
+            # Format 1 scaled targets by the loss alone. Such a run goes on in its own units.
+            may_be_old = config.resume != "auto" and bool(_rescaled(state))
+            if may_be_old and replicas.first(not replicas.rank and checkpoints.waive(_SCALING)):
+                for head in _rescaled(state).values():
+                    head._use_usual_scaling()
             if not replicas.rank:
                 progress = checkpoints.resume(state.model.module, exactly=config.resume == "auto")
             progress = replicas.first(progress)

@@ -8,7 +8,8 @@ import torch
 
 from skestim.checks import is_auto, is_same
 from skestim.distributed.replicas import Replicas
-from skestim.heads.base import Survey
+from skestim.heads.base import Survey, losses_in
+from skestim.hooks.copying import refer_to
 from skestim.hooks.protocol import as_list, copied
 from skestim.inputs.source import Source
 from skestim.model.class_axis import learn_class_axes
@@ -110,7 +111,11 @@ def next_state(
     if last is None and model.device.type != "meta":
         _suit_heads_to_module(config, state, survey)
     if "hooks" in changed:
-        state.hooks = copied(arguments["hooks"])
+        state.hooks = copied(arguments["hooks"], {id(x): x for x in losses_in(model.head)})
+    hooks = [*state.hooks, *as_list(config.call_hooks)]
+    for head in model.head._outputs().values() if hooks else ():
+        if any(refer_to(hooks, loss) for loss in losses_in(head)) and head._loss.name is None:
+            head._loss.share(head.loss)
     return state
 
 

@@ -61,6 +61,7 @@ class Step:
         device = self._device = model.device
         for key, sums in progress.mean_weights.items():
             progress.mean_weights[key] = sums.to(device, widest_float(device))
+        model.show_module_to_losses()
         self._objective = Objective(model, progress.mean_weights)
         method = model.training_method
         self._method = torch.compile(method) if config.uses_torch_compile else method

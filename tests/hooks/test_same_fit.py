@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from torch.utils.data import DataLoader, TensorDataset
 
-from skestim import Estimator, TorchClassifier, heads
+from skestim import Estimator, TorchClassifier, TorchRegressor, heads
 from skestim.hooks import Hook
 from tests.golden import write
-from tests.support import Net, assert_same_weights, blobs, built, run_python
+from tests.support import Net, assert_same_weights, blobs, built, plane, run_python
 
 X, Y = blobs(48)
 SCRIPT = """
@@ -263,3 +264,17 @@ def test_a_run_of_the_first_release_is_not_known_to_be_the_same(tmp_path):
     with pytest.warns(UserWarning, match="starts afresh, since an earlier skestim.*resume=True"):
         model.fit(write.X, write.X[:, 0], write.ROWS + 1, resume="auto")
     assert model.checkpoint_dir_.name != "run"
+
+
+def test_a_run_that_standardised_its_targets_goes_on_in_those_units(tmp_path):
+    """Format 1 did so whatever the module ended in."""
+
+    def positive(n_features):
+        return torch.nn.Sequential(torch.nn.Linear(n_features, 1), torch.nn.Softplus())
+
+    features, y = plane()
+    model = TorchRegressor(positive, max_epochs=3, model_dir=tmp_path, random_state=0)
+    expected = clone(model).set_params(scale_target=True).fit(features, y + 9).predict(features)
+    for _ in range(2):
+        predictions = model.fit(features, y + 9, resume=True).predict(features)
+        np.testing.assert_array_equal(predictions, expected)

@@ -6,18 +6,20 @@ import enum
 import functools
 import logging
 import math
+import pickle
 import time
 
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 from torch import nn
 from torch.nn import functional as F
 
 import skestim
 from skestim import TorchClassifier, TorchRegressor
 from skestim.hooks import Hook
-from tests.support import GPU, Net, assert_same_weights, blobs
+from tests.support import GPU, Net, assert_same_weights, blobs, built
 
 X, Y = blobs(200)
 
@@ -25,6 +27,20 @@ X, Y = blobs(200)
 def fit(module=Net, **arguments):
     settings = {"batch_size": 10, "max_epochs": 4, "device": "cpu", "random_state": 0}
     return TorchClassifier(module, **settings | arguments).fit(X, Y)
+
+
+PLAIN = {"optimizer": "sgd", "lr": 0.1, "schedule": "constant", "shuffle": False, "device": "cpu"}
+PLAIN |= {"batch_size": 5, "max_epochs": 3}
+
+
+def plain_loop(net, loss, before_epoch=lambda epoch: None):
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for epoch in (1, 2, 3):
+        before_epoch(epoch)
+        for x, y in zip(torch.tensor(X).float().split(5), torch.tensor(Y).split(5), strict=True):
+            optimizer.zero_grad()
+            loss(net(x), y).mean().backward()
+            optimizer.step()
 
 
 def same_as_eager(module=Net, **arguments):
@@ -200,6 +216,85 @@ def test_a_tracker_sees_the_eager_values_and_keeps_the_fast_path(module, device)
 
 def test_a_hook_at_the_end_of_short_epochs_keeps_the_fast_path():
     assert fit(hooks=lambda run: None, batch_size=50).step_report_ == "replayed"
+
+
+class Focal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gamma = 0.0
+
+    def forward(self, output, target):
+        losses = F.cross_entropy(output, target, reduction="none")
+        return losses * (1.001 - (-losses).exp()) ** self.gamma
+
+
+class Anneal(Hook):
+    def __init__(self, loss, name):
+        self.loss, self.name = loss, name
+
+    def on_epoch_begin(self, run):
+        setattr(self.loss, self.name, run.epoch / 10)
+
+
+@pytest.mark.parametrize("cloned", [False, True])
+@pytest.mark.parametrize("kind", ["an object", "a closure"])
+@pytest.mark.parametrize(
+    ("make", "name"), [(Focal, "gamma"), (nn.CrossEntropyLoss, "label_smoothing")]
+)
+def test_a_loss_that_a_hook_anneals_sees_the_new_value(make, name, kind, cloned):
+    loss, net = make(), built(4, 3)
+
+    class Closing(Hook):
+        def on_epoch_begin(self, run):
+            setattr(loss, name, run.epoch / 10)
+
+    hook = Anneal(loss, name) if kind == "an object" else Closing()
+    model = TorchClassifier(net, loss=loss, hooks=hook, **PLAIN)
+    model = (clone(model) if cloned else model).fit(X, Y)
+    assert model.step_report_ == "replayed"
+    assert getattr(loss, "reduction", "mean") == "mean"
+    plain_loop(net, loss, lambda epoch: setattr(loss, name, epoch / 10))
+    assert_same_weights(model, net, atol=1e-5)
+
+
+def test_a_loss_keeps_its_own_state_to_itself_if_no_hook_refers_to_it():
+    class Counting:
+        calls = 0
+
+        def __call__(self, output, target):
+            self.calls += 1
+            return F.cross_entropy(output, target, reduction="none")
+
+    fit(loss=(loss := Counting()), hooks=Tracker())
+    assert loss.calls == 0
+
+
+@pytest.mark.parametrize("cloned", [False, True])
+def test_a_loss_that_reaches_the_callers_weights_is_told_how_to_reach_the_copy(cloned):
+    net = built(4, 3)
+
+    def penalised(output, target, module):
+        penalty = 0.01 * module.last.weight.abs().sum()
+        return F.cross_entropy(output, target, reduction="none") + penalty
+
+    wrong = TorchClassifier(net, loss=lambda output, target: penalised(output, target, net))
+    with pytest.raises(ValueError, match=r"last.weight.*loss\(output, target, module\)"):
+        (clone(wrong) if cloned else wrong).fit(X, Y)
+    assert net.last.weight.grad is None
+
+    model = TorchClassifier(net, loss=penalised, **PLAIN)
+    model = (clone(model) if cloned else model).fit(X, Y)
+    plain_loop(net, functools.partial(penalised, module=net))
+    assert_same_weights(model, net, atol=1e-5)
+    assert model.step_report_ == "replayed"
+    expected = penalised(net(torch.tensor(X).float()), torch.tensor(Y), net).mean().item()
+    assert pickle.loads(pickle.dumps(model)).evaluate(X, Y)["loss"] == pytest.approx(expected, 1e-4)
+
+
+def test_a_loss_with_parameters_of_another_module_is_warned_of():
+    teacher = nn.Linear(3, 3)
+    with pytest.warns(UserWarning, match="not trained.*requires_grad"):
+        fit(loss=lambda output, target: F.cross_entropy(teacher(output), target, reduction="none"))
 
 
 def test_a_value_that_changes_in_every_step_is_named():

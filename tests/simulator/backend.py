@@ -108,7 +108,7 @@ def _module():
         device_count=lambda: 1,
         current_device=lambda: 0,
         synchronize=lambda device=None: runtime.wait("synchronize"),
-        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        get_amp_supported_dtype=_native(lambda: [torch.float16, torch.bfloat16]),
         manual_seed=state.generator.manual_seed,
         manual_seed_all=state.generator.manual_seed,
         get_rng_state=lambda device=None: state.generator.get_state(),

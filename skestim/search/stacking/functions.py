@@ -60,7 +60,7 @@ def _cross_entropy(
         return F.cross_entropy(input, target, reduction=reduction, **options)
     # A target that is to be ignored fails here, and the fits then go on alone.
     losses = -input.T.log_softmax(dim=0).gather(0, target[None])[0]
-    return {"mean": torch.mean, "sum": torch.sum, "none": torch.positive}[reduction](losses)
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
 _FORMS: dict[Any, Any] = {

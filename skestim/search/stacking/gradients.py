@@ -60,13 +60,13 @@ class StackedGradients:
             name: tensor.clone() for name, tensor in tensors.items() if name in self._written
         }
         trained = [tensors[name].requires_grad_() for name in self._trained]
-        totals, *results = torch.vmap(self._loss_of_one_fit, (0, 0, None), randomness="different")(
-            list((tensors | written).values()), inputs, size
-        )
+        totals, losses, weights, outputs = torch.vmap(
+            self._loss_of_one_fit, (0, 0, None), randomness="different"
+        )(list((tensors | written).values()), inputs, size)
         self._backward(totals.sum())
         # Accumulating gives each gradient memory of its own, in the layout of its weight.
         gradients: Any = tuple([weight.grad for weight in trained])
-        return StackedResults(*results, written, gradients)
+        return StackedResults(losses, weights, outputs, written, gradients)
 
     def _loss_of_one_fit(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
         heads, module_tensors, means = self.model.head._outputs(), {}, {}

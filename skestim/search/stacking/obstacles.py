@@ -29,6 +29,9 @@ def obstacle(loop: Loop) -> str | None:
             for weight in loop.model.module.parameters()
             for hooks in _HOOKS
         ),
+        "its loss takes the module": any(
+            head._loss.takes_module for head in loop.model.head._outputs().values()
+        ),
         "it trains in 16 bits": config.autocast_dtype is not None,
         "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
         _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-import torch
-
+from skestim.ambient import TorchDefaults
 from skestim.replay.captured import reason_of
 from skestim.runtime.accelerator import free_bytes
 from skestim.runtime.randomness import fork_rng
@@ -35,8 +34,7 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
         on_progress()
 
     with ExitStack() as cleanup:
-        cleanup.enter_context(torch.inference_mode(False))
-        cleanup.enter_context(torch.enable_grad())
+        cleanup.enter_context(TorchDefaults())
         for device in {fit.loop.model.device for fit in fits}:
             cleanup.enter_context(fork_rng(device, 0))
         groups, known = defaultdict(list), dict[str, Structure]()
