@@ -14,7 +14,11 @@ from sklearn.model_selection import GridSearchCV
 from skestim import BatchedGridSearchCV
 
 RATES, DECAYS = [3e-4, 1e-3, 3e-3, 1e-2], [0, 1e-4, 1e-3]
-EPOCHS = {"small": 10, "medium": 2}
+WORKLOADS = {
+    "small": speed.WORKLOADS["small"],
+    "short": speed.WORKLOADS["small"]._replace(rows=2048, epochs=4),
+    "medium": speed.WORKLOADS["medium"]._replace(epochs=2),
+}
 # One of them, since each takes minutes.
 BASELINE = (
     {"skorch, GridSearchCV": (GridSearchCV, speed.skorch_model, "lr", "optimizer__weight_decay")}
@@ -42,7 +46,7 @@ def search(name, work, X, y, device, n_jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(EPOCHS))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--jobs", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--epochs", type=int, help="in place of each workload's own")
@@ -52,7 +56,7 @@ def main():
 
     header, rows = [""], {name: [name] for name in speed.present(CONTENDERS, arguments.device)}
     for size in arguments.workloads:
-        work = speed.WORKLOADS[size]._replace(epochs=arguments.epochs or EPOCHS[size])
+        work = WORKLOADS[size]._replace(epochs=arguments.epochs or WORKLOADS[size].epochs)
         X, y = speed.make_data(work)
         for n_jobs in arguments.jobs:
             for name in rows:  # First calls import, and start the workers.

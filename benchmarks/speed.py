@@ -21,6 +21,7 @@ from sklearn.neural_network import MLPClassifier
 from torch import nn
 
 from skestim import TorchClassifier
+from skestim.hooks import Hook
 
 N_CLASSES, LR = 7, 1e-3
 PEERS = ["skorch"] if find_spec("skorch") else []
@@ -161,9 +162,18 @@ def products_alone(work, X, y, device):
     last.sum().item()
 
 
+class Tracker(Hook):
+    def __init__(self):
+        self.losses = []
+
+    def on_batch_end(self, run):
+        self.losses.append(run.loss)
+
+
 CONTENDERS = {
     "skestim": fitting(skestim_model),
     "skestim, 3 metrics": fitting(skestim_model, metrics=["accuracy", "f1_macro", "log_loss"]),
+    "skestim, a hook": fitting(skestim_model, hooks=Tracker()),
     "skestim, compile=False": fitting(skestim_model, compile=False),
     "skorch": fitting(skorch_model),
     "scikit-learn MLP": fitting(sklearn_model),

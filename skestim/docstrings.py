@@ -58,7 +58,8 @@ metrics : metric, list or dict, optional
     What else to record in ``history_``; anything that `metrics.get` takes. A dict gives the
     metrics names or, with several outputs, lists them by output.
 hooks : Hook, function or list, optional
-    Each fit works on copies, which are in ``hooks_``.
+    Each fit works on copies, which are in ``hooks_``. A copy has its own lists and other data, and
+    shares the objects that the hook was given, such as a tracker.
 model_dir : path, optional
     Where to write checkpoints. Each fit makes its own folder there.
 checkpoint_steps : int, optional
@@ -82,8 +83,9 @@ verbose : bool, default=False
 
 RANDOM_STATE = """\
 random_state : int, RandomState or Generator, optional
-    Fixes the initial weights, the order of rows, dropout and the validation split. The global
-    generators are left as they are. On a GPU, sums can still vary in their last bits."""
+    Fixes the initial weights, the order of rows, dropout and the validation split, and what the fit
+    draws from numpy's and Python's global generators. All generators are left as they were. On a
+    GPU, sums can still vary in their last bits."""
 
 FITTING = """\
 batch_size : int or "auto", default="auto"

@@ -10,8 +10,8 @@ from torch import nn
 from skestim.exporting import Exportable
 from skestim.heads.base import losses_in
 from skestim.hooks.protocol import copied
-from skestim.model.copying import copy_whole, deep_copy
-from skestim.model.references import holds_objects
+from skestim.objects.copying import copy_whole, deep_copy
+from skestim.objects.references import holds_objects
 from skestim.storage import Stored
 
 _PREFIXES = ("module", "optimizer", "schedule")

@@ -184,7 +184,8 @@ class SKCompat(CallbackSupportMixin, Parametrised):
             What to validate on, in place of a share of X.
         resume : bool or "auto", default=False
             Go on from the newest whole checkpoint of this same fit in `model_dir`. If there are
-            checkpoints of other fits only, `True` refuses and "auto" starts afresh.
+            checkpoints of other fits only, `True` refuses and "auto" starts afresh. For "auto",
+            other starting weights or another budget make another fit too.
 
         Returns
         -------

@@ -11,9 +11,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from skestim.model.copying import deep_copy
-from skestim.model.references import ATOMS, BOUND_BUILTINS, References, attributes_of, named_by_code
-from skestim.model.user_code import is_users, members_of, names_in, variables_of
+from skestim.objects.copying import deep_copy
+from skestim.objects.references import (
+    ATOMS,
+    BOUND_BUILTINS,
+    References,
+    attributes_of,
+    named_by_code,
+)
+from skestim.objects.user_code import is_users, members_of, names_in, variables_of
 
 _FUNCTIONS = (FunctionType, MethodType, partial, *BOUND_BUILTINS)
 # Not their subclasses: a tracker may be one.

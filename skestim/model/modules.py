@@ -16,10 +16,16 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from skestim.checks import listing
-from skestim.model.copying import copy_whole
-from skestim.model.references import References, extras_of, gradient_hooks, holds_objects, memory_of
-from skestim.model.user_code import defaults_of, variables_of
 from skestim.nn.recipe import unwrapped
+from skestim.objects.copying import copy_whole
+from skestim.objects.references import (
+    References,
+    extras_of,
+    gradient_hooks,
+    holds_objects,
+    memory_of,
+)
+from skestim.objects.user_code import defaults_of, variables_of
 
 
 def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, Any]) -> nn.Module:

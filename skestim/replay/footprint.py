@@ -1,10 +1,9 @@
-"""Find all the Python state that a call can read or change, and notice when it changes.
+"""Find all the Python state that a call can read or change.
 
 The search starts at the module and the loss. It follows the globals, closures and attributes that
 the lines of a `Trace` mention, and every item of a container.
 """
 
-import operator
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
@@ -19,7 +18,7 @@ from types import (
     MemberDescriptorType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +26,7 @@ from torch import Tensor, nn
 
 from skestim.replay import known
 from skestim.replay.mentions import mentions_by_line
+from skestim.replay.snapshot import Origin, Snapshot
 from skestim.replay.tracing import Line, Trace, located
 
 # The state is compared again and again, so there must not be much of it.
@@ -40,37 +40,11 @@ _GLOBAL_HOOKS = [
     for name, hooks in vars(nn.modules.module).items()
     if name.startswith("_global_") and isinstance(hooks, dict)
 ]
-_TENSOR_MODULES = ("math", "torch", "torch.nn", "torch.nn.functional")
 _ABSENT = object()
-
-Stashes = list[tuple[dict[str, Any], str]]
-
-
-class Origin(NamedTuple):
-    """The name by which the user's code reaches a value, and a line with that name."""
-
-    name: str
-    line: Line | None
-
-    @property
-    def within_step(self) -> str:
-        return located(f"it changes {self.name}", self.line)
-
-    @property
-    def between_steps(self) -> str:
-        return located(f"{self.name} is changed between steps", self.line)
+_TENSOR_MODULES = ("math", "torch", "torch.nn", "torch.nn.functional")
 
 
-class _Watched(NamedTuple):
-    """Something to `read` again, and its `value` at first. `attributes` is the dict that has it."""
-
-    read: Callable[[], Any]
-    value: Any
-    origin: Origin
-    attributes: dict[str, Any] | None = None
-
-
-class Footprint:
+class Footprint(Snapshot):
     """The state within reach of the lines of `trace`, as it is now.
 
     Attributes
@@ -79,18 +53,12 @@ class Footprint:
         The first thing in it that is not known to be safe.
     outline : list
         All of the state but the values of tensors. Code does the same on states of equal outline.
-    tensors : list of Tensor
-    stashes : list of (dict, str)
-        The attributes in which each call leaves a new tensor, and that no later call reads.
     """
 
     def __init__(self, roots: Iterable[Any], trace: Trace) -> None:
+        super().__init__()
         self.objection: str | None = None
         self.outline: list[Any] = []
-        self.tensors: list[Tensor] = []
-        self.stashes: Stashes = []
-        self._references: list[_Watched] = []  # These must stay the same objects,
-        self._facts: list[_Watched] = []  # and these must stay equal.
         self._seen: dict[int, tuple[int, Any]] = {}  # By id: its number, and the object itself.
         self._read_names(trace)
 
@@ -100,49 +68,10 @@ class Footprint:
             self._visit(*self._pending.pop())
         for code, numbers in self._unreached.items():
             self._object("it runs code whose state cannot be seen", Line(code, min(numbers)))
-        self._compile()
-
-    def change(self) -> Origin | None:
-        """Return something that is no longer as it was."""
-        reads, values, fact_reads, facts = self._compiled
-        if all(map(operator.is_, map(operator.call, reads), values)) and facts == list(
-            map(operator.call, fact_reads)
-        ):
-            return None
-        return next((watched.origin for watched in self._changed()), None)
 
     def covers(self, call: Trace) -> bool:
         """Tell whether the library code of another call with the same lines has no other names."""
         return all(self._names.issuperset(code.co_names) for code in call.library_code.values())
-
-    def accept_stashes(self, call: Trace) -> None:
-        """After a `call`, find the tensors that it has replaced without looking at them."""
-        for watched in self._changed():
-            old, new, attributes = watched.value, watched.read(), watched.attributes
-            is_stash = isinstance(old, Tensor) and type(new) is Tensor and id(new) not in self._seen
-            if is_stash and attributes is not None and id(old) not in call.tensors:
-                self.stashes.append((attributes, watched.origin.name))
-                self._references = [other for other in self._references if other is not watched]
-                self._fact(partial(_type_of, watched.read), watched.origin)
-        self._compile()
-
-    def accept_moves(self) -> None:
-        """Take the memory that the tensors have now for what they should have."""
-        self._facts = [
-            x._replace(value=x.read()) if getattr(x.read, "func", None) is _describe_tensor else x
-            for x in self._facts
-        ]
-        self._compile()
-
-    def _changed(self) -> list[_Watched]:
-        changed = [x for x in self._references if not _is_same(x.read(), x.value)]
-        return changed + [x for x in self._facts if x.read() != x.value]
-
-    def _compile(self) -> None:
-        both = (self._references, self._facts)
-        self._compiled: list[Any] = [
-            [watched[i] for watched in group] for group in both for i in (0, 1)
-        ]
 
     def _read_names(self, trace: Trace) -> None:
         self._ran = defaultdict[CodeType, list[int]](list)
@@ -170,11 +99,7 @@ class Footprint:
         return Origin(name, self._lines.get(name, owner.line))
 
     def _follow(self, read: Callable[[], Any], origin: Origin, attributes: Any = None) -> None:
-        self._references.append(watched := _Watched(read, read(), origin, attributes))
-        self._pending.append((watched.value, origin))
-
-    def _fact(self, read: Callable[[], Any], origin: Origin) -> None:
-        self._facts.append(_Watched(read, read(), origin))
+        self._pending.append((self.watch_object(read, origin, attributes), origin))
 
     def _visit(self, value: Any, origin: Origin) -> None:
         cls: Any = type(value)
@@ -231,11 +156,11 @@ class Footprint:
     def _visit_attributes(
         self, attributes: dict[str, Any], origin: Origin, *, every: bool = False
     ) -> None:
-        self._fact(attributes.__len__, origin)  # A new attribute may hide one of the class's.
+        self.watch_value(attributes.__len__, origin)  # A new attribute may hide one of the class's.
         for name, value in attributes.items():
             read = partial(attributes.get, name, _ABSENT)
             if name in _REGISTRIES and type(value) in (dict, OrderedDict):
-                self._references.append(_Watched(read, value, origin))
+                self.watch_object(read, origin)
                 self._visit_attributes(value, origin, every=True)
             elif every or self._computes_names or name in self._names:
                 self.outline.append(name)
@@ -244,7 +169,7 @@ class Footprint:
     def _visit_items(self, container: Any, origin: Origin) -> None:
         self.outline.append((origin.name, len(items := _items(container))))
         if not items:
-            self._fact(partial(len, container), origin)
+            self.watch_value(partial(len, container), origin)
         elif len(items) + len(self._seen) > _MAX_OBJECTS:
             self._refuse(origin, "is too large to watch")
         else:
@@ -252,7 +177,7 @@ class Footprint:
                 len(self._seen),
                 items,
             )  # This keeps their ids from being reused.
-            self._fact(partial(_item_ids, container), origin)
+            self.watch_value(partial(_item_ids, container), origin)
             # The keys of torch's dicts of hooks differ between equal copies.
             start = len(items) // 2 if origin.name.endswith("hooks") else 0
             self._pending += [(item, origin) for item in items[start:]]
@@ -260,10 +185,10 @@ class Footprint:
     def _visit_tensor(self, tensor: Tensor, origin: Origin) -> None:
         self.tensors.append(tensor)
         self.outline.append((tensor.dtype, tensor.device, tensor.requires_grad))
-        # A replay sees new values in the same memory. A tape refuses the other kinds of tensor.
+        # A tape refuses the other kinds of tensor.
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_plain and not tensor.is_nested:
-            self._fact(partial(_describe_tensor, tensor), origin)
+            self.watch_tensor(tensor, origin)
             self.outline.append((tensor.shape, tensor.stride()))
         self._pending += [(hooks, Origin("its hooks", None)) for hooks in _hooks_of(tensor)]
 
@@ -274,7 +199,7 @@ class Footprint:
         if array.nbytes > _MAX_ARRAY_BYTES or isinstance(owner, Tensor):
             self._refuse(origin, "is an array that cannot be watched: make it a buffer")
             return
-        self._fact(partial(_describe_array, array), origin)
+        self.watch_value(partial(_describe_array, array), origin)
         if array.dtype == object:
             self._pending += [(item, origin) for item in array.flat]
         else:
@@ -288,7 +213,7 @@ class Footprint:
             if known.is_compiled(base) or known.is_known_module(base.__module__):
                 continue
             attributes = vars(base)
-            self._fact(attributes.__len__, origin)
+            self.watch_value(attributes.__len__, origin)
             for name, value in attributes.items():
                 is_special = name.startswith("__") and name.endswith("__")
                 is_method = isinstance(value, FunctionType | staticmethod | classmethod)
@@ -312,7 +237,7 @@ class Footprint:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(partial(_contents, cell), self._named(name, origin))
         if code in self._ran:
-            self._references.append(_Watched(partial(getattr, function, "__code__"), code, origin))
+            self.watch_object(partial(getattr, function, "__code__"), origin)
             defaults = Origin(f"a default argument of {code.co_name}", self._first_line(code))
             for name in ("__defaults__", "__kwdefaults__"):
                 self._follow(partial(getattr, function, name), defaults)
@@ -344,22 +269,13 @@ class Footprint:
         for depth, name in enumerate(path, start=1):
             origin = Origin(".".join(path[:depth]), line)
             read = partial(names.get, name, _ABSENT)
-            self._references.append(_Watched(read, value := read(), origin))
+            value = self.watch_object(read, origin)
             if value is _ABSENT and depth == 1:
                 value = function.__builtins__.get(name)  # type: ignore[attr-defined]
             if not isinstance(value, ModuleType):
                 break
             names = vars(value)
         self._pending.append((value, origin))
-
-
-def _is_same(now: Any, before: Any) -> bool:
-    is_constant = type(now) is type(before) and type(now) in (int, float, str, np.float64)
-    return now is before or (is_constant and now == before)
-
-
-def _type_of(read: Callable[[], Any]) -> type:
-    return type(read())
 
 
 def _contents(cell: CellType) -> Any:
@@ -389,11 +305,6 @@ def _hooks_of(tensor: Any) -> list[Any]:
     return [
         x for x in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if x is not None
     ]
-
-
-def _describe_tensor(tensor: Any) -> tuple[Any, ...]:
-    has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, has_hooks
 
 
 def _describe_array(array: np.ndarray) -> tuple[Any, ...]:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from skestim.inputs.nested import Tree, leaves
 from skestim.replay.checking import Outcome, objection
-from skestim.replay.footprint import Stashes
 from skestim.replay.graph import Graph
 from skestim.replay.program import Program
 from skestim.replay.rules import CannotCaptureError
+from skestim.replay.snapshot import Stashes
 from skestim.replay.tape import Tape
 from skestim.runtime.accelerator import free_bytes, graph_class
 from skestim.runtime.randomness import get_rng_states, set_rng_states

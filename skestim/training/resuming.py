@@ -15,9 +15,9 @@ from skestim.hooks.checkpoints import Checkpoints
 from skestim.hooks.protocol import as_list
 from skestim.inputs.source import Source
 from skestim.model.warm_start import weights_of
+from skestim.objects.fingerprint import Fingerprint
 from skestim.runtime.randomness import fork_rng
 from skestim.training.config import STEP_SETTINGS, TrainConfig
-from skestim.training.fingerprint import Fingerprint
 from skestim.training.identity import described, described_module
 from skestim.training.progress import Progress
 from skestim.training.state import TrainedState

@@ -101,11 +101,11 @@ def check(seed):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:program")
-@pytest.mark.parametrize("first_seed", range(0, 120, 30))
+@pytest.mark.parametrize("first_seed", [0, 50])
 def test_random_programs(first_seed):
-    taken = Counter(path for seed in range(first_seed, first_seed + 30) for path in check(seed))
-    assert taken["replayed"] >= 5
-    assert taken["stacked"] >= 1
+    taken = Counter(path for seed in range(first_seed, first_seed + 50) for path in check(seed))
+    assert taken["replayed"] >= 8
+    assert taken["stacked"] >= 3
 
 
 if __name__ == "__main__":

@@ -87,9 +87,10 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def _settings(head: Any) -> list[Any]:
-    """Describe a head. Its arrays reach a step as `constant` tensors, which are stacked."""
+    """Describe a head. What reaches a step as a `constant` tensor is stacked, and may differ."""
+    constants = {name for name, *_ in vars(head).get("_constants", ())}
     return [type(head).__qualname__] + [
-        (name, value.shape if isinstance(value, np.ndarray) else value)
+        (name, np.shape(value) if name in constants or isinstance(value, np.ndarray) else value)
         for name, value in sorted(vars(head).items())
         if name not in _HEAD_INPUTS and not name.startswith("_")
     ]

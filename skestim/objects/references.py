@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skestim.model.user_code import defaults_of, is_users, members_of, names_in, variables_of
+from skestim.objects.user_code import defaults_of, is_users, members_of, names_in, variables_of
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, CodeType, property}

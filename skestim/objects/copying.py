@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from skestim.ambient import TorchDefaults
-from skestim.model.references import (
+from skestim.objects.references import (
     BOUND_BUILTINS,
     CLOSED,
     GRADIENT_HOOKS,
@@ -164,6 +164,9 @@ class _Copier(dict[int, Any]):
             offset = tensor.storage_offset() - base.storage_offset()
             weight = self._copy(base) if tensor.requires_grad else self._copy(base).detach()
             result = weight.as_strided(tensor.shape, tensor.stride(), offset)
+        elif type(tensor) is nn.Parameter and len(self._parameters[memory_of(tensor)]) > 1:
+            # Unlike parameters, plain tensors that share memory still do so as copies.
+            result = nn.Parameter(self._copy(tensor.detach()), tensor.requires_grad)
         else:
             result = tensor.__deepcopy__(self) if tensor.is_leaf else tensor.detach().clone()
         self[id(tensor)] = result

@@ -19,8 +19,8 @@ from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from skestim.model.references import ATOMS, attributes_of, gradient_hooks
-from skestim.model.user_code import is_users, members_of, names_in, package_of, variables_of
+from skestim.objects.references import ATOMS, attributes_of, gradient_hooks
+from skestim.objects.user_code import is_users, members_of, names_in, package_of, variables_of
 
 # Their code is taken to mean the same in every version.
 _STABLE_PACKAGES = {"skestim", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}

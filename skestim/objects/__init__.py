@@ -1,0 +1,1 @@
+"""Look into the user's Python objects and code, to copy them whole and to fingerprint them."""
