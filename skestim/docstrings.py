@@ -31,12 +31,14 @@ lr, weight_decay : float or "auto", default="auto"
 param_groups : dict, optional
     Optimizer settings by pattern of parameter names, as in ``{"encoder.*": {"lr": 1e-5}}``.
     The first pattern that fits a name wins.
-schedule : {"auto", "constant", "cosine", "one_cycle", "step", "plateau"} or callable
+schedule : {"auto", "constant", "cosine", "one_cycle", "step", "plateau"}, callable or class
     How the learning rate changes over a call. A function takes the share of the call that is
     done, and returns a factor. "auto" is warm-up and cosine in ``fit``, and constant in
-    ``partial_fit`` and ``train``.
+    ``partial_fit`` and ``train``. A class from ``torch.optim.lr_scheduler`` is stepped after each
+    epoch, but ``OneCycleLR`` and ``CyclicLR`` after each step. ``ReduceLROnPlateau`` follows
+    `monitor`.
 schedule_params : dict, optional
-    The schedule's settings. In grids they are ``schedule__name``.
+    The schedule's settings, or the class's arguments. In grids they are ``schedule__name``.
 clip_norm : float, None or "auto", default="auto"
     The largest norm of all gradients together. For your own modules, "auto" is no clipping.
 accumulate_steps : int, default=1

@@ -13,7 +13,8 @@ from skestim.model.patterns import fits, matching
 from skestim.nn.recipe import Recipe
 from skestim.optim.fused import FusedGroup, can_fuse, rate_dtype
 from skestim.optim.loss_scale import LossScale
-from skestim.runtime.transfer import Failures
+from skestim.optim.torch_scheduler import TorchScheduler
+from skestim.runtime.transfer import Failures, overwrite
 
 _NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 _SGD_LR = 0.05
@@ -51,9 +52,11 @@ class Optimizer:
         param_groups: Any,
         clip_norm: float | None,
         has_constant_lr: bool,
+        scheduler: TorchScheduler | None,
     ) -> None:
         kind = self.kind = _optimizer_class(optimizer)
         options = _given_options(optimizer_params, lr=lr, weight_decay=weight_decay)
+        has_given_lr = "lr" in options
         default_lr = recipe.learning_rate(module, constant=has_constant_lr)
         options = _with_defaults(kind, options, recipe, default_lr)
         if state.get("kind") != kind.__name__:
@@ -65,7 +68,21 @@ class Optimizer:
         self.lr = options["lr"]
         self.clip_norm = clip_norm
         states = {p: _placed(state["states"].setdefault(n, {}), p) for n, p in named.items()}
-        groups = _groups(module, kind, options, param_groups, recipe.without_decay)
+        patterns = _by_pattern(module, kind, param_groups)
+        if scheduler is not None and not scheduler.groups:
+            scheduler.build(
+                [{**options, **own} for own in patterns],
+                kind(self.parameters, **options).defaults,
+                has_given_lr=has_given_lr or any("lr" in own for own in patterns),
+            )
+        self._places = {p: place for place, own in enumerate(patterns) for p in own["params"]}
+        self._exempt = {
+            parameter
+            for name, parameter in named.items()
+            if "weight_decay" in options.keys() - patterns[self._places[parameter]].keys()
+            and any(fits(name, pattern) for pattern in recipe.without_decay)
+        }
+        groups = self._groups(options, patterns, merges=scheduler is None)
         by_parameter = {parameter: group for group in groups for parameter in group["params"]}
         self.states = {name: states[parameter] for name, parameter in named.items()}
         self.options = {name: by_parameter[parameter] for name, parameter in named.items()}
@@ -88,7 +105,10 @@ class Optimizer:
 
         split = [(group.pop("params"), group) for group in map(dict, groups)]
         device = self.parameters[0].device
-        if all(can_fuse(kind, group, ps) and ps[0].device == device for ps, group in split):
+        self._fused_places = [self._places[params[0]] for params, _ in split]
+        if (scheduler is None or scheduler.moves_only_rates) and all(
+            can_fuse(kind, group, ps) and ps[0].device == device for ps, group in split
+        ):
             # One tensor for all groups, which a schedule moves in one launch.
             rates = [group["lr"] for _, group in split]
             self._base_rates = torch.tensor(rates, dtype=rate_dtype(device), device=device)
@@ -110,10 +130,30 @@ class Optimizer:
         self.is_fused = not self._unfused
         is_uniform = self.is_fused and all(other == other_options[0] for other in other_options)
         self.shared_options = other_options[0] if is_uniform else None
+        if scheduler is not None:
+            self.follow(scheduler)
+
+    def _groups(
+        self, options: dict[str, Any], patterns: list[dict[str, Any]], *, merges: bool
+    ) -> list[dict[str, Any]]:
+        """Sort the trainable parameters into groups. If it `merges`, equal options share one."""
+        groups: dict[Any, dict[str, Any]] = {}
+        for parameter in self.parameters:
+            place, is_exempt = self._places[parameter], parameter in self._exempt
+            no_decay = {"weight_decay": 0.0} if is_exempt else {}
+            merged = {**options, **no_decay, **patterns[place]}
+            del merged["params"]
+            key = repr(merged) if merges else (place, is_exempt)
+            groups.setdefault(key, {**merged, "params": []})["params"].append(parameter)
+        return list(groups.values())
 
     @property
     def current_lr(self) -> float:
         return float(self.lr * self.lr_factor)
+
+    @property
+    def has_fused_groups(self) -> bool:
+        return bool(self._fused)
 
     def is_out_of_date(self, module: nn.Module) -> bool:
         """Tell whether other parameters are trainable now than when this was built."""
@@ -128,6 +168,18 @@ class Optimizer:
             torch.mul(self._base_rates, factor, out=self._rates)
         for group, lr in self._base_lrs:
             group["lr"] = lr * factor
+
+    def follow(self, scheduler: TorchScheduler) -> None:
+        """Take over a scheduler's rates, in place, and the other options that it has changed."""
+        sources = scheduler.groups
+        self.lr = float(sources[-1]["lr"])
+        if self._fused:
+            overwrite(self._rates, [float(sources[place]["lr"]) for place in self._fused_places])
+        for group, _ in self._base_lrs:
+            first = group["params"][0]
+            for name in ("lr", *scheduler.moved):
+                if name != "weight_decay" or first not in self._exempt:
+                    group[name] = sources[self._places[first]][name]
 
     def step(self, differentiate: Callable[[], Tensor], scale: LossScale | None) -> None:
         """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
@@ -226,30 +278,20 @@ def _checked(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
     return {**options, **rates}
 
 
-def _groups(
-    module: nn.Module,
-    kind: Any,
-    options: dict[str, Any],
-    param_groups: Any,
-    without_decay: tuple[str, ...],
-) -> list[dict[str, Any]]:
-    """Sort the trainable parameters into groups. The first matching pattern wins."""
+def _by_pattern(module: nn.Module, kind: Any, param_groups: Any) -> list[dict[str, Any]]:
+    """Return each pattern's options and parameters, frozen or not, and then any other parameters.
+
+    The first matching pattern wins.
+    """
     if not isinstance(param_groups or {}, Mapping):
         raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
     named = dict(module.named_parameters(remove_duplicate=False))
-    chosen: dict[Tensor, dict[str, Any]] = {}
-    for pattern, group_options in (param_groups or {}).items():
-        for name in matching(pattern, named, "param_groups"):
-            chosen.setdefault(named[name], _checked(kind, group_options))
-
-    groups: dict[str, dict[str, Any]] = {}
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
-            exempt = "weight_decay" in options and any(fits(name, p) for p in without_decay)
-            no_decay = {"weight_decay": 0.0} if exempt else {}
-            merged = {**options, **no_decay, **chosen.get(parameter, {})}
-            groups.setdefault(repr(merged), {**merged, "params": []})["params"].append(parameter)
-    return list(groups.values())
+    rest, groups = dict.fromkeys(module.parameters()), []
+    for pattern, options in (param_groups or {}).items():
+        matched = {named[name] for name in matching(pattern, named, "param_groups")}
+        groups.append({**_checked(kind, options), "params": [p for p in rest if p in matched]})
+        rest = {p: None for p in rest if p not in matched}
+    return [*groups, {"params": list(rest)}] if rest else groups
 
 
 def _restricted(

@@ -52,6 +52,21 @@ def _plateau(factor: float = 0.5, patience: int = 3) -> tuple[float, int]:
     return check_number("factor", factor, high=1), check_count("patience", patience)
 
 
+def _of_share(function: Callable[..., Any], params: dict[str, Any]) -> _Shape:
+    def factor(step: int, total: int) -> float:
+        try:
+            result = float(function(min(step / total, 1), **params))
+        except (TypeError, AttributeError) as error:
+            error.add_note(
+                "As a schedule, a function gets the share of training that is done, and returns a "
+                "factor. For a scheduler of torch's, give its class and schedule_params."
+            )
+            raise
+        return check_number("The schedule's result", result)
+
+    return factor
+
+
 _NAMED: dict[str, Callable[..., Any]] = {
     "constant": lambda: None,
     "cosine": _cosine,
@@ -72,9 +87,7 @@ class Schedule:
         self._plateau: tuple[float, int] | None = None
         params = params or {}
         if callable(schedule):
-            self._shape = lambda step, total: check_number(
-                "The schedule's result", float(schedule(min(step / total, 1), **params))
-            )
+            self._shape = _of_share(schedule, params)
         else:
             make = _NAMED[check_choice("schedule", schedule, _NAMED)]
             known = list(inspect.signature(make).parameters)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import lr_scheduler, swa_utils
 
 
 @cache
 def harmless_code() -> dict[str, Any]:
-    """Return torch's layers, losses, optimizers and `nn.functional`, and types of numbers."""
+    """Return torch's layers, losses, optimizers, schedulers, `nn.functional` and number types."""
     found: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str)}
     found |= {
         f"numpy.{name}": getattr(np, name)
@@ -20,6 +21,8 @@ def harmless_code() -> dict[str, Any]:
     for _, submodule in inspect.getmembers(nn.modules, inspect.ismodule):
         found |= _subclasses("torch.nn", submodule, nn.Module)
     found |= _subclasses("torch.optim", torch.optim, torch.optim.Optimizer)
+    found |= _subclasses("torch.optim.lr_scheduler", lr_scheduler, lr_scheduler.LRScheduler)
+    found["torch.optim.swa_utils.SWALR"] = swa_utils.SWALR
     for name, function in inspect.getmembers(nn.functional, inspect.isroutine):
         is_own = function.__module__ in ("torch", "torch.nn.functional", "torch._C._nn")
         if is_own and not name.startswith("_"):

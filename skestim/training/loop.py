@@ -22,13 +22,16 @@ from skestim.model.inference import Inference
 from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
+from skestim.optim.scheduler_arguments import SchedulerArguments, is_torch_scheduler
 from skestim.optim.schedules import Schedule
+from skestim.optim.torch_scheduler import TorchScheduler
 from skestim.runtime.backlog import Backlog
 from skestim.runtime.interrupts import Uninterrupted
 from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs, seed_python_rngs
-from skestim.training.config import TrainConfig
+from skestim.training.config import STEP_SETTINGS, TrainConfig
 from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.hook_calls import HookCalls
+from skestim.training.identity import described
 from skestim.training.open_epoch import OpenEpoch
 from skestim.training.plan import Plan
 from skestim.training.progress import Progress
@@ -71,9 +74,7 @@ class Loop:
             n_steps = in_epochs if n_steps is None else min(n_steps, in_epochs)
         self.last_step = None if n_steps is None else start["step"] + n_steps
 
-        self._schedule = Schedule(
-            config.schedule, config.schedule_params, n_steps, progress.schedule
-        )
+        self._build_schedule(n_steps)
         self._backlog = Backlog(self._device)
         self._build_step()
         self._averaging = Averaging(model.module, config.average_decay, progress.averaging)
@@ -111,6 +112,27 @@ class Loop:
     def stop(self) -> None:
         self._stopped = True
 
+    def _build_schedule(self, n_steps: int | None) -> None:
+        config, progress, device = self.config, self.progress, self._device
+        schedule, params, state = config.schedule, config.schedule_params, progress.schedule
+        self.scheduler: TorchScheduler | None = None
+        self._has_constant_lr = schedule in ("constant", "plateau")
+        self._calls_user_each_step = callable(schedule)
+        if is_torch_scheduler(schedule):
+            goal = {name: m.greater_is_better for name, (_, m) in self.plan.goal.metrics.items()}
+            arguments = SchedulerArguments(schedule, params, n_steps, goal)
+            self.scheduler = TorchScheduler(
+                arguments,
+                described([getattr(config, name) for name in STEP_SETTINGS]),
+                state,
+                progress.call["step"],
+                lambda n: fork_rng(device, derive(progress.seed, Purpose.STEPS, n)),
+            )
+            self._has_constant_lr = arguments.keeps_rate
+            self._calls_user_each_step = arguments.per_step and arguments.has_users_code
+            schedule, params, state = "constant", None, {}  # It sets rates, and not a factor.
+        self._schedule = Schedule(schedule, params, n_steps, state)
+
     def _build_step(self) -> None:
         model, progress, config = self.model, self.progress, self.config
         self.optimizer = Optimizer(
@@ -124,11 +146,12 @@ class Loop:
             weight_decay=config.weight_decay,
             param_groups=config.param_groups,
             clip_norm=config.clip_norm,
-            has_constant_lr=config.schedule in ("constant", "plateau"),
+            has_constant_lr=self._has_constant_lr,
+            scheduler=self.scheduler,
         )
         self.step = Step(model, self.optimizer, progress, config, self.plan)
         latest = max(progress.step - progress.call["step"] - 1, 0)
-        with fork_rng(self._device, 0) if callable(config.schedule) else nullcontext():
+        with fork_rng(self._device, 0) if self._calls_user_each_step else nullcontext():
             self.optimizer.lr_factor = self._schedule.factor(latest)
 
     def run(self, requests: Requests | None = None, request: Request | None = None) -> None:
@@ -194,6 +217,11 @@ class Loop:
             return
         if self._hooks.may_interfere and self.optimizer.is_out_of_date(self._module):
             self._build_step()  # A hook has frozen or unfrozen something.
+        if (scheduler := self.scheduler) is not None:
+            scheduler.begin_epoch()
+            self.optimizer.follow(scheduler)
+            if self.optimizer.has_fused_groups and not scheduler.moves_only_rates:
+                self._build_step()  # A fused kernel's other options are fixed.
         seed = progress.order_seed()
         with (
             fork_rng(self._device, seed),
@@ -238,7 +266,8 @@ class Loop:
         progress, plan = self.progress, self.plan
         before, after = (self._hooks.has(f"on_batch_{when}") for when in ("begin", "end"))
         # A stream or a schedule may draw numbers, and change what the step reads.
-        runs_users_code = plan.feed.is_users_own or callable(self.config.schedule)
+        runs_users_code = plan.feed.is_users_own or self._calls_user_each_step
+        scheduler = self.scheduler if self.scheduler and self.scheduler.arguments.per_step else None
         python_seed = progress.order_seed()
         first_step, accumulate = progress.call["step"], self.config.accumulate_steps
         averages = self.config.average_decay is not None
@@ -253,6 +282,9 @@ class Loop:
                     return False
             with self._uninterrupted:
                 self.optimizer.lr_factor = self._schedule.factor(progress.step - first_step)
+                if scheduler is not None:
+                    scheduler.begin_step(progress.step)
+                    self.optimizer.follow(scheduler)
                 outputs = yield group
                 if averages:
                     self._averaging.update()
@@ -331,6 +363,8 @@ class Loop:
             if whole:
                 if scores:
                     self._schedule.observe(statistics.fmean(scores))
+                if self.scheduler is not None:
+                    self.scheduler.end_epoch(statistics.fmean(scores) if scores else None)
                 progress.close_epoch()
         self._notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):

@@ -23,6 +23,7 @@ def obstacle(loop: Loop) -> str | None:
         "its data is a stream": plan.feed.examples is None,
         "it goes on from an earlier fit": loop.progress.step,
         "it accumulates gradients": config.accumulate_steps > 1,
+        "its schedule is a scheduler of torch's": loop.scheduler is not None,
         "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
         "its weights have hooks": any(
             getattr(weight, hooks, None)
