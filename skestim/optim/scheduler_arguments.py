@@ -77,6 +77,10 @@ class SchedulerArguments:
                 f"{name} has no setting {listing(unknown)}. It has "
                 f"{listing(named, limit=20) or 'none'}."
             )
+        if not self.is_subclass and isinstance(arguments.get("eta_min"), list | tuple):
+            raise ValueError(
+                f"{name} takes one eta_min for all groups. For a floor in each, use LambdaLR."
+            )
         if self.mode and (takes_any or "mode" in named):
             arguments.setdefault("mode", self.mode)
         if issubclass(kind, lr_scheduler.OneCycleLR):

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import SWALR
 import skestim
 from skestim import BatchedGridSearchCV, TorchClassifier
 from skestim.hooks import Hook
-from tests.support import Net, assert_same_weights, blobs, built
+from tests.support import GPU, Net, assert_same_weights, blobs, built
 
 X, Y = blobs(48)
 BATCH, STEPS, EPOCHS, LR = 12, 4, 6, 0.05
@@ -271,6 +271,34 @@ def test_two_processes_give_the_weights_of_a_plain_loop():
     assert_like_plain_loop(model.fit(X, Y), *CASES["one_cycle"])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["cosine", "cyclic_rates", "one_cycle"])
+def test_a_gpu_follows_the_rates_of_each_group(case):
+    settings = {"module": built(4, 3), "lr": "auto", "optimizer": "sgd"}
+    schedule, params = CASES[case]
+    params = params | ({} if case == "cosine" else {"max_lr": [0.02, LR]})
+    groups = GROUPS if case == "cosine" else {"last": {}}
+    model = classifier(schedule, params, param_groups=groups, **settings).set_params(device=GPU)
+    module, _ = plain_loop(schedule, params, torch.optim.SGD, last_lr=0.02)
+    assert_same_weights(model.fit(X, Y), module.float(), atol=1e-4)
+
+
+def test_a_replay_sees_what_a_schedulers_function_changes():
+    shared = {"scale": 1.0}
+
+    class Scaled(Net):
+        def forward(self, x):
+            return super().forward(x) * shared["scale"]
+
+    def scale_fn(step):
+        shared["scale"] = 1.0 if step < 18 else 0.5
+        return 1.0
+
+    params = CASES["cyclic_rates"][1] | {"scale_fn": scale_fn, "scale_mode": "iterations"}
+    make = partial(classifier, lrs.CyclicLR, params, module=Scaled)
+    assert_same_weights(make().fit(X, Y), make(compile=False).fit(X, Y), atol=1e-6)
+
+
 def instance():
     return lrs.StepLR(torch.optim.SGD(built(4, 3).parameters()), 1)
 
@@ -286,6 +314,7 @@ def instance():
         (partial(lrs.StepLR, 3), {}, "arguments by name"),
         (lambda optimizer: lrs.StepLR(optimizer, 3), {}, "give its class"),
         (lrs.ReduceLROnPlateau, {"mode": "max"}, "monitor 'loss' needs 'min'"),
+        (lrs.CosineAnnealingLR, {"T_max": 3, "eta_min": [0.0]}, "one eta_min for all groups"),
         (lrs.OneCycleLR, {"max_lr": [0.1, 0.2]}, "an entry for each pattern"),
     ],
 )
