@@ -108,7 +108,7 @@ validation_fraction : float or "auto", default="auto"
 patience : int or "auto", default="auto"
     How many epochs to go on without improvement; "auto" is 10 for your own modules.
 monitor : metric, "loss" or "auto", default="auto"
-    What early stopping and the "plateau" schedule watch. "auto" is `scoring` if that is set,
+    What early stopping and the schedules for plateaus watch. "auto" is `scoring` if that is set,
     and otherwise the loss. With "auto", the members of `nn.TabularNet` watch the loss.
 scoring : metric, "loss", or dict by output, optional
     What `score` returns, negated if less is better. By default accuracy or R².

@@ -242,7 +242,7 @@ class Estimator(Parametrised):
         patience : int, optional
             Stop after this many epochs with no better validation, and restore the best weights.
         monitor : metric or "loss", default="loss"
-            What `patience` and the "plateau" schedule watch.
+            What `patience`, the "plateau" schedule and ``ReduceLROnPlateau`` watch.
         hooks : Hook, function or list, optional
             More hooks, for this call. These are not copied.
         resume : bool or "auto", default=False

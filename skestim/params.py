@@ -11,7 +11,7 @@ from skestim.exporting import Exportable
 from skestim.heads.base import losses_in
 from skestim.hooks.protocol import copied
 from skestim.objects.copying import copy_whole, deep_copy
-from skestim.objects.references import holds_objects
+from skestim.objects.references import changeable_parts, holds_objects, named_state
 from skestim.storage import Stored
 
 _PREFIXES = ("module", "optimizer", "schedule")
@@ -61,9 +61,12 @@ class Parametrised(Exportable, Stored, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         template = self
-        # A fit copies its loss, unless a hook refers to it. So a clone's hooks must find the same.
+        # Each fit copies the loss, with the hooks that hold it. Until then they must stay linked.
         losses = losses_in([vars(self).get("loss"), vars(self).get("head")])
-        if copies := self._copy_modules_and_hooks({id(loss): loss for loss in losses}):
+        shared = {id(loss): loss for loss in losses}
+        if losses and vars(self).get("hooks"):
+            shared |= changeable_parts(tuple(losses)) | named_state(losses)
+        if copies := self._copy_modules_and_hooks(shared):
             template = copy.copy(self)
             template.__dict__.update({name: _Cloned(value) for name, value in copies.items()})
         return BaseEstimator.__sklearn_clone__(template)  # type: ignore[no-any-return]

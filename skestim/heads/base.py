@@ -38,7 +38,7 @@ class Head(Stored, BaseEstimator, ABC):
 
     def __sklearn_clone__(self) -> Self:
         twin: Self = super().__sklearn_clone__()
-        if "loss" in vars(self):  # A fit copies it, unless a hook refers to it.
+        if "loss" in vars(self):  # A fit copies it, together with the hooks that hold it.
             twin.__dict__["loss"] = vars(self)["loss"]
         return twin
 

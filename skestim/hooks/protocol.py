@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from torch import nn
 
 from skestim.checks import check_number
-from skestim.hooks.copying import copy_hook
+from skestim.hooks.copying import copy_hook, note_given
 
 
 class Run(Protocol):
@@ -81,7 +81,7 @@ class Hook:
     hook draws from the global generators does not change the fit.
 
     Each fit works on a copy of the hook. That has its own lists, dicts, arrays, tensors and
-    modules, and its own copy of what ``__init__`` has made. Any other object that the hook was
+    modules, and its own copy of what it has made. Any other object that the hook was
     given, such as a tracker or a file, is shared.
 
     Examples
@@ -95,6 +95,13 @@ class Hook:
 
     _only_looks = False  # True for built-in hooks, which change no module and draw nothing.
     _reports = False  # Of several processes, only the first calls such a hook.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Note the arguments, which copies of the hook are to share."""
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        note_given([args, kwargs])
+        return super().__new__(cls)
 
     def on_train_begin(self, run: Run) -> None:
         """Called first."""
@@ -138,10 +145,10 @@ def _is_misspelt(hook: Hook, name: str) -> bool:
     return name.startswith("on_") and not hasattr(Hook, name) and callable(getattr(hook, name))
 
 
-def copied(hooks: list[Any], memo: dict[int, Any] | None = None) -> list[Any]:
-    """Copy the hooks' own state, and share what they refer to."""
+def copied(hooks: list[Any], memo: dict[int, Any] | None = None, losses: Any = ()) -> list[Any]:
+    """Copy the hooks' own state and any of the `losses`, and share all else."""
     memo = {} if memo is None else memo
-    return [copy_hook(hook, Hook, memo) for hook in hooks]
+    return [copy_hook(hook, Hook, memo, losses) for hook in hooks]
 
 
 def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:

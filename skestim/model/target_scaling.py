@@ -31,6 +31,8 @@ _TRAVEL = 10
 _RESOLUTION, _AIM = 0.01, 0.04
 # Targets that need not be scaled are scaled all the same within this factor of those limits.
 _MARGIN = 10
+# The share of a target's variance that may lie beyond the range of the output.
+_MISSED_VARIANCE = 0.2
 
 
 class Origin(NamedTuple):
@@ -122,9 +124,10 @@ def _settle(head: Numeric, trial: "_Trial", origin: Origin) -> str | None:
 def _doubt_of_reach(
     trial: "_Trial", reason: str, scale: np.ndarray | float = 1.0, *, knows_range: bool = True
 ) -> str | None:
-    if trial.error(0, scale) < 0.9:  # The module is better than the mean already.
-        return None
-    if trial.is_in_reach(scale) and (not knows_range or trial.is_in_range(scale)):
+    beats_the_mean = trial.error(0, scale) < 0.9
+    if (beats_the_mean or trial.is_in_reach(scale)) and (
+        not knows_range or trial.is_in_range(scale)
+    ):
         return None
     return (
         f"has not standardised the target, because {reason}. The fit may be poor: the "
@@ -218,10 +221,11 @@ class _Trial:
 
     @torch.no_grad()
     def is_in_range(self, scale: np.ndarray | float) -> bool:
-        """Push the weights far both ways, and tell whether the output passes the mean target."""
+        """Push the weights far both ways, and tell whether the output covers most targets."""
         seen, batch = [self.outputs], self._probe.batches[0]
         for step in (-_TRAVEL, _TRAVEL) if self.slopes else ():
             weights = {n: self._trained[n] + step * g.sign() for n, g in self.slopes.items()}
             seen.append(self._compared(self._probe(batch, weights)[self._key], batch)[0])
-        means, values = self.targets.mean(axis=0) / scale, np.concatenate(seen)
-        return not self.slopes or not (means.min() < values.min() or means.max() > values.max())
+        targets, values = self.targets / scale, np.concatenate(seen)
+        missed = (targets - targets.clip(values.min(), values.max())) * scale / self._unit
+        return not self.slopes or bool(((missed**2).mean(axis=0) < _MISSED_VARIANCE).all())

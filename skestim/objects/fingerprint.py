@@ -3,13 +3,21 @@
 import dis
 import hashlib
 import inspect
+import operator
 import os
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +25,7 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from skestim.objects.references import ATOMS, attributes_of, gradient_hooks
@@ -25,8 +34,10 @@ from skestim.objects.user_code import is_users, members_of, names_in, package_of
 # Their code is taken to mean the same in every version.
 _STABLE_PACKAGES = {"skestim", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}
 _PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
+_PRINTED += (operator.itemgetter, operator.attrgetter, MethodDescriptorType)
 # What these hold are settings. A library's other objects may hold a clock, or a process's id.
-_SETTINGS = (nn.Module, Dataset, DataLoader, Sampler)
+_SETTINGS = (nn.Module, Dataset, DataLoader, Sampler, Distribution, Transform)
+_COMPUTED_NAMES = {"vars", "__dict__", "asdict"}
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 _PASSING_ATTRIBUTES = {"training", "_iterator", "_flat_weight_refs", "_compiled_call_impl"}
 
@@ -61,7 +72,7 @@ class Fingerprint:
         if without_weights is not None:
             weights = [*without_weights.parameters(), *without_weights.buffers()]
             self._seen = {id(weight): (place, weight) for place, weight in enumerate(weights)}
-            values = [values, list(map(gradient_hooks, weights))]
+            values = [values, [(w.requires_grad, gradient_hooks(w)) for w in weights]]
         # Of an object such as parsed arguments, only the attributes that some code names count.
         self._unnamed: list[dict[str, Any]] = []
         queue = deque([values])
@@ -69,9 +80,9 @@ class Fingerprint:
             queue += self._add(queue.popleft())
             if not queue:
                 for attributes in self._unnamed:
-                    queue += [
-                        (k, attributes.pop(k)) for k in sorted(self._keys & attributes.keys())
-                    ]
+                    reads_all = not self._keys.isdisjoint(_COMPUTED_NAMES)
+                    names = attributes.keys() if reads_all else self._keys & attributes.keys()
+                    queue += [(name, attributes.pop(name)) for name in sorted(names)]
         self.code = {name: _digest(sorted(digests)) for name, digests in self._code.items()}
         self.digest = self._hash.hexdigest()[:16]
 
@@ -140,7 +151,7 @@ class Fingerprint:
             enclosed = [v for v in variables.values() if _is_given_to_library(v)]
             return [function.__name__, digest, *enclosed, getattr(function, "__wrapped__", None)]
         names, digest = names_in(code), _digest_of_code(code)
-        self._keys |= names.keys
+        self._keys |= names.keys | (names.globals & _COMPUTED_NAMES)
         self._inputs |= variables.keys()
         self._outputs |= names.outputs
         self._code[code.co_qualname.rpartition("<locals>.")[2]].add(digest)

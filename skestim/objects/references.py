@@ -4,6 +4,7 @@ import copyreg
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from enum import Enum
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -35,6 +36,7 @@ GRADIENT_HOOKS = {
     "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
 }
 
+_UNCHANGING = (*ATOMS, type, ModuleType, tuple, frozenset, Enum, FunctionType, *BOUND_BUILTINS)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple, set, frozenset)
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 # torch works the rest out again from a module's other attributes.
@@ -142,6 +144,20 @@ def holds_objects(params: Any) -> bool:
     values = params.values() if isinstance(params, dict) else [params]
     items = (item for value in values for item in (value if type(value) is tuple else [value]))
     return any(type(item) not in ATOMS and not isinstance(item, type) for item in items)
+
+
+def changeable_parts(value: Any) -> dict[int, Any]:
+    """Return by id what `value` holds, itself included, less code and what cannot change."""
+    objects = References(value).objects
+    return {key: part for key, part in objects.items() if not issubclass(type(part), _UNCHANGING)}
+
+
+def named_state(callables: Collection[Any]) -> dict[int, Any]:
+    """Return by id what these get at as globals or enclosed variables, and so cannot be copied."""
+    members = [member for value in callables for _, member in members_of(type(value))]
+    functions = [value for value in (*callables, *members) if type(value) is FunctionType]
+    named = [value for function in functions for value in variables_of(function).values()]
+    return changeable_parts(tuple(named))
 
 
 def extras_of(layer: nn.Module) -> list[Any]:

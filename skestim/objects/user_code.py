@@ -27,15 +27,16 @@ def is_users(code: type | FunctionType | ModuleType) -> bool:
     if package_of(code) in ("torch", "skestim"):
         return False
     if isinstance(code, FunctionType):
-        return _is_users_file(code.__code__.co_filename)
+        return is_users_file(code.__code__.co_filename)
     if isinstance(code, ModuleType):
-        return code.__name__ == "__main__" or _is_users_file(vars(code).get("__file__"))
+        return code.__name__ == "__main__" or is_users_file(vars(code).get("__file__"))
     if code.__module__ == "builtins":  # Which is also what `exec` calls a namespace with no name.
         return any(isinstance(member, FunctionType) for member in vars(code).values())
     return code.__module__ not in sys.modules or is_users(sys.modules[code.__module__])
 
 
-def _is_users_file(path: str | None) -> bool:
+def is_users_file(path: str | None) -> bool:
+    """Tell the same by the path of a source file."""
     if path is None or path.startswith(_STANDARD_LIBRARY):
         return False
     return "site-packages" not in path and "dist-packages" not in path

@@ -40,8 +40,9 @@ _GLOBAL_HOOKS = [
     for name, hooks in vars(nn.modules.module).items()
     if name.startswith("_global_") and isinstance(hooks, dict)
 ]
+_HOOK_TABLES = {"its hooks", *(name for name in vars(nn.Module()) if name.endswith("_hooks"))}
 _ABSENT = object()
-_TENSOR_MODULES = ("math", "torch", "torch.nn", "torch.nn.functional")
+_TENSOR_MODULES = ("math", "torch")
 
 
 class Footprint(Snapshot):
@@ -60,6 +61,7 @@ class Footprint(Snapshot):
         self.objection: str | None = None
         self.outline: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # By id: its number, and the object itself.
+        self._to_blame = trace.to_blame
         self._read_names(trace)
 
         self._pending = [(root, Origin(type(root).__name__, None)) for root in roots]
@@ -67,7 +69,8 @@ class Footprint(Snapshot):
         while self._pending:
             self._visit(*self._pending.pop())
         for code, numbers in self._unreached.items():
-            self._object("it runs code whose state cannot be seen", Line(code, min(numbers)))
+            line = self._to_blame(Line(code, min(numbers)))
+            self._object(f"it runs {code.co_qualname}, whose state cannot be seen", line)
 
     def covers(self, call: Trace) -> bool:
         """Tell whether the library code of another call with the same lines has no other names."""
@@ -79,7 +82,7 @@ class Footprint(Snapshot):
         self._users_names: set[str] = set()
         for line in sorted(trace.lines, key=lambda line: (line.code.co_filename, line.number)):
             self._ran[line.code].append(line.number)
-            mentions = mentions_by_line(line.code)[line.number]
+            mentions, line = mentions_by_line(line.code)[line.number], trace.to_blame(line)
             names = {*mentions.attributes, *(path[0] for path in mentions.paths)}
             self._users_names |= mentions.attributes | (names & known.COMPUTED_NAMES)
             self._lines |= dict.fromkeys((names | mentions.variables) - self._lines.keys(), line)
@@ -125,7 +128,7 @@ class Footprint(Snapshot):
                 self._refuse(origin)
 
     def _visit_builtin(self, function: Any, origin: Origin) -> None:
-        self.outline.append(function.__name__)
+        self.outline.append((function.__name__, getattr(function, "__module__", None)))
         owner = getattr(function, "__self__", None)
         if isinstance(function, np.ufunc) or known.is_known_builtin(function):
             return
@@ -136,7 +139,11 @@ class Footprint(Snapshot):
 
     def _visit_object(self, value: Any, origin: Origin) -> None:
         cls = type(value)
-        self._pending.append((cls, origin))
+        if known.is_compiled(cls):
+            self._pending.append((cls, origin))
+        else:
+            self._follow(partial(type, value), origin)
+        self.outline.append(known.hidden_value(value))
         if issubclass(cls, known.CONTAINERS):
             self._visit_items(value, origin)
         elif issubclass(cls, Tensor):
@@ -178,9 +185,9 @@ class Footprint(Snapshot):
                 items,
             )  # This keeps their ids from being reused.
             self.watch_value(partial(_item_ids, container), origin)
-            # The keys of torch's dicts of hooks differ between equal copies.
-            start = len(items) // 2 if origin.name.endswith("hooks") else 0
-            self._pending += [(item, origin) for item in items[start:]]
+            # torch numbers all hooks in one sequence, so their keys differ between equal copies.
+            is_torchs = origin.name in _HOOK_TABLES and type(container) is OrderedDict
+            self._pending += [(x, origin) for x in (container.values() if is_torchs else items)]
 
     def _visit_tensor(self, tensor: Tensor, origin: Origin) -> None:
         self.tensors.append(tensor)
@@ -206,7 +213,7 @@ class Footprint(Snapshot):
             self.outline.append(_describe_array(array))
 
     def _visit_class(self, cls: type, origin: Origin) -> None:
-        self.outline.append(cls.__qualname__)
+        self.outline.append((cls.__module__, cls.__qualname__))
         if not known.is_known_class(cls):
             self._refuse(origin)
         for base in (*cls.__mro__, *type(cls).__mro__):
@@ -222,7 +229,8 @@ class Footprint(Snapshot):
 
     def _visit_module(self, module: ModuleType, origin: Origin) -> None:
         """Visit a module that the code passes around, so that any of its names may be meant."""
-        if self._computes_names and module.__name__ not in _TENSOR_MODULES:
+        self.outline.append(name := module.__name__)
+        if self._computes_names and not (name in _TENSOR_MODULES or name.startswith("torch.nn")):
             self._refuse(origin)
         for name in sorted(self._users_names & vars(module).keys()):
             self._follow(partial(vars(module).get, name, _ABSENT), self._named(name, origin))
@@ -244,13 +252,13 @@ class Footprint(Snapshot):
             self._visit_code(code, function)
 
     def _first_line(self, code: CodeType) -> Line:
-        return Line(code, self._ran[code][0])
+        return self._to_blame(Line(code, self._ran[code][0]))
 
     def _visit_code(self, code: CodeType, function: FunctionType) -> None:
         """Visit the globals of the code of `function`, or of a function that is nested in it."""
         self._unreached.pop(code, None)
         for number in self._ran[code]:
-            line, mentions = Line(code, number), mentions_by_line(code)[number]
+            line, mentions = self._to_blame(Line(code, number)), mentions_by_line(code)[number]
             for path in mentions.paths:
                 self._visit_path(function, path, line)
             for name in mentions.imports:

@@ -17,17 +17,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend
 
 _PYTHON_MODULES = (
     *("skestim", "abc", "collections", "contextlib", "enum", "functools", "typing"),
     *("weakref", "_weakrefset"),  # Their callbacks run whenever a tensor is freed.
     "numpy._core",
     *(f"torch.nn.{name}" for name in ("attention", "functional", "init", "modules", "utils")),
-    *(f"torch.autograd.{name}" for name in ("function", "grad_mode", "graph")),
+    *(f"torch.autograd.{name}" for name in ("function", "grad_mode", "graph", "variable")),
     *(f"torch.{name}" for name in ("amp", "distributions", "functional", "overrides")),
     *(f"torch.{name}" for name in ("_jit_internal", "_tensor", "_VF", "nn.parameter")),
+    # Once torch.compile has been used, these note each module that is made.
+    *("torch._dynamo.mutation_guard", "torch._dynamo.utils"),
     *(f"torch.utils.{name}" for name in ("_contextlib", "_device", "_python_dispatch", "hooks")),
 )
+
+_PYTHON_FUNCTIONS = {
+    function.__code__
+    for function in (
+        torch._assert,
+        torch.cuda.is_available,
+        torch.cuda.device_count,
+        torch.autograd.grad,
+    )
+}
 
 _BUILTINS = {
     "builtins": {
@@ -57,7 +70,7 @@ CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range),
     *(slice, re.Pattern, np.number, np.bool_, np.str_, np.dtype, np.ufunc),
     *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format),
-    *(torch.finfo, torch.iinfo),
+    *(torch.finfo, torch.iinfo, SDPBackend),
 )
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
 
@@ -74,6 +87,7 @@ LINKS: dict[type, tuple[str, ...]] = {
 }
 """The compiled types that only refer to other objects, with the attributes that do."""
 
+_NAMED_LINKS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType)
 _STATELESS = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
     *(types.GenericAlias, types.UnionType, operator.itemgetter, operator.attrgetter),
@@ -83,6 +97,7 @@ _VISIBLE_STATE = {
     *(object, type, types.SimpleNamespace, collections.OrderedDict, typing.Generic, np.ndarray),
     *(*CONSTANTS, *CONTAINERS, *LINKS, *_STATELESS, weakref.ref),
     *(*torch.Tensor.__mro__, *torch.autograd.Function.__mro__),
+    *torch.autograd.Variable.__mro__,
 }
 # A step may make these. One that outlasts the step would hide its position.
 _ITERATORS = {
@@ -109,6 +124,11 @@ def is_known_module(name: str) -> bool:
     )
 
 
+def is_known_code(code: types.CodeType, module: str) -> bool:
+    """Tell whether a Python function of that module is safe to call."""
+    return is_known_module(module) or (module.startswith("torch") and code in _PYTHON_FUNCTIONS)
+
+
 def is_known_builtin(function: Any) -> bool:
     """Tell whether a compiled function, which is not a method, is safe to call."""
     module = function.__module__ or ""
@@ -123,6 +143,15 @@ def is_known_builtin(function: Any) -> bool:
 def has_visible_state(cls: type) -> bool:
     """Tell whether all the state of a class's objects is in attributes, items and tensors."""
     return all(base in _VISIBLE_STATE or not is_compiled(base) for base in cls.__mro__)
+
+
+def hidden_value(value: Any) -> str | None:
+    """Return what an object holds besides its attributes and items, as an enum holds its number."""
+    cls = type(value)
+    base: Any = next((base for base in cls.__mro__ if base in (*CONSTANTS, *_STATELESS)), None)
+    if base is not None:
+        return base.__repr__(value)  # type: ignore[no-any-return]
+    return value.__name__ if cls in _NAMED_LINKS else None
 
 
 def is_known_class(cls: type) -> bool:

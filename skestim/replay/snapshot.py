@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from skestim.objects.references import memory_of
 from skestim.replay.tracing import Line, Trace, located
 
 Stashes = list[tuple[dict[str, Any], str]]
@@ -76,11 +77,14 @@ class Snapshot:
 
     def accept_stashes(self, call: Trace) -> None:
         """After a `call`, find the tensors that it has replaced without looking at them."""
-        known = set(map(id, self.tensors))
+        known = set(map(memory_of, self.tensors))
         for watched in self._changed():
             old, new, attributes = watched.value, watched.read(), watched.attributes
-            is_stash = isinstance(old, Tensor) and type(new) is Tensor and id(new) not in known
-            if is_stash and attributes is not None and id(old) not in call.tensors:
+            if not (isinstance(old, Tensor) and type(new) is Tensor) or attributes is None:
+                continue
+            # A replay leaves a copy of the values, with no gradient and no link to other tensors.
+            has_gradient = new.retains_grad or (new.is_leaf and new.requires_grad)
+            if not (has_gradient or memory_of(new) in known or id(old) in call.tensors):
                 self.stashes.append((attributes, watched.origin.name))
                 self._objects = [other for other in self._objects if other is not watched]
                 self.watch_value(partial(_type_of, watched.read), watched.origin)

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from skestim.replay.known import is_known_module, reveals_values
+from skestim.objects.user_code import is_users_file
+from skestim.replay.known import is_known_code, is_known_module, reveals_values
 from skestim.replay.rules import READS_VALUES, CannotCaptureError
 from skestim.tensors import tensors_in
 
 # These say that a name or an item is absent. Others may depend on a tensor's values.
 _LOOKUP_ERRORS = (AttributeError, GeneratorExit, KeyError, StopIteration)
+# What known code calls in these packages is as safe as that code is.
+_HELPERS = ("torch", "os", "logging")
 _OUTSIDE_THE_STEP = {f"{__package__}.{name}" for name in ("captured", "proof")}
 
 
@@ -37,15 +40,19 @@ def located(reason: str, line: Line | None) -> str:
     return reason if line is None else f"{reason} ({line})"
 
 
-def users_line(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
-    """Return the innermost line of the user's within a step. `frames` go from the inside out."""
+def users_line(frames: Iterable[tuple[FrameType, int]], *, installed: bool = True) -> Line | None:
+    """Return the innermost line of the user's within a step. `frames` go from the inside out.
+
+    If there is none, a line of an `installed` package will do, as of a model from a library.
+    """
+    lines = []
     for frame, number in frames:
-        module = _module_of(frame)
-        if module in _OUTSIDE_THE_STEP:
+        if (module := _module_of(frame)) in _OUTSIDE_THE_STEP:
             break
-        if not (is_known_module(module) or module.startswith("torch.")):
-            return Line(frame.f_code, number)
-    return None
+        if not (is_known_module(module) or module.partition(".")[0] == "torch"):
+            lines.append(Line(frame.f_code, number))
+    written = [line for line in lines if is_users_file(line.code.co_filename)]
+    return next(iter(written or lines * installed), None)
 
 
 def _module_of(frame: FrameType) -> str:
@@ -98,6 +105,7 @@ class Trace(TorchFunctionMode):
         self.tensors: set[int] = set()
         self.objection: str | None = None
         self._allowed = allowed
+        self._callers: dict[CodeType, Line | None] = {}
         self._is_within_torch = self._is_importing = False
 
     @contextmanager
@@ -117,6 +125,10 @@ class Trace(TorchFunctionMode):
                 if sys.gettrace() == self._on_call:  # The call may have started a debugger.
                     sys.settrace(None)
 
+    def to_blame(self, line: Line) -> Line:
+        """For a line of an installed package, return the user's line that has led there, if any."""
+        return self._callers.get(line.code) or line
+
     def _object(self, reason: str, frame: FrameType) -> None:
         self.objection = self.objection or located(reason, users_line(walk_stack(frame)))
 
@@ -128,10 +140,11 @@ class Trace(TorchFunctionMode):
         if is_for_library and module.startswith("importlib"):
             self._is_importing = True  # torch imports some of its parts when it first needs them.
             return self._on_import
-        # torch's helpers, and its looks at the environment, are as safe as the code they serve.
-        if is_known_module(module) or (is_for_library and module.split(".")[0] in ("torch", "os")):
+        if is_known_code(code, module) or (is_for_library and module.split(".")[0] in _HELPERS):
             self.library_code[id(code)] = code
             return None
+        if not is_users_file(code.co_filename):
+            self._callers.setdefault(code, users_line(walk_stack(caller), installed=False))
         if self._is_within_torch:  # There, a mode is not told of its reads of tensors.
             self._object("its code is called back by one of torch's functions", frame)
         return self._on_line

@@ -9,8 +9,7 @@ import torch
 from skestim.checks import is_auto, is_same
 from skestim.distributed.replicas import Replicas
 from skestim.heads.base import Survey, losses_in
-from skestim.hooks.copying import refer_to
-from skestim.hooks.protocol import as_list, copied
+from skestim.hooks.protocol import as_list
 from skestim.inputs.source import Source
 from skestim.model.class_axis import learn_class_axes
 from skestim.model.model import Model
@@ -23,6 +22,12 @@ from skestim.runtime.accelerator import has_float64
 from skestim.runtime.precision import resolve_precision
 from skestim.runtime.randomness import Purpose, derive, fork_rng, resolve_seed
 from skestim.training.config import TrainConfig
+from skestim.training.hook_links import (
+    copy_hooks,
+    keep_linked_losses,
+    share_losses,
+    warn_of_original,
+)
 from skestim.training.progress import Progress
 
 
@@ -56,6 +61,7 @@ def lasting_arguments(config: TrainConfig) -> dict[str, Any]:
         "module_params": dict(config.module_params or {}),
         "warm_start_from": config.warm_start_from,
         "hooks": as_list(config.hooks),
+        "losses": losses_in(config.head) if config.hooks else None,
         "random_state": config.random_state,
     }
 
@@ -63,7 +69,7 @@ def lasting_arguments(config: TrainConfig) -> dict[str, Any]:
 def changed_arguments(config: TrainConfig, state: TrainedState) -> set[str]:
     """Return which of the `lasting_arguments` have changed. Raise if one must not change."""
     now = lasting_arguments(config)
-    changed = {name for name in now if not is_same(now[name], state.built_from[name])}
+    changed = {name for name in now if not is_same(now[name], state.built_from.get(name))}
     fixed = ["module", "module_params"] + ["warm_start_from"] * (now["warm_start_from"] is not None)
     for name in changed.intersection(fixed):
         raise ValueError(
@@ -111,11 +117,11 @@ def next_state(
     if last is None and model.device.type != "meta":
         _suit_heads_to_module(config, state, survey)
     if "hooks" in changed:
-        state.hooks = copied(arguments["hooks"], {id(x): x for x in losses_in(model.head)})
-    hooks = [*state.hooks, *as_list(config.call_hooks)]
-    for head in model.head._outputs().values() if hooks else ():
-        if any(refer_to(hooks, loss) for loss in losses_in(head)) and head._loss.name is None:
-            head._loss.share(head.loss)
+        warn_of_original(arguments["hooks"], config.module)
+        state.hooks = copy_hooks(arguments["hooks"], model.head)
+    elif last is not None and "losses" not in changed:
+        keep_linked_losses(state.hooks, model.head, last.model.head)
+    share_losses([*state.hooks, *as_list(config.call_hooks)], model.head)
     return state
 
 

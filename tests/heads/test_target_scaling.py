@@ -226,3 +226,10 @@ def test_the_probe_leaves_no_trace(is_copyable):
 
     fits = [TorchRegressor(Counting, scale_target=how, **NUDGE) for how in ("auto", True)]
     assert_same_weights(*(model.fit(X, PRICES) for model in fits))
+
+
+def test_a_bounded_output_that_covers_only_the_mean_is_warned_of():
+    features = np.random.default_rng(0).normal(size=(200, 4))
+    model = TorchRegressor(nn.Sequential(nn.Linear(4, 1), nn.Tanh()), max_epochs=1)
+    with pytest.warns(UserWarning, match="scale_target"):
+        model.fit(features, 3 * features[:, 0])

@@ -120,3 +120,44 @@ def test_a_copy_of_a_fitted_model_trains_on_with_its_own_hooks():
     twin = copy.deepcopy(model).partial_fit(X, Y)
     assert [len(own.hooks_[0].losses) for own in (model, twin)] == [2, 3]
     assert tracker.rows == [1, 2, 3]
+
+
+class Tally:
+    n = 0
+
+
+def new_tally():
+    return Tally()
+
+
+class Tallying(Hook):
+    def on_epoch_end(self, run):
+        self.tally.n += 1
+
+
+class Resetting(Tallying):
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.tally = new_tally()
+
+
+class Defaulting(Tallying):
+    def __init__(self, tally=None):
+        self.tally = tally or Tally()
+
+
+@dataclass
+class Declared(Tallying):
+    tally: Tally = field(default_factory=Tally)
+
+
+@pytest.mark.parametrize("kind", [Resetting, Defaulting, Declared])
+def test_what_a_hook_has_made_is_its_own_however_it_made_it(kind):
+    def counts(hook):
+        model = TorchClassifier(Net, max_epochs=2, hooks=hook)
+        return [clone(model).fit(*blobs()).hooks_[0].tally.n for _ in range(2)] + [hook.tally.n]
+
+    assert counts(kind()) == [2, 2, 0]
+    assert kind is Resetting or counts(kind(Tally())) == [2, 4, 4]

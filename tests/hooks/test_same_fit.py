@@ -278,3 +278,24 @@ def test_a_run_that_standardised_its_targets_goes_on_in_those_units(tmp_path):
     for _ in range(2):
         predictions = model.fit(features, y + 9, resume=True).predict(features)
         np.testing.assert_array_equal(predictions, expected)
+
+
+class WithPrior(Net):
+    def forward(self, x):
+        return super().forward(x) * self.prior.stddev
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.body.requires_grad_(False),
+        lambda net: setattr(net, "prior", torch.distributions.Normal(0, 2.0)),
+    ],
+)
+def test_an_instance_that_differs_in_more_than_weights_is_another_fit(change, tmp_path):
+    net = WithPrior(4, 3)
+    net.prior = torch.distributions.Normal(0, 1.0)
+    model = TorchClassifier(net, max_epochs=2, random_state=0, model_dir=tmp_path).fit(X, Y)
+    change(net)
+    expected = clone(model).set_params(model_dir=None).fit(X, Y)
+    assert_same_weights(model.fit(X, Y, resume="auto"), expected)

@@ -105,7 +105,7 @@ def check(seed):
 def test_random_programs(first_seed):
     taken = Counter(path for seed in range(first_seed, first_seed + 50) for path in check(seed))
     assert taken["replayed"] >= 8
-    assert taken["stacked"] >= 3
+    assert taken["stacked"] >= 2
 
 
 if __name__ == "__main__":

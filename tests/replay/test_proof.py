@@ -134,6 +134,12 @@ ORDINARY = {
     "torch's questions": with_forward(
         lambda self, x: x * (torch.is_tensor(x) and not torch.jit.is_scripting())
     ),
+    "torch's checks": with_forward(
+        lambda self, x: torch._assert(x.ndim == 2, "") or x + torch.cuda.is_available()
+    ),
+    "a gradient": with_forward(
+        lambda self, x: torch.autograd.grad(x.requires_grad_().sin().sum(), x)[0]
+    ),
     "finfo and einsum": with_forward(
         lambda self, x: torch.einsum("ij->ij", x).clamp(min=torch.finfo(x.dtype).min)
     ),
@@ -252,9 +258,71 @@ def test_a_loss_that_a_hook_anneals_sees_the_new_value(make, name, kind, cloned)
     model = TorchClassifier(net, loss=loss, hooks=hook, **PLAIN)
     model = (clone(model) if cloned else model).fit(X, Y)
     assert model.step_report_ == "replayed"
+    assert getattr(loss, name) == (0 if kind == "an object" else 0.3)
     assert getattr(loss, "reduction", "mean") == "mean"
     plain_loop(net, loss, lambda epoch: setattr(loss, name, epoch / 10))
     assert_same_weights(model, net, atol=1e-5)
+
+
+class Scaled:
+    def __init__(self, settings):
+        self.settings = settings
+
+    def __call__(self, output, target):
+        return F.cross_entropy(output, target, reduction="none") * self.settings["gain"]
+
+
+class Halve(Hook):
+    def __init__(self, held):
+        self.held = held
+
+    def on_epoch_end(self, run):
+        getattr(self.held, "settings", self.held)["gain"] /= 2
+
+
+@pytest.mark.parametrize("held", ["the loss", "its dict", "a dict that it encloses"])
+def test_what_a_hook_and_a_loss_both_hold_stays_one_thing(held):
+    settings, net = {"gain": 1.0}, built(4, 3)
+    loss = Scaled(settings) if "encloses" not in held else lambda *x: Scaled(settings)(*x)
+    hook = Halve(loss if held == "the loss" else settings)
+    model = clone(TorchClassifier(net, loss=loss, hooks=hook, **PLAIN))
+    for _ in range(3):
+        model.partial_fit(X, Y)
+    assert settings["gain"] == (1 / 8 if "encloses" in held else 1)
+    plain_loop(net, loss, lambda epoch: settings.update(gain=2 / 2**epoch))
+    assert_same_weights(model, net, atol=1e-5)
+
+
+def test_a_hook_that_gets_at_the_callers_module_is_warned_of():
+    net = built(4, 3)
+    for hook in (lambda run: net.last.weight.data.clamp_(-1, 1), Anneal(net.last, "gain")):
+        with pytest.warns(UserWarning, match="run.module"):
+            fit(net, hooks=hook)
+
+
+def test_a_hook_that_changes_the_class_of_a_layer_takes_effect():
+    def swap(run):
+        run.module.body[2].__class__ = nn.SiLU
+
+    same_as_eager(hooks=swap)
+
+
+def test_a_kept_tensor_with_a_gradient_is_not_replayed():
+    class Retaining(Net):
+        def forward(self, x):
+            self.hidden = self.body(x)
+            self.hidden.retain_grad()
+            return self.last(self.hidden)
+
+    model = fit(Retaining, hooks=lambda run: run.module.hidden.grad.norm())
+    assert model.step_report_.startswith("eager: it changes hidden")
+
+
+def test_the_report_names_the_users_line_and_not_a_librarys():
+    def seeded(self, x):
+        return x * (torch.initial_seed() > 0)
+
+    assert fit(with_forward(seeded)).step_report_.endswith("<locals>.seeded)")
 
 
 def test_a_loss_keeps_its_own_state_to_itself_if_no_hook_refers_to_it():

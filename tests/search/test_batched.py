@@ -1,5 +1,7 @@
 """Batched searches against scikit-learn's own."""
 
+import enum
+import operator
 import os
 import pickle
 import signal
@@ -361,6 +363,36 @@ def test_candidates_that_differ_only_on_a_short_batch():
             )
 
     assert len(compared(classifier(Centring), {"module__min_rows": [1, 8]}).stacks_) == 2
+
+
+class Level(enum.IntEnum):
+    LOW, HIGH = 1, 2
+
+
+class Choosing(Net):
+    """Its setting matters for short batches only, which no check of gradients sees."""
+
+    def __init__(self, n_features, n_outputs, use, setting):
+        super().__init__(n_features, n_outputs)
+        self.use, self.hooks = use, [setting, None]
+
+    def forward(self, x):
+        return super().forward([x, self.use(x, self.hooks[0])][len(x) < 16])
+
+
+@pytest.mark.parametrize(
+    ("use", "settings"),
+    [
+        (operator.mul, list(Level)),
+        (lambda x, act: act(x), [torch.Tensor.relu, torch.Tensor.tanh]),
+        (lambda x, pick: x * pick([1, 2]), list(map(operator.itemgetter, [0, 1]))),
+    ],
+)
+def test_candidates_whose_difference_is_easy_to_miss(use, settings):
+    search = compared(
+        classifier(Choosing, module_params={"use": use}), {"module__setting": settings}
+    )
+    assert search.stacks_ == [{"n_fits": 3, "note": "stacked"}] * 2
 
 
 def test_ragged_rows_are_fitted_one_by_one():

@@ -4,8 +4,9 @@ import warnings
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from skestim.inputs.nested import Tree, leaves
+from skestim.inputs.nested import Tree
 from skestim.model.modules import named_tensors
 from skestim.replay.footprint import Footprint
 from skestim.replay.replays import record
@@ -19,9 +20,11 @@ from skestim.training.step import users_objects
 _TOLERANCE_ON_GPU = 1e-2
 
 
-def check_stack(gradients: StackedGradients, first: PausedFit, inputs: Tree, alone: Tree) -> None:
-    """Raise unless the `first` fit gets the gradients that it gets `alone`, on its `batch`."""
-    call = partial(gradients, inputs, 0, len(leaves(inputs)[0]), first.batch.size)
+def check_stack(
+    gradients: StackedGradients, first: PausedFit, inputs: Tree, alone: list[list[Tensor]]
+) -> None:
+    """Raise unless each fit gets the gradients that it gets `alone`, on its own `batch`."""
+    call = partial(gradients, inputs, 0, len(alone), first.batch.size)
     # vmap warns where it has no batched kernel, and would loop over the fits.
     with warnings.catch_warnings(action="error", category=UserWarning):
         trace = _traced(gradients, first, call)
@@ -30,11 +33,11 @@ def check_stack(gradients: StackedGradients, first: PausedFit, inputs: Tree, alo
     for line in first.structure.trace.lines - trace.lines:
         raise CannotCaptureError(located("stacked, it leaves a part of its code out", line))
 
-    stacked = torch.cat([gradient[0].flatten() for gradient in tape.outputs])
-    expected = torch.cat([gradient.flatten() for gradient in leaves(alone)])
+    stacked = torch.cat([gradient.reshape(len(alone), -1) for gradient in tape.outputs], dim=1)
+    expected = torch.cat([gradient.flatten() for fit in alone for gradient in fit]).view_as(stacked)
     tolerance = torch.finfo(stacked.dtype).eps ** 0.5 if stacked.is_cpu else _TOLERANCE_ON_GPU
     # NaN passes this test, since a fit that has diverged says nothing about the stack.
-    if (stacked - expected).norm() > tolerance * (expected.norm() + 1e-5):
+    if ((stacked - expected).norm(dim=1) > tolerance * (expected.norm(dim=1) + 1e-5)).any():
         raise CannotCaptureError("stacked, it gave other gradients")
 
 

@@ -1,6 +1,8 @@
 """The gradients of many fits at once: one fit's objective, under `torch.vmap`."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,19 @@ class _Forward(nn.Module):
         return self._model.outputs(self._model.training_method, batch)
 
 
+@contextmanager
+def _holding(heads: dict[Key, Any], constants: dict[Key, Any]) -> Iterator[None]:
+    """Give the heads other constants for the length of the block."""
+    before = {key: head._constants for key, head in heads.items()}
+    try:
+        for key, head in heads.items():
+            head._constants = constants[key]
+        yield
+    finally:
+        for key, head in heads.items():
+            head._constants = before[key]
+
+
 class StackedResults(NamedTuple):
     """What a pass gives, with the fits on axis 0. `written` has the buffers that it has changed."""
 
@@ -49,7 +64,8 @@ class StackedGradients:
         self.model = copy.deepcopy(model)
         vars(self.model)["call"] = model.call
         for key, head in self.model.head._outputs().items():
-            head._loss = model.head._outputs()[key]._loss  # It is on the device already.
+            original = model.head._outputs()[key]  # It has these on the device already.
+            head._loss, head._constants = original._loss, original._constants
         self._forward, self._backward = _Forward(self.model), Backward(model.device, model.dtype)
         self._tensors, self._trained, self._written = tensors, trained, written
 
@@ -70,19 +86,20 @@ class StackedGradients:
 
     def _loss_of_one_fit(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
         heads, module_tensors, means = self.model.head._outputs(), {}, {}
+        constants = {key: dict(head._constants) for key, head in heads.items()}
         for name, value in zip(self._tensors, values, strict=True):
             if isinstance(name, str):
                 module_tensors[f"module.{name}"] = value
             elif name[0] == "mean weight":
                 means[name[1]] = value
             else:
-                heads[name[0]]._constants[name[1]] = value
-        objective = Objective(self.model, means)
-        batch = Batch(size, *inputs)
-        row_weights = objective.weigh(batch)
-        objective.count(objective.tally([batch], [row_weights]))
-        with StackedFunctions():
-            outputs = functional_call(self._forward, module_tensors, (batch,))
-            total, losses = objective(outputs, batch, row_weights, size)
+                constants[name[0]][name[1]] = value
+        objective, batch = Objective(self.model, means), Batch(size, *inputs)
+        with _holding(heads, constants):
+            row_weights = objective.weigh(batch)
+            objective.count(objective.tally([batch], [row_weights]))
+            with StackedFunctions():
+                outputs = functional_call(self._forward, module_tensors, (batch,))
+                total, losses = objective(outputs, batch, row_weights, size)
         weight_sums = {key: weight for key, (_, weight) in losses.items() if weight is not None}
         return total, {key: loss for key, (loss, _) in losses.items()}, weight_sums, outputs

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from skestim.inputs.batch import Batch
+from skestim.inputs.nested import leaves
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import reason_of
 from skestim.replay.footprint import Footprint
@@ -92,6 +93,18 @@ class PausedFit:
             self._checked_at = now
             if (change := self.footprint.change()) is not None:
                 raise CannotCaptureError(change.between_steps)
+
+    def gradients_alone(self) -> list[Tensor]:
+        """Return the gradients of a dry run of `batch`, with no randomness."""
+        if self.structure.tape.is_random:
+            return leaves(self.loop.step.tape(self.batch).outputs[-1])
+        # This is ten times as quick as a tape.
+        tensors = self.tensors()
+        before = {name: tensors[name].clone() for name in self.structure.written}
+        gradients = leaves(self.loop.step.gradients(self.batch))
+        for name, values in before.items():
+            tensors[name].detach().copy_(values)
+        return gradients
 
     def finish_alone(self, *, begun: bool = True) -> None:
         if self.request is not None or not begun:

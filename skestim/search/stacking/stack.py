@@ -43,14 +43,12 @@ class Stack:
         self.active = list(range(len(fits)))
 
     def assemble(self, *, check: bool) -> None:
-        """Stack the tensors. With `check`, verify that a fit gets the gradients it gets alone."""
+        """Stack the tensors. With `check`, verify that each fit gets its own gradients."""
         fits, leader = self._fits, self._fits[0]
         trained, written = leader.structure.trained, leader.structure.written
-        alone = None
-        if check:
-            for fit in fits:
-                fit.check_state()
-            alone = leader.loop.step.tape(leader.batch).outputs[-1]
+        for fit in fits if check else ():
+            fit.check_state()
+        alone = [fit.gradients_alone() for fit in fits if check]
         by_fit = [fit.tensors() for fit in fits]
         tensors = {}
         for name in by_fit[0]:
@@ -65,7 +63,7 @@ class Stack:
         self._gradients = StackedGradients(leader.loop.model, tensors, trained, written)
         self._captured = Captured(self._device, None, users_objects(self._gradients.model))
         self._checked_sizes = {leader.batch.size}
-        if alone is not None:
+        if check:
             check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
         optimizers = [fit.loop.optimizer for fit in fits]
         weights = {name: tensors[name] for name in trained}

@@ -1,0 +1,59 @@
+"""Copy a fit's hooks so that what they change in a loss reaches the loss that the fit uses."""
+
+import warnings
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from skestim.heads import Head
+from skestim.heads.base import losses_in
+from skestim.hooks.copying import refer_to
+from skestim.hooks.protocol import copied
+from skestim.objects.copying import deep_copy
+from skestim.objects.references import changeable_parts, named_state
+
+
+def copy_hooks(hooks: list[Any], head: Head) -> list[Any]:
+    """Copy the hooks. A loss that they hold is copied with them, and put into `head`."""
+    losses = losses_in(head)
+    memo = named_state(losses) if hooks else {}
+    copies = copied(hooks, memo, losses)
+    for output in head._outputs().values() if hooks else ():
+        if _is_object(output) and refer_to(
+            copies, changeable_parts(twin := deep_copy(output.loss, memo))
+        ):
+            output.loss = twin
+    return copies
+
+
+def keep_linked_losses(hooks: list[Any], head: Head, before: Head) -> None:
+    """Have `head` go on with those of an earlier call's losses that the hooks hold."""
+    for output, earlier in zip(head._outputs().values(), before._outputs().values(), strict=True):
+        if hooks and _is_object(earlier) and refer_to(hooks, changeable_parts(earlier.loss)):
+            output.loss = earlier.loss
+
+
+def share_losses(hooks: list[Any], head: Head) -> None:
+    """Have each loss that the hooks get at be used as it is, and not as one more copy."""
+    for output in head._outputs().values() if hooks else ():
+        if _is_object(output) and refer_to(hooks, changeable_parts(output.loss)):
+            output._loss.share(output.loss)
+
+
+def warn_of_original(hooks: list[Any], module: Any) -> None:
+    """Warn if a hook gets at the instance that was passed as `module`, which is not trained."""
+    if not (hooks and isinstance(module, nn.Module)):
+        return
+    if refer_to(hooks, set(map(id, [*module.modules(), *module.parameters()]))):
+        warnings.warn(
+            "A hook refers to the module that you passed, but the fit trains a copy of that. Use "
+            "run.module in the hook, or give it a deepcopy if it needs the starting weights.",
+            stacklevel=2,
+        )
+
+
+def _is_object(output: Any) -> bool:
+    """Tell whether a built-in head's loss is an object, which a fit would copy."""
+    is_function = isinstance(output.loss, FunctionType)
+    return bool(losses_in(output.loss)) and not is_function and output._loss.name is None
