@@ -199,7 +199,8 @@ class _Trial:
         if not self._trained or not self._output.requires_grad:
             return {}
         weights = list(self._trained.values())
-        found = torch.autograd.grad(self._output.mean(), weights, allow_unused=True)
+        with torch.enable_grad():
+            found = torch.autograd.grad(self._output.mean(), weights, allow_unused=True)
         pairs = zip(self._trained, found, strict=True)
         return {name: g.to_dense() for name, g in pairs if g is not None and g.numel()}
 

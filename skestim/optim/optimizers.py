@@ -71,11 +71,13 @@ class Optimizer:
         patterns = _by_pattern(module, kind, param_groups)
         if scheduler is not None and not scheduler.groups:
             scheduler.build(
-                [{**options, **own} for own in patterns],
+                [{**options, **pattern} for pattern in patterns],
                 kind(self.parameters, **options).defaults,
-                has_given_lr=has_given_lr or any("lr" in own for own in patterns),
+                has_given_lr=has_given_lr or any("lr" in pattern for pattern in patterns),
             )
-        self._places = {p: place for place, own in enumerate(patterns) for p in own["params"]}
+        self._places = {
+            p: place for place, pattern in enumerate(patterns) for p in pattern["params"]
+        }
         self._exempt = {
             parameter
             for name, parameter in named.items()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from skestim.inputs.nested import Tree, leaves
+from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.replay.checking import Outcome, objection
 from skestim.replay.graph import Graph
 from skestim.replay.program import Program
@@ -34,7 +34,10 @@ def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = Fal
 
 def with_stashes(call: Callable[[Tree], Tree], inputs: Tree, stashes: Stashes) -> Tree:
     """Return the result of a call, and the tensors that it has left in the attributes `stashes`."""
-    return call(inputs), tuple(attributes[name] for attributes, name in stashes)
+    # Detached, since the call may have its inputs require gradients, and these are used again.
+    return call(map_leaves(Tensor.detach, inputs)), tuple(
+        attributes[name] for attributes, name in stashes
+    )
 
 
 class Replay:
