@@ -12,7 +12,9 @@ from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
 
 from skestim.ambient import TorchDefaults
@@ -90,7 +92,8 @@ class _Copier(dict[int, Any]):
 
         self._shared = (objects.keys() - needed) | whole | {*graph.uncopyable}
         self._shared.update(graph.of_type(ModuleType))
-        self._made_here = closed.union(graph.of_type(MethodType))
+        self._tensors = [objects[key] for key in parts & memory.keys()]
+        self._made_here = closed.union(graph.of_type(MethodType | np.ndarray))
 
     def run(self) -> Any:
         with TorchDefaults():
@@ -128,6 +131,8 @@ class _Copier(dict[int, Any]):
             return getattr(self._copy(value.__self__), value.__name__)
         if isinstance(value, Tensor):
             return self._tensor(value)
+        if isinstance(value, np.ndarray):
+            return self._view_of_tensor(value, default)
         return self._cell(value) if isinstance(value, CellType) else self._function(value)
 
     def _copy(self, value: Any) -> Any:
@@ -180,6 +185,21 @@ class _Copier(dict[int, Any]):
                     getattr(result, register)(self._copy(hook))
                 result.requires_grad_(tensor.requires_grad)
         return result
+
+    def _view_of_tensor(self, array: np.ndarray, default: Any) -> Any:
+        """Copy an array that shares a tensor's memory, as `Tensor.numpy` makes one."""
+        for tensor in self._tensors if type(array) is np.ndarray else ():
+            if memory_of(tensor) == id(tensor) or not (tensor.is_cpu and tensor.is_contiguous()):
+                continue
+            start, end = (bound - tensor.data_ptr() for bound in byte_bounds(array))
+            if 0 <= start < end <= tensor.nbytes:
+                memory = self._copy(tensor).detach().reshape(-1).view(torch.uint8).numpy()
+                offset = array.ctypes.data - tensor.data_ptr()
+                self[id(array)] = np.ndarray(
+                    array.shape, array.dtype, memory, offset, array.strides
+                )
+                return self[id(array)]
+        return default
 
     def _viewed_parameter(self, view: Tensor) -> Tensor | None:
         """Find the parameter that a tensor is a view of. `deepcopy` would set the two apart."""

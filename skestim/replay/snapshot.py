@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from skestim.objects.references import memory_of
 from skestim.replay.tracing import Line, Trace, located
@@ -53,6 +53,7 @@ class Snapshot:
         self.stashes: Stashes = []
         self._objects: list[_Watched] = []
         self._values: list[_Watched] = []
+        self._storages: list[UntypedStorage] = []
 
     def watch_object(self, read: Callable[[], Any], origin: Origin, attributes: Any = None) -> Any:
         """Return what `read` returns, which must stay the same object or an equal number."""
@@ -66,6 +67,7 @@ class Snapshot:
     def watch_tensor(self, tensor: Tensor, origin: Origin) -> None:
         """Note all about a dense tensor but its values. A replay sees those in its memory."""
         self.watch_value(partial(_describe_tensor, tensor), origin)
+        self._storages.append(tensor.untyped_storage())  # Or new memory could get its address.
 
     def change(self) -> Origin | None:
         """Return something that is no longer as it was."""

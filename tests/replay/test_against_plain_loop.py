@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from sklearn.exceptions import FitFailedWarning
 
 from skestim import BatchedGridSearchCV, TorchClassifier
 from skestim.hooks import Hook
@@ -92,7 +93,7 @@ def check(seed):
         scoring=note_weights,
         cv=[(rows, rows)],
         refit=False,
-        error_score="raise",
+        error_score=0,
     ).fit(X, Y)
     is_stacked = search.stacks_[0]["note"] == "stacked"
     if not (is_stacked and program.is_random):  # A stack makes random draws of its own.
@@ -100,7 +101,16 @@ def check(seed):
     return ["replayed"] * (default.step_report_ == "replayed") + ["stacked"] * is_stacked
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:program")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:program")
+
+
+@pytest.mark.parametrize("seed", [346, 3017])
+def test_programs_that_a_long_run_has_found(seed):
+    """They have a numpy view of a tensor, which a copy of the module must keep."""
+    assert ".numpy()" in write_program(seed).source
+    check(seed)
+
+
 @pytest.mark.parametrize("first_seed", [0, 50])
 def test_random_programs(first_seed):
     taken = Counter(path for seed in range(first_seed, first_seed + 50) for path in check(seed))
@@ -111,7 +121,8 @@ def test_random_programs(first_seed):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
-    warnings.simplefilter("error", RuntimeWarning)
+    warnings.filterwarnings("error", "The replay")
+    warnings.simplefilter("ignore", FitFailedWarning)  # The highest rate may diverge.
     counts = Counter()
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         try:
