@@ -25,7 +25,7 @@ _MAX_CALLS_OF_PROOF = 3
 _MAX_REPLAYS = 8
 # The first audit, and the calls between audits. One costs about a dozen replays of a small step on
 # a CPU. On a GPU it takes hundreds of launches and a read, where a replay takes one launch.
-_AUDITS_ON_CPU, _AUDITS_ON_GPU = (128, 1024), (1024, 16384)
+_AUDITS_ON_CPU, _AUDITS_ON_GPU = (512, 1024), (4096, 16384)
 
 Function = Callable[[Tree, Any], Tree]
 
@@ -78,7 +78,7 @@ class Captured:
     ) -> None:
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
-        self._wait = _CALLS_BEFORE_PROOF
+        self._n_hurried = 0
         self.proof: Proof | None = None
         self._shapes: dict[Hashable, _Shape] = {}
         self.doubt = "no shape of batch was common enough"
@@ -106,8 +106,8 @@ class Captured:
                 return self._disown(shape, shape.proof.doubt)
 
     def hurry(self) -> None:
-        """Begin a proof with the next call, whether or not its shape is common."""
-        self._wait = 0
+        """Begin a proof for each shape of the next calls, without waiting for it to recur."""
+        self._n_hurried = _MAX_CALLS_OF_PROOF
         self._shapes.clear()
 
     def refuse(self, reason: str | None) -> None:
@@ -122,7 +122,8 @@ class Captured:
             return function(_copies(inputs), constants)
         tensors = leaves(inputs)
         key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-        shape = self._shapes.get(key) or self._shapes.setdefault(key, _Shape(self._wait))
+        if (shape := self._shapes.get(key)) is None:
+            shape = self._shapes[key] = _Shape(0 if self._n_hurried > 0 else _CALLS_BEFORE_PROOF)
         if shape.checked_at != self.n_outside_runs:
             shape.checked_at = self.n_outside_runs
             if shape.proof is not None and shape.proof.holds and not shape.proof.is_current():
@@ -159,6 +160,7 @@ class Captured:
         if (shape := self._shapes.get(key)) is None:
             return call(_copies(inputs))
         shape.n_eager += 1
+        self._n_hurried -= 1
         self._lead -= 1
         self.recheck()  # For other shapes, this call is outside code.
         if shape.n_eager <= shape.wait or self._count_replays() >= _MAX_REPLAYS:

@@ -20,17 +20,16 @@ class Outcome(NamedTuple):
     """The effects of a call: its results, the memory it can write, and the generators' states."""
 
     packed: Tensor
-    metas: list[Tensor]  # Meta tensors with the shapes and dtypes of those in `packed`.
+    templates: list[Tensor]  # They have the shapes and dtypes of the tensors in `packed`.
     generators: dict[str, Tensor]
 
     @classmethod
     def of(cls, tape: Tape, outputs: Tree) -> "Outcome":
         tensors = [*leaves(outputs), *tape.writable()]
-        metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors]
-        return cls(pack(tensors), metas, get_rng_states(tape.device))
+        return cls(pack(tensors), tensors, get_rng_states(tape.device))
 
     def tensors(self) -> list[Tensor]:
-        return unpack(self.packed, self.metas)
+        return unpack(self.packed, self.templates)
 
 
 def objection(eager: Outcome, replayed: Outcome, *repeats: Outcome) -> str | None:
@@ -41,7 +40,8 @@ def objection(eager: Outcome, replayed: Outcome, *repeats: Outcome) -> str | Non
     """
     if not all(map(torch.equal, eager.generators.values(), replayed.generators.values())):
         return "its replay drew other random numbers"
-    if [(x.shape, x.dtype) for x in eager.metas] == [(x.shape, x.dtype) for x in replayed.metas]:
+    layouts = [[(x.shape, x.dtype) for x in run.templates] for run in (eager, replayed)]
+    if layouts[0] == layouts[1]:
         if eager.packed.equal(replayed.packed):
             return None
         by_tensor = zip(*(run.tensors() for run in (eager, replayed, *repeats)), strict=True)

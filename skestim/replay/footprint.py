@@ -4,6 +4,7 @@ The search starts at the module and the loss. It follows the globals, closures a
 the lines of a `Trace` mention, and every item of a container.
 """
 
+import operator
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
@@ -30,7 +31,7 @@ from skestim.replay.snapshot import Origin, Snapshot
 from skestim.replay.tracing import Line, Trace, located
 
 # The state is compared again and again, so there must not be much of it.
-_MAX_OBJECTS = 50_000
+_MAX_ITEMS = 50_000
 _MAX_ARRAY_BYTES = 1 << 16
 # torch reads these by computed names, or from compiled code.
 _ALWAYS_READ = {"forward", "backward", "training"}
@@ -41,6 +42,7 @@ _GLOBAL_HOOKS = [
     if name.startswith("_global_") and isinstance(hooks, dict)
 ]
 _HOOK_TABLES = {"its hooks", *(name for name in vars(nn.Module()) if name.endswith("_hooks"))}
+_PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
 _ABSENT = object()
 _TENSOR_MODULES = ("math", "torch")
 
@@ -61,6 +63,7 @@ class Footprint(Snapshot):
         self.objection: str | None = None
         self.outline: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # By id: its number, and the object itself.
+        self._items: list[Any] = []
         self._to_blame = trace.to_blame
         self._read_names(trace)
 
@@ -68,6 +71,7 @@ class Footprint(Snapshot):
         self._pending += [(hooks, Origin("a global hook", None)) for hooks in _GLOBAL_HOOKS]
         while self._pending:
             self._visit(*self._pending.pop())
+        self._seen.clear()
         for code, numbers in self._unreached.items():
             line = self._to_blame(Line(code, min(numbers)))
             self._object(f"it runs {code.co_qualname}, whose state cannot be seen", line)
@@ -101,15 +105,18 @@ class Footprint(Snapshot):
     def _named(self, name: str, owner: Origin) -> Origin:
         return Origin(name, self._lines.get(name, owner.line))
 
-    def _follow(self, read: Callable[[], Any], origin: Origin, attributes: Any = None) -> None:
-        self._pending.append((self.watch_object(read, origin, attributes), origin))
+    def _follow(self, read: Callable[[Any], Any], argument: Any, origin: Origin) -> None:
+        self._pending.append((self.objects.add(read, argument, origin), origin))
 
     def _visit(self, value: Any, origin: Origin) -> None:
         cls: Any = type(value)
         if value is _ABSENT or (
             issubclass(cls, known.CONSTANTS) and not hasattr(value, "__dict__")
         ):
-            self.outline.append((origin.name, value))
+            self.outline.append(value)
+        elif cls in _PLAIN_CONTAINERS and not value:  # Most are torch's tables of hooks.
+            self.outline.append(cls)
+            self.values.add(len, value, origin)
         elif id(value) in self._seen:
             self.outline.append(self._seen[id(value)][0])
         else:
@@ -142,7 +149,7 @@ class Footprint(Snapshot):
         if known.is_compiled(cls):
             self._pending.append((cls, origin))
         else:
-            self._follow(partial(type, value), origin)
+            self._follow(type, value, origin)
         self.outline.append(known.hidden_value(value))
         if issubclass(cls, known.CONTAINERS):
             self._visit_items(value, origin)
@@ -151,40 +158,37 @@ class Footprint(Snapshot):
         elif issubclass(cls, np.ndarray):
             self._visit_array(value, origin)
         elif issubclass(cls, weakref.ref):
-            self._follow(value, origin)
+            self._follow(operator.call, value, origin)
         for base in cls.__mro__:
             self._pending += [(getattr(value, name), origin) for name in known.LINKS.get(base, ())]
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
                 if isinstance(slot, MemberDescriptorType):
-                    self._follow(partial(getattr, value, name, _ABSENT), self._named(name, origin))
+                    self._follow(partial(_slot, value), name, self._named(name, origin))
         if cls.__dictoffset__:
             self._visit_attributes(object.__getattribute__(value, "__dict__"), origin)
 
     def _visit_attributes(
         self, attributes: dict[str, Any], origin: Origin, *, every: bool = False
     ) -> None:
-        self.watch_value(attributes.__len__, origin)  # A new attribute may hide one of the class's.
+        self.values.add(len, attributes, origin)  # A new attribute may hide one of the class's.
+        read = attributes.get
         for name, value in attributes.items():
-            read = partial(attributes.get, name, _ABSENT)
             if name in _REGISTRIES and type(value) in (dict, OrderedDict):
-                self.watch_object(read, origin)
+                self.objects.add(read, name, origin)
                 self._visit_attributes(value, origin, every=True)
             elif every or self._computes_names or name in self._names:
                 self.outline.append(name)
-                self._follow(read, self._named(name, origin), attributes)
+                self._follow(read, name, self._named(name, origin))
 
     def _visit_items(self, container: Any, origin: Origin) -> None:
-        self.outline.append((origin.name, len(items := _items(container))))
+        self.outline.append(len(items := _items(container)))
         if not items:
-            self.watch_value(partial(len, container), origin)
-        elif len(items) + len(self._seen) > _MAX_OBJECTS:
+            self.values.add(len, container, origin)
+        elif len(items) + len(self._items) > _MAX_ITEMS:
             self._refuse(origin, "is too large to watch")
         else:
-            self._seen[id(items)] = (
-                len(self._seen),
-                items,
-            )  # This keeps their ids from being reused.
-            self.watch_value(partial(_item_ids, container), origin)
+            self._items += items  # This keeps their ids from being reused.
+            self.values.add(_item_ids, container, origin)
             # torch numbers all hooks in one sequence, so their keys differ between equal copies.
             is_torchs = origin.name in _HOOK_TABLES and type(container) is OrderedDict
             self._pending += [(x, origin) for x in (container.values() if is_torchs else items)]
@@ -206,7 +210,7 @@ class Footprint(Snapshot):
         if array.nbytes > _MAX_ARRAY_BYTES or isinstance(owner, Tensor):
             self._refuse(origin, "is an array that cannot be watched: make it a buffer")
             return
-        self.watch_value(partial(_describe_array, array), origin)
+        self.values.add(_describe_array, array, origin)
         if array.dtype == object:
             self._pending += [(item, origin) for item in array.flat]
         else:
@@ -220,12 +224,12 @@ class Footprint(Snapshot):
             if known.is_compiled(base) or known.is_known_module(base.__module__):
                 continue
             attributes = vars(base)
-            self.watch_value(attributes.__len__, origin)
+            self.values.add(len, attributes, origin)
             for name, value in attributes.items():
                 is_special = name.startswith("__") and name.endswith("__")
                 is_method = isinstance(value, FunctionType | staticmethod | classmethod)
                 if is_method if is_special else self._computes_names or name in self._names:
-                    self._follow(partial(attributes.get, name, _ABSENT), self._named(name, origin))
+                    self._follow(attributes.get, name, self._named(name, origin))
 
     def _visit_module(self, module: ModuleType, origin: Origin) -> None:
         """Visit a module that the code passes around, so that any of its names may be meant."""
@@ -233,7 +237,7 @@ class Footprint(Snapshot):
         if self._computes_names and not (name in _TENSOR_MODULES or name.startswith("torch.nn")):
             self._refuse(origin)
         for name in sorted(self._users_names & vars(module).keys()):
-            self._follow(partial(vars(module).get, name, _ABSENT), self._named(name, origin))
+            self._follow(vars(module).get, name, self._named(name, origin))
 
     def _visit_function(self, function: FunctionType, origin: Origin) -> None:
         code = function.__code__
@@ -243,12 +247,12 @@ class Footprint(Snapshot):
         if code not in self._ran and id(code) not in self._library_code:
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._follow(partial(_contents, cell), self._named(name, origin))
+            self._follow(_contents, cell, self._named(name, origin))
         if code in self._ran:
-            self.watch_object(partial(getattr, function, "__code__"), origin)
+            self.objects.add(function.__getattribute__, "__code__", origin)
             defaults = Origin(f"a default argument of {code.co_name}", self._first_line(code))
             for name in ("__defaults__", "__kwdefaults__"):
-                self._follow(partial(getattr, function, name), defaults)
+                self._follow(function.__getattribute__, name, defaults)
             self._visit_code(code, function)
 
     def _first_line(self, code: CodeType) -> Line:
@@ -276,14 +280,17 @@ class Footprint(Snapshot):
         names: Mapping[str, Any] = function.__globals__
         for depth, name in enumerate(path, start=1):
             origin = Origin(".".join(path[:depth]), line)
-            read = partial(names.get, name, _ABSENT)
-            value = self.watch_object(read, origin)
-            if value is _ABSENT and depth == 1:
+            value = self.objects.add(names.get, name, origin)
+            if depth == 1 and name not in names:
                 value = function.__builtins__.get(name)  # type: ignore[attr-defined]
             if not isinstance(value, ModuleType):
                 break
             names = vars(value)
         self._pending.append((value, origin))
+
+
+def _slot(owner: Any, name: str) -> Any:
+    return getattr(owner, name, _ABSENT)
 
 
 def _contents(cell: CellType) -> Any:

@@ -93,6 +93,7 @@ _STATELESS = (
     *(types.GenericAlias, types.UnionType, operator.itemgetter, operator.attrgetter),
     type(vars(collections.namedtuple("Pair", "first"))["first"]),
 )
+_PRINTABLE = {*CONSTANTS, *_STATELESS}
 _VISIBLE_STATE = {
     *(object, type, types.SimpleNamespace, collections.OrderedDict, typing.Generic, np.ndarray),
     *(*CONSTANTS, *CONTAINERS, *LINKS, *_STATELESS, weakref.ref),
@@ -148,7 +149,7 @@ def has_visible_state(cls: type) -> bool:
 def hidden_value(value: Any) -> str | None:
     """Return what an object holds besides its attributes and items, as an enum holds its number."""
     cls = type(value)
-    base: Any = next((base for base in cls.__mro__ if base in (*CONSTANTS, *_STATELESS)), None)
+    base: Any = next(filter(_PRINTABLE.__contains__, cls.__mro__), None)
     if base is not None:
         return base.__repr__(value)  # type: ignore[no-any-return]
     return value.__name__ if cls in _NAMED_LINKS else None

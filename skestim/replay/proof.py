@@ -8,6 +8,7 @@ until someone else changes the state, which the proof's `Footprint` shows.
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from skestim.checks import first_line
 from skestim.replay.footprint import Footprint
 from skestim.replay.tracing import Trace
 
@@ -52,7 +53,10 @@ class Proof:
             self.objection = self.footprint.objection or self._side_effect(trace)
             self.holds = self.objection is None
         else:
-            self.footprint = Footprint(self._roots, trace)
+            try:
+                self.footprint = Footprint(self._roots, trace)
+            except Exception as error:  # The step itself has succeeded, and must stand.
+                self.objection = f"its state could not be examined ({first_line(error)})"
         self.trace = trace
         return result
 

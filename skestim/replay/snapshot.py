@@ -1,8 +1,8 @@
 """Remember a step's Python state, and tell quickly whether it has changed."""
 
 import operator
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,13 +29,35 @@ class Origin(NamedTuple):
         return located(f"{self.name} is changed between steps", self.line)
 
 
-class _Watched(NamedTuple):
-    """Something to `read` again, and its `value` at first. `attributes` is the dict that has it."""
+class _Table:
+    """Calls ``read(argument)`` to make again later, with what each has returned at first.
 
-    read: Callable[[], Any]
-    value: Any
-    origin: Origin
-    attributes: dict[str, Any] | None = None
+    They are kept in columns, which `map` goes through at the speed of C. An object for each row
+    would also keep the garbage collector busy, in a search of many fits.
+    """
+
+    def __init__(self) -> None:
+        self.reads: list[Callable[[Any], Any]] = []
+        self.arguments: list[Any] = []
+        self.results: list[Any] = []
+        self.origins: list[Origin] = []
+
+    def add(self, read: Callable[[Any], Any], argument: Any, origin: Origin) -> Any:
+        self.reads.append(read)
+        self.arguments.append(argument)
+        self.origins.append(origin)
+        self.results.append(result := read(argument))
+        return result
+
+    def remove(self, row: int) -> None:
+        for column in vars(self).values():
+            del column[row]
+
+    def now(self) -> Iterator[Any]:
+        return map(operator.call, self.reads, self.arguments)
+
+    def changed(self, is_same: Callable[[Any, Any], bool]) -> list[int]:
+        return [row for row, same in enumerate(map(is_same, self.now(), self.results)) if not same]
 
 
 class Snapshot:
@@ -43,71 +65,63 @@ class Snapshot:
 
     Attributes
     ----------
+    objects : table
+        What must stay the same object, or an equal number.
+    values : table
+        What must stay equal.
     tensors : list of Tensor
     stashes : list of (dict, str)
         The attributes in which each call leaves a new tensor, and that no later call reads.
     """
 
     def __init__(self) -> None:
+        self.objects, self.values = _Table(), _Table()
         self.tensors: list[Tensor] = []
         self.stashes: Stashes = []
-        self._objects: list[_Watched] = []
-        self._values: list[_Watched] = []
         self._storages: list[UntypedStorage] = []
-
-    def watch_object(self, read: Callable[[], Any], origin: Origin, attributes: Any = None) -> Any:
-        """Return what `read` returns, which must stay the same object or an equal number."""
-        self._objects.append(watched := _Watched(read, read(), origin, attributes))
-        return watched.value
-
-    def watch_value(self, read: Callable[[], Any], origin: Origin) -> None:
-        """Note what `read` returns, which must stay equal."""
-        self._values.append(_Watched(read, read(), origin))
 
     def watch_tensor(self, tensor: Tensor, origin: Origin) -> None:
         """Note all about a dense tensor but its values. A replay sees those in its memory."""
-        self.watch_value(partial(_describe_tensor, tensor), origin)
+        self.values.add(_describe_tensor, tensor, origin)
         self._storages.append(tensor.untyped_storage())  # Or new memory could get its address.
 
     def change(self) -> Origin | None:
         """Return something that is no longer as it was."""
-        object_reads, objects, value_reads, values = self._columns
-        are_same = all(map(operator.is_, map(operator.call, object_reads), objects))
-        if are_same and list(map(operator.call, value_reads)) == values:
+        objects, values = self.objects, self.values
+        if not all(map(operator.is_, objects.now(), objects.results)):
+            for row in objects.changed(_is_same):
+                return objects.origins[row]
+        if list(values.now()) == values.results:
             return None
-        return next((watched.origin for watched in self._changed()), None)
+        return next((values.origins[row] for row in values.changed(operator.eq)), None)
 
     def accept_stashes(self, call: Trace) -> None:
         """After a `call`, find the tensors that it has replaced without looking at them."""
-        known = set(map(memory_of, self.tensors))
-        for watched in self._changed():
-            old, new, attributes = watched.value, watched.read(), watched.attributes
-            if not (isinstance(old, Tensor) and type(new) is Tensor) or attributes is None:
+        objects, known = self.objects, set(map(memory_of, self.tensors))
+        for row in reversed(objects.changed(_is_same)):
+            read, name, old = objects.reads[row], objects.arguments[row], objects.results[row]
+            attributes, new = getattr(read, "__self__", None), read(name)
+            if not (isinstance(attributes, dict) and isinstance(old, Tensor)):
                 continue
             # A replay leaves a copy of the values, with no gradient and no link to other tensors.
-            has_gradient = new.retains_grad or (new.is_leaf and new.requires_grad)
-            if not (has_gradient or memory_of(new) in known or id(old) in call.tensors):
-                self.stashes.append((attributes, watched.origin.name))
-                self._objects = [other for other in self._objects if other is not watched]
-                self.watch_value(partial(_type_of, watched.read), watched.origin)
-        vars(self).pop("_columns", None)
+            if _is_bare(new) and memory_of(new) not in known and id(old) not in call.tensors:
+                self.stashes.append((attributes, name))
+                self.values.add(partial(_type_of, read), name, objects.origins[row])
+                objects.remove(row)
 
     def accept_moves(self) -> None:
         """Take the memory that the tensors have now for what they should have."""
-        self._values = [
-            x._replace(value=x.read()) if getattr(x.read, "func", None) is _describe_tensor else x
-            for x in self._values
-        ]
-        vars(self).pop("_columns", None)
+        values = self.values
+        for row, read in enumerate(values.reads):
+            if read is _describe_tensor:
+                values.results[row] = read(values.arguments[row])
 
-    @cached_property
-    def _columns(self) -> list[list[Any]]:
-        """The reads and what they must return, in lists that `map` goes through at C's speed."""
-        return [[x[i] for x in group] for group in (self._objects, self._values) for i in (0, 1)]
 
-    def _changed(self) -> list[_Watched]:
-        changed = [x for x in self._objects if not _is_same(x.read(), x.value)]
-        return changed + [x for x in self._values if x.read() != x.value]
+def _is_bare(value: Any) -> bool:
+    """Tell whether this is a plain tensor that will have no ``grad``."""
+    return type(value) is Tensor and not (
+        value.retains_grad or (value.is_leaf and value.requires_grad)
+    )
 
 
 def _is_same(now: Any, before: Any) -> bool:
@@ -115,8 +129,8 @@ def _is_same(now: Any, before: Any) -> bool:
     return now is before or (is_constant and now == before)
 
 
-def _type_of(read: Callable[[], Any]) -> type:
-    return type(read())
+def _type_of(read: Callable[[str], Any], name: str) -> type:
+    return type(read(name))
 
 
 def _describe_tensor(tensor: Any) -> tuple[Any, ...]:

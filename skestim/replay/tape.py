@@ -98,10 +98,10 @@ class Tape(TorchDispatchMode):
 
     def rewind(self) -> None:
         """Put the outside blocks back as they were at first, or at the last `mark`."""
-        # On the CPU, unchanged blocks are skipped: one may be a read-only mapping of a file.
-        for block in self._originals if self._has_host else self._changed():
-            now, before = self._originals[block]
-            now.copy_(before)
+        for now, before in self._originals.values():
+            # On the CPU, unchanged blocks are skipped: one may be a read-only mapping of a file.
+            if self._has_host or not now.view(torch.uint8).equal(before.view(torch.uint8)):
+                now.copy_(before)
 
     def mark(self) -> None:
         """Have `rewind` go back to the values that the outside blocks have now."""

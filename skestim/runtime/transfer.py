@@ -58,10 +58,15 @@ def overwrite(target: Tensor, values: Sequence[float]) -> None:
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Copy tensors of any dtypes into one tensor of bytes."""
-    flat = [tensors[index].detach().reshape(-1) for index in _widest_first(tensors)]
+    return torch.cat([_flat(tensors[index]).view(torch.uint8) for index in _widest_first(tensors)])
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    if tensor.stride() == (1,):
+        return tensor
+    flat = tensor.detach().reshape(-1)
     # A single value counts as contiguous whatever its stride, but a byte view needs stride 1.
-    strided = (x.as_strided(x.shape, (1,)) if x.is_contiguous() else x.contiguous() for x in flat)
-    return torch.cat([values.view(torch.uint8) for values in strided])
+    return flat.as_strided(flat.shape, (1,)) if flat.is_contiguous() else flat.contiguous()
 
 
 def unpack(packed: Tensor, templates: Sequence[Tensor]) -> list[Tensor]:

@@ -374,7 +374,7 @@ def test_a_value_that_changes_in_every_step_is_named():
     assert report.startswith("eager: p is changed between steps")
 
 
-@pytest.mark.parametrize("n_rows", [100, 300])
+@pytest.mark.parametrize("n_rows", [100, 600])
 def test_an_audit_warns_of_a_change_that_comes_unannounced(n_rows):
     settings = {"gain": 1.0}
 
@@ -401,6 +401,6 @@ def test_an_audit_warns_of_a_change_that_no_footprint_shows():
     module = with_forward(lambda self, x: x + torch.tensor(0.1).double().mul(1e8).frac().float())
     try:
         with pytest.warns(RuntimeWarning, match="gave another result"):
-            fit(module, hooks=switch, max_epochs=10)
+            fit(module, hooks=switch, max_epochs=30)
     finally:
         torch.set_default_dtype(torch.float32)

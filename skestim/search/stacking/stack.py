@@ -62,6 +62,7 @@ class Stack:
         self._tensors = tensors
         self._gradients = StackedGradients(leader.loop.model, tensors, trained, written)
         self._captured = Captured(self._device, None, users_objects(self._gradients.model))
+        self._captured.hurry()
         self._checked_sizes = {leader.batch.size}
         if check:
             check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
