@@ -1,7 +1,7 @@
 """The arguments of an estimator: how they are set by name, and how they are copied."""
 
 import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 from sklearn.base import BaseEstimator
@@ -31,6 +31,12 @@ class Parametrised(Exportable, Stored, BaseEstimator):
 
     ``module__hidden`` stands for an entry of ``module_params``, in grids and `set_params`.
     """
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        # scikit-learn would read the long signature again, several times for each fit of a search.
+        return super()._get_param_names()  # type: ignore[no-any-return]
 
     def _prefixes(self) -> list[str]:
         return [prefix for prefix in _PREFIXES if f"{prefix}_params" in vars(self)]

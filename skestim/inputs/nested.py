@@ -46,11 +46,22 @@ def _collect(branches: Iterable[Tree], result: list[Any]) -> None:
 
 def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `fn` to each leaf, with the matching leaves of `others`."""
+    if not others:
+        return _map_one(fn, tree)
     if isinstance(tree, dict):
         return {key: map_leaves(fn, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, tuple):
         return tuple(map_leaves(fn, *branches) for branches in zip(tree, *others, strict=True))
     return None if tree is None else fn(tree, *others)
+
+
+def _map_one(fn: Callable[[Any], Any], tree: Tree) -> Tree:
+    """Do the same for a single tree. This is several times as quick, and runs in every step."""
+    if isinstance(tree, tuple):
+        return tuple([_map_one(fn, branch) for branch in tree])
+    if isinstance(tree, dict):
+        return {key: _map_one(fn, branch) for key, branch in tree.items()}
+    return None if tree is None else fn(tree)
 
 
 def describe(tree: Tree) -> str:
