@@ -4,6 +4,7 @@ The search starts at the module and the loss. It follows the globals, closures a
 the lines of a `Trace` mention, and every item of a container.
 """
 
+import builtins
 import operator
 import sys
 import weakref
@@ -282,7 +283,7 @@ class Footprint(Snapshot):
             origin = Origin(".".join(path[:depth]), line)
             value = self.objects.add(names.get, name, origin)
             if depth == 1 and name not in names:
-                value = function.__builtins__.get(name)  # type: ignore[attr-defined]
+                value = vars(builtins).get(name)
             if not isinstance(value, ModuleType):
                 break
             names = vars(value)

@@ -19,8 +19,6 @@ from skestim.tensors import tensors_in
 
 # These say that a name or an item is absent. Others may depend on a tensor's values.
 _LOOKUP_ERRORS = (AttributeError, GeneratorExit, KeyError, StopIteration)
-# What known code calls in these packages is as safe as that code is.
-_HELPERS = ("torch", "os", "logging")
 _OUTSIDE_THE_STEP = {f"{__package__}.{name}" for name in ("captured", "proof")}
 
 
@@ -53,6 +51,13 @@ def users_line(frames: Iterable[tuple[FrameType, int]], *, installed: bool = Tru
             lines.append(Line(frame.f_code, number))
     written = [line for line in lines if is_users_file(line.code.co_filename)]
     return next(iter(written or lines * installed), None)
+
+
+def _is_helper(code: CodeType, module: str) -> bool:
+    """Tell whether code is torch's or Python's, and so as safe as the known code that calls it."""
+    package = module.partition(".")[0]
+    is_pythons = package in sys.stdlib_module_names and not is_users_file(code.co_filename)
+    return package == "torch" or is_pythons
 
 
 def _module_of(frame: FrameType) -> str:
@@ -140,7 +145,7 @@ class Trace(TorchFunctionMode):
         if is_for_library and module.startswith("importlib"):
             self._is_importing = True  # torch imports some of its parts when it first needs them.
             return self._on_import
-        if is_known_code(code, module) or (is_for_library and module.split(".")[0] in _HELPERS):
+        if is_known_code(code, module) or (is_for_library and _is_helper(code, module)):
             self.library_code[id(code)] = code
             return None
         if not is_users_file(code.co_filename):

@@ -186,7 +186,7 @@ class Loop:
                 self._save_checkpoint()
             raise
         finally:
-            self.optimizer.clear_gradients()
+            self.step.clear_gradients()
             self._module.eval()
             self._notify("on_train_end")
             self.error = None  # Its traceback holds the data.

@@ -127,6 +127,10 @@ class Step:
             self._set_gradients(map_leaves(Tensor.clone, self._replayed_gradients))
             self._replayed_gradients = None
 
+    def clear_gradients(self) -> None:
+        self._optimizer.clear_gradients()
+        self._replayed_gradients = None
+
     def gradients(self, batch: Batch) -> Tree:
         """Return the gradients of `batch` and make no update. Buffers change as in a step."""
         return self._run(*_split([batch.copy()], counts_loss=False))[-1]

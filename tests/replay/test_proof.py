@@ -220,6 +220,16 @@ def test_a_tracker_sees_the_eager_values_and_keeps_the_fast_path(module, device)
     torch.testing.assert_close(default.hooks_[0].rows, eager.hooks_[0].rows, rtol=1e-3, atol=1e-4)
 
 
+def test_a_hook_that_sees_the_module_last_leaves_no_gradients_in_it():
+    class Last(Hook):
+        def on_train_end(self, run):
+            self.gradient = run.module.last.weight.grad
+
+    model = fit(hooks=Last())
+    assert model.hooks_[0].gradient is None
+    assert model.module_.last.weight.grad is None
+
+
 def test_a_hook_at_the_end_of_short_epochs_keeps_the_fast_path():
     assert fit(hooks=lambda run: None, batch_size=50).step_report_ == "replayed"
 
