@@ -38,9 +38,9 @@ GRADIENT_HOOKS = {
 
 _UNCHANGING = (*ATOMS, type, ModuleType, tuple, frozenset, Enum, FunctionType, *BOUND_BUILTINS)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple, set, frozenset)
-_REGISTERS = ("_parameters", "_buffers", "_modules")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 # torch works the rest out again from a module's other attributes.
-_NOT_EXTRA = {*_REGISTERS, "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
+_NOT_EXTRA = {*REGISTRIES, "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
 _USUALLY_EMPTY = {name for name, value in vars(nn.Module()).items() if not value}
 _MAX_NAMED_ITEMS = 1000
 
@@ -111,7 +111,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
         return [*vars(value).values(), *gradient_hooks(value)]
     has_own_copy = hasattr(kind, "__deepcopy__")
     if issubclass(kind, nn.Module) and (has_own_copy or kind.__getstate__ in _PLAIN_STATES):
-        return [*map(vars(value).get, _REGISTERS), *extras_of(value)]
+        return [*map(vars(value).get, REGISTRIES), *extras_of(value)]
     if kind in ATOMS or issubclass(kind, type | ModuleType):
         return ()
     if kind is FunctionType:

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skestim.objects.references import GRADIENT_HOOKS, REGISTRIES
 from skestim.replay import known
 from skestim.replay.mentions import mentions_by_line
 from skestim.replay.snapshot import Origin, Snapshot
@@ -36,7 +37,6 @@ _MAX_ITEMS = 50_000
 _MAX_ARRAY_BYTES = 1 << 16
 # torch reads these by computed names, or from compiled code.
 _ALWAYS_READ = {"forward", "backward", "training"}
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _GLOBAL_HOOKS = [
     hooks
     for name, hooks in vars(nn.modules.module).items()
@@ -174,7 +174,7 @@ class Footprint(Snapshot):
         self.values.add(len, attributes, origin)  # A new attribute may hide one of the class's.
         read = attributes.get
         for name, value in attributes.items():
-            if name in _REGISTRIES and type(value) in (dict, OrderedDict):
+            if name in REGISTRIES and type(value) in (dict, OrderedDict):
                 self.objects.add(read, name, origin)
                 self._visit_attributes(value, origin, every=True)
             elif every or self._computes_names or name in self._names:
@@ -202,7 +202,8 @@ class Footprint(Snapshot):
         if is_plain and not tensor.is_nested:
             self.watch_tensor(tensor, origin)
             self.outline.append((tensor.shape, tensor.stride()))
-        self._pending += [(hooks, Origin("its hooks", None)) for hooks in _hooks_of(tensor)]
+        tables = (getattr(tensor, name) for name in GRADIENT_HOOKS)
+        self._pending += [(x, Origin("its hooks", None)) for x in tables if x is not None]
 
     def _visit_array(self, array: np.ndarray, origin: Origin) -> None:
         owner: Any = array
@@ -315,12 +316,6 @@ def _items(container: Any) -> list[Any]:
 
 def _item_ids(container: Any) -> list[int]:
     return list(map(id, _items(container)))
-
-
-def _hooks_of(tensor: Any) -> list[Any]:
-    return [
-        x for x in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if x is not None
-    ]
 
 
 def _describe_array(array: np.ndarray) -> tuple[Any, ...]:

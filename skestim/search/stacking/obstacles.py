@@ -2,6 +2,7 @@
 
 import math
 
+from skestim.objects.references import gradient_hooks
 from skestim.replay.tape import Tape
 from skestim.training.loop import Loop
 
@@ -10,7 +11,6 @@ _FIT_BYTES_CPU = 1 << 20
 _NO_FASTER = "a stack would be no faster"
 # Setting a stack up costs as much as this many steps of each fit.
 _MIN_STEPS = 30
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def obstacle(loop: Loop) -> str | None:
@@ -25,11 +25,7 @@ def obstacle(loop: Loop) -> str | None:
         "it accumulates gradients": config.accumulate_steps > 1,
         "its schedule is a scheduler of torch's": loop.scheduler is not None,
         "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
-        "its weights have hooks": any(
-            getattr(weight, hooks, None)
-            for weight in loop.model.module.parameters()
-            for hooks in _HOOKS
-        ),
+        "its weights have hooks": any(map(gradient_hooks, loop.model.module.parameters())),
         "its loss takes the module": any(
             head._loss.takes_module for head in loop.model.head._outputs().values()
         ),
