@@ -47,3 +47,14 @@ def pytest_runtest_setup(item):
         kinds = marker.args or simulator.KINDS
         if simulator.kind() not in kinds:
             pytest.skip(f"needs --simulate={kinds[0]}")
+
+
+@pytest.fixture(autouse=True)
+def _keeps_the_simulated_devices_rules():
+    """Fail a test in which a real device would have crashed."""
+    yield
+    if simulator.kind():
+        from tests.simulator.runtime import breaches
+
+        broken, breaches[:] = set(breaches), []
+        assert not broken

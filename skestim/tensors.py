@@ -41,3 +41,25 @@ def sparse_tensor(
 def cloned(value: Any) -> Any:
     """Copy a tensor. Any other input is passed on as it is."""
     return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def matrix_product(
+    left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return ``bias + left @ right`` for stacks of matrices, with no ``bmm`` of inner size 1.
+
+    From torch 2.13, a GPU hands that to Triton, which fails without a C compiler. The backward
+    pass of a product has such a ``bmm`` if the result has a single row or a single column.
+    """
+    (n_rows, inner), n_columns = left.shape[-2:], right.shape[-1]
+    if inner == 1:
+        result = left * right
+    elif n_rows == 1 and torch.is_grad_enabled():
+        result = (left.mT * right).sum(dim=-2, keepdim=True)
+    elif n_columns == 1 and torch.is_grad_enabled():
+        result = (left * right.mT).sum(dim=-1, keepdim=True)
+    elif bias is not None and left.ndim == 3:
+        return torch.baddbmm(bias, left, right)
+    else:
+        result = left @ right
+    return result if bias is None else result + bias

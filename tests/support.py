@@ -15,6 +15,8 @@ from tests import simulator
 ROOT = Path(__file__).parents[1]
 GPU = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cuda")).type
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", simulator.VARIABLE: ""}
+REPLAY = {"compile": "replay"}  # The simulated device is one on which it is not the default.
+REPLAYS_BY_DEFAULT = GPU == "cuda" and torch.version.hip is None
 
 
 def gpu_has_float64():

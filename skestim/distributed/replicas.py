@@ -111,11 +111,20 @@ class Replicas:
             f"the last checkpoint. torch says: {reason}"
         )
 
-    def close(self) -> None:
+    def close(self, *, has_failed: bool = False) -> None:
         """Destroy the groups, so that processes still waiting for this one fail at once."""
-        groups, self._control, self._data = {self._control, self._data} - {None}, None, None
-        while groups:
-            dist.destroy_process_group(groups.pop())
+        control, data, self._control, self._data = self._control, self._data, None, None
+        if control is None:
+            return
+        has_own_data = data is not control
+        dist.destroy_process_group(control)
+        # Its connections close when it is freed. That comes first, since to destroy a group of
+        # NCCL's is to wait for the others, and they may be waiting on this one.
+        del control
+        if has_own_data:
+            if has_failed:
+                data.abort()  # The others may be in a collective that this one will never join.
+            dist.destroy_process_group(data)
 
 
 def local_rank() -> int:
@@ -136,8 +145,14 @@ def joined(device: torch.device) -> Iterator[Replicas]:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     with torch.accelerator.device_index(device.index if is_accelerator(device) else None):
         replicas = Replicas(dist.new_group(backend="gloo", timeout=TIMEOUT), _data_group(device))
-        with closing(replicas):
+        has_failed = False
+        try:
             yield replicas
+        except Exception:
+            has_failed = True
+            raise
+        finally:
+            replicas.close(has_failed=has_failed)
 
 
 def _data_group(device: torch.device) -> Any:

@@ -1,7 +1,7 @@
 """Measure a model on labelled data."""
 
 import math
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from skestim.metrics.values import spread_over
 from skestim.model.forward import Forward
 from skestim.model.inference import Inference, check_finite, check_rows
 from skestim.runtime.backlog import Backlog
+from skestim.runtime.cudnn import differentiable_rnns
 
 
 def evaluate(
@@ -91,7 +92,9 @@ class Evaluation:
         if outputs is None and any(head.response_methods for head in self._heads.values()):
             check_rows(model.head._pick(returned), batch)
         # A loss that has the module may differentiate it, for a penalty on its slopes.
-        with torch.set_grad_enabled(any("module" in h._loss.takes for h in self._heads.values())):
+        has_module = any("module" in head._loss.takes for head in self._heads.values())
+        rnns = differentiable_rnns(model.device) if has_module else nullcontext()
+        with torch.set_grad_enabled(has_module), rnns:
             forward = Forward(model, batch, returned)
             losses = [self._by_row(forward, batch, key).detach() for key in self._heads]
         return outputs or forward.outputs, losses

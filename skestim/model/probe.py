@@ -17,6 +17,7 @@ from skestim.inputs.nested import Key, leaves
 from skestim.model.calling import Call
 from skestim.model.model import Model, with_row_axis
 from skestim.model.modules import copy_module
+from skestim.runtime.cudnn import differentiable_rnns
 
 _MAX_ROWS = 64
 # Large rows go two at a time, since the user's own batches may be no larger.
@@ -95,5 +96,6 @@ class Probe:
 
         # A compiled part would be compiled once more, and would hide its operations from autograd.
         may_compile = "torch._dynamo" in sys.modules
-        with torch.compiler.set_stance("force_eager") if may_compile else nullcontext():
+        eagerly = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+        with eagerly, differentiable_rnns(self.model.device):
             return self.model.call.bind(forward, batch)()

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from skestim.inputs.schema import Ids
+from skestim.tensors import matrix_product
 
 _BINS_PER_VALUE = 8
 # A level counts half when it has this many rows, unless the targets show better.
@@ -21,7 +22,7 @@ class MemberLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(n_members, n_out, 1).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
+        return matrix_product(self.weight, x, self.bias)
 
 
 class PiecewiseLinear(nn.Module):
@@ -57,9 +58,9 @@ class PiecewiseLinear(nn.Module):
         ramps = torch.addcmul(self.shifts, self.slopes, numbers).clamp(-1, 1)
         weight = self._heights()
         if len(ramps) == len(weight):
-            return (weight @ ramps).flatten(1, 2)
+            return matrix_product(weight, ramps).flatten(1, 2)
         n_members, _, dim, _ = weight.shape
-        by_column = torch.bmm(weight.transpose(0, 1).flatten(1, 2), ramps[0])
+        by_column = matrix_product(weight.transpose(0, 1).flatten(1, 2), ramps[0])
         return torch.unflatten(by_column, 1, (n_members, dim)).transpose(0, 1).flatten(1, 2)
 
     def _heights(self) -> Tensor:
@@ -104,4 +105,5 @@ class IdEmbedding(nn.Module):
         n_members, dim, _ = self.weight.shape
         places = ids.flatten(1)[:, None].expand(n_members, dim, -1)
         values = self.weight.gather(2, places) * self.gains.gather(2, places[:, :1])
-        return (self.groups @ torch.unflatten(values, 2, (len(self.columns), -1))).flatten(1, 2)
+        by_column = torch.unflatten(values, 2, (len(self.columns), -1))
+        return matrix_product(self.groups, by_column).flatten(1, 2)

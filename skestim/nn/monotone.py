@@ -20,6 +20,7 @@ from skestim.nn.evidence import Sample
 from skestim.nn.members import PiecewiseLinear
 from skestim.nn.tabular import TabularNet
 from skestim.nn.trend import Trend
+from skestim.tensors import matrix_product
 
 # Under Adam, this acts as a factor on the learning rate.
 _GAIN = 8.0
@@ -52,7 +53,7 @@ class PositiveLinear(nn.Module):
         self.weight = _initial_weight((n_members, n_out, n_in), total, spread)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(_positive(self.weight), x)
+        return matrix_product(_positive(self.weight), x)
 
 
 class RisingRamps(PiecewiseLinear):

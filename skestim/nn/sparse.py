@@ -16,6 +16,7 @@ from skestim.inputs.schema import Schema
 from skestim.nn.column_table import ColumnTable
 from skestim.nn.layers import in_name_order, layer_widths, side_by_side, split_outputs
 from skestim.nn.recipe import Recipe
+from skestim.tensors import matrix_product
 
 # Each kind of weight is multiplied by its gain, and so learns at its own pace under one rate.
 _LINEAR_GAIN = 10.0
@@ -124,14 +125,14 @@ class SparseNet(nn.Module):
         hidden = sums[..., -first.shape[-1] :] * _INPUT_GAIN + first * _HIDDEN_GAIN
         hidden = F.dropout(hidden.relu(), self.dropout, self.training)
         for weight, bias in zip(self.weights, biases, strict=False):
-            hidden = torch.baddbmm(bias, hidden, weight) * _HIDDEN_GAIN
+            hidden = matrix_product(hidden, weight, bias) * _HIDDEN_GAIN
             hidden = F.dropout(hidden.relu(), self.dropout, self.training)
         return hidden
 
     def _outputs(self, sums: Tensor) -> Tensor:
         weight, bias = self.weights[-1], self.biases[-1]
         linear = sums[..., : bias.shape[-1]] * _LINEAR_GAIN + bias * _BIAS_GAIN
-        return torch.baddbmm(linear, self._hidden(sums), weight, alpha=_HIDDEN_GAIN)
+        return matrix_product(self._hidden(sums), weight * _HIDDEN_GAIN, linear)
 
 
 def _scaling(schema: Schema) -> np.ndarray:

@@ -25,6 +25,7 @@ from skestim.nn.layers import (
 from skestim.nn.members import IdEmbedding, MemberLinear, PiecewiseLinear
 from skestim.nn.recipe import Recipe
 from skestim.nn.trend import Trend
+from skestim.tensors import matrix_product
 
 # Wide tables get smaller embeddings, so that all of them together have no more values than this.
 _MAX_EMBEDDED_VALUES = 256
@@ -196,8 +197,8 @@ class TabularNet(nn.Module):
         scales = shares.add(math.log(max(plain.shape[1], 1))).mul(0.5).exp()
         first, *others = cast(list[MemberLinear], list(self.layers))
         weight = first.weight * F.pad(scales, (0, 1), value=1).index_select(2, self.sources)
-        x = torch.baddbmm(first.bias, weight, torch.cat(parts, dim=1) if parts[1:] else plain)
-        return torch.baddbmm(self.output(self._hidden(x, others)), self.skip * scales, plain)
+        x = matrix_product(weight, torch.cat(parts, dim=1) if parts[1:] else plain, first.bias)
+        return matrix_product(self.skip * scales, plain, self.output(self._hidden(x, others)))
 
     def _hidden(self, x: Tensor, layers: Sequence[nn.Module]) -> Tensor:
         """Go on from the first layer's sums to what the output layer gets."""

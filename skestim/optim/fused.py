@@ -52,11 +52,16 @@ def rate_dtype(device: torch.device) -> torch.dtype:
 
 
 @cache
-def _check_kernel(kind: type, device: torch.device) -> None:
+def _check_kernel(kind: type, device: torch.device, *, skips: bool = False) -> None:
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float32, device=device))
     weight.grad = torch.ones_like(weight)
     lr = torch.full((), 0.25, dtype=rate_dtype(device), device=device)
-    _Kernel(kind, {"weight_decay": 0.0}, lr, [weight], [{}])([weight.grad])
+    kernel = _Kernel(kind, {"weight_decay": 0.0}, lr, [weight], [{}])
+    if skips:  # The kernels of MPS have taken this argument and ignored it.
+        kernel([weight.grad], torch.ones((), dtype=torch.float32, device=device))
+        if weight.item() != 1:
+            raise RuntimeError("it cannot skip a step that has overflowed")
+    kernel([weight.grad])
     # With a gradient of one, the first step of all three is as long as the learning rate.
     if not (weight.is_leaf and abs(weight.item() - 0.75) < 1e-6):
         raise RuntimeError("it gave a wrong result")
@@ -77,7 +82,7 @@ class FusedGroup:
         states: list[dict[str, Any]],
         failures: Failures,
     ) -> None:
-        self._parameters, self._lr, self._failures = parameters, lr, failures
+        self._kind, self._parameters, self._lr, self._failures = kind, parameters, lr, failures
         self._kernel = _Kernel(kind, options, lr, parameters, states)
         self._make_plain = partial(_plain_optimizer, kind, options, parameters, states)
         self._plain: torch.optim.Optimizer | None = None
@@ -90,6 +95,8 @@ class FusedGroup:
         """Update the parameters, unless `skip` is 1."""
         if self._plain is None:
             try:
+                if skip is not None:
+                    _check_kernel(self._kind, skip.device, skips=True)
                 return self._kernel([parameter.grad for parameter in self._parameters], skip)
             except torch.OutOfMemoryError:
                 raise

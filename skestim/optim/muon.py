@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skestim.tensors import matrix_product
+
 _MOMENTUM = 0.9
 # A quintic that takes singular values to about 1 in few steps, from Jordan et al. (2024).
 _A, _B, _C = 3.4445, -4.775, 2.0315
@@ -23,7 +25,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     x = x.mT if is_tall else x
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).add(1e-7)
     for _ in range(_N_STEPS):
-        gram = torch.bmm(x, x.mT)
+        gram = matrix_product(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return (x.mT if is_tall else x).reshape(matrices.shape)
 

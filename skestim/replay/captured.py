@@ -58,6 +58,8 @@ class Captured:
         The objects through which the function reaches code of the user's.
     before_eager : callable, optional
         It is called before each eager call.
+    replays : bool
+        If not, every call is eager, and a proof is made only after `hurry`, for a stack's sake.
 
     Attributes
     ----------
@@ -75,7 +77,10 @@ class Captured:
         refusal: str | None,
         roots: Iterable[Any],
         before_eager: Callable[[], None] = lambda: None,
+        *,
+        replays: bool,
     ) -> None:
+        self.replays = self._proves = replays
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
         self._n_hurried = 0
@@ -86,11 +91,17 @@ class Captured:
             _AUDITS_ON_CPU if device.type == "cpu" else _AUDITS_ON_GPU
         )
         self._lead = 0  # How many more calls were replayed than not.
+        self._had_replays = False
         self.n_outside_runs = 0
 
     @property
     def report(self) -> str:
-        if self.refusal is None and (self._lead > 0 or self._count_replays()):
+        if self.refusal is None and not self.replays:
+            return (
+                f"eager: replay has not been tested on a real {self._device.type} device, so it "
+                f'takes compile="replay"'
+            )
+        if self.refusal is None and (self._lead > 0 or self._had_replays or self._count_replays()):
             return "replayed"
         return f"eager: {self.refusal or self.doubt}"
 
@@ -107,7 +118,12 @@ class Captured:
 
     def hurry(self) -> None:
         """Begin a proof for each shape of the next calls, without waiting for it to recur."""
-        self._n_hurried = _MAX_CALLS_OF_PROOF
+        self._n_hurried, self._proves = _MAX_CALLS_OF_PROOF, True
+        self._shapes.clear()
+
+    def close(self) -> None:
+        """Let go of the replays, with their memory and their streams."""
+        self._had_replays = self._had_replays or bool(self._count_replays())
         self._shapes.clear()
 
     def refuse(self, reason: str | None) -> None:
@@ -117,7 +133,7 @@ class Captured:
             self._shapes.clear()
 
     def __call__(self, function: Function, inputs: Tree, constants: Hashable) -> Tree:
-        if self.refusal is not None:
+        if self.refusal is not None or not self._proves:
             self._before_eager()
             return function(_copies(inputs), constants)
         tensors = leaves(inputs)
@@ -167,7 +183,7 @@ class Captured:
             return call(_copies(inputs))
         proof = self.proof = shape.proof = shape.proof or Proof(self._roots)
         if proof.holds:
-            return self._capture(call, inputs, shape)
+            return self._capture(call, inputs, shape) if self.replays else call(_copies(inputs))
 
         outputs = proof.follow(lambda: call(_copies(inputs)))
         self.refuse(proof.objection)

@@ -1,9 +1,10 @@
 """Turn a tape into a graph, which a GPU runs from a single launch."""
 
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,13 @@ from skestim.replay.kernels import Place, bound, layout_of
 from skestim.replay.rules import CannotCaptureError
 from skestim.replay.tape import Tape
 from skestim.replay.tracing import no_collecting
-from skestim.runtime.accelerator import graph_class, side_stream
+from skestim.runtime.accelerator import graph_class, unused_stream
 from skestim.tensors import tensors_in
+
+# By device, the streams whose graphs are gone. They are reused, since each has a cuBLAS workspace.
+_FREE_STREAMS = defaultdict[torch.device, list[Any]](list)
+# torch's allocator of pinned memory goes on asking a graph that it takes to be capturing.
+_NEVER_ENDED: list[Any] = []
 
 
 class Graph:
@@ -25,19 +31,11 @@ class Graph:
 
     def __init__(self, tape: Tape) -> None:
         device = tape.device
-        backend, stream = torch.get_device_module(device), side_stream(device, "capture")
         self._outside = tape.outside  # Keep them alive: a graph holds only their addresses.
-        stream.wait_stream(backend.current_stream(device))
-        try:
-            with torch.accelerator.device_index(device.index), backend.stream(stream):
-                # cuBLAS and cuDNN set a stream up on its first use, which cannot be captured. And
-                # a kernel that makes the host wait is better found now than within a capture.
-                with _no_waiting(backend):
-                    _rerun(tape)
-                backend.empty_cache()  # Only this frees the memory of graphs that are gone.
-                self._graph, self.outputs = _capture_or_recover(device, partial(_rerun, tape))
-        finally:
-            backend.current_stream(device).wait_stream(stream)
+        with torch.accelerator.device_index(device.index):
+            _rerun(tape)  # cuBLAS and cuDNN set a thread up on first use, which cannot be captured.
+            torch.get_device_module(device).empty_cache()  # Only this frees graphs that are gone.
+            self._graph, self.outputs = _capture_or_recover(device, partial(_rerun, tape))
 
     def __call__(self) -> None:
         try:
@@ -80,30 +78,45 @@ def _capture_or_recover(device: torch.device, call: Callable[[], Tree]) -> tuple
 
 
 def _capture(device: torch.device, call: Callable[[], Tree]) -> tuple[Any, Tree]:
-    graph = graph_class(device)()
-    # By default, CUDA would forbid other threads to allocate meanwhile.
-    has_modes = "capture_error_mode" in inspect.signature(graph.capture_begin).parameters
-    with no_collecting():  # Destroying an old graph would spoil this one.
-        graph.capture_begin(**{"capture_error_mode": "thread_local"} if has_modes else {})
+    backend, graph = torch.get_device_module(device), graph_class(device)()
+    options = {"pool": backend.graph_pool_handle()}
+    if "capture_error_mode" in inspect.signature(graph.capture_begin).parameters:
+        # By default, CUDA would forbid other threads to allocate meanwhile.
+        options["capture_error_mode"] = "thread_local"
+    # The collector might destroy an old graph, which would spoil this one.
+    with backend.stream(_stream_for(graph, device)), no_collecting():
+        graph.capture_begin(**options)
         try:
             outputs = call()
         except BaseException:
-            with suppress(Exception):  # It would only say that there was an earlier error.
-                graph.capture_end()
+            _abandon(graph, device, options["pool"])
             raise
         graph.capture_end()
     return graph, outputs
 
 
-@contextmanager
-def _no_waiting(backend: Any) -> Iterator[None]:
-    if not hasattr(backend, "set_sync_debug_mode"):
-        yield
+def _stream_for(graph: Any, device: torch.device) -> Any:
+    """Return a stream that is this graph's alone for as long as it lives.
+
+    From torch 2.12, destroying a graph frees the cuBLAS workspace of its stream, and any other
+    graph of that stream would go on writing to it.
+    """
+    free = _FREE_STREAMS[device]
+    stream = free.pop() if free else unused_stream(device)
+    if stream is None:
+        raise CannotCaptureError("other graphs have taken all of the device's streams")
+    weakref.finalize(graph, free.append, stream)
+    return stream
+
+
+def _abandon(graph: Any, device: torch.device, pool: Any) -> None:
+    """End a capture that has failed."""
+    with suppress(RuntimeError):  # It would only say that there was an earlier error.
+        graph.capture_end()
         return
-    mode = backend.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # A prototype warning.
-        backend.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        backend.set_sync_debug_mode(mode)
+    # Up to torch 2.12, the allocator is then left capturing, and frees no memory. Only private
+    # functions end that. In later versions the first of them raises.
+    with suppress(AttributeError, RuntimeError):
+        getattr(torch._C, f"_{device.type}_endAllocateToPool")(device.index, pool)
+        _NEVER_ENDED.append(graph)
+        getattr(torch._C, f"_{device.type}_releasePool")(device.index, pool)

@@ -111,7 +111,7 @@ class Trace(TorchFunctionMode):
         self.objection: str | None = None
         self._allowed = allowed
         self._callers: dict[CodeType, Line | None] = {}
-        self._is_within_torch = self._is_importing = False
+        self._is_within_torch = self._is_paused = False
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -139,12 +139,16 @@ class Trace(TorchFunctionMode):
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         code, module, caller = frame.f_code, _module_of(frame), frame.f_back
-        if self._is_importing:
+        if self._is_paused:
             return None
         is_for_library = caller is not None and caller.f_trace is None
-        if is_for_library and module.startswith("importlib"):
-            self._is_importing = True  # torch imports some of its parts when it first needs them.
-            return self._on_import
+        # torch imports some of its parts when it first needs them. And from 2.13, some of its
+        # kernels are Python code, which a tape records as it does any kernel.
+        if (is_for_library and module.startswith("importlib")) or module.startswith(
+            "torch._native"
+        ):
+            self._is_paused = True
+            return self._on_paused_frame
         if is_known_code(code, module) or (is_for_library and _is_helper(code, module)):
             self.library_code[id(code)] = code
             return None
@@ -154,9 +158,9 @@ class Trace(TorchFunctionMode):
             self._object("its code is called back by one of torch's functions", frame)
         return self._on_line
 
-    def _on_import(self, frame: FrameType, event: str, _: Any) -> Any:
-        self._is_importing = event != "return"
-        return self._on_import
+    def _on_paused_frame(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._is_paused = event != "return"
+        return self._on_paused_frame
 
     def _on_line(self, frame: FrameType, event: str, detail: Any) -> Any:
         if event == "line":
@@ -168,6 +172,8 @@ class Trace(TorchFunctionMode):
         return self._on_line
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_paused:
+            return func(*args, **kwargs or {})
         kwargs, self._is_within_torch = kwargs or {}, True
         try:
             result = func(*args, **kwargs)

@@ -13,6 +13,9 @@ from torch import Tensor
 
 # Used for a device that does not report its free memory.
 _ASSUMED_FREE_BYTES = 1 << 30
+# torch makes no new streams. It hands out those of a pool in turn, and so each again and again.
+_STREAMS_IN_POOL = 32
+_STREAMS_IN_USE: list[Any] = []
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -38,6 +41,12 @@ def current_gpu() -> int | None:
     """Return the index of this thread's GPU, or `None` if no GPU has been initialised yet."""
     is_initialized = getattr(getattr(torch, accelerator_type() or "", None), "is_initialized", None)
     return torch.accelerator.current_device_index() if is_initialized and is_initialized() else None
+
+
+@cache
+def check_runs(device: torch.device) -> None:
+    """Raise if a kernel cannot be launched, as on a card that this torch was not built for."""
+    torch.ones(1, device=device).add(1)
 
 
 @cache
@@ -84,6 +93,11 @@ def free_bytes(device: torch.device) -> int:
     return _ASSUMED_FREE_BYTES
 
 
+def has_tested_replay(device: torch.device) -> bool:
+    """Tell whether replay has passed its tests on a real device of this kind."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
 def graph_class(device: torch.device) -> Any:
     """Return the device's class like `torch.cuda.CUDAGraph`, or `None` if it has no graphs."""
     return getattr(getattr(torch, device.type, None), f"{device.type.upper()}Graph", None)
@@ -94,7 +108,16 @@ def has_streams(device: torch.device) -> bool:
     return is_accelerator(device) and hasattr(torch.get_device_module(device), "stream")
 
 
+def unused_stream(device: torch.device) -> Any:
+    """Return a stream that has not been returned before, or `None` if there is no other."""
+    for _ in range(_STREAMS_IN_POOL):
+        if (stream := torch.get_device_module(device).Stream(device)) not in _STREAMS_IN_USE:
+            _STREAMS_IN_USE.append(stream)
+            return stream
+    return None
+
+
 @cache
-def side_stream(device: torch.device, purpose: str) -> Any:
-    """Return the stream for a purpose. It is reused, since cuBLAS keeps a workspace per stream."""
-    return torch.get_device_module(device).Stream(device)
+def copying_stream(device: torch.device) -> Any:
+    """Return the stream on which batches are sent to a device."""
+    return unused_stream(device)

@@ -1,18 +1,25 @@
 """Read the `device` argument, and add advice to torch's errors about devices."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from skestim.checks import is_auto
-from skestim.runtime.accelerator import accelerator_type, device_count, has_float64, is_accelerator
+from skestim.checks import first_line, is_auto
+from skestim.runtime.accelerator import (
+    accelerator_type,
+    check_runs,
+    device_count,
+    has_float64,
+    is_accelerator,
+)
 
 
 class DeviceAbsentError(ValueError):
-    """The device that was asked for is not on this machine."""
+    """The device that was asked for is not on this machine, or this torch cannot run it."""
 
 
 def resolve_devices(device: Any) -> list[torch.device]:
@@ -34,10 +41,39 @@ def resolve_device(device: Any, local_rank: int | None = None) -> torch.device:
     """Return the device that `device` means. Of several processes, each has a GPU of its own."""
     if local_rank is not None and isinstance(device, list | tuple):
         raise ValueError("With distributed=True each process has one device, so device is no list.")
-    if is_auto(device):
-        device = accelerator_type() or "cpu"
-        if local_rank is not None and not has_float64(torch.device(device)):
-            device = "cpu"  # This is a laptop's only GPU, which processes cannot share.
+    if is_auto(device) and local_rank is None:
+        return _first_that_runs()
+    result = _indexed((accelerator_type() or "cpu") if is_auto(device) else device, local_rank)
+    if is_accelerator(result) and (failure := _failure_to_run(result)) is not None:
+        raise DeviceAbsentError(f'{failure} Install a build for that card, or set device="cpu".')
+    if is_auto(device) and not has_float64(result):
+        return torch.device("cpu")  # This is a laptop's only GPU, which processes cannot share.
+    return result
+
+
+def _first_that_runs() -> torch.device:
+    """Return the current GPU, or else another that this torch can run, or else the CPU."""
+    if (kind := accelerator_type()) is None:
+        return torch.device("cpu")
+    for index in dict.fromkeys([_indexed(kind, None).index, *range(device_count(kind))]):
+        if (failure := _failure_to_run(torch.device(kind, index))) is None:
+            return torch.device(kind, index)
+        warnings.warn(f'{failure} So device="auto" passes over it.', stacklevel=2)
+    return torch.device("cpu")
+
+
+def _failure_to_run(device: torch.device) -> str | None:
+    try:
+        check_runs(device)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return f"torch {torch.__version__} cannot run on {device} ({first_line(error)})."
+    return None
+
+
+def _indexed(device: Any, local_rank: int | None) -> torch.device:
+    """Return a device that this machine has, with an index if it is a GPU."""
     try:
         result = torch.device(device)
     except (RuntimeError, TypeError):

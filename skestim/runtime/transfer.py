@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from skestim.checks import first_line
-from skestim.runtime.accelerator import has_streams, side_stream
+from skestim.runtime.accelerator import copying_stream, has_streams
 
 Failures = list[str]
 """The reasons why a fit's fast paths have failed. Each has already fallen back to a slower one."""
@@ -25,8 +25,10 @@ def to_device(
     if dtype is not None and dtype.itemsize <= tensor.itemsize:
         tensor = tensor.to(dtype)
     if has_streams(device) and not failures:
+        # Pinning keeps the strides, and so refuses an expanded tensor. A clone is dense.
+        dense = tensor if tensor.is_contiguous() else tensor.clone()
         try:
-            tensor = _copy_on_side_stream(tensor.pin_memory(), device)
+            tensor = _copy_on_side_stream(dense.pin_memory(), device)
         except RuntimeError as error:
             if failures is not None:
                 failures.append(f"pinning memory failed ({first_line(error)})")
@@ -35,7 +37,7 @@ def to_device(
 
 def _copy_on_side_stream(pinned: Tensor, device: torch.device) -> Tensor:
     backend = torch.get_device_module(device)
-    copying, computing = side_stream(device, "copy"), backend.current_stream(device)
+    copying, computing = copying_stream(device), backend.current_stream(device)
     with backend.stream(copying):
         result = pinned.to(device, non_blocking=True)
     computing.wait_stream(copying)

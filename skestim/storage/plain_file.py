@@ -18,7 +18,8 @@ from skestim.storage.encoding import Encoder, NotPlainError
 from skestim.storage.schema import FORMAT_VERSION, StoredModelError, check_version
 
 _MARK = b'{"__metadata__"'
-_MAX_HEADER_BYTES = 100_000_000  # safetensors would write a longer one, and then not read it.
+_MAX_HEADER_BYTES = 100_000_000  # safetensors takes no longer one.
+_ENTRY_BYTES = 500  # More than a tensor's name, dtype, shape and place take.
 
 
 def is_plain_file(start: bytes) -> bool:
@@ -53,10 +54,10 @@ def write(value: Any, name_of: Callable[[Any, str], Any]) -> bytes:
     text = json.dumps(
         header | {"checksum": _checksum(header, encode.tensors)}, separators=(",", ":")
     )
-    content = safetensors.torch.save(encode.tensors, {"skestim": text})
-    if int.from_bytes(content[:8], "little") > _MAX_HEADER_BYTES:
+    # The header has the text as a JSON string, and an entry for each tensor.
+    if len(json.dumps(text)) + _ENTRY_BYTES * (len(encode.tensors) + 1) > _MAX_HEADER_BYTES:
         raise NotPlainError("it has over 100 MB of values that are not tensors")
-    return content
+    return safetensors.torch.save(encode.tensors, {"skestim": text})
 
 
 @with_torch_defaults

@@ -9,6 +9,7 @@ import torch
 from skestim.checks import check_choice, check_count, check_number, is_auto, unless_auto
 from skestim.heads import Head
 from skestim.nn.recipe import Recipe, recipe_of
+from skestim.runtime.accelerator import has_tested_replay
 from skestim.runtime.precision import resolve_precision
 
 STEP_SETTINGS = (
@@ -90,7 +91,7 @@ class TrainConfig:
         vars(self).update(resolved)
 
         check_choice("resume", self.resume, [True, False, "auto"])
-        check_choice("compile", self.compile, ["auto", True, False])
+        check_choice("compile", self.compile, ["auto", "replay", True, False])
         check_choice("distributed", self.distributed, [True, False])
         check_count("accumulate_steps", self.accumulate_steps)
         if self.clip_norm is not None:
@@ -122,7 +123,11 @@ class TrainConfig:
 
     @property
     def uses_torch_compile(self) -> bool:
-        return bool(self.compile) and not is_auto(self.compile)
+        return bool(self.compile) and not isinstance(self.compile, str)
+
+    def replays_on(self, device: torch.device) -> bool:
+        """Tell whether a step that is proved safe is to be replayed."""
+        return self.compile == "replay" or (is_auto(self.compile) and has_tested_replay(device))
 
     def decay_of_average(self, n_steps: int | None) -> float | None:
         """Return `average_decay` for a call of this length."""

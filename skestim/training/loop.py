@@ -211,6 +211,7 @@ class Loop:
         finally:
             self._batch = self.step.on_gradients = None
             self.step.clear_gradients()
+            self.step.captured.close()
             self._module.eval()
             self._notify("on_train_end")
             self.error = None  # Its traceback holds the data.

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skestim.checks import is_auto
 from skestim.distributed.gradients import GradientSum
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
@@ -84,9 +83,10 @@ class Step:
         first_seed = derive(progress.seed, Purpose.STEPS, replicas.rank)
         self.captured = Captured(
             device,
-            None if is_auto(config.compile) else f"compile={config.compile}",
+            None if isinstance(config.compile, str) else f"compile={config.compile}",
             users_objects(model),
             lambda: seed_python_rngs(first_seed + progress.step),
+            replays=config.replays_on(device),
         )
         if not optimizer.is_torchs:
             # It might replace the weights' memory, or keep the gradients'.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from skestim import BatchedGridSearchCV, Estimator, TorchClassifier, array_input_fn, heads
-from tests.support import GPU, Net, assert_same_weights, blobs
+from tests.support import GPU, REPLAY, Net, assert_same_weights, blobs
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +19,7 @@ STEPS = np.stack([X, X[:, ::-1], -X], axis=1)
 
 def train(module=Net, device=GPU, data=X, loss=None, **arguments):
     head = heads.Classification(loss=loss)
-    core = Estimator(module, head, device=device, random_state=0, **arguments)
+    core = Estimator(module, head, device=device, random_state=0, **REPLAY | arguments)
     return core.train(array_input_fn(data, Y, batch_size=16, shuffle=True), epochs=3)
 
 
@@ -249,6 +249,7 @@ def test_a_stack_outlasts_a_fast_path_that_fails(name, sim):
         return model.score(X, y)
 
     model = TorchClassifier(Net, batch_size=16, max_epochs=5, scoring="log_loss", random_state=0)
+    model.set_params(**REPLAY)
     search = BatchedGridSearchCV(model, {"lr": [0.01, 0.03]}, cv=2, scoring=score, refit=False)
     reports = set()
     expected = search.fit(X, Y).cv_results_["mean_test_score"]

@@ -7,14 +7,14 @@ import pytest
 from sklearn.model_selection import ShuffleSplit
 
 from skestim import BatchedGridSearchCV, TorchClassifier, TorchRegressor, nn
-from tests.support import Net, blobs
+from tests.support import REPLAY, Net, blobs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated("cuda")]
 
 
 def alone(kind, *module, **arguments):
     def fit(X, y, **budget):
-        model = kind(*module, **arguments, **budget, random_state=0)
+        model = kind(*module, **arguments, **budget, **REPLAY, random_state=0)
         assert model.fit(X, y, 1 + y).step_report_ == "replayed"
         return model.global_step_
 
@@ -23,7 +23,7 @@ def alone(kind, *module, **arguments):
 
 def stack_of_20(**arguments):
     def fit(X, y, **budget):
-        model = TorchClassifier(Net, **arguments, **budget, random_state=0)
+        model = TorchClassifier(Net, **arguments, **budget, **REPLAY, random_state=0)
         grid, splits = {"lr": np.linspace(0.001, 0.01, 10)}, ShuffleSplit(2, random_state=0)
         search = BatchedGridSearchCV(model, grid, cv=splits, refit=False, scoring=steps).fit(X, y)
         assert search.stacks_ == [{"n_fits": 20, "note": "stacked"}]
@@ -69,8 +69,8 @@ def test_a_step_is_a_graph_and_three_launches_and_an_epoch_two_reads(case, sim):
     assert 3 <= more_epochs["reads"] - base["reads"] <= 2 * 3
 
 
-def test_all_graphs_share_one_stream(sim):
-    for _ in range(2):
-        TorchClassifier(Net, batch_size=50, max_epochs=12).fit(*blobs())
-    assert sim.counts["graphs"] == 4
-    assert sim.counts["streams"] <= 2  # The other one copies.
+def test_the_streams_of_graphs_that_are_gone_are_used_again(sim):
+    for _ in range(3):
+        TorchClassifier(Net, batch_size=50, max_epochs=12, **REPLAY).fit(*blobs())
+    assert sim.counts["graphs"] == 6
+    assert sim.counts["streams"] <= 3  # One of them copies.

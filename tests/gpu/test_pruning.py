@@ -1,10 +1,10 @@
-import optuna
 import pytest
 
 from skestim import TorchClassifier
 from skestim.hooks import OptunaPruning
 from tests.support import GPU, Net, assert_same_weights, blobs
 
+optuna = pytest.importorskip("optuna")
 pytestmark = pytest.mark.gpu
 
 

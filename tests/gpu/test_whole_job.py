@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 from skestim import BatchedGridSearchCV, TorchClassifier, TorchRegressor
-from tests.support import GPU, NO_GPU, Net, blobs, plane, run_python
+from tests.support import GPU, NO_GPU, REPLAYS_BY_DEFAULT, Net, blobs, plane, run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -31,8 +31,9 @@ def messy_table():
     return pd.DataFrame(columns), np.array(["a", "b", "c"])[y]
 
 
+@pytest.mark.parametrize("compile", ["auto", "replay"])
 @pytest.mark.parametrize("kind", [GridSearchCV, BatchedGridSearchCV])
-def test_the_whole_job_gives_the_cpus_result(kind, tmp_path):
+def test_the_whole_job_gives_the_cpus_result(kind, compile, tmp_path):
     X, y = messy_table()
     without_id = make_column_transformer(("drop", ["id"]), remainder="passthrough")
     searches = []
@@ -40,13 +41,14 @@ def test_the_whole_job_gives_the_cpus_result(kind, tmp_path):
         # Without dropout, whose noise differs between devices.
         network = {"n_members": 3, "hidden": 16, "dropout": 0.0}
         model = TorchClassifier(module_params=network, scoring="log_loss", random_state=0)
-        model.set_params(device=device, max_epochs=8, batch_size=20)
+        model.set_params(device=device, max_epochs=8, batch_size=20, compile=compile)
         pipeline = make_pipeline(without_id.set_output(transform="pandas"), model)
         searches.append(kind(pipeline, {"torchclassifier__lr": [0.002, 0.02]}, cv=2).fit(X, y))
     on_gpu, on_cpu = searches
     assert on_gpu.best_params_ == on_cpu.best_params_
     np.testing.assert_allclose(*(s.cv_results_["mean_test_score"] for s in searches), atol=2e-3)
-    assert on_gpu.best_estimator_[-1].step_report_ == "replayed"
+    report = on_gpu.best_estimator_[-1].step_report_
+    assert (report == "replayed") == (compile == "replay" or REPLAYS_BY_DEFAULT), report
     assert next(on_gpu.best_estimator_[-1].module_.parameters()).device.type == GPU
     if kind is BatchedGridSearchCV:
         assert on_gpu.stacks_ == [{"n_fits": 4, "note": "stacked"}]

@@ -214,7 +214,7 @@ class Keeping(Net):
 @pytest.mark.parametrize("module", [Net, Keeping])
 def test_a_tracker_sees_the_eager_values_and_keeps_the_fast_path(module, device):
     default, eager = (
-        fit(module, hooks=Tracker(), device=device, compile=c) for c in ("auto", False)
+        fit(module, hooks=Tracker(), device=device, compile=c) for c in ("replay", False)
     )
     assert default.step_report_ == "replayed"
     torch.testing.assert_close(default.hooks_[0].rows, eager.hooks_[0].rows, rtol=1e-3, atol=1e-4)

@@ -17,7 +17,16 @@ from torch.nn import functional as F
 import skestim
 from skestim import Estimator, TorchClassifier, array_input_fn, heads
 from skestim.hooks import Hook
-from tests.support import GPU, Annealed, Net, assert_same_weights, blobs, gpu_has_float64, sequences
+from tests.support import (
+    GPU,
+    REPLAY,
+    Annealed,
+    Net,
+    assert_same_weights,
+    blobs,
+    gpu_has_float64,
+    sequences,
+)
 
 X, Y = blobs(200)
 
@@ -29,7 +38,7 @@ def device(request):
 
 def train(module, device, head=None, data=(X, Y), **arguments):
     core = Estimator(
-        module, head or heads.Classification(), device=device, random_state=0, **arguments
+        module, head or heads.Classification(), device=device, random_state=0, **REPLAY | arguments
     )
     return core.train(array_input_fn(*data, batch_size=16, shuffle=True), epochs=10)
 
@@ -213,7 +222,7 @@ UNSAFE = {
 @pytest.mark.parametrize("module", UNSAFE)
 def test_an_unsafe_module_runs_eagerly_and_is_called_once_a_step(module, device):
     fits = []
-    for compile in ("auto", False):
+    for compile in ("replay", False):
         random.seed(0)
         CALLS.clear()
         fits.append(train(module, device, compile=compile))
@@ -263,7 +272,7 @@ def test_a_stream_that_sets_what_the_module_reads(device):
         return [(X[start : start + 10], Y[start : start + 10]) for start in range(0, 200, 10)]
 
     fits = []
-    for compile in ("auto", False):
+    for compile in ("replay", False):
         shared["passes"] = 0
         core = Estimator(
             Reading, heads.Classification(3), compile=compile, device=device, random_state=0
@@ -291,7 +300,7 @@ def test_a_schedule_that_sets_what_the_module_reads(device):
         def forward(self, x):
             return super().forward(x) / round(shared["temperature"])
 
-    fits = [train(Reading, device, schedule=schedule, compile=c) for c in ("auto", False)]
+    fits = [train(Reading, device, schedule=schedule, compile=c) for c in ("replay", False)]
     assert_same_fit(*fits, device)
 
 
@@ -331,7 +340,7 @@ def test_a_hook_that_changes_the_module_takes_effect(event, device):
         run.module.temperature = 1 + run.global_step // 40
 
     hook = type("Cool", (Hook,), {event: cool})()
-    fits = [train(Tempered, device, hooks=hook, compile=compile) for compile in ("auto", False)]
+    fits = [train(Tempered, device, hooks=hook, compile=compile) for compile in ("replay", False)]
     assert fits[0].step_report_ == "replayed"
     assert_same_fit(*fits, device)
 
@@ -437,7 +446,9 @@ def test_a_gpu_that_is_really_full_leaves_the_estimator_usable():
 def test_a_stream_gives_the_model_of_the_same_rows_in_memory(device):
     batches = [(X[start : start + 20], Y[start : start + 20]) for start in range(0, 200, 20)]
     fits = [
-        Estimator(Net, heads.Classification(3), device=device, random_state=0).train(data, epochs=5)
+        Estimator(Net, heads.Classification(3), device=device, random_state=0, **REPLAY).train(
+            data, epochs=5
+        )
         for data in (lambda: batches, array_input_fn(X, Y, batch_size=20))
     ]
     assert fits[0].step_report_ == "replayed"

@@ -22,7 +22,9 @@ def install():
     library = torch.library.Library("aten", "IMPL")
     _libraries.extend([library, torch.library.Library("_", "IMPL")])
     for operator, kernel in [*kernels.dense_kernels(), *vendor.kernels()]:
-        library.impl(operator, _native(kernel), "PrivateUse1")
+        is_routed = operator is torch.ops.aten.bmm.default and simulator.kind() == "cuda"
+        kernel = vendor.routed_to_triton(_native(kernel)) if is_routed else _native(kernel)
+        library.impl(operator, kernel, "PrivateUse1")
     for operator, choose in vendor.choices():
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             library.impl(operator, _native(choose), key)
@@ -38,6 +40,8 @@ def install():
     if simulator.kind() == "cuda":
         for operator, kernel in kernels.sparse_kernels():
             library.impl(operator, _native(kernel), "SparsePrivateUse1")
+        torch._C._sim_endAllocateToPool = runtime.end_allocating_to_pool
+        torch._C._sim_releasePool = lambda index, pool: None
         torch.Tensor.pin_memory = _pin_memory
         torch.Tensor.record_stream = lambda tensor, stream: None
 
@@ -84,7 +88,8 @@ def _clone_storage(storage, clone=torch.UntypedStorage.clone):
 
 def _pin_memory(tensor):
     runtime.may_fail("pinning")
-    pinned = tensor.clone()
+    # It keeps the strides, and so refuses an expanded tensor.
+    pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
     pinned.is_pinned_for_sim = True
     return pinned
 
@@ -124,10 +129,11 @@ def _module():
         Stream=runtime.Stream,
         stream=_stream,
         current_stream=lambda device=None: state.stream,
-        get_sync_debug_mode=lambda: state.sync_debug_mode,
-        set_sync_debug_mode=lambda mode: setattr(state, "sync_debug_mode", mode),
+        graph_pool_handle=object,
+        get_sync_debug_mode=lambda: 0,
+        set_sync_debug_mode=runtime.set_sync_debug_mode,
         mem_get_info=lambda device=None: (memory.CAPACITY - memory.allocated(), memory.CAPACITY),
-        empty_cache=lambda: None,
+        empty_cache=runtime.empty_cache,
         memory_reserved=module.memory_allocated,
         get_device_name=lambda device=None: "a simulated GPU",
     )

@@ -90,6 +90,8 @@ def kernel_of(operator, compute=None):
             return _transfer(*args, **kwargs)
         may_fail(name)
         _check_devices(operator, name, args, kwargs)
+        if simulator.kind() == "mps":
+            kwargs.pop("found_inf", None)  # Its fused optimizers have ignored this.
         if "device" in kwargs:
             kwargs["device"] = "cpu"
         if name in _ALLOCATIONS:

@@ -1,5 +1,6 @@
 """What a vendor's driver keeps: counts, the generator, streams and graphs, with CUDA's rules."""
 
+import itertools
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -15,13 +16,20 @@ and of the "graphs" and "streams" that were made."""
 faults = {}
 """By the name of a kernel, or "capture", "replay" or "pinning": how many more times it works."""
 
+breaches = []
+"""The rules that were broken, where a real device would crash. Each fails its test. They are not
+raised, since a fallback might hide the error, and one in a backward pass here aborts Python."""
+
 quirks = set()
 """With "frozen noise", a graph draws the same each time. With "spent noise", it draws the right
 numbers and does not move the generator on. With "atomics", sums vary in their last bit. With
-"skewed graphs", a graph's sums are off by one part in ten thousand."""
+"skewed graphs", a graph's sums are off by one part in ten thousand. With "a C compiler", Triton
+works. With "an old card", torch has no kernels for the device."""
 
 
 def may_fail(name):
+    if "an old card" in quirks:
+        raise RuntimeError("sim error: no kernel image is available for execution on the device")
     if name in faults:
         faults[name] -= 1
         if faults[name] < 0:
@@ -29,8 +37,19 @@ def may_fail(name):
 
 
 class Stream:
-    def __init__(self, device=None):
+    """One of a pool of 32, which are handed out in turn."""
+
+    _numbers = itertools.cycle(range(32))
+
+    def __init__(self, device=None, number=None):
         counts["streams"] += 1
+        self.number = next(self._numbers) if number is None else number
+
+    def __eq__(self, other):
+        return self.number == other.number
+
+    def __hash__(self):
+        return self.number
 
     def wait_stream(self, other):
         """Kernels run as they are launched, so there is nothing to wait for."""
@@ -38,12 +57,14 @@ class Stream:
 
 class State:
     def __init__(self):
-        self.default_stream = self.stream = Stream()
+        self.default_stream = self.stream = Stream(number=-1)
         self.generator = torch.Generator()
         self.graph = None  # The one that is being captured.
         # As in torch 2.11, a capture that fails leaves this set until another has succeeded.
         self.generator_is_capturing = False
-        self.sync_debug_mode = 0
+        # It also leaves the allocator capturing into its pool.
+        self.open_pools = set()
+        self.workspaces = {}  # cuBLAS has one for each stream.
 
 
 state = State()
@@ -54,8 +75,21 @@ def wait(name):
     if state.graph is not None:
         state.graph.is_invalid = True
         raise RuntimeError(f"sim error: {name} is not permitted when stream is capturing")
-    if state.sync_debug_mode in (2, "error"):
-        raise RuntimeError("called a synchronizing sim operation")
+
+
+def set_sync_debug_mode(mode):
+    breaches.append("the sync debug mode holds for the whole process, and so for other threads")
+
+
+def empty_cache():
+    if state.open_pools:
+        breaches.append("the allocator cannot free memory while it takes a capture to be going on")
+
+
+def end_allocating_to_pool(index, pool):
+    if pool not in state.open_pools:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    state.open_pools.remove(pool)
 
 
 @contextmanager
@@ -86,6 +120,11 @@ class Graph:
         counts["graphs"] += 1
         state.graph, state.generator_is_capturing = self, True
         self._stream, self._generator = state.stream, state.generator.get_state()
+        self._pool = pool or object()
+        state.open_pools.add(self._pool)
+        # As from torch 2.12, a graph's destructor frees the workspace of its stream.
+        self._workspace = state.workspaces.setdefault(self._stream, object())
+        weakref.finalize(self, state.workspaces.pop, self._stream, None)
 
     def before_launch(self, arguments):
         if self.is_invalid or state.stream is not self._stream:
@@ -122,12 +161,15 @@ class Graph:
         state.generator.set_state(self._generator)
         if self.is_invalid:
             raise RuntimeError("sim error: operation failed due to a previous error during capture")
+        state.open_pools.remove(self._pool)
         state.generator_is_capturing, self._is_ready = False, True
 
     @torch.inference_mode()
     def replay(self):
         assert self._is_ready
         assert all(storage() is not None for storage in self._foreign), "memory has been freed"
+        if state.workspaces.get(self._stream) is not self._workspace:
+            breaches.append("a graph has written to a cuBLAS workspace that another one has freed")
         may_fail("replay")
         counts["replays"] += 1
         before = state.generator.get_state()

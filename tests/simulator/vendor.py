@@ -1,12 +1,13 @@
-"""Fused attention and cuDNN's RNNs, with the habits that make CUDA's hard to capture."""
+"""Fused attention, cuDNN's RNNs and Triton, with the habits that make CUDA's hard to use."""
 
 from contextlib import contextmanager
+from types import FunctionType
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from tests.simulator.kernels import kernel_of
-from tests.simulator.runtime import state
+from tests.simulator.runtime import breaches, quirks, state
 
 aten = torch.ops.aten
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
@@ -85,6 +86,8 @@ def _rnn(inputs, weights, per_layer, buffer, hx, cx, mode, _, __, *settings):
 
 def _rnn_backward(inputs, weights, per_layer, _, hx, cx, __, *rest):
     gradients, (mode, _, _, *settings, _, reserve, _) = rest[:3], rest[3:]
+    if not settings[3]:
+        breaches.append("cudnn RNN backward can only be called in training mode")
 
     def forward(inputs, hx, cx, *weights):
         with torch.random.fork_rng([]):
@@ -111,6 +114,28 @@ def _choose_rnn(mode, is_packed):
         return results[: 2 + (cx is not None)]
 
     return choose
+
+
+def routed_to_triton(bmm):
+    """Wrap the kernel as torch does from 2.13: in Python code, which a tracer sees."""
+
+    def run(left, right):
+        if "a C compiler" not in quirks:
+            breaches.append("a bmm of inner size 1 goes to Triton, which needs a C compiler")
+        left.data_ptr()  # Triton takes its arguments by their addresses.
+        return bmm(left, right)
+
+    launch = _in_module("triton.runtime.jit", run)
+
+    def route(left, right):
+        return launch(left, right) if left.shape[2] == 1 else bmm(left, right)
+
+    return _in_module("torch._native.registry", route)
+
+
+def _in_module(name, function):
+    names = {**globals(), "__name__": name}
+    return FunctionType(function.__code__, names, closure=function.__closure__)
 
 
 def kernels():

@@ -16,6 +16,7 @@ from skestim.inputs.nested import leaves, map_leaves
 from skestim.model.inference import Inference, check_finite
 from skestim.model.model import Model
 from skestim.runtime.accelerator import has_float64
+from skestim.runtime.cudnn import differentiable_rnns
 from skestim.tensors import to_numpy
 
 # A batch on a CPU should stay in the cache. Its rows are bounded, times the weights or the columns.
@@ -66,7 +67,8 @@ class Predictions:
             return values.clone() if values.requires_grad else values.contiguous()
 
         features = map_leaves(as_input, self._model.schema, self._dtypes)
-        outputs = self._inference.outputs(Batch(len(matrix), features, {}, {}))
+        with differentiable_rnns(self._device):
+            outputs = self._inference.outputs(Batch(len(matrix), features, {}, {}))
         check_finite(outputs, self._heads)
         return {key: _response(head, outputs[key]) for key, head in self._heads.items()}
 

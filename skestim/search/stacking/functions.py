@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from skestim.replay.rules import CannotCaptureError
+from skestim.tensors import matrix_product
 
 # On a CPU, rows that are shorter than this take kernels that are several times as slow.
 _VECTOR = 16
@@ -39,12 +40,12 @@ def _embedding(
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if input.ndim != 2 or weight.ndim != 2:
+    if input.ndim < 2 or weight.ndim != 2:
         return F.linear(input, weight, bias)
-    if input.is_cpu and (width := len(weight)) < _VECTOR:
+    if input.is_cpu and input.ndim == 2 and (width := len(weight)) < _VECTOR:
         product = (input @ F.pad(weight.T, (0, _VECTOR - width)))[:, :width]
-    else:
-        product = input @ weight.T
+    else:  # Vmap makes a batched product of it.
+        product = matrix_product(input, weight.T)
     return product if bias is None else product + bias
 
 

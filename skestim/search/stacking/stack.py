@@ -61,8 +61,10 @@ class Stack:
             fit.footprint.accept_moves()
         self._tensors = tensors
         self._gradients = StackedGradients(leader.loop.model, tensors, trained, written)
-        self._captured = Captured(self._device, None, users_objects(self._gradients.model))
-        self._captured.hurry()
+        roots, replays = users_objects(self._gradients.model), leader.loop.step.captured.replays
+        self._captured = Captured(self._device, None, roots, replays=replays)
+        if replays:
+            self._captured.hurry()
         self._checked_sizes = {leader.batch.size}
         if check:
             check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)

@@ -76,6 +76,7 @@ def structure_key(loop: Loop, batch: Batch, tensors: dict[Any, Tensor], state: F
             [_settings(part) for part in (head, *head._outputs().values())],
             loop.model.call.padding,
             list(loop.optimizer.states),
+            loop.step.captured.replays,
             loop.optimizer.kind,
             loop.optimizer.orthogonal,
             loop.optimizer.shared_options,
