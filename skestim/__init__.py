@@ -11,6 +11,7 @@ from skestim.compat.transformer import TorchTransformer
 from skestim.estimator import Estimator
 from skestim.export import onnx as _onnx  # noqa: F401  It provides `to_onnx`.
 from skestim.inputs.arrays import array_input_fn
+from skestim.inputs.loading.lazy import LazyDataset
 from skestim.inputs.named import Inputs
 from skestim.inputs.parquet.input_fn import parquet_input_fn
 from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
@@ -24,6 +25,7 @@ __all__ = [
     "BatchedRandomizedSearchCV",
     "Estimator",
     "Inputs",
+    "LazyDataset",
     "SKCompat",
     "TableEncoder",
     "TokenEncoder",

@@ -43,6 +43,8 @@ class TorchDefaults:
                 torch.set_default_dtype(torch.float32)
 
     def __exit__(self, *_: object) -> None:
+        if not torch.is_grad_enabled():  # Ctrl-C has come just as a `no_grad` block ended.
+            torch.set_grad_enabled(True)
         with self._lock:
             self._blocks.remove(self)
             if self._callers_dtypes and not self._blocks:

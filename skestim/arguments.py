@@ -1,6 +1,7 @@
 """Call a function of the user's with the arguments that it names."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,20 @@ from skestim.checks import listing
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """Return a signature, whose annotations may name what is imported only for type checking."""
+    if sys.version_info >= (3, 14):  # It evaluates annotations when they are asked for.
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
     """Return the parameters of a function, or of a module's ``forward``."""
     try:
         is_module = isinstance(function, nn.Module)
-        return inspect.signature(function.forward if is_module else function).parameters
+        return signature_of(function.forward if is_module else function).parameters
     except ValueError:  # It is compiled, and does not tell.
         return {}
 

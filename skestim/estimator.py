@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,10 @@ from skestim.inputs.source import Source
 from skestim.inputs.streams import as_source
 from skestim.model import inference
 from skestim.model.model import Model
-from skestim.model.modules import copy_weights, put_weights, recompute_weights
+from skestim.model.modules import recompute_weights
 from skestim.model.placement import suited_device
 from skestim.params import Parametrised
+from skestim.runtime import interrupts
 from skestim.runtime.devices import (
     DeviceAbsentError,
     device_advice,
@@ -38,7 +39,7 @@ from skestim.runtime.devices import (
 from skestim.runtime.randomness import fork_rng
 from skestim.storage import dump, load
 from skestim.training.config import TrainConfig
-from skestim.training.loop import RUNNER, Loop
+from skestim.training.loop import Loop, taken_runner
 from skestim.training.plan import open_plan
 from skestim.training.state import (
     TrainedState,
@@ -218,6 +219,7 @@ class Estimator(Parametrised):
     def step_report_(self) -> str | None:
         return self._trained().step_report
 
+    @interrupts.with_ctrl_c_watched
     @with_torch_defaults
     def train(
         self,
@@ -276,6 +278,7 @@ class Estimator(Parametrised):
             monitor=monitor,
             call_hooks=hooks,
             resume=resume,
+            reads_users_data=any(data and data.runs_users_code for data in (source, validation)),
         )
         if patience is not None and validation is None:
             raise ValueError("patience needs an eval_input_fn to watch.")
@@ -330,22 +333,28 @@ class Estimator(Parametrised):
         )
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_state" in vars(self)
+        return "_state" in self._visible_attributes()
 
     def _config(self, **arguments: Any) -> TrainConfig:
         return TrainConfig(**{name: getattr(self, name) for name in _ARGUMENTS}, **arguments)
 
+    def _fork_rng(self, seed: int) -> AbstractContextManager[None]:
+        """Return the context for a pass of the trained module that may draw random numbers."""
+        return fork_rng(self._placed_model().device, seed, python=self._config().seeds_python)
+
     def _initialize(self, source: Source) -> None:
         """Build the model for this input, with its starting weights, and make no step."""
         device = resolve_devices(self.device)[0]
-        self._state = next_state(self._config(), None, source, device, Replicas())
-        self._placed_for = self.device
-        self._state.model.trainable.eval()
+        config = self._config(reads_users_data=source.runs_users_code)
+        state = next_state(config, None, source, device, Replicas())
+        state.model.trainable.eval()
+        self._keep(state)
 
     def _trained(self) -> TrainedState:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Estimator is not trained yet. Call train first.")
-        return self._state
+        state: TrainedState = self._visible_attributes()["_state"]
+        return state
 
     def _report(self, input_fn: Any, metrics: goals.Watched) -> dict[str, Any]:
         metrics = goals.recorded_metrics(self.head_, self.metrics) | metrics
@@ -367,7 +376,7 @@ class Estimator(Parametrised):
     def _placed_model(self) -> Model:
         """Return the model, on the device that is asked for now."""
         model = self._trained().model
-        if getattr(self, "_placed_for", None) != self.device:
+        if self._visible_attributes().get("_placed_for") != self.device:
             with _MOVING, TorchDefaults():
                 try:
                     device = resolve_devices(self.device)[0]
@@ -383,63 +392,52 @@ class Estimator(Parametrised):
         return model
 
     def _train_here(self, job: _Job, device: torch.device, *, shared: bool) -> None:
-        """Run the loop in this process. If `shared`, it is one of several that make the fit."""
+        """Run the loop in this process. If `shared`, it is one of several that make the fit.
+
+        It trains a new state, which is kept only at the end, or after Ctrl-C if it has stepped.
+        """
         config, source, validation, last_folder = job
+        last = getattr(self, "_state", None)
         with (
+            interrupts.delayed(),
             TorchDefaults(),  # Also in a process that has not come through `train`.
             closing(source),
             device_advice(_TRAINING_REMEDY),
-            self._all_or_nothing(),
+            taken_runner() as run,
             joined(device) if shared else nullcontext(Replicas()) as replicas,
-            ExitStack() as cleanup,
         ):
-            last = getattr(self, "_state", None)
             state = next_state(config, last, source, device, replicas)
-            self._state, self._placed_for = state, self.device
-            cleanup.callback(self._note_folder, last and last.checkpoint_dir)
-            cleanup.callback(recompute_weights, state.model.module)
-            with open_plan(config, state, source, validation, replicas, last_folder) as plan:
-                loop = Loop(state.model, state.progress, config, plan)
-                RUNNER.get()(loop)
-                state.step_report = "compiled" if config.uses_torch_compile else loop.step.report
+            try:
+                with (
+                    self._showing_to_hooks(lambda: {"_state": state, "_placed_for": self.device}),
+                    open_plan(config, state, source, validation, replicas, last_folder) as plan,
+                ):
+                    loop = Loop(state.model, state.progress, config, plan)
+                    run(loop)
+            except KeyboardInterrupt:
+                if state.progress.step > (0 if last is None else last.progress.step):
+                    self._keep(state)
+                raise
+            state.step_report = "compiled" if config.uses_torch_compile else loop.step.report
+            self._keep(state)
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """After an error, put the attributes and the weights back. Ctrl-C keeps its steps."""
-        attributes, last = dict(vars(self)), vars(self).get("_state")
-        if last is not None:
-            model = last.model
-            weights, placement = copy_weights(model.trainable), (model.device, model.dtype)
-        try:
-            yield
-        except BaseException as error:
-            first_step = 0 if last is None else last.progress.step
-            has_stepped = getattr(self, "global_step_", 0) > first_step
-            if not (isinstance(error, KeyboardInterrupt) and has_stepped):
-                self.__dict__ = attributes
-                if last is not None:
-                    if (model.device, model.dtype) != placement:
-                        model.trainable.to(*placement)
-                    put_weights(model.trainable, weights)
-            raise
+    def _keep(self, state: TrainedState) -> None:
+        recompute_weights(state.model.module)
+        if state.checkpoint_dir not in (None, getattr(self, "checkpoint_dir_", None)):
+            self._last_folder = state.checkpoint_dir
+        self._state, self._placed_for = state, self.device
 
     def _train_in_new_processes(self, job: _Job, devices: list[torch.device]) -> None:
         if self.__sklearn_is_fitted__():
             changed_arguments(job.config, self._state)
         outcome = run_everywhere(partial(_train_replica, self, job), devices)
         if outcome.value is not None:
-            before = getattr(self, "checkpoint_dir_", None)
-            self._state = load(outcome.value)
-            self._state.built_from = lasting_arguments(job.config)
-            self._state.model.trainable.to(devices[0])
-            self._placed_for = self.device
-            self._note_folder(before)
+            state = load(outcome.value)
+            state.built_from = lasting_arguments(job.config)
+            state.model.trainable.to(devices[0])
+            self._keep(state)
         if outcome.was_interrupted:
             raise KeyboardInterrupt
-
-    def _note_folder(self, before: Path | None) -> None:
-        if self._state.checkpoint_dir not in (None, before):
-            self._last_folder = self._state.checkpoint_dir
 
 
 _ARGUMENTS = list(inspect.signature(Estimator).parameters)
@@ -449,7 +447,7 @@ def _started(input_fn: Any) -> Source:
     """Begin a pass outside training. A ``DataLoader`` draws a seed then, even if it is in order."""
     source = as_source(input_fn, training=False)
     if not source.complete:
-        with fork_rng(torch.device("cpu"), 0):
+        with fork_rng(torch.device("cpu"), 0, python=False):
             source.sample()
     return source
 

@@ -1,8 +1,11 @@
 """The arguments of an estimator: how they are set by name, and how they are copied."""
 
 import copy
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 from sklearn.base import BaseEstimator
 from torch import nn
@@ -12,9 +15,11 @@ from skestim.heads.base import losses_in
 from skestim.hooks.protocol import copied
 from skestim.objects.copying import copy_whole, deep_copy
 from skestim.objects.references import changeable_parts, holds_objects, named_state
+from skestim.runtime.turns import caller
 from skestim.storage import Stored
 
 _PREFIXES = ("module", "optimizer", "schedule", "loss", "loader")
+_PARAM_NAMES = WeakKeyDictionary[type, list[str]]()
 
 
 class _Cloned(NamedTuple):
@@ -33,10 +38,37 @@ class Parametrised(Exportable, Stored, BaseEstimator):
     """
 
     @classmethod
-    @cache
     def _get_param_names(cls) -> list[str]:
         # scikit-learn would read the long signature again, several times for each fit of a search.
-        return super()._get_param_names()  # type: ignore[no-any-return]
+        if cls not in _PARAM_NAMES:
+            _PARAM_NAMES[cls] = super()._get_param_names()
+        return _PARAM_NAMES[cls]
+
+    @contextmanager
+    def _showing_to_hooks(self, unfinished: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        """Within the block, show this thread the `unfinished` attributes, and others the old."""
+        self._unfinished = caller(), unfinished
+        try:
+            yield
+        finally:
+            self.__dict__.pop("_unfinished", None)
+
+    def _visible_attributes(self) -> dict[str, Any]:
+        """Return the attributes as this thread is to see them."""
+        if "_unfinished" not in vars(self):
+            return self.__dict__
+        attributes = dict(vars(self))
+        trainer, unfinished = attributes.pop("_unfinished", (None, dict))
+        return attributes | unfinished() if trainer == caller() else attributes
+
+    def _saved_attributes(self) -> dict[str, Any]:
+        attributes = dict(self._visible_attributes())
+        return {name: value for name, value in attributes.items() if name not in self._unsaved}
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self._visible_attributes())
+        return twin
 
     def _prefixes(self) -> list[str]:
         return [prefix for prefix in _PREFIXES if f"{prefix}_params" in vars(self)]

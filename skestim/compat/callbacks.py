@@ -46,6 +46,10 @@ class CallbackBridge(Hook):
             **data,
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what a fit's fingerprint is to go by. The rest is the estimator and its data."""
+        return {"callbacks": self._estimator._skl_callbacks}
+
     def on_train_begin(self, run: Run) -> None:
         n_epochs = run.last_epoch and run.last_epoch - run.epoch
         self._fit = self._estimator._init_callback_context(max_subtasks=n_epochs)

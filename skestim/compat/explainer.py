@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.metaestimators import available_if
 
-from skestim.ambient import with_torch_defaults
 from skestim.checks import check_count, is_auto
 from skestim.compat.analysis.background import as_matrix, groups_of, is_table
 from skestim.compat.analysis.predictions import Predictions
-from skestim.compat.predictor import Predictor
+from skestim.compat.predictor import Predictor, on_one_model
 from skestim.compat.reading.features import prepared, read_features
 from skestim.compat.reading.reader import takes_dataset
 from skestim.estimator import Estimator
@@ -39,7 +38,7 @@ class Explainer(Predictor):
     """The part of `SKCompat` that gives reasons, by the columns of the user's table."""
 
     @available_if(_predicts)
-    @with_torch_defaults
+    @on_one_model
     def explain(
         self, X: Any, *, output: Any = None, background: Any = None, max_evals: int | str = "auto"
     ) -> pd.DataFrame:
@@ -99,7 +98,7 @@ class Explainer(Predictor):
             "feature_importances_"
         ]
 
-    @with_torch_defaults
+    @on_one_model
     def _find_importances(self) -> np.ndarray:
         shapley, used = self._shapley(self._predictions(), None, None)
         varies = shapley.spread > 0

@@ -1,12 +1,14 @@
 """What `SKCompat` does once it is fitted: predict, transform and score."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 
-from skestim.ambient import with_torch_defaults
+from skestim.ambient import TorchDefaults
 from skestim.checks import unless_auto
 from skestim.compat.fitting.fit import Fitted
 from skestim.compat.reading.features import read_features
@@ -16,6 +18,7 @@ from skestim.evaluation import goals
 from skestim.heads import Head
 from skestim.heads.base import checked_head
 from skestim.inputs.examples import Examples
+from skestim.inputs.loading.lazy import LazyDataset
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
@@ -23,6 +26,11 @@ from skestim.model import inference
 from skestim.model.model import Model
 from skestim.nn.recipe import count_members, recipe_of, unwrapped
 from skestim.params import Parametrised
+from skestim.runtime.randomness import is_seeded
+
+_Self = TypeVar("_Self", bound="Predictor")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def _responds_to(method: str) -> Callable[["Predictor"], bool]:
@@ -33,6 +41,19 @@ def offers_embeddings(estimator: "Predictor") -> bool:
     """Tell whether the module has a method ``embed``, for ``transform`` to call."""
     module = unwrapped(getattr(estimator._core_settings, "module", None))
     return callable(getattr(module if isinstance(module, type) else type(module), "embed", None))
+
+
+def on_one_model(
+    method: Callable[Concatenate[_Self, _P], _R],
+) -> Callable[Concatenate[_Self, _P], _R]:
+    """Run a method within `TorchDefaults`, on a twin whose model no other thread's fit replaces."""
+
+    @wraps(method)
+    def wrapper(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with TorchDefaults():
+            return method(copy.copy(self), *args, **kwargs)
+
+    return wrapper
 
 
 def _of_core(name: str) -> property:
@@ -92,17 +113,18 @@ class Predictor(Parametrised):
         """Return logits. For two classes, return one column: the log-odds of the second."""
         return self._respond(X, "decision_function")
 
-    @with_torch_defaults
+    @on_one_model
     def predict_outputs(self, X: Any) -> Any:
         """Return everything that the module returns, as arrays, neither decoded nor scaled back."""
         return inference.raw_outputs(self._model(), self._source(X), "forward")
 
     @available_if(offers_embeddings)
-    @with_torch_defaults
+    @on_one_model
     def transform(self, X: Any) -> Any:
         """Return embeddings: the result of the module's method ``embed``."""
         return inference.raw_outputs(self._model(), self._source(X), "embed")
 
+    @on_one_model
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return `scoring`, by default accuracy or R², negated if less of it is better."""
         core = self._current_core()
@@ -112,6 +134,7 @@ class Predictor(Parametrised):
         source = self._labelled_source(X, y, sample_weight)
         return goal.score(core._evaluate(source, goal.metrics, loss=not goal.metrics))
 
+    @on_one_model
     def evaluate(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, metrics: Any = None
     ) -> dict[str, Any]:
@@ -146,17 +169,20 @@ class Predictor(Parametrised):
     def _fit_result(self) -> Fitted:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        return self._fitted
+        fitted: Fitted = self._visible_attributes()["_fitted"]
+        return fitted
 
     def _reader(self, fitted: Fitted | None = None) -> Reader:
-        module, layouts = self._core_params()["module"], None
+        params, layouts = self._core_params(), None
+        module = params["module"]
         encodes = bool(unless_auto(self.encode, recipe_of(module).tabular))
         encodes |= count_members(module, self._core_settings.module_params) > 1
         if fitted is not None:
             layouts = fitted.layouts
             encodes = any(part.encoder is not None for part in leaves(fitted.inputs))
         owner = type(self).__name__
-        return Reader(owner, self._head(), module, self.loader_params, encodes, layouts)
+        seeded = is_seeded(params["random_state"], params["distributed"], params["device"])
+        return Reader(owner, self._head(), module, self.loader_params, encodes, seeded, layouts)
 
     def _current_core(self) -> Estimator:
         """Return the trained core, updated with the current `device` and `metrics`."""
@@ -172,16 +198,18 @@ class Predictor(Parametrised):
         return self._as_source(self._reader(self._fit_result()).unlabelled(X))
 
     def _labelled_source(self, X: Any, y: Any, sample_weight: Any) -> Source:
-        # A fold of a search may have classes that training did not see, and is a list.
+        # A fold of a search may have classes that training did not see.
         reader = self._reader(self._fit_result())
-        return self._as_source(reader.labelled(X, y, sample_weight, scans=isinstance(X, list)))
+        return self._as_source(
+            reader.labelled(X, y, sample_weight, scans=isinstance(X, list | LazyDataset))
+        )
 
     def _as_source(self, examples: Examples) -> Source:
         fitted = self._fitted
         examples = encoded(examples, fitted.inputs, type(self).__name__)
         return evaluation_source(examples, fitted.batch_size)
 
-    @with_torch_defaults
+    @on_one_model
     def _respond(self, X: Any, method: str) -> Any:
         model, fitted = self._model(), self._fitted
         is_dataset = takes_dataset(X, self.loader_params, fitted.layouts, False)
@@ -192,6 +220,6 @@ class Predictor(Parametrised):
             return inference.quick_response(model, matrix, method)
         return self._respond_all(features, [method])[method]
 
-    @with_torch_defaults
+    @on_one_model
     def _respond_all(self, X: Any, methods: list[str]) -> dict[str, Any]:
         return next(inference.responses(self._model(), self._source(X), methods, lazily=False))

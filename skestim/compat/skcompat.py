@@ -20,6 +20,7 @@ from skestim.compat.fitting.fit import Fit, Fitted
 from skestim.compat.fitting.initializing import implied_labels
 from skestim.compat.fitting.settings import FitSettings
 from skestim.compat.predictor import offers_embeddings
+from skestim.compat.reading.dataset_checks import check_same_numbering, warn_of_frozen_fold
 from skestim.compat.reading.features import Input
 from skestim.compat.reading.labels import warn_of_column
 from skestim.compat.tables.encoder import TableEncoder
@@ -28,10 +29,11 @@ from skestim.compat.uncertainty import UncertaintyMixin
 from skestim.estimator import Estimator
 from skestim.heads import Classification, Head, Multi, Multilabel
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import map_leaves
+from skestim.inputs.nested import leaves, map_leaves
 from skestim.model import inference
 from skestim.model.warm_start import head_of
 from skestim.nn.recipe import recipe_of
+from skestim.runtime import interrupts
 
 
 @docstrings.documented(
@@ -119,6 +121,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         self.scale_target = scale_target
         self.random_state = random_state
 
+    @interrupts.with_ctrl_c_watched
     @with_callbacks
     @with_torch_defaults
     def fit(
@@ -182,6 +185,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             fit.run(hooks, batch_size=batch_size, steps=steps, resume=resume, given=(X, y, groups))
         return self
 
+    @interrupts.with_ctrl_c_watched
     @with_callbacks
     @with_torch_defaults
     def partial_fit(
@@ -346,12 +350,21 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         reader = self._reader(previous)
         scans = scans and y is None and self._needs_all_labels(classes, previous)
         examples = reader.labelled(X, y, weights, scans=scans)
+        warn_of_frozen_fold(X, is_seeded=reader.is_seeded)
         if y is not None and not self.__sklearn_tags__().target_tags.multi_output:
             warn_of_column(examples.labels)
         given = None
         if any(data is not None for data in validation):
             layouts = reader.layouts or map_leaves(Layout.of, examples.features)
             given = replace(reader, layouts=layouts).labelled(*validation, suffix="_val")
+            # Labels that are names mean the same in both, however each would number them.
+            is_numbered = all(part.is_numeric for part in leaves(examples.shown_labels()))
+            if (
+                validation[1] is None
+                and is_numbered
+                and self._head().estimator_type == "classifier"
+            ):
+                check_same_numbering(X, validation[0])
         default = default_module(
             examples.features,
             previous,
@@ -384,7 +397,9 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             data = {"X": X, "y": y, "metadata": metadata}
             hooks.append(CallbackBridge(self, data, lambda: {"_fitted": fit.result}))
         try:
-            yield hooks
+            # A hook may score the estimator that it goes on training.
+            with self._showing_to_hooks(lambda: {"_fitted": fit.result} if fit.goes_on else {}):
+                yield hooks
         except KeyboardInterrupt:
             if fit.has_stepped:
                 self._keep(fit.result)

@@ -11,6 +11,7 @@ from skestim import docstrings
 from skestim.ambient import with_torch_defaults
 from skestim.arguments import parameters_of
 from skestim.compat.flat import Flat
+from skestim.compat.predictor import on_one_model
 from skestim.compat.reading.features import Input
 from skestim.heads import Head
 from skestim.heads.unlabelled import Unlabelled
@@ -124,7 +125,7 @@ class TorchTransformer(TransformerMixin, Flat):
     monitor = "auto"
     predict, predict_samples = _NEVER(Flat.predict), _NEVER(Flat.predict_samples)
 
-    @with_torch_defaults
+    @on_one_model
     def transform(self, X: Any) -> np.ndarray:
         """Return the module's ``embed`` of X, with one flat row for each of its rows."""
         model = self._model()

@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 from skestim.ambient import with_torch_defaults
 from skestim.checks import check_count, check_number
 from skestim.compat.analysis.calibration import MAX_TARGETS, Calibration, can_be_scored
-from skestim.compat.predictor import Predictor
+from skestim.compat.predictor import Predictor, on_one_model
 from skestim.compat.reading.reader import encoded
 from skestim.model.sampling import sampled_responses
 from skestim.runtime.randomness import resolve_seed
@@ -23,7 +23,7 @@ class UncertaintyMixin(Predictor):
     """The methods of `SKCompat` that tell how far to trust a prediction."""
 
     @available_if(_has_output_of("regressor"))
-    @with_torch_defaults
+    @on_one_model
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Any:
         """Return ranges that hold the true value for a share `coverage` of new rows.
 
@@ -46,7 +46,7 @@ class UncertaintyMixin(Predictor):
         return model.head._join(calibration.intervals(model, self._source(X), coverage))
 
     @available_if(_has_output_of("classifier"))
-    @with_torch_defaults
+    @on_one_model
     def predict_set(self, X: Any, coverage: float = 0.9) -> Any:
         """Return sets of classes that hold the true one for a share `coverage` of new rows.
 
@@ -87,11 +87,12 @@ class UncertaintyMixin(Predictor):
         self._check_outputs("regressor", "classifier")
         examples = self._reader(fitted).labelled(X, y, sample_weight)
         examples = encoded(examples, fitted.inputs, type(self).__name__)
-        calibration = Calibration.measure(model, examples, fitted.batch_size)
+        with fitted.core._fork_rng(0):  # A module may draw numbers.
+            calibration = Calibration.measure(model, examples, fitted.batch_size)
         self._fitted = replace(fitted, calibration=calibration)
         return self
 
-    @with_torch_defaults
+    @on_one_model
     def predict_samples(self, X: Any, n_samples: int = 30, *, random_state: Any = None) -> Any:
         """Predict several times with dropout on, to see how sure the model is.
 
@@ -112,7 +113,10 @@ class UncertaintyMixin(Predictor):
         model, n_samples = self._model(), check_count("n_samples", n_samples)
         seed = self.estimator_._state.progress.seed if random_state is None else random_state
         method = "predict_proba" if model.head.estimator_type == "classifier" else "predict"
-        return sampled_responses(model, self._source(X), method, n_samples, resolve_seed(seed))
+        is_seeded = random_state is not None or self.estimator_.random_state is not None
+        return sampled_responses(
+            model, self._source(X), method, n_samples, resolve_seed(seed), is_seeded=is_seeded
+        )
 
     def _check_outputs(self, *kinds: str) -> None:
         heads = self.estimator_.head_._outputs().values()

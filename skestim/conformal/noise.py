@@ -90,6 +90,8 @@ def _lasso(x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) ->
         x = np.asfortranarray(x[:, chosen] * roots[:, None])
         # Any heights give valid intervals, so a rough solution will do.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            path = lasso_path(x, y * roots, alphas=[alpha], tol=1e-3, check_input=False)
+            path = lasso_path(
+                x, y * roots, alphas=[alpha], tol=1e-3, check_input=False, random_state=0
+            )
         result[chosen] = path[1][:, 0]
     return result

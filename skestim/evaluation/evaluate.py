@@ -16,9 +16,11 @@ from skestim.inputs.nested import Key, map_leaves
 from skestim.inputs.source import Feed
 from skestim.metrics.values import spread_over
 from skestim.model.forward import Forward
+from skestim.model.ids import with_checked_ids
 from skestim.model.inference import Inference, check_finite, check_rows
 from skestim.runtime.backlog import Backlog
 from skestim.runtime.cudnn import differentiable_rnns
+from skestim.runtime.interrupts import interruptibly
 
 
 def evaluate(
@@ -62,7 +64,7 @@ class Evaluation:
     def run(self, feed: Feed, backlog: Backlog) -> None:
         """Make the pass. Its `results` are there once the backlog has been drained."""
         with closing(feed.batches(0)) as batches:
-            for batch in (batch.gathered() for batch in batches if batch.size):
+            for batch in (batch.gathered() for batch in interruptibly(batches) if batch.size):
                 outputs, losses = self._outputs_and_losses(batch)
                 tensors = [*(outputs[key] for key in self._heads), *losses]
                 backlog.add(tensors, partial(self._add, batch.host_labels))
@@ -86,9 +88,8 @@ class Evaluation:
         outputs = None
         if model.call.label_argument is not None:  # Metrics are of what it predicts unaided.
             outputs = self._inference.outputs(batch.copy(), name)
-        returned = model.bind(
-            model.module if self._goal is None else model.training_method, batch
-        )()
+        method = model.module if self._goal is None else model.training_method
+        returned = with_checked_ids(model, model.bind(method, batch))
         if outputs is None and any(head.response_methods for head in self._heads.values()):
             check_rows(model.head._pick(returned), batch)
         # A loss that has the module may differentiate it, for a penalty on its slopes.
@@ -131,12 +132,18 @@ def _add_rows(
     labels: HostLabels,
 ) -> None:
     for key, (loss, weights) in losses.items():
+        head = scorecard.head._outputs()[key]
+        adds_up = head._loss.adds_up and not head._loss.is_scalar
         if weights is None:
-            scorecard.add_loss(key, loss.mean().item() * len(loss), len(loss))
+            total = loss.sum() if adds_up else loss.mean() * len(loss)
+            scorecard.add_loss(key, total.item(), len(loss))
         else:
             # A label that training did not see has an infinite loss, and padding may have NaN.
             if loss.shape[: weights.ndim] == weights.shape:
                 loss = torch.where(spread_over(weights, loss.shape) > 0, loss, 0)
-            scorecard.add_loss(key, weighted_total(loss, weights).item(), weights.sum().item())
+            total = weighted_total(loss, weights, adds_up=adds_up)
+            scorecard.add_loss(
+                key, total.item(), head._total_weight(labels[0][key], weights).item()
+            )
     scorecard.add_outputs(labels, [outputs[key] for key in scorecard.scored_outputs])
     scorecard.flush()

@@ -27,10 +27,11 @@ _BUFFERED_VALUES = 1 << 20
 _WARNED_OF = WeakValueDictionary[int, Metric]()
 
 
-def weighted_total(losses: Tensor, weights: Tensor) -> Tensor:
-    """Sum losses by their weights. Values that share a weight count as their mean."""
+def weighted_total(losses: Tensor, weights: Tensor, *, adds_up: bool) -> Tensor:
+    """Sum losses by their weights. Values that share a weight count as their sum or their mean."""
     if losses.ndim > weights.ndim:
-        losses = losses.flatten(weights.ndim).mean(dim=-1)
+        values = losses.flatten(weights.ndim)
+        losses = values.sum(dim=-1) if adds_up else values.mean(dim=-1)
     if losses.shape != weights.shape:
         raise ValueError(
             f"The loss has shape {tuple(losses.shape)}, and the weights, or the mask of ragged "

@@ -108,6 +108,13 @@ class Classification(SingleHead):
                 self.class_weight, self.classes_, numbers[real], weights[real]
             )
         self._loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
+        if (by_class := self._loss.class_weights) is not None and len(by_class) != len(
+            self.classes_
+        ):
+            raise ValueError(
+                f"The loss has {len(by_class)} weights, and there are {len(self.classes_)} "
+                f"classes. If y lacks some, give all to fit as classes."
+            )
         if len(self.classes_) != 2:
             self._loss.refuse(ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two.")
 
@@ -153,7 +160,13 @@ class Classification(SingleHead):
 
     @property
     def _adds_weights(self) -> bool:  # type: ignore[override]
-        return self.class_weight_ is not None or bool(self.padding_)
+        has_torchs = self._loss.class_weights is not None
+        return self.class_weight_ is not None or bool(self.padding_) or has_torchs
+
+    @property
+    def _divides_by_step(self) -> bool:  # type: ignore[override]
+        is_padded = bool(self.padding_) or self._is_ragged
+        return self._loss.divides_by_weights and (is_padded or self._loss.class_weights is not None)
 
     def _covering(self, labels: Tree) -> Self:
         labels = self._labels_by_output(labels)[None]
@@ -342,6 +355,13 @@ class Classification(SingleHead):
             return weights
         by_class = self.constant("class_weight_", target, widest_float(target.device))
         return weights * F.pad(by_class, (0, len(self._unseen)), value=1)[target]
+
+    def _total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
+        # With soft labels, torch divides by the number of rows.
+        if (by_class := self._loss.class_weights) is not None and not target.is_floating_point():
+            by_class = by_class.to(widest_float(target.device)).to(target.device)
+            weights = weights * F.pad(by_class, (0, len(self._unseen)), value=1)[target]
+        return super()._total_weight(target, weights)
 
     def response(self, output: Tensor, method: str) -> Tensor:
         logits = self._logits(output)

@@ -30,6 +30,7 @@ UNITLESS = ("MSELoss", "L1Loss", "mse_loss", "l1_loss")
 # These depend on the error alone, and compare it with a threshold in the unit of the target.
 WITH_THRESHOLD = ("HuberLoss", "SmoothL1Loss", "huber_loss", "smooth_l1_loss")
 ON_LOG_RATES = ("PoissonNLLLoss", "poisson_nll_loss")
+_DIVIDING_BY_WEIGHTS = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
 
 
 class Loss:
@@ -45,6 +46,8 @@ class Loss:
         The ``ignore_index`` that the user set. The head masks that label in place of the loss.
     reduction : str or None
         The ``reduction`` that the user set, before it was turned off.
+    divides_by_weights : bool
+        Whether that is torch's mean over classes, which divides by the weights of the labels.
     takes : list of str
         Which of `ARGUMENTS` it is called with.
     learns : bool
@@ -61,7 +64,7 @@ class Loss:
         self.name = self.torch_name = None
         self.ignore_index: int | None = None
         self.takes = ["output", "target"]
-        self.learns = self.is_scalar = self._is_shared = False
+        self.learns = self.is_scalar = self.divides_by_weights = self._is_shared = False
         self.means_first_output: bool | None = False
         self._takes_as_given: bool | None = None
         self.reduction: Any = None
@@ -80,8 +83,11 @@ class Loss:
         origin = type(loss) if isinstance(loss, nn.Module) else getattr(loss, "func", loss)
         if getattr(origin, "__module__", "").startswith("torch.nn."):
             self.torch_name = origin.__name__
-        self.reduction = getattr(loss, "keywords", {}).get(
-            "reduction", getattr(loss, "reduction", 0)
+        default = getattr(parameters_of(loss).get("reduction"), "default", None)
+        self.reduction = getattr(loss, "reduction", default)
+        inherited = getattr(type(loss), "forward", None) in _DIVIDING_BY_WEIGHTS
+        self.divides_by_weights = self.reduction == "mean" and (
+            inherited or self.torch_name in ON_CLASSES
         )
         self.fn = loss if is_copy else _unreduced(loss)
         self.learns = is_copy or bool(trained_parameters(loss))
@@ -110,12 +116,6 @@ class Loss:
 
     def warn_of_surprises(self) -> None:
         """Warn where this loss does not mean what it does in a plain loop."""
-        if self.reduction in ("sum", "batchmean"):
-            warnings.warn(
-                f"The loss has reduction={self.reduction!r}, and skestim takes the mean of its "
-                f"values instead. To keep the reduction, call it from a function of your own.",
-                stacklevel=2,
-            )
         if self.is_users_own and next(iter(parameters_of(self.fn)), None) == "y_true":
             warnings.warn(
                 "The loss's first argument is named y_true, and gets the module's output, as in "
@@ -136,6 +136,19 @@ class Loss:
     @property
     def is_users_own(self) -> bool:
         return self.name is None and self.torch_name is None
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether the loss of a row is the sum of its values, and not their mean."""
+        return self.reduction in ("sum", "batchmean")
+
+    @property
+    def class_weights(self) -> Tensor | None:
+        """The ``weight`` of a loss that `divides_by_weights`."""
+        if not self.divides_by_weights:
+            return None
+        is_module = isinstance(self.fn, nn.Module)
+        return self.fn.weight if is_module else self.fn.keywords.get("weight")  # type: ignore[no-any-return]
 
     def __call__(
         self,

@@ -25,6 +25,7 @@ from skestim.inputs.weights import value_weights, weights_by_output
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.metrics.values import Values, spread_over, tensor_of
+from skestim.runtime.accelerator import widest_float
 from skestim.tensors import to_numpy
 
 
@@ -68,6 +69,7 @@ class SingleHead(Head):
     _loss_arguments: Mapping[str, Any] = MappingProxyType({})  # Besides output and target.
     _unsaved: ClassVar[tuple[str, ...]] = ("_loss", "_constants")
     _adds_weights = False  # Whether `_weights_in_loss` makes weights where there were none.
+    _divides_by_step = False  # Whether a step's own `_total_weight` counts, and not the average.
     loss: Any = None
     metrics: Any = None
     _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]] = {}
@@ -215,6 +217,10 @@ class SingleHead(Head):
 
     def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
         return weights
+
+    def _total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
+        """Return what the weighted sum of the losses is divided by, to give their mean."""
+        return weights.sum(dtype=widest_float(weights.device))
 
     def _inspect(self, output: Tensor, target: Tensor) -> None:
         """Check the module's first output, before any training step."""

@@ -1,6 +1,7 @@
 """Write a run's checkpoints to a folder that it locks, and find the one to resume from."""
 
 import json
+import os
 import tempfile
 import time
 import warnings
@@ -16,12 +17,14 @@ from skestim.files import write_whole
 from skestim.storage import FORMAT_VERSION
 from skestim.storage.checkpoint_files import (
     newest_first,
-    read_run,
+    read_runs,
     restore_checkpoint,
-    run_folders,
     whole_checkpoints,
     write_checkpoint,
 )
+
+FINGERPRINT_MARK = "with hooks: "
+"""The start of a fingerprint. One without it cannot show that a run has had the same hooks."""
 
 
 class Checkpoints:
@@ -41,6 +44,8 @@ class Checkpoints:
     """
 
     def __init__(self, model_dir: Any, run: dict[str, Any], every: Any, keep: Any) -> None:
+        if not isinstance(model_dir, str | os.PathLike) or "://" in str(model_dir):
+            raise ValueError(f"model_dir must be the path of a folder, got {model_dir!r}.")
         self.root = Path(model_dir)
         self.every = None if every is None else check_count("checkpoint_steps", every)
         self.keep = check_count("keep_checkpoints", keep)
@@ -48,6 +53,18 @@ class Checkpoints:
         self._run: dict[str, Any] = {"version": FORMAT_VERSION, **run}
         self._locks = ExitStack()
         self._run_is_written = False
+
+    def check_writable(self) -> None:
+        """Make the folder, and raise now if the first checkpoint could not be written."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.root, buffering=0) as file:
+                file.write(b"A full disk takes only empty files.")
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot write checkpoints to model_dir={str(self.root)!r}: {error.strerror}",
+            ) from error
 
     def close(self) -> None:
         self._locks.close()
@@ -91,7 +108,7 @@ class Checkpoints:
 
     def waive(self, setting: str) -> bool:
         """Leave a setting unset if no stored run matches with it, and one does without it."""
-        differences = [self._differences(read_run(folder)) for folder in run_folders(self.root)]
+        differences = [self._differences(run) for run in read_runs(self.root)[0].values()]
         if is_waived := [setting] in differences and [] not in differences:
             del self._run["identity"][setting]
         return is_waived
@@ -102,7 +119,13 @@ class Checkpoints:
         If the run must be `exactly` this one, others are passed over. If not, finding only other
         runs is an error.
         """
-        runs = {folder: read_run(folder) for folder in run_folders(self.root)}
+        runs, damaged = read_runs(self.root)
+        if damaged and not (runs or exactly):
+            raise ValueError(f"Cannot resume: {damaged[0] / 'run.json'} is damaged.")
+        for folder in damaged:
+            warnings.warn(
+                f"{folder / 'run.json'} is damaged, so that run is passed over.", stacklevel=2
+            )
         matching = self._same_fits(runs) if exactly else self._continuable(runs)
         for path, content in whole_checkpoints(matching):
             self.claim(path.parent)
@@ -116,7 +139,7 @@ class Checkpoints:
             if not self._is_same_fit(run):
                 self._run["fingerprint"] = None  # It is now part one fit and part another.
             return restore_checkpoint(content, module)
-        if matching:
+        if matching and not exactly:
             raise ValueError(
                 f"Cannot resume: every checkpoint of this run in {self.root} is damaged."
             )
@@ -126,12 +149,12 @@ class Checkpoints:
         alike = {folder: run for folder, run in runs.items() if not self._differences(run)}
         same = [folder for folder, run in alike.items() if self._is_same_fit(run)]
         is_unknown = self._run["fingerprint"] is None
-        doubtful = [f for f, run in alike.items() if is_unknown or "fingerprint" not in run]
+        doubtful = [f for f, run in alike.items() if is_unknown or not _counts_hooks(run)]
         if doubtful and not same:
             reason = (
                 "a generator or a random dataset cannot be compared with the data of"
                 if is_unknown
-                else "an earlier skestim has not recorded the code and the starting weights of"
+                else "an earlier skestim has not recorded all of the hooks and settings of"
             )
             warnings.warn(
                 f"resume='auto' starts afresh, since {reason} {doubtful[0]}. If that is this same "
@@ -176,3 +199,8 @@ class Checkpoints:
     def _edits(self, run: dict[str, Any]) -> list[str]:
         stored = run.get("code", {}) if run.get("python") == self._run["python"] else {}
         return [name for name, code in self._run["code"].items() if stored.get(name, code) != code]
+
+
+def _counts_hooks(run: dict[str, Any]) -> bool:
+    fingerprint = run.get("fingerprint", "")
+    return fingerprint is None or str(fingerprint).startswith(FINGERPRINT_MARK)

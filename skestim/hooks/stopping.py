@@ -2,6 +2,8 @@
 
 import math
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,15 +23,40 @@ class EarlyStopping:
     def __init__(self, module: nn.Module, patience: int, state: dict[str, Any]) -> None:
         self._module, self._state = module, state
         self._patience = check_count("patience", patience)
-        self._cut_short: tuple[list[float], int] | None = None
+        self._cut_short: tuple[list[float], int, list[float] | None] | None = None
 
     @property
     def is_out_of_patience(self) -> bool:
         return bool(min(self._state.get("waited", [0])) >= self._patience)
 
-    def observe(self, scores: list[float], epoch: int, *, whole: bool) -> None:
+    @property
+    def has_best(self) -> bool:
+        return "weights" in self._state
+
+    @contextmanager
+    def best_weights(self) -> Iterator[None]:
+        """Give the module the best weights for the block, to be scored by the loss as it is now.
+
+        So a buffer of one number stays as it is: it may be the factor that is being annealed.
+        """
+        now = copy_weights(self._module)
+        settings = {
+            name: now[name]
+            for name, buffer in self._module.named_buffers(remove_duplicate=False)
+            if buffer.numel() == 1 and not name.endswith(("running_mean", "running_var"))
+        }
+        try:
+            put_weights(self._module, self._state["weights"] | settings)
+            yield
+        finally:
+            put_weights(self._module, now)
+
+    def observe(
+        self, scores: list[float], epoch: int, *, whole: bool, of_best: list[float] | None = None
+    ) -> None:
         """Take note of validation scores, for which greater is better.
 
+        `of_best` are the scores that the `best_weights` get now, if those may have changed.
         An epoch that was cut short counts only at the end, so that a checkpoint has no trace of
         it, and a resumed run goes on as if unbroken.
         """
@@ -38,16 +65,18 @@ class EarlyStopping:
                 "The monitored metric is NaN on the validation rows, so it cannot pick an epoch. "
                 "Validate on more rows, or monitor the loss."
             )
-        self._cut_short = None if whole else (scores, epoch)
+        self._cut_short = None if whole else (scores, epoch, of_best)
         if whole:
-            self._keep_better(scores, epoch)
+            self._keep_better(scores, epoch, of_best)
 
-    def _keep_better(self, scores: list[float], epoch: int) -> None:
+    def _keep_better(self, scores: list[float], epoch: int, of_best: list[float] | None) -> None:
         state, n_members = self._state, len(scores)
         if not state:
             state.update(
                 scores=[-math.inf] * n_members, epochs=[epoch] * n_members, waited=[0] * n_members
             )
+        if of_best is not None:
+            state["scores"] = [-math.inf if math.isnan(score) else score for score in of_best]
         better = []
         for member, score in enumerate(scores):
             best = state["scores"][member]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -83,6 +83,16 @@ class Shard(NamedTuple):
         return range(start, end)
 
 
+class ChecksIds(Protocol):
+    """Raises if features have an id that is outside its embedding."""
+
+    def of_rows(
+        self, features: Tree, rows: np.ndarray, gather: Callable[[np.ndarray], Batch]
+    ) -> None: ...
+
+    def of_batch(self, features: Tree, batch: Batch) -> None: ...
+
+
 @dataclass(frozen=True)
 class Format:
     """How a model takes its batches.
@@ -116,6 +126,8 @@ class Format:
         Which share of each batch to make, if not all of it.
     failures : list or None
         Where to record that a fast method of transfer to the device has failed.
+    check_ids : ChecksIds or None
+        What is to see the features before a step does.
     """
 
     device: torch.device
@@ -132,3 +144,4 @@ class Format:
     narrow_labels: Callable[[dict[Key, Part]], dict[Key, Part]] | None = None
     shard: Shard | None = None
     failures: Failures | None = None
+    check_ids: ChecksIds | None = None

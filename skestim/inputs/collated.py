@@ -173,4 +173,5 @@ def arrays_in(data: Any) -> list[np.ndarray]:
         return [array for item in data for array in arrays_in(item)]
     if isinstance(data, Tensor):
         return [to_numpy(data.to_dense())]
-    return [np.asarray(data)] if isinstance(data, np.ndarray | str | int | float) else []
+    has_values = isinstance(data, str | int | float) or hasattr(data, "__array_interface__")
+    return [np.asarray(data)] if has_values else []

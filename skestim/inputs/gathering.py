@@ -62,6 +62,8 @@ class Gatherer:
         if ragged and format.n_members > 1:
             raise ValueError("An ensemble of several members takes no ragged rows.")
         self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None
+        if format.check_ids is not None:
+            format.check_ids.of_rows(self.features, self.rows, self.gather)
 
     def _parts(self) -> list[Part]:
         return leaves((self.features, self.labels, self.weights))

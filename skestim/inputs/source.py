@@ -34,6 +34,8 @@ class Feed:
         Whether that code gets generators of its own, so that the loop need not seed any for it.
     checksum : callable
         Returns a checksum of the latest pass, to check that all processes read the same data.
+    set_epoch : callable
+        As for the `Source`.
     """
 
     batches: Callable[[int], Generator[AnyBatch, None, None]]
@@ -42,6 +44,7 @@ class Feed:
     is_users_own: bool = False
     is_seeded: bool = False
     checksum: Callable[[], int] | None = None
+    set_epoch: Callable[[int], None] = lambda epoch: None
 
 
 class Source(ABC):
@@ -53,10 +56,20 @@ class Source(ABC):
     by_member = False
     """Whether each member of an ensemble has rows of its own."""
 
+    epoch: int | None = None
+    """What `set_epoch` was told. It is called only for training."""
+
+    runs_users_code = False
+    """Whether reading it runs code of the user's, which may draw from any global generator."""
+
     @property
     def label_shapes(self) -> Any:
         """The shapes that were declared for the labels, if any."""
         return None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell a sampler how many epochs come before the next pass that is begun."""
+        self.epoch = epoch
 
     @abstractmethod
     def sample(self) -> Examples:

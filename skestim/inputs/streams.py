@@ -1,7 +1,7 @@
 """Any callable that yields batches, as a source."""
 
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from typing import Any
 
@@ -14,11 +14,16 @@ from skestim.inputs.collated import Collated, is_graph, split_fields
 from skestim.inputs.datasets import DatasetInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
+from skestim.inputs.loading import samplers
+from skestim.inputs.loading.loader import Loader
+from skestim.inputs.loading.workers import StreamWatch
 from skestim.inputs.nested import leaves, map_leaves
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Source
+from skestim.runtime.interrupts import interruptible
 from skestim.tensors import to_numpy
 
 _END = object()
+_OF_WORKERS = ("num_workers", "worker_init_fn", "persistent_workers", "multiprocessing_context")
 
 
 def as_source(input_fn: Any, *, training: bool) -> Source:
@@ -43,29 +48,50 @@ def as_source(input_fn: Any, *, training: bool) -> Source:
 class Stream(Source):
     """The user's own `input_fn`. It is called once for each pass."""
 
+    runs_users_code = True
+
     def __init__(self, input_fn: Callable[[], Iterable[Any]]) -> None:
         self.input_fn = input_fn
         self._n_batches: int | None = None
         self._first: Any = _END
         self._rest: Iterator[Any] | None = None
+        self._loaders: tuple[DataLoader[Any], DataLoader[Any]] | None = None  # Given, and used.
+        self._watch = StreamWatch("the loader's dataset")
 
     def _start(self) -> None:
         """Begin a pass, unless `sample` has begun one: an iterator may not be restartable."""
         if self._rest is not None:
             return
-        batches = self.input_fn()
-        try:
-            self._n_batches = len(batches)  # type: ignore[arg-type]
-        except TypeError:
-            self._n_batches = None
-        rest = iter(batches)
-        self._first = next(rest, _END)
+        with interruptible():
+            batches = self.input_fn()
+            try:
+                self._n_batches = len(batches)  # type: ignore[arg-type]
+            except TypeError:
+                self._n_batches = None
+            if isinstance(batches, DataLoader) and self.epoch is not None:
+                batches = self._for_training(batches, self.epoch)
+            rest = iter(batches)
+            self._first = next(rest, _END)
         if self._first is _END:
             raise ValueError(
                 "input_fn gave no batches. It is called again for every pass, and must return "
                 "the data anew each time, not an iterator that is used up."
             )
         self._rest = rest
+
+    def _for_training(self, given: DataLoader[Any], epoch: int) -> Iterable[Any]:
+        """Return a loader's batches of one epoch, and see to it that its workers do not repeat."""
+        if isinstance(given.dataset, IterableDataset):
+            return self._watch(given, given.dataset, given.num_workers, self._n_batches)
+        if self._loaders is None and given.num_workers and isinstance(given.dataset, Sized):
+            params = {name: getattr(given, name) for name in _OF_WORKERS}
+            params["collate_fn"] = list if given.batch_sampler is None else given.collate_fn
+            Loader(given.dataset, params, "The loader's dataset", is_seeded=False).check_workers()
+        if self._loaders is None or self._loaders[0] is not given:
+            is_told = samplers.counts_epochs(samplers.sampler_of(given))
+            self._loaders = given, samplers.with_copied_sampler(given) if is_told else given
+        samplers.set_epoch(samplers.sampler_of(loader := self._loaders[1]), epoch)
+        return loader
 
     def sample(self) -> Examples:
         self._start()
@@ -117,7 +143,13 @@ class Stream(Source):
         def batches(seed: int) -> Generator[Batch, None, None]:
             yield from merge_single_rows(gathered()) if format.min_rows > 1 else gathered()
 
-        return Feed(batches, self._n_batches, is_users_own=True, checksum=lambda: checksum)
+        return Feed(
+            batches,
+            self._n_batches,
+            is_users_own=True,
+            checksum=lambda: checksum,
+            set_epoch=self.set_epoch,
+        )
 
 
 def _on_host(row: Any) -> Any:

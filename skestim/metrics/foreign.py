@@ -1,7 +1,6 @@
 """Metrics made of a function, a scikit-learn scorer or a torchmetrics object."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +10,7 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
+from skestim.arguments import signature_of
 from skestim.checks import check_choice
 from skestim.metrics.base import Metric
 from skestim.metrics.responses import RESPONSE_METHODS
@@ -87,7 +87,7 @@ class Custom(OfAllRows):
 
 
 def _takes_weights(fn: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(fn).parameters.values()
+    parameters = signature_of(fn).parameters.values()
     return any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 

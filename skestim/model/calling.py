@@ -1,12 +1,12 @@
 """Pass a batch's features to a method of the module."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
+from skestim.arguments import signature_of
 from skestim.inputs.batch import Batch
 from skestim.inputs.collated import LABEL_NAMES, is_graph
 from skestim.inputs.nested import Key, Tree, children, describe
@@ -34,7 +34,7 @@ class Call:
     def __init__(
         self, method: Callable[..., Any], schema: Tree, *, computes_loss: bool = False
     ) -> None:
-        signature = inspect.signature(method)
+        signature = signature_of(method)
         inputs = children(schema)
         named = schema if isinstance(schema, dict) else {}
         parameters = signature.parameters

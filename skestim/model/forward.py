@@ -166,10 +166,13 @@ class Forward:
         else:
             is_torchs = loss.torch_name is not None and isinstance(output, Tensor)
             losses = self._call_loss(None, output, _like(target, output) if is_torchs else target)
-            if loss.reduction in ("sum", "batchmean"):
-                return losses.sum() / (1 if loss.reduction == "sum" else len(losses))
+        if not losses.ndim or len(losses) == self._batch.size:
+            return losses
         # A contrastive loss has a row for each view.
-        return losses if losses.shape[:1] == (self._batch.size,) else losses.mean()
+        if loss.adds_up:
+            loss.is_scalar = True
+            return losses.sum() / (1 if loss.reduction == "sum" else len(losses))
+        return losses.mean()
 
 
 def _like(target: Any, output: Any) -> Any:

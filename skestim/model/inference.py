@@ -15,6 +15,7 @@ from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.model.calling import Call
+from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model, with_row_axis
 from skestim.runtime.devices import device_advice
 from skestim.runtime.transfer import to_device
@@ -41,10 +42,10 @@ class Inference:
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
         if method == "forward":
-            return model.call.bind(model.module, batch)()
+            return with_checked_ids(model, model.call.bind(model.module, batch))
         function = getattr(model.module, method)
         call = Call(function, model.schema, computes_loss=model.computes_loss)
-        return call.bind(function, batch)()
+        return with_checked_ids(model, call.bind(function, batch))
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor."""

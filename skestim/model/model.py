@@ -137,6 +137,10 @@ class Model:
         return int(self.module.n_members) if hasattr(self.module, "forward_members") else 1  # type: ignore[arg-type]
 
     @cached_property
+    def has_embeddings(self) -> bool:
+        return any(isinstance(x, nn.Embedding | nn.EmbeddingBag) for x in self.module.modules())
+
+    @cached_property
     def takes_float_matrix(self) -> bool:
         if not isinstance(self.schema, Schema) or self.schema.sparse or None in self.schema.shape:
             return False
@@ -169,7 +173,7 @@ class Model:
     def _format(self, labelled: bool, training: bool, by_member: bool) -> Format:
         layers = list(self.module.modules())
         needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
-        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+        embeds = self.has_embeddings
         dtype, heads = self.dtype, self.head._outputs().values()
 
         def default_dtype(part: Schema) -> torch.dtype:

@@ -1,7 +1,6 @@
 """Build a new module from the `module` argument, and copy modules and their weights."""
 
-import inspect
-from functools import lru_cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from skestim.arguments import signature_of
 from skestim.checks import listing
 from skestim.nn.recipe import unwrapped
 from skestim.objects.copying import copy_whole
@@ -26,6 +26,7 @@ from skestim.objects.references import (
     memory_of,
 )
 from skestim.objects.user_code import defaults_of, variables_of
+from skestim.runtime.interrupts import interruptible
 
 
 def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, Any]) -> nn.Module:
@@ -33,10 +34,7 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
 
     `sizes` are passed to a class or factory that names them, unless the user has set them.
     """
-    if isinstance(module, torch.jit.ScriptModule):
-        raise TypeError(
-            "A scripted or traced module cannot be copied for training. Pass the plain one."
-        )
+    check_not_scripted(module)
     if isinstance(module, nn.Module):
         if params:
             raise ValueError(
@@ -57,12 +55,23 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     with (
         register_module_parameter_registration_hook(note),
         register_module_buffer_registration_hook(note),
+        interruptible(),  # It may be downloading weights.
     ):
         built = module(**arguments)
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
+    check_not_scripted(built)
     is_new = not _borrows_layers(module, built) and _renew_weights(built, registered)
     return built if is_new else copy_module(built)
+
+
+def check_not_scripted(module: Any) -> None:
+    """Refuse a module that is TorchScript as a whole. Its layers may be."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            "The module is scripted or traced, and TorchScript does not show its arguments. Pass "
+            "the plain module, or wrap this one, as in nn.Sequential(scripted)."
+        )
 
 
 def _borrows_layers(factory: Any, built: nn.Module) -> bool:
@@ -83,6 +92,8 @@ def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
     their weights, and so are new, and plain weights to which nothing else refers.
     """
     layers = list(module.modules())
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
+        return False
     tables: list[tuple[nn.Module, Any]] = [
         (layer, table) for layer in layers for table in (layer._parameters, layer._buffers) if table
     ]
@@ -119,15 +130,8 @@ def _name(module: Any) -> str:
     return str(getattr(unwrapped(module), "__name__", module))
 
 
-@lru_cache(maxsize=64)
-def _signature(cls: type, init: Any) -> inspect.Signature:
-    """Spare a search this slow look-up. `init` is part of the key, since it can be replaced."""
-    return inspect.signature(cls)
-
-
 def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
-    is_class = isinstance(module, type)
-    signature = _signature(module, module.__init__) if is_class else inspect.signature(module)
+    signature = signature_of(module)
     taken = {**getattr(module, "keywords", {}), **params}
     wanted = {k: v for k, v in sizes.items() if k in signature.parameters and k not in taken}
     arguments = {**{k: v for k, v in wanted.items() if v is not None}, **params}

@@ -15,6 +15,7 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, leaves
 from skestim.model.calling import Call
+from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model, with_row_axis
 from skestim.model.modules import copy_module
 from skestim.runtime.cudnn import differentiable_rnns
@@ -80,7 +81,8 @@ class Probe:
                 f"{type(module).__name__} has no method embed, which transform calls. Give it one, "
                 f"with the same arguments as forward, that returns a vector for each row."
             )
-        result = Call(module.embed, self.model.schema).bind(module.embed, batch)()
+        embed = Call(module.embed, self.model.schema).bind(module.embed, batch)
+        result = with_checked_ids(self.model, embed)
         if not isinstance(result, Tensor) or len(with_row_axis(result, batch)) != batch.size:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"embed must return a tensor with {batch.size} rows here, got {got}.")
@@ -98,4 +100,4 @@ class Probe:
         may_compile = "torch._dynamo" in sys.modules
         eagerly = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
         with eagerly, differentiable_rnns(self.model.device):
-            return self.model.call.bind(forward, batch)()
+            return with_checked_ids(self.model, self.model.call.bind(forward, batch))

@@ -10,17 +10,20 @@ from skestim.inputs.source import Source
 from skestim.model.inference import responses
 from skestim.model.model import Model
 from skestim.model.modules import copy_module
+from skestim.objects.references import holds_foreign_code
 from skestim.runtime.randomness import fork_rng
 
 
-def sampled_responses(model: Model, source: Source, method: str, n_samples: int, seed: int) -> Tree:
+def sampled_responses(
+    model: Model, source: Source, method: str, n_samples: int, seed: int, *, is_seeded: bool
+) -> Tree:
     """Return the responses of several passes, on a new first axis."""
     # A copy, since other threads may be predicting, and training mode may change buffers.
     model = replace(model, module=copy_module(model.module).train())
     for layer in model.module.modules():
         if getattr(layer, "track_running_stats", False):
             layer.eval()
-    with fork_rng(model.device, seed):
+    with fork_rng(model.device, seed, python=is_seeded and holds_foreign_code(model.module)):
         passes = [
             next(responses(model, source, [method], lazily=False, keeps_mode=True))[method]
             for _ in range(n_samples)

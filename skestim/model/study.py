@@ -36,13 +36,15 @@ def _weights(examples: Examples) -> np.ndarray:
     return np.ones(len(examples)) if weights is None else weights
 
 
-def study_more(model: Model, survey: Survey) -> None:
-    """Show more rows to a module that has been trained before."""
-    if (module := _network(model, survey)) is None:
-        return
-    if hasattr(module, "floors"):  # They stood for the first rows alone.
+def forget_floors(model: Model, survey: Survey) -> None:
+    """Drop the least probabilities, which stand only for the rows of a fit from scratch."""
+    if (module := _network(model, survey)) is not None and hasattr(module, "floors"):
         module.get_buffer("floors").zero_()
-    if module.trend is None:
+
+
+def widen_trend(model: Model, survey: Survey) -> None:
+    """Show more rows to a module that has been trained before."""
+    if (module := _network(model, survey)) is None or module.trend is None:
         return
     parts, rows = in_name_order(survey.examples.features), np.flatnonzero(_weights(survey.examples))
     if sum(part.row_size for part in parts) == len(module.trend.low):  # The plan refuses others.

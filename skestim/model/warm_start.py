@@ -33,10 +33,16 @@ def unfrozen(source: Any) -> Any:
     return source.estimator if isinstance(source, FrozenEstimator) else source
 
 
+def core_of(source: Any) -> Any:
+    """Return the core of `warm_start_from` if that is a fitted estimator, and otherwise `None`."""
+    source = unfrozen(source)
+    core = getattr(source, "estimator_", source)
+    return core if hasattr(core, "head_") and hasattr(core, "module_") else None
+
+
 def head_of(source: Any) -> Any:
     """Return the head of `warm_start_from`, if that is a fitted estimator."""
-    source = unfrozen(source)
-    return getattr(getattr(source, "estimator_", source), "head_", None)
+    return getattr(core_of(source), "head_", None)
 
 
 def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[str]]:

@@ -1,12 +1,12 @@
 """Training defaults: what ``"auto"`` stands for."""
 
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from skestim.arguments import signature_of
 from skestim.checks import check_count
 
 # The usual rate would make a pretrained transformer forget what it has learnt.
@@ -129,7 +129,7 @@ def count_members(module: Any, params: dict[str, Any] | None) -> int:
         return 1
     if isinstance(module, nn.Module):
         return check_count("n_members", module.n_members)
-    declared = inspect.signature(module).parameters.get("n_members")
+    declared = signature_of(module).parameters.get("n_members")
     if declared is None:
         return 1
     return check_count("n_members", (params or {}).get("n_members", declared.default))
@@ -140,4 +140,4 @@ def takes_rich_features(module: Any, params: dict[str, Any] | None) -> bool:
     if isinstance(module, nn.Module) or not recipe_of(module).rich_features:
         return False
     given = {**getattr(module, "keywords", {}), **(params or {})}
-    return "schema" in inspect.signature(module).parameters and "schema" not in given
+    return "schema" in signature_of(module).parameters and "schema" not in given

@@ -6,6 +6,7 @@ given a memo that has the right answer for each of these.
 """
 
 import copy
+import sys
 import weakref
 from collections import defaultdict, deque
 from functools import partial
@@ -30,6 +31,8 @@ from skestim.objects.references import (
 )
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, partial, MethodType)
+# From Python 3.14, to ask for the annotations is to evaluate them.
+_ANNOTATIONS = "__annotate__" if sys.version_info >= (3, 14) else "__annotations__"
 _UNCHANGING = (type, ModuleType, tuple, frozenset, FunctionType, *BOUND_BUILTINS, *WEAK)
 
 
@@ -155,7 +158,7 @@ class _Copier(dict[int, Any]):
         if id(function) not in self:  # One that encloses itself has been copied by now.
             result = FunctionType(function.__code__, function.__globals__, closure=cells)
             self[id(function)] = result
-            for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+            for name in ("__name__", "__qualname__", "__module__", "__doc__", _ANNOTATIONS):
                 setattr(result, name, getattr(function, name))
             for name in ("__defaults__", "__kwdefaults__", "__dict__"):
                 setattr(result, name, self._copy(getattr(function, name)))

@@ -1,24 +1,23 @@
 """Fingerprint the user's code, and the values that it works with."""
 
+import copyreg
 import dis
 import hashlib
 import inspect
 import operator
 import os
-import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache, partial
 from types import (
-    BuiltinFunctionType,
     CodeType,
     FunctionType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
 )
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,22 +28,24 @@ from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from skestim.objects.references import ATOMS, attributes_of, gradient_hooks
-from skestim.objects.user_code import is_users, members_of, names_in, package_of, variables_of
+from skestim.objects.user_code import KNOWN_PACKAGES, is_users, members_of, package_of, variables_of
 
-# Their code is taken to mean the same in every version.
-_STABLE_PACKAGES = {"skestim", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}
 _PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
 _PRINTED += (operator.itemgetter, operator.attrgetter, MethodDescriptorType)
-# What these hold are settings. A library's other objects may hold a clock, or a process's id.
 _SETTINGS = (nn.Module, Dataset, DataLoader, Sampler, Distribution, Transform)
-_COMPUTED_NAMES = {"vars", "__dict__", "asdict"}
-_CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
-_PASSING_ATTRIBUTES = {"training", "_iterator", "_flat_weight_refs", "_compiled_call_impl"}
+_PASSING_ATTRIBUTES = {
+    "training",
+    "_iterator",
+    "_flat_weight_refs",
+    "_compiled_call_impl",
+    "_unfinished",
+}
 
 
 class Fingerprint:
-    """Follows `values` to the functions, classes, globals and attributes that they may use.
+    """Follows `values` to all that they hold, and the user's functions to their globals.
 
+    Whatever is within reach counts, used or not: two fits may seem to differ, but not to be equal.
     It does not depend on comments, docstrings, line numbers or files, nor on the process.
 
     Parameters
@@ -62,9 +63,6 @@ class Fingerprint:
     """
 
     def __init__(self, values: Any, without_weights: nn.Module | None = None) -> None:
-        self._keys: set[str] = set()
-        self._inputs: set[str] = set()
-        self._outputs: set[str] = set()
         self._code: defaultdict[str, set[str]] = defaultdict(set)
         self._hash = hashlib.sha256()
         # The objects are kept, or else a later one could get the same `id`.
@@ -73,27 +71,11 @@ class Fingerprint:
             weights = [*without_weights.parameters(), *without_weights.buffers()]
             self._seen = {id(weight): (place, weight) for place, weight in enumerate(weights)}
             values = [values, [(w.requires_grad, gradient_hooks(w)) for w in weights]]
-        # Of an object such as parsed arguments, only the attributes that some code names count.
-        self._unnamed: list[dict[str, Any]] = []
         queue = deque([values])
         while queue:
             queue += self._add(queue.popleft())
-            if not queue:
-                for attributes in self._unnamed:
-                    reads_all = not self._keys.isdisjoint(_COMPUTED_NAMES)
-                    names = attributes.keys() if reads_all else self._keys & attributes.keys()
-                    queue += [(name, attributes.pop(name)) for name in sorted(names)]
         self.code = {name: _digest(sorted(digests)) for name, digests in self._code.items()}
         self.digest = self._hash.hexdigest()[:16]
-
-    def may_steer(self, fit: Self) -> bool:
-        """Tell whether this hook could change a fit: through its `Run`, or through shared state."""
-        shared = (self._seen[key][1] for key in self._seen.keys() & fit._seen.keys())
-        return (
-            not self.code  # It is a library's, whose code is not read.
-            or bool(self._keys & {"module", "stop"} or self._outputs & fit._inputs)
-            or any(not isinstance(value, _CODE) for value in shared)
-        )
 
     def _write(self, *labels: Any) -> None:
         self._hash.update(repr(labels).encode())
@@ -122,18 +104,18 @@ class Fingerprint:
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, ModuleType):
-            if is_users(value):
-                self._unnamed.append(_without_dunders(vars(value).items()))
-            return [value.__name__]
+            members = vars(value).items() if is_users(value) else ()
+            return [value.__name__, *(item for item in members if not item[0].startswith("__"))]
         if issubclass(kind, Tensor | np.ndarray | pd.DataFrame | pd.Series):
             return [
                 _digest_of_array(value),
                 *(gradient_hooks(value) if isinstance(value, Tensor) else ()),
             ]
         if issubclass(kind, dict):
-            return value.items()  # type: ignore[no-any-return]
+            return [*value.items(), *attributes_of(value).items()]
         if issubclass(kind, set | frozenset):
-            return sorted(repr(item) for item in value if isinstance(item, (*_PRINTED, tuple)))
+            printed = [item for item in value if isinstance(item, (*_PRINTED, tuple))]
+            return [*sorted(map(repr, printed)), *(value - set(printed))]
         if issubclass(kind, list | deque):
             return value  # type: ignore[no-any-return]
         if kind is partial:
@@ -145,25 +127,24 @@ class Fingerprint:
     def _function(self, function: FunctionType) -> list[Any]:
         code, variables = function.__code__, variables_of(function)
         if not is_users(function):
-            # Of an installed package, one function counts, and not all that it calls.
-            digest = "" if package_of(function) in _STABLE_PACKAGES else _digest_of_code(code)
+            # Of an installed package, one function counts, and not all that it calls. The code of
+            # the known ones is taken to mean the same in every version.
+            digest = "" if package_of(function) in KNOWN_PACKAGES else _digest_of_code(code)
             # A decorator or a factory may enclose the user's code, or data.
             enclosed = [v for v in variables.values() if _is_given_to_library(v)]
             return [function.__name__, digest, *enclosed, getattr(function, "__wrapped__", None)]
-        names, digest = names_in(code), _digest_of_code(code)
-        self._keys |= names.keys | (names.globals & _COMPUTED_NAMES)
-        self._inputs |= variables.keys()
-        self._outputs |= names.outputs
+        digest = _digest_of_code(code)
         self._code[code.co_qualname.rpartition("<locals>.")[2]].add(digest)
-        inputs = [item for item in variables.items() if item[0] not in names.outputs]
-        return [digest, function.__defaults__, function.__kwdefaults__, *inputs]
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return [digest, *defaults, *vars(function).items(), *variables.items()]
 
     def _class(self, cls: type) -> list[Any]:
         methods = [getattr(cls, name, None) for name in ("forward", "__call__")]
         members = [
             (name, member)
             for name, member in members_of(cls)
-            if type(member) is FunctionType or not name.startswith(("__", "_abc_"))
+            if (type(member) is FunctionType or not name.startswith(("__", "_abc_")))
+            and name != "__annotate_func__"
         ]
         if issubclass(cls, torch.optim.Optimizer):
             # When the class is first used, torch puts a wrapper around `step` into it.
@@ -171,35 +152,40 @@ class Fingerprint:
             methods += dict.fromkeys(map(inspect.unwrap, steps))
             members = [(name, member) for name, member in members if name != "step"]
         methods = [
-            m for m in methods if type(m) is FunctionType and package_of(m) not in _STABLE_PACKAGES
+            m for m in methods if type(m) is FunctionType and package_of(m) not in KNOWN_PACKAGES
         ]
         return [cls.__name__, *methods, *sorted(members, key=lambda member: member[0])]
 
     def _object(self, value: Any) -> list[Any]:
         kind, attributes = type(value), attributes_of(value)
-        if issubclass(kind, BaseEstimator):
-            attributes = value.get_params(deep=False)
-        elif issubclass(kind, nn.Module):  # The keys of hooks are counted through the process.
+        if issubclass(kind, torch.jit.ScriptModule):  # Its code and its attributes are compiled.
+            return [getattr(value, "code", None), *value.children(), *value.parameters(False)]
+        if issubclass(kind, nn.Module):  # The keys of hooks are counted through the process.
             hooks = {k: v for k, v in attributes.items() if k[0] == "_" and "_hooks" in k}
             attributes |= {k: list(v.values()) for k, v in hooks.items() if isinstance(v, dict)}
-        elif not issubclass(kind, _SETTINGS):
-            self._unnamed.append(attributes)
-            if not callable(value):
-                return [kind]
-            # Such as a transform, a function of numpy's, or one in a cache.
-            public = [(k, v) for k, v in attributes.items() if k[0] != "_" or k == "__wrapped__"]
-            name = None if is_users(kind) else getattr(value, "__name__", None)
-            return [kind, name, *public]
+        elif issubclass(kind, BaseEstimator):  # skestim's would be written as a file to be pickled.
+            unsaved = getattr(value, "_unsaved", ())
+            attributes = {k: v for k, v in attributes.items() if k not in unsaved}
+        elif not (issubclass(kind, _SETTINGS) or is_users(kind)):
+            return [kind, *_as_pickled(value)]
         kept = [item for item in attributes.items() if item[0] not in _PASSING_ATTRIBUTES]
         return [kind, *sorted((item for item in kept if item[1] is not None), key=lambda i: i[0])]
 
 
+def _as_pickled(value: Any) -> list[Any]:
+    """Return the state of a library's object. A file or a lock has none to compare."""
+    try:
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:
+        return []
+    if isinstance(reduced, str):  # It is known by its name, and may wrap a function.
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [*reduced[1:3], *(list(items) for items in reduced[3:5] if items is not None)]
+
+
 def _is_given_to_library(value: Any) -> bool:
     return type(value) is FunctionType or issubclass(type(value), _SETTINGS)
-
-
-def _without_dunders(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in items if not name.startswith("__")}
 
 
 def _digest_of_array(array: Any) -> str:

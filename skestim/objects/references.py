@@ -20,7 +20,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skestim.objects.user_code import defaults_of, is_users, members_of, names_in, variables_of
+from skestim.objects.user_code import (
+    KNOWN_PACKAGES,
+    defaults_of,
+    is_users,
+    members_of,
+    names_in,
+    package_of,
+    variables_of,
+)
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, CodeType, property}
@@ -39,8 +47,9 @@ GRADIENT_HOOKS = {
 _UNCHANGING = (*ATOMS, type, ModuleType, tuple, frozenset, Enum, FunctionType, *BOUND_BUILTINS)
 _DICTS, _SEQUENCES = (dict, OrderedDict), (list, tuple, set, frozenset)
 REGISTRIES = ("_parameters", "_buffers", "_modules")
-# torch works the rest out again from a module's other attributes.
-_NOT_EXTRA = {*REGISTRIES, "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
+DERIVED = ("_flat_weights", "_flat_weight_refs", "_compiled_call_impl")
+"""What torch works out again from a module's other attributes."""
+_NOT_EXTRA = {*REGISTRIES, *DERIVED}
 _USUALLY_EMPTY = {name for name, value in vars(nn.Module()).items() if not value}
 _MAX_NAMED_ITEMS = 1000
 
@@ -144,6 +153,13 @@ def holds_objects(params: Any) -> bool:
     values = params.values() if isinstance(params, dict) else [params]
     items = (item for value in values for item in (value if type(value) is tuple else [value]))
     return any(type(item) not in ATOMS and not isinstance(item, type) for item in items)
+
+
+def holds_foreign_code(value: Any) -> bool:
+    """Tell whether a value holds code that is not of Python, skestim or what it is built on."""
+    parts = References(value).objects.values()
+    code = (part if isinstance(part, type | FunctionType) else type(part) for part in parts)
+    return any(package_of(part) not in KNOWN_PACKAGES or is_users(part) for part in code)
 
 
 def changeable_parts(value: Any) -> dict[int, Any]:

@@ -5,12 +5,11 @@ import sys
 import sysconfig
 from contextlib import suppress
 from functools import cached_property, lru_cache, partialmethod
-from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+KNOWN_PACKAGES = {"skestim", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
-_COLLECTING = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 
 
 def package_of(code: type | FunctionType | ModuleType) -> str:
@@ -50,35 +49,25 @@ class Names(NamedTuple):
     globals : frozenset of str
     keys : frozenset of str
         Attributes, and strings, which may be attributes or the keys of a dict.
-    outputs : frozenset of str
-        The globals and enclosed variables that it assigns to, or collects in.
     """
 
     globals: frozenset[str]
     keys: frozenset[str]
-    outputs: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """Read the names off the bytecode."""
-    loaded, keys, outputs = set(), set(), set()
-    for this, following in pairwise(dis.get_instructions(code)):
+    loaded, keys = set(), set()
+    for this in dis.get_instructions(code):
         name = this.argval
         if this.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             loaded.add(name)
         elif "ATTR" in this.opname or this.opname == "LOAD_METHOD":
             keys.add(name)
-        collects = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and (
-            following.argval in _COLLECTING
-        )
-        if this.opname.endswith(("_GLOBAL", "_DEREF")) and (collects or "STORE" in this.opname):
-            outputs.add(name)
     keys |= {constant for constant in code.co_consts if isinstance(constant, str)}
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return Names(
-        *(frozenset().union(*sets) for sets in zip((loaded, keys, outputs), *inner, strict=True))
-    )
+    return Names(*(frozenset().union(*sets) for sets in zip((loaded, keys), *inner, strict=True)))
 
 
 def variables_of(function: FunctionType) -> dict[str, Any]:

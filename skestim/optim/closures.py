@@ -1,13 +1,17 @@
 """Step any optimizer, whatever it does with a closure."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from skestim.arguments import parameters_of
+
+
+def takes_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether an optimizer's ``step`` has any argument."""
+    return len(parameters_of(type(optimizer).step)) > 1
 
 
 def step_with_gradients(
@@ -18,10 +22,6 @@ def step_with_gradients(
     Most call the closure to get those, and it then need not run. SAM takes them as given, clears
     them, and calls it for new ones.
     """
-    kind: Any = type(optimizer)
-    if not _takes_closure(kind):
-        optimizer.step()
-        return
     gradients = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None][:1]
     unused = [[(p.grad, p._version) for p in gradients]]
 
@@ -34,8 +34,3 @@ def step_with_gradients(
         return loss if is_current else closure()
 
     optimizer.step(again)
-
-
-@cache
-def _takes_closure(kind: Any) -> bool:
-    return len(parameters_of(kind.step)) > 1

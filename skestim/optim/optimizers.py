@@ -12,7 +12,7 @@ from skestim.checks import is_auto, is_same, listing
 from skestim.model.modules import sparse_tables
 from skestim.model.patterns import fits
 from skestim.nn.recipe import Recipe
-from skestim.optim.closures import step_with_gradients
+from skestim.optim.closures import step_with_gradients, takes_closure
 from skestim.optim.fused import FusedGroup, can_fuse, rate_dtype
 from skestim.optim.lazy_adam import LazyAdam
 from skestim.optim.loss_scale import LossScale
@@ -207,6 +207,7 @@ class Optimizer:
             share_states(optimizer, self._states)
         self._base_lrs = [(g, g["lr"]) for optimizer in unfused for g in optimizer.param_groups]
         self.is_fused = not unfused
+        self._without_closure = [main for main in self._mains.values() if not takes_closure(main)]
 
     @property
     def current_lr(self) -> float:
@@ -215,6 +216,11 @@ class Optimizer:
     @property
     def has_fused_groups(self) -> bool:
         return bool(self._fused)
+
+    @property
+    def averages_weights(self) -> bool:
+        """Whether it is schedule-free, and so trains other weights than those that predict."""
+        return any(map(has_modes, self._mains.values()))
 
     def is_out_of_date(self, module: nn.Module) -> bool:
         """Tell whether other parameters are trainable now than when this was built."""
@@ -350,7 +356,10 @@ class Optimizer:
         if not self.is_fused and overflows and not overflows[0].is_meta and overflows[0].item():
             return
         for main in self._mains.values():
-            step_with_gradients(main, loss, closure)
+            if main in self._without_closure:
+                main.step()
+            else:
+                step_with_gradients(main, loss, closure)
         for group in self._fused:
             group.step(*overflows)
         for optimizer in self._for_tables:

@@ -1,6 +1,5 @@
 """Read the arguments that choose the optimizers and their options."""
 
-import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from skestim.arguments import signature_of
 from skestim.checks import check_choice, check_number, is_auto, listing, unless_auto
 from skestim.model.patterns import matching
 from skestim.nn.recipe import Recipe
@@ -84,7 +84,7 @@ def given_options(optimizer_params: Any, **arguments: Any) -> dict[str, Any]:
 
 def with_defaults(kind: Any, options: dict[str, Any], recipe: Recipe, lr: float) -> dict[str, Any]:
     """Fill in the options that the user has left out."""
-    accepted = inspect.signature(kind).parameters
+    accepted = signature_of(kind).parameters
     if recipe.betas and kind in (torch.optim.AdamW, torch.optim.Adam):
         options.setdefault("betas", recipe.betas)
     if recipe.eps and kind in (torch.optim.AdamW, torch.optim.Adam):
@@ -102,7 +102,7 @@ def with_defaults(kind: Any, options: dict[str, Any], recipe: Recipe, lr: float)
 
 def checked(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Refuse options that this class of optimizer does not have."""
-    accepted = inspect.signature(kind).parameters
+    accepted = signature_of(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     if not takes_any and (unknown := [name for name in options if name not in accepted]):
         raise ValueError(

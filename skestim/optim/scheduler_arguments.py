@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
+from skestim.arguments import signature_of
 from skestim.checks import listing
 from skestim.nn.recipe import unwrapped
 
@@ -69,7 +70,7 @@ class SchedulerArguments:
     def build(self, optimizer: Optimizer, length: int | None) -> Any:
         """Build the scheduler. `length` is that of a cycle for which the user has given none."""
         kind, name, arguments = self.kind, self.kind.__name__, dict(self._given)
-        parameters = list(inspect.signature(kind).parameters.values())[1:]
+        parameters = list(signature_of(kind).parameters.values())[1:]
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         if not takes_any and (unknown := [key for key in arguments if key not in named]):

@@ -44,6 +44,13 @@ _GLOBAL_HOOKS = [
 ]
 _HOOK_TABLES = {"its hooks", *(name for name in vars(nn.Module()) if name.endswith("_hooks"))}
 _PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
+# Python adds these to a class when an instance is first pickled, or its annotations are read.
+_CACHES_IN_CLASSES = (
+    "__slotnames__",
+    "__annotations__",
+    "__annotations_cache__",
+    "__annotate_func__",
+)
 _ABSENT = object()
 _TENSOR_MODULES = ("math", "torch")
 
@@ -56,13 +63,16 @@ class Footprint(Snapshot):
     objection : str or None
         The first thing in it that is not known to be safe.
     outline : list
-        All of the state but the values of tensors. Code does the same on states of equal outline.
+        All of the state but the values of tensors, and but the code of its functions.
+    code : list
+        That code. A step does the same on states that are equal in both.
     """
 
     def __init__(self, roots: Iterable[Any], trace: Trace) -> None:
         super().__init__()
         self.objection: str | None = None
         self.outline: list[Any] = []
+        self.code: list[CodeType] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # By id: its number, and the object itself.
         self._items: list[Any] = []
         self._to_blame = trace.to_blame
@@ -226,7 +236,7 @@ class Footprint(Snapshot):
             if known.is_compiled(base) or known.is_known_module(base.__module__):
                 continue
             attributes = vars(base)
-            self.values.add(len, attributes, origin)
+            self.values.add(_count_members, attributes, origin)
             for name, value in attributes.items():
                 is_special = name.startswith("__") and name.endswith("__")
                 is_method = isinstance(value, FunctionType | staticmethod | classmethod)
@@ -243,7 +253,8 @@ class Footprint(Snapshot):
 
     def _visit_function(self, function: FunctionType, origin: Origin) -> None:
         code = function.__code__
-        self.outline.append(id(code))
+        self.outline.append(CodeType)
+        self.code.append(code)
         if vars(function) or code in self._ran:
             self._visit_attributes(vars(function), origin)
         if code not in self._ran and id(code) not in self._library_code:
@@ -289,6 +300,10 @@ class Footprint(Snapshot):
                 break
             names = vars(value)
         self._pending.append((value, origin))
+
+
+def _count_members(attributes: Mapping[str, Any]) -> int:
+    return len(attributes) - sum(map(attributes.__contains__, _CACHES_IN_CLASSES))
 
 
 def _slot(owner: Any, name: str) -> Any:

@@ -115,6 +115,7 @@ _METADATA = {
 _HIDDEN_READS = {"apply_", "map_", "map2_"}
 _FROM_PYTHON_DATA = {"tensor", "as_tensor", "asarray", "new", "new_tensor"}
 _IMMUTABLE_TYPE = 1 << 8
+_HAS_VISIBLE_STATE = weakref.WeakKeyDictionary[type, bool]()  # A class may enclose a fit's data.
 
 
 @functools.cache
@@ -140,10 +141,12 @@ def is_known_builtin(function: Any) -> bool:
     )
 
 
-@functools.lru_cache(1024)
 def has_visible_state(cls: type) -> bool:
     """Tell whether all the state of a class's objects is in attributes, items and tensors."""
-    return all(base in _VISIBLE_STATE or not is_compiled(base) for base in cls.__mro__)
+    if (answer := _HAS_VISIBLE_STATE.get(cls)) is None:
+        answer = all(base in _VISIBLE_STATE or not is_compiled(base) for base in cls.__mro__)
+        _HAS_VISIBLE_STATE[cls] = answer
+    return answer
 
 
 def hidden_value(value: Any) -> str | None:

@@ -4,9 +4,8 @@
 
 import os
 import random
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -15,23 +14,14 @@ import torch
 
 from skestim.checks import check_count
 from skestim.runtime.accelerator import is_accelerator
+from skestim.runtime.turns import TURNS
 
-# Modules draw from torch's global generators, so fits in threads must take turns with them.
-_RNG_LOCK = threading.RLock()
 # The open blocks of `keep_python_rngs` in all threads, and the states from before the first.
 _KEEPERS: set[object] = set()
 _KEPT: list[Any] = []
 
-
-def _forget_other_threads() -> None:
-    """Give a forked process a free lock. The thread that held it does not exist there."""
-    global _RNG_LOCK
-    _RNG_LOCK = threading.RLock()
-    _KEEPERS.clear()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    os.register_at_fork(after_in_child=_KEEPERS.clear)
 
 
 class Purpose(IntEnum):
@@ -54,6 +44,11 @@ def resolve_seed(random_state: Any) -> int:
     if random_state is None or isinstance(random_state, np.random.Generator):
         return int(np.random.default_rng(random_state).integers(1 << 63))
     return check_count("random_state", random_state, minimum=0)
+
+
+def is_seeded(random_state: Any, distributed: bool, device: Any) -> bool:
+    """Tell whether a fit fixes what the user's code draws. Several processes must draw alike."""
+    return random_state is not None or distributed or isinstance(device, list | tuple)
 
 
 def derive(seed: int, purpose: Purpose, epoch: int = 0) -> int:
@@ -97,14 +92,14 @@ def seed_python_rngs(seed: int) -> None:
 @contextmanager
 def keep_python_rngs() -> Iterator[None]:
     """Restore the global generators of Python and numpy once the last such block has ended."""
-    with _RNG_LOCK:
+    with TURNS.taken():
         if not _KEEPERS:
             _KEPT[:] = random.getstate(), np.random.get_state(legacy=False)
         _KEEPERS.add(keeper := object())
     try:
         yield
     finally:
-        with _RNG_LOCK:
+        with TURNS.taken():
             _KEEPERS.discard(keeper)
             if not _KEEPERS:
                 random.setstate(_KEPT[0])
@@ -112,13 +107,18 @@ def keep_python_rngs() -> Iterator[None]:
 
 
 @contextmanager
-def fork_rng(device: torch.device, seed: int) -> Iterator[None]:
-    """Lock and seed the global generators for the block, and restore their states afterwards."""
-    with _RNG_LOCK, keep_python_rngs():
+def fork_rng(device: torch.device, seed: int, *, python: bool) -> Iterator[None]:
+    """Take a turn with torch's global generators, seed them for the block, and restore them.
+
+    With `python`, do the same with those of Python and numpy. Other threads draw from these
+    without taking turns, and would get repeated numbers, so that is only for the user's code.
+    """
+    with TURNS.taken(), keep_python_rngs() if python else nullcontext():
         states = get_rng_states(device)
         try:
             seed_rngs(device, seed)
-            seed_python_rngs(seed)
+            if python:
+                seed_python_rngs(seed)
             yield
         finally:
             set_rng_states(device, states)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from skestim.runtime.turns import ON_BEHALF_OF, caller
 from skestim.training.loop import RUNNER, Loop
 
 
@@ -32,7 +33,7 @@ class Fiber:
         self._is_abandoned = False
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = threading.Thread(
-            target=self._run, args=(task, gpu), name="skestim-search", daemon=True
+            target=self._run, args=(task, gpu, caller()), name="skestim-search", daemon=True
         )
 
     def resume(self, failure: BaseException | None = None) -> None:
@@ -51,9 +52,10 @@ class Fiber:
         if self._thread.ident is not None:
             self._thread.join()
 
-    def _run(self, task: Callable[[], Any], gpu: int | None) -> None:
+    def _run(self, task: Callable[[], Any], gpu: int | None, parent: int) -> None:
         try:
             RUNNER.set(self._wait_for)
+            ON_BEHALF_OF.set(parent)  # It may have the turn, if the search is within another fit.
             if gpu is not None:
                 torch.accelerator.set_device_index(gpu)
             self.result = task()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from skestim.runtime import interrupts
 from skestim.runtime.accelerator import current_gpu, free_bytes, is_accelerator
-from skestim.runtime.interrupts import Uninterrupted
 from skestim.search.fibers import Fiber
 from skestim.search.stacking.obstacles import obstacle
 from skestim.search.stacking.paused_fit import PausedFit
@@ -33,7 +33,6 @@ def run_tasks(
     fibers = [Fiber(task, gpu) for task in tasks]
     unstarted, report = deque(fibers), []
     waiting: list[Fiber] = []
-    ctrl_c = Uninterrupted()
 
     def resume(fiber: Fiber, failure: BaseException | None = None) -> None:
         fiber.resume(failure)
@@ -47,16 +46,17 @@ def run_tasks(
         fits = [PausedFit(fiber.loop) for fiber in wave if fiber.loop is not None]
 
         def show_progress() -> None:
-            ctrl_c.check()
+            interrupts.check()
             on_progress(n_done + sum(map(_share_done, fits)))
 
-        report.extend(train_together(fits, show_progress))
+        with interrupts.delayed():
+            report.extend(train_together(fits, show_progress))
         for fiber, fit in zip(wave, fits, strict=True):
             fiber.idle_seconds -= fit.seconds
             resume(fiber, fit.error)
 
     # Each task sets the process's warning filters, and they do not end in the order they began.
-    with warnings.catch_warnings(), ctrl_c.watching(), ExitStack() as cleanup:
+    with warnings.catch_warnings(), interrupts.watched(), ExitStack() as cleanup:
         for fiber in fibers:
             cleanup.callback(fiber.close)
         while unstarted or waiting:
@@ -68,7 +68,7 @@ def run_tasks(
             else:
                 wave, waiting = waiting, []
                 train(wave)
-            ctrl_c.check()
+            interrupts.check()
             on_progress(len(fibers) - len(unstarted) - len(waiting))
     return list(map(_timed_result, fibers)), report
 

@@ -7,11 +7,13 @@ Each run has a folder of its own in ``model_dir``:
 """
 
 import json
+import traceback
 import warnings
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import nn
@@ -34,7 +36,17 @@ def write_checkpoint(path: Path, module: nn.Module, progress: Any) -> None:
     # A hook may have added numpy values, with which the file could not be read safely.
     fields["history"] = json.loads(json.dumps(fields["history"], default=_plain))
     content = {"version": FORMAT_VERSION, "module": module.state_dict(), **fields}
-    write_whole(path, lambda file: torch.save(content, file))
+    write_whole(path, partial(_save, content))
+
+
+def _save(content: dict[str, Any], file: IO[bytes]) -> None:
+    try:
+        torch.save(content, file)
+    except BaseException as error:
+        # torch's writer ends its archive when it is freed, and aborts Python if the file is closed
+        # by then. So the traceback must not keep it.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def restore_checkpoint(content: dict[str, Any], module: nn.Module) -> Any:
@@ -88,8 +100,11 @@ def whole_checkpoints(folders: list[Path]) -> Iterator[tuple[Path, Any]]:
     """Yield the checkpoints that can be read, each folder's newest first."""
     for path in (path for folder in folders for path in newest_first(folder)):
         try:
-            yield path, read_checkpoint(path)
-        except DamagedCheckpointError as error:
+            content = read_checkpoint(path)
+            if not (isinstance(content, dict) and "module" in content):
+                raise DamagedCheckpointError(f"{path} is not a checkpoint")
+            yield path, content
+        except (DamagedCheckpointError, PermissionError) as error:
             warnings.warn(f"{error}. Trying the one before it.", stacklevel=2)
         except FileNotFoundError:  # A fit that is still running has just replaced it.
             continue
@@ -106,12 +121,20 @@ def run_folders(root: Path) -> list[Path]:
     return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
 
 
-def read_run(folder: Path) -> Any:
-    """Return the description of a run."""
-    try:
-        return json.loads((folder / "run.json").read_text())
-    except ValueError as error:
-        raise ValueError(f"Cannot resume: {folder / 'run.json'} is damaged.") from error
+def read_runs(root: Path) -> tuple[dict[Path, Any], list[Path]]:
+    """Return the description of each run by its folder, and the folders in which it is damaged."""
+    runs, damaged = {}, []
+    for folder in run_folders(root):
+        try:
+            run = json.loads((folder / "run.json").read_bytes())
+        except (OSError, ValueError):
+            run = None
+        match run:
+            case {"identity": dict(), "budget": _}:
+                runs[folder] = run
+            case _:
+                damaged.append(folder)
+    return runs, damaged
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from skestim.arguments import signature_of
 from skestim.storage.kinds import KINDS, MODULE_FIELDS
 
 FORMAT_VERSION = 2
@@ -88,7 +89,7 @@ def attributes_by_field(cls: type) -> dict[str, str]:
 
 def arguments_of(cls: type) -> Mapping[str, inspect.Parameter]:
     """Return the arguments of an estimator, a head or an encoder. Other classes keep none."""
-    return inspect.signature(cls).parameters if hasattr(cls, "get_params") else {}
+    return signature_of(cls).parameters if hasattr(cls, "get_params") else {}
 
 
 def take_apart(cls: type, attributes: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from skestim.distributed.replicas import Replicas
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves, map_leaves
 from skestim.inputs.resident import AnyBatch
@@ -11,15 +10,18 @@ from skestim.model.model import Model
 from skestim.runtime.randomness import Purpose, derive, fork_rng, seed_python_rngs
 from skestim.tensors import cloned
 from skestim.training.config import TrainConfig
+from skestim.training.plan import Plan
 from skestim.training.progress import Progress
 
 
 class BatchTransform:
     """Calls the function once for each batch, before the step, which can then still be replayed."""
 
-    def __init__(self, model: Model, config: TrainConfig, replicas: Replicas) -> None:
-        self._model, self._function, self._replicas = model, config.batch_transform, replicas
+    def __init__(self, model: Model, config: TrainConfig, plan: Plan) -> None:
+        self._model, self._function, self._replicas = model, config.batch_transform, plan.replicas
+        self._check_ids = None if config.train_step else plan.check_ids
         self._device, self._dtype = model.device, model.dtype
+        self._seeds_python = config.seeds_python
         self._first_seed: int | None = None
 
     def __call__(self, batches: list[AnyBatch], progress: Progress) -> list[AnyBatch]:
@@ -27,10 +29,11 @@ class BatchTransform:
             self._first_seed = derive(progress.seed, Purpose.BATCH_TRANSFORM, self._replicas.rank)
         seed = self._first_seed + progress.step
         if self._replicas.size == 1:
-            seed_python_rngs(seed)
+            if self._seeds_python:
+                seed_python_rngs(seed)
             return [self._transformed(batch.gathered()) for batch in batches]
         # Shares differ in size, and a stream needs the same generator states in each process.
-        with fork_rng(self._device, seed):
+        with fork_rng(self._device, seed, python=self._seeds_python):
             return [self._transformed(b.gathered()) if b.size else b for b in batches]
 
     def _transformed(self, batch: Batch) -> Batch:
@@ -55,7 +58,10 @@ class BatchTransform:
                 f"batch_transform has made {size} rows of {batch.size}. It must keep the rows if "
                 f"there are weights, ragged inputs, several processes or an ensemble's members."
             )
-        return head._with_targets(batch._replace(size=size, features=features), labels)
+        batch = batch._replace(size=size, features=features)
+        if self._check_ids is not None:
+            self._check_ids.of_batch(features, batch)
+        return head._with_targets(batch, labels)
 
     def _detached(self, value: object) -> object:
         if not isinstance(value, Tensor):

@@ -8,9 +8,12 @@ import torch
 
 from skestim.checks import check_choice, check_count, check_number, is_auto, unless_auto
 from skestim.heads import Head
+from skestim.hooks.protocol import as_list, interfering
 from skestim.nn.recipe import Recipe, recipe_of
+from skestim.objects.references import ATOMS, holds_foreign_code
 from skestim.runtime.accelerator import has_tested_replay
 from skestim.runtime.precision import resolve_precision
+from skestim.runtime.randomness import is_seeded
 
 STEP_SETTINGS = (
     *("optimizer", "optimizer_params", "lr", "weight_decay", "param_groups", "schedule"),
@@ -24,8 +27,9 @@ STEP_SETTINGS = (
 class TrainConfig:
     """The arguments of `Estimator` and of its ``train``, under the same names.
 
-    `call_hooks` are the ``hooks`` of ``train``. "auto" is resolved in `schedule` and `clip_norm`,
-    and in `optimizer` and `average_decay` unless the recipe has something special for them.
+    `call_hooks` are the ``hooks`` of ``train``, and `reads_users_data` says whether its inputs run
+    code of the user's. "auto" is resolved in `schedule` and `clip_norm`, and in `optimizer` and
+    `average_decay` unless the recipe has something special for them.
     """
 
     module: Any
@@ -68,6 +72,7 @@ class TrainConfig:
     monitor: Any = "loss"
     call_hooks: Any = None
     resume: bool | str = False
+    reads_users_data: bool = False
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.max_steps is not None:
@@ -128,6 +133,20 @@ class TrainConfig:
     def replays_on(self, device: torch.device) -> bool:
         """Tell whether a step that is proved safe is to be replayed."""
         return self.compile == "replay" or (is_auto(self.compile) and has_tested_replay(device))
+
+    @cached_property
+    def seeds_python(self) -> bool:
+        """Whether the global generators of Python and numpy are seeded, for the user's code."""
+        if not is_seeded(self.random_state, self.distributed, self.device):
+            return False
+        hooks = interfering([*as_list(self.hooks), *as_list(self.call_hooks)])
+        names = ("module", "module_params", "head", "metrics", "monitor", *STEP_SETTINGS)
+        arguments = (getattr(self, name) for name in names)
+        return (
+            self.reads_users_data
+            or bool(hooks)
+            or any(holds_foreign_code(value) for value in arguments if type(value) not in ATOMS)
+        )
 
     def decay_of_average(self, n_steps: int | None) -> float | None:
         """Return `average_decay` for a call of this length."""

@@ -10,8 +10,9 @@ from skestim.heads import Head
 from skestim.heads.base import losses_in
 from skestim.hooks.copying import refer_to
 from skestim.hooks.protocol import copied
-from skestim.objects.copying import deep_copy
-from skestim.objects.references import changeable_parts, named_state
+from skestim.model.model import Model
+from skestim.objects.copying import copy_whole, deep_copy
+from skestim.objects.references import References, changeable_parts, named_state
 
 
 def copy_hooks(hooks: list[Any], head: Head) -> list[Any]:
@@ -25,6 +26,17 @@ def copy_hooks(hooks: list[Any], head: Head) -> list[Any]:
         ):
             output.loss = twin
     return copies
+
+
+def copy_with_hooks(model: Model, hooks: list[Any]) -> tuple[nn.Module, list[Any]]:
+    """Copy a trained module, and the hooks too if they have kept hold of any part of it."""
+    module = model.module
+    # The losses are not copied again, so that the hooks stay linked with them.
+    memo = changeable_parts(tuple(losses_in(model.head))) if hooks else {}
+    parts = set(map(id, [*module.modules(), *module.parameters(), *module.buffers()]))
+    is_held = bool(hooks) and not parts.isdisjoint(References(hooks).objects)
+    twin = copy_whole(module, memo)
+    return twin, copied(hooks, memo) if is_held else hooks
 
 
 def keep_linked_losses(hooks: list[Any], head: Head, before: Head) -> None:

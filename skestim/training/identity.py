@@ -1,6 +1,5 @@
 """Describe a run in a way that is the same in every process, and differs for every other run."""
 
-import inspect
 import re
 import zlib
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import nn
 
+from skestim.arguments import signature_of
 from skestim.checks import is_same
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
@@ -57,7 +57,7 @@ def described(value: Any, depth: int = 0) -> str:
         return value.__name__
     if isinstance(value, BaseEstimator):
         # Only what was changed, so that a release may add arguments.
-        defaults = inspect.signature(type(value)).parameters
+        defaults = signature_of(type(value)).parameters
         given = value.get_params(deep=False).items()
         changed = {k: v for k, v in given if not is_same(v, defaults[k].default)}
         return type(value).__name__ + inner(changed)

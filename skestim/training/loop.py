@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -26,13 +26,15 @@ from skestim.model.inference import Inference
 from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
+from skestim.runtime import interrupts
 from skestim.runtime.backlog import Backlog
-from skestim.runtime.interrupts import Uninterrupted
 from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs, seed_python_rngs
+from skestim.runtime.turns import TURNS
 from skestim.training.batch_transform import BatchTransform
 from skestim.training.config import TrainConfig
 from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.hook_calls import HookCalls
+from skestim.training.norm_statistics import NormStatistics, tracking_layers
 from skestim.training.open_epoch import OpenEpoch
 from skestim.training.plan import Plan
 from skestim.training.progress import Progress
@@ -78,22 +80,27 @@ class Loop:
         self.last_step = None if n_steps is None else start["step"] + n_steps
 
         self.rates = Rates(config, plan, progress, self._device, n_steps)
-        self._hooks = HookCalls(plan.hooks, self._device, progress.seed)
+        self._hooks = HookCalls(
+            plan.hooks, self._device, progress.seed, seeds_python=config.seeds_python
+        )
         self._backlog = Backlog(self._device)
         self._build_step()
         self._decay = config.decay_of_average(n_steps)
         self._averaging = Averaging(
             self._module, self._decay, progress.averaging, buffers=not is_auto(config.average_decay)
         )
+        is_averaged = self._decay is not None or self.optimizer.averages_weights
+        self._norms = (
+            NormStatistics(model) if is_averaged and tracking_layers(model.module) else None
+        )
         self._stopping = None
         if config.patience is not None:
             # Members are stopped one by one, and a loss belongs to none of them.
             stopped = model.module if plan.validates_members else self._module
             self._stopping = EarlyStopping(stopped, config.patience, progress.best)
-        self._transform = config.batch_transform and BatchTransform(model, config, self._replicas)
+        self._transform = config.batch_transform and BatchTransform(model, config, plan)
         self._batch: AnyBatch | None = None
         self._shows_module = False
-        self._uninterrupted = Uninterrupted(deferred=plan.replicas.size > 1)
         self._stopped = False
 
     @property
@@ -181,7 +188,11 @@ class Loop:
         A search that has begun the loop passes its `requests`, and the one that is still open.
         """
         requests = requests or self.requests()
-        with self._uninterrupted.watching(), keep_python_rngs(), closing(requests):
+        with (
+            interrupts.delayed(until_agreed=self._replicas.size > 1),
+            keep_python_rngs() if self.config.seeds_python else nullcontext(),
+            closing(requests),
+        ):
             request = request or next(requests, None)
             while request is not None:
                 try:
@@ -196,6 +207,7 @@ class Loop:
             self._module.eval()
             self._notify("on_train_begin")
             while not self._is_done():
+                interrupts.check()
                 yield from self._run_epoch()
             check_weights(self.optimizer, self.progress.step, self._backlog)
             yield from self._drain()
@@ -247,15 +259,32 @@ class Loop:
             self.optimizer.follow(scheduler)
             if self.optimizer.has_fused_groups and not scheduler.moves_only_rates:
                 self._build_step()  # A fused kernel's other options are fixed.
+        self.plan.feed.set_epoch(progress.epoch)
+        try:
+            scorecard, whole = yield from self._train_epoch()
+        except KeyboardInterrupt:
+            self._measure_norms()
+            raise
+        try:
+            yield from self._end_epoch(scorecard, whole)
+        except KeyboardInterrupt:
+            if progress.open_epoch and self._replicas.size == 1:
+                self._open_epoch.note_totals(scorecard)
+            raise
+
+    def _train_epoch(self) -> Generator[Request, Outputs | None, tuple[Scorecard, bool]]:
+        """Make an epoch's steps. Return their scorecard, and whether the end was reached."""
+        progress = self.progress
         seed = progress.order_seed()
         with (
-            fork_rng(self._device, seed),
+            fork_rng(self._device, seed, python=self.config.seeds_python),
             closing(self._batches(seed)) as batches,
             self._averaging.raw_weights(),
             self.optimizer.training(),
         ):
             self._open_epoch = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
-            remaining = self._open_epoch.enter(batches, seed)
+            sampled = batches if self._norms is None else self._norms.sampling(batches)
+            remaining = self._open_epoch.enter(sampled, seed)
             self.epoch = progress.epoch + 1
             # A resumed epoch keeps only its loss. Metrics of just the remainder would mislead.
             scorecard = Scorecard(
@@ -274,12 +303,24 @@ class Loop:
             else:
                 scorecard = self._open_epoch.note(scorecard)
                 checked_losses(scorecard, self.optimizer, progress.step)
-        try:
-            yield from self._end_epoch(scorecard, whole)
-        except KeyboardInterrupt:
-            if progress.open_epoch and self._replicas.size == 1:
-                self._open_epoch.note_totals(scorecard)
-            raise
+        return scorecard, whole
+
+    def _measure_norms(self) -> None:
+        """Make the running statistics those of the averaged weights, which the module now has."""
+        if self._norms is None:
+            return
+        progress = self.progress
+
+        def prepare(batches: list[AnyBatch]) -> list[AnyBatch]:
+            return self._transform(batches, progress) if self._transform else batches
+
+        goes_on = progress.call["step"] > 0 and progress.epoch == progress.call["epoch"]
+        # A step of the user's may train a module whose `forward` does not take the batches.
+        with (
+            self._fork_for_validation(),
+            suppress(*[TypeError, NotImplementedError] if self.config.train_step else []),
+        ):
+            self._norms.measure(prepare, goes_on=goes_on)
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
         batches = self.plan.feed.batches(seed)
@@ -293,9 +334,11 @@ class Loop:
         before, after = (self._hooks.has(f"on_batch_{when}") for when in ("begin", "end"))
         # A stream or a schedule may draw numbers, and change what the step reads.
         runs_users_code = plan.feed.is_users_own or self.rates.calls_user_each_step
-        seeds_users_code = self.rates.calls_user_each_step or (
-            runs_users_code and not plan.feed.is_seeded
+        seeds_users_code = self.config.seeds_python and (
+            self.rates.calls_user_each_step or (runs_users_code and not plan.feed.is_seeded)
         )
+        if plan.feed.is_users_own:
+            batches = interrupts.interruptibly(batches)
         if self._hooks.has("on_gradients"):
             self.step.on_gradients = partial(self._notify_within_epoch, "on_gradients")
         python_seed = progress.order_seed()
@@ -314,13 +357,13 @@ class Loop:
                 self._notify_within_epoch("on_batch_begin")
                 if self._is_stopped():
                     return False
-            with self._uninterrupted:
-                self.rates.set_next(self.optimizer)
-                outputs = yield group
-                if averages:
-                    self._averaging.update()
-                progress.step += 1
-                progress.open_epoch["used"] += len(group)
+            self.rates.set_next(self.optimizer)
+            outputs = yield group
+            if averages:
+                self._averaging.update()
+            progress.step += 1
+            progress.open_epoch["used"] += len(group)
+            interrupts.check()
             if scorecard.metrics and outputs:
                 self._score(group, outputs, scorecard)
             if not progress.step % _STEPS_BETWEEN_CHECKS:
@@ -331,6 +374,7 @@ class Loop:
                 self._save_checkpoint()
             if after:
                 self._notify_within_epoch("on_batch_end")
+            TURNS.let_others_in()
             if runs_users_code:
                 self.step.captured.recheck()
             if seeds_users_code:
@@ -361,7 +405,7 @@ class Loop:
 
     def _agree_on_stop(self, scorecard: Scorecard) -> None:
         """Stop after this step if a hook or Ctrl-C has asked any process to stop."""
-        n_stopped, n_interrupted = self._replicas.add([self._stopped, self._uninterrupted.pending])
+        n_stopped, n_interrupted = self._replicas.add([self._stopped, interrupts.is_pending()])
         self._stopped = bool(n_stopped)
         if n_interrupted:
             self._open_epoch.note(scorecard)
@@ -370,43 +414,67 @@ class Loop:
 
     def _end_epoch(self, scorecard: Scorecard, whole: bool) -> Requests:
         progress, plan = self.progress, self.plan
+        self._measure_norms()
         self._module.eval()
         broadcast_parameters(self._replicas, self._module)
         if whole:
             check_same_pass(self._replicas, plan.feed)
-        validation = None if plan.validation is None else self._validate(plan.validation)
+        validation = best = None
+        if plan.validation is not None:
+            validation = self._validate(plan.validation)
+            if self._stopping is not None and self._stopping.has_best and self._loss_may_change:
+                with self._stopping.best_weights():
+                    best = self._validate(plan.validation)
         yield from self._drain()
         self.step.check_progress()
 
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= scorecard.losses() | scorecard.metric_values()
-        watched, scores = row, list[float]()
+        scores: list[float] = []
         if validation is not None:
-            watched, scores = validation.results(self._replicas)
+            watched, scores = self._results(validation)
             row |= {f"val_{name}": value for name, value in watched.items()}
-        if scores and plan.validation is not None and plan.validation.examples is not None:
-            scores = self.config.recipe.pooled(scores, plan.validation.examples.n_independent())
+        elif plan.goal.metrics.keys() <= row.keys():  # A resumed epoch has no training metrics.
+            scores = [plan.goal.score(row)]
 
-        with self._uninterrupted:
-            # Arrays become lists, which a checkpoint can hold.
-            progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
-            # A resumed epoch has no training metrics to go by.
-            if not scores and plan.goal.metrics.keys() <= watched.keys():
-                scores = [plan.goal.score(watched)]
-            if self._stopping is not None:
-                self._stopping.observe(scores, self.epoch, whole=whole)
-            if whole:
-                self.rates.end_epoch(statistics.fmean(scores) if scores else None)
-                progress.close_epoch()
+        # Arrays become lists, which a checkpoint can hold.
+        progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
+        if self._stopping is not None:
+            of_best = None if best is None else self._results(best)[1]
+            self._stopping.observe(scores, self.epoch, whole=whole, of_best=of_best)
+        if whole:
+            self.rates.end_epoch(statistics.fmean(scores) if scores else None)
+            progress.close_epoch()
         self._notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
             self._save_checkpoint()
+
+    @property
+    def _loss_may_change(self) -> bool:
+        """Tell whether the monitored loss may give the same weights another score each epoch."""
+        heads = self.model.head._outputs().values()
+        is_users_own = any(head._loss.is_users_own or not head._named_losses for head in heads)
+        is_built_in = self.model.n_members > 1 and all(head._loss.name for head in heads)
+        is_steered = self._hooks.may_interfere and not is_built_in
+        return not self.plan.goal.metrics and (is_users_own or is_steered)
+
+    def _results(self, validation: Evaluation) -> tuple[dict[str, Any], list[float]]:
+        """Return the results of a validation, and its score, or that of each member."""
+        results, scores = validation.results(self._replicas)
+        feed = self.plan.validation
+        if scores and feed is not None and feed.examples is not None:
+            scores = self.config.recipe.pooled(scores, feed.examples.n_independent())
+        return results, scores or [self.plan.goal.score(results)]
+
+    def _fork_for_validation(self) -> AbstractContextManager[None]:
+        seed = derive(self.progress.seed, Purpose.VALIDATION)
+        return fork_rng(self._device, seed, python=self.config.seeds_python)
 
     def _validate(self, feed: Feed) -> Evaluation:
         plan, inference = self.plan, Inference(self.model)
         metrics = with_defaults(self.model.head, plan.metrics)
         evaluation = Evaluation(inference, metrics, plan.goal if plan.validates_members else None)
-        with fork_rng(self._device, derive(self.progress.seed, Purpose.VALIDATION)):
+        with self._fork_for_validation():
             evaluation.run(feed, self._backlog)
         check_same_pass(self._replicas, feed)
         return evaluation
@@ -440,7 +508,18 @@ class Loop:
             self.optimizer.save_groups()
             if not self.rank:
                 self.plan.checkpoints.save(self._module, self.progress)
+                self.step.captured.recheck()  # A state dict may run code of the user's.
 
 
 RUNNER: ContextVar[Callable[[Loop], None]] = ContextVar("runner", default=Loop.run)
 """What runs a fit's loop to its end. A batched search sets this, to run many loops together."""
+
+
+@contextmanager
+def taken_runner() -> Iterator[Callable[[Loop], None]]:
+    """Yield the `RUNNER`. A fit that the user's code makes within the block runs by itself."""
+    runner, token = RUNNER.get(), RUNNER.set(Loop.run)
+    try:
+        yield runner
+    finally:
+        RUNNER.reset(token)

@@ -15,7 +15,6 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, children, leaves
 from skestim.model.forward import Forward
 from skestim.model.model import Model
-from skestim.runtime.accelerator import widest_float
 
 Weights = dict[Key, tuple[Tensor, Tensor]]
 """For the outputs that have any: the weights in the loss, and their sum."""
@@ -44,7 +43,8 @@ class Objective:
     A weighted loss is divided by the weight that a batch of its size has *on average*, over all
     rows so far, and not by its own weight. Otherwise a heavy row could outweigh only the rest of
     its batch, and with one row a batch the weights would cancel out. `mean_weights` has, by
-    output, the total weight and the number of rows so far.
+    output, the total weight and the number of rows so far. But a loss of torch's is reduced as
+    torch would reduce it over the step's rows: by the step's own weight, or not at all.
     """
 
     def __init__(self, model: Model, mean_weights: dict[Key, Tensor]) -> None:
@@ -64,7 +64,7 @@ class Objective:
         for key, head, _ in self._outputs:
             weights = head._weights_in_loss(batch.labels[key], batch.weights.get(key))
             if weights is not None:
-                result[key] = (weights, weights.sum(dtype=widest_float(weights.device)))
+                result[key] = (weights, head._total_weight(batch.labels[key], weights))
         return result
 
     def tally(self, batches: Sequence[Batch], weights: Sequence[Weights]) -> dict[Key, Tensor]:
@@ -79,10 +79,12 @@ class Objective:
     def count(self, tally: dict[Key, Tensor]) -> None:
         """Take a step's weights into the average."""
         for key, counts in tally.items():
-            if key in self._mean_weights:
-                self._mean_weights[key].add_(counts)
-            else:
+            if key not in self._mean_weights:
                 self._mean_weights[key] = counts
+            elif self._model.head._outputs()[key]._divides_by_step:
+                self._mean_weights[key].copy_(counts)
+            else:
+                self._mean_weights[key].add_(counts)
 
     def __call__(
         self, forward: Forward, batch: Batch, weights: Weights, n_rows: int
@@ -90,18 +92,25 @@ class Objective:
         """Return a batch's part in the loss of a step with `n_rows`, and each output's loss."""
         total: Any = None
         losses: Losses = {}
-        for key, _, share in self._outputs:
+        for key, head, share in self._outputs:
             row_weights, weight = weights.get(key, (None, None))
-            loss = forward.mean_loss(key) if weight is None else forward.losses(key, row_weights)
+            adds_up = head._loss.adds_up
+            needs_values = weight is not None or adds_up
+            loss = forward.losses(key, row_weights) if needs_values else forward.mean_loss(key)
+            is_sum = head._loss.reduction == "sum" and loss.ndim > 0
             if row_weights is not None and loss.ndim:
-                loss = weighted_total(loss, row_weights)
+                loss = weighted_total(loss, row_weights, adds_up=adds_up)
                 losses[key] = (loss.detach(), weight)
-                so_far, rows_so_far = self._mean_weights[key].unbind()
-                loss = loss * (rows_so_far / torch.where(so_far > 0, so_far, 1))
+                if not is_sum:
+                    so_far, rows_so_far = self._mean_weights[key].unbind()
+                    loss = loss * (rows_so_far / torch.where(so_far > 0, so_far, 1))
                 share /= n_rows
             else:
+                loss = loss.sum() / batch.size if loss.ndim else loss
                 losses[key] = (loss.detach(), None)
                 share *= batch.size / n_rows
+            if is_sum:
+                share *= n_rows / self._model.n_members
             loss = loss if share == 1 else loss * share
             total = loss if total is None else total + loss
         return total, losses

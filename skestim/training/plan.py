@@ -15,6 +15,7 @@ from skestim.hooks.checkpoints import Checkpoints
 from skestim.hooks.protocol import TimeLimit, as_list, listeners
 from skestim.hooks.reporting import ProgressBar
 from skestim.inputs.source import Feed, Source
+from skestim.model.ids import IdCheck
 from skestim.model.patterns import frozen
 from skestim.runtime.transfer import Failures
 from skestim.training.config import TrainConfig
@@ -49,6 +50,7 @@ class Plan:
     checkpoints: Checkpoints | None
     replicas: Replicas
     failures: Failures
+    check_ids: IdCheck | None
 
 
 @contextmanager
@@ -77,12 +79,14 @@ def open_plan(
         check_same_fit(replicas, identity | {name: described(x) for name, x in shared.items()})
         check_own_gpus(replicas, model.device)
     failures: Failures = []
+    check_ids = IdCheck(model) if model.has_embeddings and model.device.type != "meta" else None
 
     def feed(data: Source, *, training: bool) -> Feed:
         format = model.format(training=training, by_member=data.by_member)
-        return data.open(
-            replace(format, shard=replicas.shard, failures=failures), training=training
-        )
+        format = replace(format, shard=replicas.shard, failures=failures)
+        is_changed_first = training and (config.batch_transform or config.train_step)
+        format = replace(format, check_ids=None if is_changed_first else check_ids)
+        return data.open(format, training=training)
 
     with ExitStack() as cleanup:
         checkpoints = None
@@ -109,4 +113,5 @@ def open_plan(
             checkpoints=checkpoints,
             replicas=replicas,
             failures=failures,
+            check_ids=check_ids,
         )

@@ -1,7 +1,9 @@
 """Set the learning rate of each step, by a schedule of skestim's or a scheduler of torch's."""
 
 import time
+import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 
@@ -18,6 +20,10 @@ from skestim.training.progress import Progress
 # The first steps are slow. For this share of `max_time` the clock is ignored, so that a limit
 # with room to spare leaves the fit as it would be without.
 _GRACE = 0.03
+_BY_EPOCH = (
+    " This scheduler is stepped once an epoch, so its settings count epochs, and not steps. For a "
+    "rate that changes in every step, give as schedule a function of the share that is done."
+)
 
 
 class Rates:
@@ -39,7 +45,8 @@ class Rates:
         device: torch.device,
         n_steps: int | None,
     ) -> None:
-        self._progress, self._device, self._replicas = progress, device, plan.replicas
+        self._progress, self._replicas = progress, plan.replicas
+        fork = self._fork_rng = partial(fork_rng, device, python=config.seeds_python)
         schedule, params, state = config.schedule, config.schedule_params, progress.schedule
         self.scheduler: TorchScheduler | None = None
         self.is_constant = schedule in ("constant", "plateau")
@@ -54,19 +61,21 @@ class Rates:
                 described([getattr(config, name) for name in STEP_SETTINGS]),
                 state,
                 progress.call["step"],
-                lambda n: fork_rng(device, derive(progress.seed, Purpose.STEPS, n)),
+                lambda n: fork(derive(progress.seed, Purpose.STEPS, n)),
             )
             self.is_constant, follows_clock = arguments.keeps_rate, False
             self.calls_user_each_step = arguments.per_step and arguments.has_users_code
             schedule, params, state = "constant", None, {}  # It sets rates, and not a factor.
         self._schedule = Schedule(schedule, params, n_steps, state)
         self._n_steps, self._start = n_steps or 1, time.monotonic()
+        self._epoch_factor: float | None = None  # This epoch's first that is not zero, or else 0.
+        self._has_warned = False
         self._seconds = config.max_time if follows_clock else None
 
     def restore(self, optimizer: Optimizer) -> None:
         """Give a new optimizer the rate of the latest step."""
         latest = max(self._progress.step - self._progress.call["step"] - 1, 0)
-        with fork_rng(self._device, 0) if self.calls_user_each_step else nullcontext():
+        with self._fork_rng(0) if self.calls_user_each_step else nullcontext():
             optimizer.lr_factor = self._schedule.factor(latest)
 
     def set_next(self, optimizer: Optimizer) -> None:
@@ -80,9 +89,27 @@ class Rates:
         if self.scheduler is not None and self.scheduler.arguments.per_step:
             self.scheduler.begin_step(self._progress.step)
             optimizer.follow(self.scheduler)
+        if not self._epoch_factor:
+            self._epoch_factor = optimizer.lr_factor * self._schedulers_share()
+
+    def _schedulers_share(self) -> float:
+        """Return the largest share of its first rate that the scheduler leaves any group."""
+        groups = [] if self.scheduler is None else self.scheduler.groups
+        shares = [g["lr"] / first for g in groups if (first := g.get("initial_lr"))]
+        return float(max(shares, default=1))
 
     def end_epoch(self, score: float | None) -> None:
         """Take note of a whole epoch, and of its score, for which greater is better."""
+        if self._epoch_factor == 0 and not self._has_warned:
+            self._has_warned = True
+            is_by_epoch = self.scheduler is not None and not self.scheduler.arguments.per_step
+            warnings.warn(
+                f"The schedule has kept the learning rate at zero for all of epoch "
+                f"{self._progress.epoch + 1}, so nothing was learnt in it."
+                + (_BY_EPOCH if is_by_epoch else ""),
+                stacklevel=2,
+            )
+        self._epoch_factor = None
         if score is not None:
             self._schedule.observe(score)
         if self.scheduler is not None:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from skestim.distributed.replicas import Replicas
-from skestim.hooks.checkpoints import Checkpoints
-from skestim.hooks.protocol import as_list
+from skestim.hooks.checkpoints import FINGERPRINT_MARK, Checkpoints
+from skestim.hooks.protocol import as_list, interfering
 from skestim.inputs.source import Source
-from skestim.model.warm_start import weights_of
+from skestim.model.warm_start import core_of, weights_of
 from skestim.objects.fingerprint import Fingerprint
+from skestim.objects.references import holds_foreign_code
 from skestim.runtime.randomness import fork_rng
 from skestim.training.config import STEP_SETTINGS, TrainConfig
 from skestim.training.identity import described, described_module
@@ -26,6 +27,7 @@ from skestim.training.state import TrainedState
 _BESIDE_THE_FIT = {
     *("model_dir", "checkpoint_steps", "keep_checkpoints", "resume", "verbose", "metrics"),
     *("device", "distributed", "compile", "random_state", "warm_start_from", "hooks", "call_hooks"),
+    "reads_users_data",
 }
 _DATA_AS_GIVEN, _SCALING = "data as given", "scale_target"
 
@@ -35,7 +37,7 @@ def fit_identity(
 ) -> dict[str, str]:
     """Describe all that makes a fit this fit. Each source describes itself by its `method`."""
     donor = None if config.warm_start_from is None else weights_of(config.warm_start_from)
-    with fork_rng(torch.device("cpu"), 0):  # A dataset may draw random numbers.
+    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
         data = getattr(source, method)()
         validation_data = validation and getattr(validation, method)()["data"]
     as_given, sources = None, [source, validation]
@@ -90,20 +92,21 @@ def _describe_run(
         arguments["metrics"] = config.metrics  # It may name one of them.
     arguments = {name: value for name, value in arguments.items() if value is not None}
     fit = Fingerprint([module, arguments], without_weights=module)
-    hooks = [*as_list(config.hooks), *as_list(config.call_hooks)]
-    # Those that report are skestim's own, and may hold the estimator and the data.
-    prints = [Fingerprint(hook) for hook in hooks if not getattr(hook, "_reports", False)]
-    steering = [hook.digest for hook in prints if hook.may_steer(fit)]
+    hooks = interfering([*state.hooks, *as_list(config.call_hooks)])
+    # A hook may go by a metric in the history. One that is given by name cannot be edited.
+    metrics = config.metrics if hooks and holds_foreign_code(config.metrics) else None
     # An unseeded fit draws new weights each time. Any that it is given are among its arguments.
     is_drawn = config.random_state is None and not state.progress.step
-    start = [state.progress.step, None if is_drawn else module.state_dict()]
-    whole = Fingerprint([fit.digest, steering, start, data])
+    weights = None if is_drawn else [module.state_dict(), dict(module.named_buffers())]
+    donor = getattr(core_of(config.warm_start_from), "module_", None)
+    start = [state.progress.step, weights, donor]
+    whole = Fingerprint([fit.digest, hooks, metrics, start, data])
     return {
         "identity": identity,
         "budget": described(config.budget),
         "python": "{}.{}".format(*sys.version_info),
         "code": fit.code,
-        "fingerprint": None if data == described(None) else whole.digest,
+        "fingerprint": None if data == described(None) else FINGERPRINT_MARK + whole.digest,
     }
 
 
@@ -118,6 +121,8 @@ def open_checkpoints(
     """Open the checkpoints. Only rank 0 reads and writes them, so no shared disk is needed."""
     every, keep = config.checkpoint_steps, config.keep_checkpoints
     checkpoints = Checkpoints(config.model_dir, _describe_run(config, state, identity), every, keep)
+    if not replicas.rank:
+        checkpoints.check_writable()
     with closing(checkpoints):
         progress: Progress | None = None
         if config.resume:

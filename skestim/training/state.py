@@ -1,5 +1,6 @@
 """What a trained `Estimator` holds, and how a call of ``train`` gets it ready."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,20 @@ from skestim.hooks.protocol import as_list
 from skestim.inputs.source import Source
 from skestim.model.class_axis import learn_class_axes
 from skestim.model.model import Model
+from skestim.model.other_state import Donor, copy_other_state
 from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
 from skestim.model.probe import Probe
-from skestim.model.study import study, study_more
+from skestim.model.study import forget_floors, study, widen_trend
 from skestim.model.target_scaling import BUILT, GIVEN, LOADED, choose_scaling
-from skestim.model.warm_start import head_of, load_weights
+from skestim.model.warm_start import core_of, head_of, load_weights
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.precision import resolve_precision
 from skestim.runtime.randomness import Purpose, derive, fork_rng, resolve_seed
 from skestim.training.config import TrainConfig
 from skestim.training.hook_links import (
     copy_hooks,
+    copy_with_hooks,
     keep_linked_losses,
     share_losses,
     warn_of_original,
@@ -36,7 +39,7 @@ from skestim.training.reach import check_loss_is_separate
 
 @dataclass
 class TrainedState:
-    """Each call of ``train`` works on a new one, which shares only the module with the last.
+    """Each call of ``train`` works on a new one, so that the last stays as it was.
 
     Attributes
     ----------
@@ -96,7 +99,8 @@ def next_state(
     if "random_state" in changed:
         progress.seed = replicas.first(resolve_seed(config.random_state))
     progress.begin_call(whole_epochs=config.epochs is not None)
-    with fork_rng(device, progress.order_seed()):
+    source.set_epoch(progress.epoch)
+    with fork_rng(device, progress.order_seed(), python=config.seeds_python):
         shapes = source.label_shapes if config.label_shapes is None else config.label_shapes
         survey = Survey(source.sample(), source.complete, shapes, source.all_labels())
 
@@ -105,23 +109,25 @@ def next_state(
         state = TrainedState(model, progress, arguments, [])
     else:
         head = config.head._fitted(survey.of_labels(), last.model.head)
-        model = replace(last.model, head=head, input_dtypes=config.input_dtypes)
-        state = replace(last, model=model, progress=progress, built_from=arguments)
+        module, hooks = copy_with_hooks(last.model, last.hooks)
+        model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
+        state = replace(last, model=model, progress=progress, built_from=arguments, hooks=hooks)
     if dtype is not None:
         if dtype == torch.float64 and not has_float64(model.device):
             model.module.cpu()
         model.module.to(dtype)
+    is_warm = last is not None or config.warm_start_from is not None
+    if last is None and is_warm:
+        state.warm_start_report = _warm_start(config, model, survey, device)
+    elif is_warm:
+        forget_floors(model, survey)
     is_chosen = replicas.size > 1 or not is_auto(config.device)
     model.module.to(suited_device(model, device, is_chosen=is_chosen))
     if model.trainable is not model.module:
         check_loss_is_separate(config.head, config.module)
         model.trainable.losses.to(model.device, model.dtype)
-    if last is None and config.warm_start_from is not None:
-        state.warm_start_report = load_weights(
-            model.module, config.warm_start_from, config.warm_start_skip
-        )
-    if last is not None or config.warm_start_from is not None:
-        study_more(model, survey)
+    if is_warm and any(config.budget.values()):  # `initialize` trains on no rows.
+        widen_trend(model, survey)
     if last is None and model.device.type != "meta":
         _suit_heads_to_module(config, state, survey)
     if "hooks" in changed:
@@ -135,7 +141,7 @@ def next_state(
 
 
 def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: int) -> Model:
-    with fork_rng(device, derive(seed, Purpose.INITIALISATION)):
+    with fork_rng(device, derive(seed, Purpose.INITIALISATION), python=config.seeds_python):
         model = Model.build(
             config.module,
             config.module_params,
@@ -150,6 +156,27 @@ def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: 
     return model
 
 
+def _warm_start(
+    config: TrainConfig, model: Model, survey: Survey, device: torch.device
+) -> dict[str, list[str]]:
+    """Give a new module the weights of `warm_start_from`, and all else if that is an estimator."""
+    report = load_weights(model.module, config.warm_start_from, config.warm_start_skip)
+    forget_floors(model, survey)
+    if (core := core_of(config.warm_start_from)) is None:
+        return report
+    theirs = {name: core._trained().built_from[name] for name in ("module", "module_params")}
+    ours, untrained = lasting_arguments(config), None
+    if not all(is_same(ours[name], value) for name, value in theirs.items()):
+        untrained = core.module_  # If they do not suit these rows, all that differs is kept.
+        with suppress(ValueError), fork_rng(device, 0, python=config.seeds_python):
+            untrained = Model.build(
+                theirs["module"], theirs["module_params"], config.head, survey, config.input_dtypes
+            ).module.to(model.dtype)
+    donor = Donor(core.module_, untrained, not isinstance(theirs["module"], torch.nn.Module))
+    copy_other_state(model.module, donor, report["missing"] + report["reshaped"])
+    return report
+
+
 def _suit_heads_to_module(config: TrainConfig, state: TrainedState, survey: Survey) -> None:
     """Let the heads learn what depends on the module, with the weights that it starts from."""
     model, report = state.model, state.warm_start_report
@@ -157,7 +184,10 @@ def _suit_heads_to_module(config: TrainConfig, state: TrainedState, survey: Surv
     if report is not None:
         origin = GIVEN if report["missing"] or report["reshaped"] else LOADED
     probe = Probe(model, survey.examples)
-    with fork_rng(model.device, 0), frozen(model.trainable, config.freeze):
+    with (
+        fork_rng(model.device, 0, python=config.seeds_python),
+        frozen(model.trainable, config.freeze),
+    ):
         # A step of the user's may train for the module's own sake, as a GAN's does.
         needs_embed = config.train_step is None or hasattr(model.module, "embed")
         if isinstance(model.head, Unlabelled) and needs_embed:

@@ -79,13 +79,19 @@ class Step:
         self.sums = torch.zeros(
             len(model.head._outputs()), 2, dtype=widest_float(device), device=device
         )
-        # Not a method of this step, which would then be part of a cycle and be freed late.
+        seeds_python = self._seeds_python = config.seeds_python
         first_seed = derive(progress.seed, Purpose.STEPS, replicas.rank)
+
+        # Not a method of this step, which would then be part of a cycle and be freed late.
+        def before_eager() -> None:
+            if seeds_python:
+                seed_python_rngs(first_seed + progress.step)
+
         self.captured = Captured(
             device,
             None if isinstance(config.compile, str) else f"compile={config.compile}",
             users_objects(model),
-            lambda: seed_python_rngs(first_seed + progress.step),
+            before_eager,
             replays=config.replays_on(device),
         )
         if not optimizer.is_torchs:
@@ -105,7 +111,8 @@ class Step:
             # Dropout differs by process, but a stream needs the same generator states in each.
             progress, replicas = self._progress, self._replicas
             number = progress.step * replicas.size + replicas.rank
-            with fork_rng(self._device, derive(progress.seed, Purpose.DROPOUT, number)):
+            seed = derive(progress.seed, Purpose.DROPOUT, number)
+            with fork_rng(self._device, seed, python=self._seeds_python):
                 return self._closure_step(batches, self._shared_gradients)
         if not self._optimizer.is_fused or self.on_gradients is not None:
             return self._closure_step(batches, self._local_gradients)

@@ -13,9 +13,11 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Tree, leaves
 from skestim.inputs.resident import AnyBatch
 from skestim.model.forward import Forward, in_float32
+from skestim.model.ids import CheckedLookups
 from skestim.model.model import Model
 from skestim.model.modules import sparse_tables
 from skestim.optim.optimizers import Optimizer
+from skestim.runtime.accelerator import is_accelerator
 from skestim.runtime.precision import autocast
 from skestim.runtime.randomness import Purpose, derive, seed_python_rngs
 from skestim.training.config import TrainConfig
@@ -72,8 +74,11 @@ class UsersStep(Step):
             "lengths": batch.lengths,
             "global_step": self._progress.step,
         }
-        seed_python_rngs(self._first_seed + self._progress.step)
-        with self._optimizer.taking_changes(), autocast(self._device, self._dtype):
+        if self._seeds_python:
+            seed_python_rngs(self._first_seed + self._progress.step)
+        is_checked = model.has_embeddings and is_accelerator(self._device)
+        lookups = CheckedLookups(model.module) if is_checked else nullcontext()
+        with self._optimizer.taking_changes(), autocast(self._device, self._dtype), lookups:
             loss = self._arguments.call(self._function, values)
         calls, self._calls = self._calls, []
         self._count(loss, calls, batch.size)

@@ -8,7 +8,15 @@ from torch import Tag
 from tests import simulator
 from tests.simulator import memory
 from tests.simulator.memory import laid_out, mapped, on_host, tensors_in
-from tests.simulator.runtime import counts, device_generator, may_fail, quirks, state, wait
+from tests.simulator.runtime import (
+    breaches,
+    counts,
+    device_generator,
+    may_fail,
+    quirks,
+    state,
+    wait,
+)
 
 _ALLOCATIONS = {"empty", "empty_strided", "resize_"}
 _SINGLE_LAUNCHES = {"convolution", "convolution_backward", "copy_"}
@@ -101,7 +109,11 @@ def kernel_of(operator, compute=None):
             counts["reads"] += 1
         if state.graph is not None:
             state.graph.before_launch((args, kwargs))
-        result = _call(run, args, kwargs)
+        try:
+            result = _call(run, args, kwargs)
+        except IndexError as error:
+            breaches.append(f"a device-side assertion has ended the use of the device: {error}")
+            raise
         if state.graph is not None:
             state.graph.add(name, run, (args, kwargs), result)
         elif name != "_local_scalar_dense":

@@ -17,7 +17,6 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, leaves, map_leaves
 from skestim.inputs.source import Source
 from skestim.model.model import Model
-from skestim.runtime.randomness import fork_rng
 
 MAX_TARGETS = 100
 _MAX_ROWS = 8000  # With this many scores, a coverage of 0.9 is right to within 0.007.
@@ -139,8 +138,7 @@ def _predicted(
     if not is_stream(examples):
         examples = examples.subset(given if by_member else rows)
     source = evaluation_source(examples, batch_size)
-    with fork_rng(model.device, 0):  # A module or a dataset may draw numbers.
-        seen = observe(model, source, keys, labelled=True, by_member=by_member, with_features=reads)
+    seen = observe(model, source, keys, labelled=True, by_member=by_member, with_features=reads)
     if by_member:
         members, places = np.divmod(first, given.shape[1])
         seen = Observed(*map_leaves(lambda values: values[places, members], tuple(seen)))

@@ -9,7 +9,7 @@ from skestim.checks import is_auto
 from skestim.estimator import Estimator
 from skestim.model.warm_start import weights_of
 from skestim.nn.tabular import FirstTabularNet, TabularNet
-from skestim.storage.checkpoint_files import read_run, run_folders
+from skestim.storage.checkpoint_files import read_runs
 
 
 def module_to_fit(params: dict[str, Any], previous: Estimator | None, resume: bool | str) -> Any:
@@ -31,7 +31,7 @@ def module_to_fit(params: dict[str, Any], previous: Estimator | None, resume: bo
 
 def saved_modules(model_dir: Any) -> list[str]:
     """Return the description of the module of each run in a folder."""
-    runs = map(read_run, run_folders(Path(model_dir)))
+    runs = read_runs(Path(model_dir))[0].values()
     return [run["identity"].get("model (module or its parameters)", "") for run in runs]
 
 

@@ -95,6 +95,9 @@ class Fit:
         self._recipe = recipe_of(core_params["module"])
         self._core = self._make_core(core_params, classes)
         self._first_step = 0 if previous is None else previous.core.global_step_
+        self.goes_on = previous is not None
+        if previous is not None:
+            self.result = previous
 
     @property
     def has_stepped(self) -> bool:
@@ -153,7 +156,8 @@ class Fit:
     def _calibrate(self, training: Examples, validation: Examples) -> None:
         is_split = self._validation is None
         model, size = self._core._placed_model(), self.result.batch_size
-        calibration = Calibration.measure(model, validation, size, training)
+        with self._core._fork_rng(0):  # A module may draw numbers.
+            calibration = Calibration.measure(model, validation, size, training)
         if calibration is not None and is_split and self._previous is not None:
             # An earlier fit may have trained on these rows, unless it held out the very same.
             before = self._previous.calibration

@@ -20,7 +20,7 @@ from skestim.inputs.source import Source
 from skestim.metrics.values import spread_over
 from skestim.model.inference import Inference
 from skestim.model.model import Model
-from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs
+from skestim.runtime.randomness import Purpose, derive
 
 
 def match_totals(core: Estimator, examples: Examples, batch_size: int) -> None:
@@ -34,11 +34,7 @@ def match_totals(core: Estimator, examples: Examples, batch_size: int) -> None:
     if not heads or not len(examples):  # A dataset with no length may have no end.
         return
     model, seed = core._placed_model(), derive(core._state.progress.seed, Purpose.VALIDATION)
-    with (
-        closing(evaluation_source(examples, batch_size)) as source,
-        keep_python_rngs(),
-        fork_rng(model.device, seed),
-    ):
+    with closing(evaluation_source(examples, batch_size)) as source, core._fork_rng(seed):
         totals = _totals(model, heads, source)
     for key, (actual, predicted) in totals.items():
         factors = (actual / predicted).numpy()

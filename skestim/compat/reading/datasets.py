@@ -5,19 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from skestim.compat.reading.dataset_checks import is_random
 from skestim.compat.reading.item_forms import items_of
 from skestim.compat.reading.labels import without_weightless_rows
 from skestim.inputs.collated import (
     Collated,
     Fields,
-    arrays_in,
 )
-from skestim.inputs.loading.loader import Job, Loader
+from skestim.inputs.loading.loader import Loader
 from skestim.inputs.loading.rows import (
     DatasetRows,
     Items,
@@ -47,12 +46,15 @@ class DatasetReader:
         The structure of the model's inputs, if that is settled.
     is_labelled : bool
         Whether labels are needed, from y or else from the items.
+    is_seeded : bool
+        Whether the estimator fixes what the dataset draws from Python's and numpy's generators.
     """
 
     loader_params: Any
     module: Any
     inputs: Tree
     is_labelled: bool
+    is_seeded: bool
 
     def for_prediction(self, X: Any) -> DatasetRows:
         items = self._items(self._loader(X, "X"), None, has_y=True)
@@ -107,7 +109,7 @@ class DatasetReader:
                 "A sampler or drop_last would be ignored: for the table encoder, the dataset is "
                 "read into memory once. Give a module of your own, with encode=False."
             )
-        if self.inputs is None and _is_random(loader):
+        if self.inputs is None and is_random(loader):
             warnings.warn(
                 f"The items of {loader.name} are random, and are read into memory only once for "
                 f"the table encoder. Augment with batch_transform, or give a module of your own.",
@@ -123,18 +125,12 @@ class DatasetReader:
         return map_leaves(joined, *features), map_leaves(joined, *labels) if labels else None
 
     def _loader(self, X: Any, name: str) -> Loader:
-        return Loader(X.to_numpy() if isinstance(X, pd.Series) else X, self.loader_params, name)
+        dataset = X.to_numpy() if isinstance(X, pd.Series) else X
+        return Loader(dataset, self.loader_params, name, is_seeded=self.is_seeded)
 
     def _items(self, loader: Loader, batch: Any, *, has_y: bool) -> Items:
         holds_labels = self.is_labelled and not has_y
         return items_of(loader, batch, self.module, self.inputs, holds_labels=holds_labels)
-
-
-def _is_random(loader: Loader) -> bool:
-    if loader.is_iterable or loader.has_workers:
-        return False
-    jobs = [Job(np.zeros(1, np.int64), seed) for seed in range(4)]
-    return len({joblib.hash(arrays_in(batch)) for batch in loader.batches_of_rows()(jobs)}) > 1
 
 
 def _warn_of_other_labels(y: Tree, of_items: Any, rows: np.ndarray) -> None:

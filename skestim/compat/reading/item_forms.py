@@ -20,6 +20,7 @@ from skestim.inputs.loading.rows import (
 )
 from skestim.inputs.nested import Tree
 from skestim.model.calling import DICT_ARGUMENTS
+from skestim.model.modules import check_not_scripted
 from skestim.nn.recipe import unwrapped
 
 
@@ -96,7 +97,7 @@ def items_of(loader: Loader, batch: Any, module: Any, inputs: Tree, *, holds_lab
 
 def _positions(module: Any) -> tuple[list[str], int]:
     """Return the inputs that ``forward`` must be given, and how many it can take by position."""
-    module = unwrapped(module)
+    check_not_scripted(module := unwrapped(module))
     cls = module if isinstance(module, type) else type(module)
     if not issubclass(cls, nn.Module):
         return [], 0

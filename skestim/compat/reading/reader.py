@@ -32,6 +32,8 @@ class Reader:
         The estimator's arguments.
     encodes : bool
         Whether X passes through a table encoder, which needs a dataset's rows in memory.
+    is_seeded : bool
+        As for `DatasetReader`.
     layouts : tree of Layout, or None
         Those of the model's inputs, once they are settled.
     """
@@ -41,6 +43,7 @@ class Reader:
     module: Any
     loader_params: Any
     encodes: bool
+    is_seeded: bool
     layouts: Tree = None
 
     @property
@@ -49,7 +52,9 @@ class Reader:
 
     @property
     def _datasets(self) -> DatasetReader:
-        return DatasetReader(self.loader_params, self.module, self.layouts, self._is_labelled)
+        return DatasetReader(
+            self.loader_params, self.module, self.layouts, self._is_labelled, self.is_seeded
+        )
 
     def labelled(
         self, X: Any, y: Any, sample_weight: Any, suffix: str = "", *, scans: bool = False

@@ -2,21 +2,25 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
-import joblib
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 from skestim.checks import listing
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
-from skestim.inputs.collated import arrays_in, collate
+from skestim.inputs.collated import collate
+from skestim.inputs.loading import samplers
+from skestim.inputs.loading.workers import digest_of, warn_of_copied_generator
 from skestim.runtime.randomness import fork_rng
 
+_TRIED_ROWS, _MAX_DRAWS = 8, 100
 _CPU = torch.device("cpu")
 _OF_ESTIMATOR = {"batch_size": "batch_size", "shuffle": "shuffle", "generator": "random_state"}
 _OF_BATCHING = ("collate_fn", "sampler", "batch_sampler", "drop_last")
@@ -42,14 +46,18 @@ class Loader:
         The parameters that decide what the batches hold.
     """
 
-    def __init__(self, dataset: Any, params: Any, name: str) -> None:
+    def __init__(self, dataset: Any, params: Any, name: str, *, is_seeded: bool) -> None:
         self.dataset, self.name, params = dataset, name, _checked(params)
         self.batching = {key: params.pop(key) for key in _OF_BATCHING if key in params}
-        self._params, self.has_workers = params, bool(params.get("num_workers"))
+        self._params, self.n_workers = params, params.get("num_workers", 0)
+        self.has_workers = bool(self.n_workers)
         self._begun: _Begun | None = None
         self.collate = self.batching.get("collate_fn", collate)
         self.is_iterable = isinstance(dataset, IterableDataset)
         self.has_sampler = not self.batching.keys().isdisjoint(["sampler", "batch_sampler"])
+        is_plain = isinstance(dataset, list | np.ndarray) or type(dataset) is TensorDataset
+        self.runs_users_code = not is_plain or self.has_sampler or self.collate is not collate
+        self._seeds_python = is_seeded and self.runs_users_code
         try:
             self.n_rows: int | None = len(dataset)
         except (TypeError, NotImplementedError):
@@ -61,30 +69,53 @@ class Loader:
         if self.is_iterable and self.has_sampler:
             raise ValueError(f"{name} is an IterableDataset, which a sampler cannot index.")
 
+    def _fork_rng(self, seed: int) -> AbstractContextManager[None]:
+        return fork_rng(_CPU, seed, python=self._seeds_python)
+
     def batches_of_rows(self) -> Callable[[list[Job]], Iterable[Any]]:
         """Return a function that loads jobs. Persistent workers last as long as it does."""
-        batches, pending = _Batches(self.dataset, self.collate), list[Job]()
+        batches, pending = _Batches(self.dataset, self.collate, self._seeds_python), list[Job]()
         if not self.has_workers:
             return lambda jobs: map(batches.__getitem__, jobs)
-        params = {**self._params, "in_order": True, "generator": torch.Generator()}
+        generator = torch.Generator()
+        params = {**self._params, "in_order": True, "generator": generator}
         loader = DataLoader(batches, None, sampler=pending, collate_fn=_as_it_is, **params)  # type: ignore[arg-type,var-annotated]
 
         def load(jobs: list[Job]) -> Iterable[Any]:
             pending[:] = jobs
+            generator.manual_seed(jobs[-1].seed)  # For a `worker_init_fn` to go by.
             return loader
 
         return load
 
+    def spread_rows(self, n_rows: int) -> np.ndarray:
+        """Return the numbers of a few rows from all over the dataset."""
+        length = self.n_rows or 0
+        return np.linspace(0, length - 1, min(length, n_rows), dtype=np.int64)
+
+    def check_workers(self) -> None:
+        """Warn if the workers copy a generator that the dataset draws from."""
+        n_workers, load = self.n_workers, self.batches_of_rows()
+        if not n_workers or not self.runs_users_code:
+            return
+        job, nothing = Job(self.spread_rows(_TRIED_ROWS), 0), np.zeros(0, np.int64)
+        # Under one seed, the first worker's two batches differ only by a generator of its own.
+        first, *others, second = map(digest_of, load([job] * (n_workers + 1)))
+        if first != second:
+            in_next_epoch, _ = map(digest_of, load([job, Job(nothing, 1)]))
+            if first in (*others, in_next_epoch):
+                warn_of_copied_generator(self.name)
+
     def peek(self, n_items: int, *, checks_order: bool) -> tuple[Any, int]:
         """Return an iterable's first batch, and its size. The next pass still has those items."""
-        with fork_rng(_CPU, 0):
+        with self._fork_rng(0):
             rest = iter(self.dataset)
             items = list(islice(rest, n_items))
             if not items:
                 raise self._no_items()
             self._begun = _Begun(chain(items, rest))
             if checks_order:
-                _check_keeps_order(self.collate, items)
+                _check_keeps_order(self.collate, items, self._seeds_python)
             return self.collate(list(map(copy.copy, items))), len(items)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,15 +141,15 @@ class Loader:
         loader = DataLoader(
             begun or self.dataset,
             batch_size,
-            collate_fn=_Share(self.collate, shard, checks_order=in_order),
+            collate_fn=_Share(self.collate, shard, in_order, self._seeds_python),
             drop_last=bool(self.batching.get("drop_last")) and not in_order,
             generator=torch.Generator().manual_seed(seed),
             **params,
         )
-        with fork_rng(_CPU, seed):
+        with self._fork_rng(seed):
             batches = iter(loader)
         for number in count(1):
-            with fork_rng(_CPU, seed + number):
+            with self._fork_rng(seed + number):
                 batch = next(batches, None)
             if batch is None and number == 1:
                 raise self._no_items()
@@ -128,8 +159,8 @@ class Loader:
 
     def sampled(
         self, rows: np.ndarray, batch_size: int, min_rows: int
-    ) -> Callable[[int], list[np.ndarray]]:
-        """Return a function from a seed to the batches that the sampler makes of `rows`.
+    ) -> Callable[[int, int], list[np.ndarray]]:
+        """Return a function from a seed and an epoch to the sampler's batches of `rows`.
 
         A sampler knows all rows of the dataset. Those that are held out are passed over.
         """
@@ -138,12 +169,17 @@ class Loader:
         is_batched = "batch_sampler" in self.batching
         sampler = self.batching["batch_sampler" if is_batched else "sampler"]
         if callable(sampler):
-            with fork_rng(_CPU, 0):
+            with self._fork_rng(0):
                 sampler = sampler(self.dataset)
 
-        def draw(seed: int) -> list[np.ndarray]:
-            with fork_rng(_CPU, seed):
-                drawn = list(islice(_reseeded(sampler, seed), len(sampler)))
+        def length_in(epoch: int) -> int:
+            with self._fork_rng(0):
+                return len(samplers.for_pass(sampler, 0, epoch))
+
+        def draw(seed: int, epoch: int) -> list[np.ndarray]:
+            with self._fork_rng(seed):
+                own = samplers.for_pass(sampler, seed, epoch)
+                drawn = list(islice(own, len(own)))
             batches = [np.array(x, np.int64) for x in (drawn if is_batched else [drawn])]
             if (last := max(batch.max(initial=0) for batch in batches)) >= len(is_kept):
                 raise ValueError(
@@ -153,16 +189,18 @@ class Loader:
                 )
             return [kept for batch in batches if len(kept := batch[is_kept[batch]])]
 
-        n_rows = sum(map(len, draw(0)))
+        n_rows = sum(map(len, draw(0, 0)))
         if not n_rows:
             raise ValueError(f"The sampler picks none of the training rows of {self.name}.")
         if is_batched:
             return draw
 
-        def batches(seed: int) -> list[np.ndarray]:
-            # Every epoch is as long as the first, so that a schedule can be planned.
-            order = chain.from_iterable(chain.from_iterable(map(draw, count(seed))))
-            return self.cut(np.fromiter(order, np.int64, n_rows), batch_size, min_rows)
+        def batches(seed: int, epoch: int) -> list[np.ndarray]:
+            # Held-out rows take the same share of every epoch, so that a schedule can be planned.
+            size = math.ceil(n_rows * length_in(epoch) / length_in(0))
+            draws = (draw(seed + attempt, epoch) for attempt in range(_MAX_DRAWS))
+            order = islice(chain.from_iterable(chain.from_iterable(draws)), size)
+            return self.cut(np.fromiter(order, np.int64), batch_size, min_rows)
 
         return batches
 
@@ -198,19 +236,6 @@ def _checked(params: Any) -> dict[str, Any]:
     return dict(params)
 
 
-def _reseeded(sampler: Any, seed: int) -> Any:
-    """Return a sampler that leaves the generator of the user's as it is."""
-    inner = getattr(sampler, "sampler", None)
-    if getattr(sampler, "generator", None) is None and inner is None:
-        return sampler
-    sampler = copy.copy(sampler)
-    if isinstance(getattr(sampler, "generator", None), torch.Generator):
-        sampler.generator = torch.Generator().manual_seed(seed)
-    if inner is not None:
-        sampler.sampler = _reseeded(inner, seed)
-    return sampler
-
-
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -218,8 +243,10 @@ def _as_it_is(batch: Any) -> Any:
 class _Batches:
     """A dataset whose items are whole batches. To ``worker_init_fn`` it is the user's."""
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any]) -> None:
-        vars(self).update(_dataset=dataset, _collate=collate_fn)
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[list[Any]], Any], seeds_python: bool
+    ) -> None:
+        vars(self).update(_dataset=dataset, _collate=collate_fn, _seeds_python=seeds_python)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_dataset" not in vars(self):
@@ -238,11 +265,13 @@ class _Batches:
             return None
         if type(dataset) is TensorDataset and self._collate is collate:
             return tuple(tensor[torch.tensor(rows)] for tensor in dataset.tensors)
-        with fork_rng(_CPU, job.seed):
+        # A worker's generators are its own, and would start alike in every epoch.
+        python = self._seeds_python or get_worker_info() is not None
+        with fork_rng(_CPU, job.seed, python=python):
             get_many = getattr(dataset, "__getitems__", None)
             items = get_many(rows) if get_many else [dataset[row] for row in rows]
             if job.checks_order:
-                _check_keeps_order(self._collate, items)
+                _check_keeps_order(self._collate, items, python)
             return self._collate(items)
 
 
@@ -259,23 +288,26 @@ class _Begun(IterableDataset[Any]):
 class _Share:
     """Collates one process's share of an iterable's batch."""
 
-    def __init__(self, collate_fn: Any, shard: Shard | None, *, checks_order: bool) -> None:
+    def __init__(
+        self, collate_fn: Any, shard: Shard | None, checks_order: bool, seeds_python: bool
+    ) -> None:
+        self._seeds_python = seeds_python
         self._collate, self._shard, self._checks_order = collate_fn, shard, checks_order
 
     def __call__(self, items: list[Any]) -> tuple[Any, range, int]:
         if self._checks_order:
-            _check_keeps_order(self._collate, items)
+            _check_keeps_order(self._collate, items, self._seeds_python)
             self._checks_order = False
         span = range(len(items)) if self._shard is None else self._shard.span(len(items), 2)
         return self._collate([items[i] for i in span]) if span else None, span, len(items)
 
 
-def _check_keeps_order(collate_fn: Any, items: Any) -> None:
+def _check_keeps_order(collate_fn: Any, items: Any, seeds_python: bool) -> None:
     """Raise if the function sorts a batch, as many do by length. Its rows could not be matched."""
 
     def digest(*pair: Any) -> str:
-        with fork_rng(_CPU, 0):
-            return str(joblib.hash(arrays_in(collate_fn(list(map(copy.copy, pair))))))
+        with fork_rng(_CPU, 0, python=seeds_python):
+            return digest_of(collate_fn(list(map(copy.copy, pair))))
 
     if collate_fn is collate or not isinstance(items, list):
         return

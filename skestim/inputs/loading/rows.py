@@ -80,8 +80,7 @@ def first_batch(loader: Loader, *, checks_order: bool) -> tuple[Any, np.ndarray]
     if loader.is_iterable:
         batch, size = loader.peek(_SAMPLE_ROWS, checks_order=checks_order)
         return batch, np.arange(size)
-    n_rows = loader.n_rows or 0
-    rows = np.linspace(0, n_rows - 1, min(n_rows, _SAMPLE_ROWS), dtype=np.int64)
+    rows = loader.spread_rows(_SAMPLE_ROWS)
     return next(iter(loader.batches_of_rows()([Job(rows, 0, checks_order)]))), rows
 
 

@@ -19,6 +19,7 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer, host_labels
 from skestim.inputs.loading.loader import Job
 from skestim.inputs.loading.rows import DatasetRows, first_batch
+from skestim.inputs.loading.workers import StreamWatch
 from skestim.inputs.nested import Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Feed, Source
@@ -39,6 +40,7 @@ class DatasetSource(Source):
         self.examples, self.batch_size, self.shuffle = examples, batch_size, shuffle
         self._loader = loader = examples.items.loader
         self.input_fn = (loader.dataset, loader.batching)  # Compared when a fit is resumed.
+        self.runs_users_code = loader.runs_users_code
         self._matches_rows = examples.labels_from == "y" or examples.weights is not None
 
     def rows_per_batch(self, n_rows: int) -> int:
@@ -84,25 +86,27 @@ class DatasetSource(Source):
                 made = merge_single_rows(made)
             yield from made if loader.is_iterable or loader.has_workers else _in_runs(made)
 
-        return Feed(batches, n_batches, is_users_own=True, is_seeded=True)
+        return Feed(batches, n_batches, is_users_own=True, is_seeded=True, set_epoch=self.set_epoch)
 
     def _open_rows(self, format: Format, training: bool) -> tuple[Any, int]:
         loader, rows, size = self._loader, self.examples.row_numbers(), self.batch_size
         load, shard = loader.batches_of_rows(), format.shard
         checks_order = self._matches_rows or format.encode_labels is None
 
-        def in_order(seed: int) -> list[np.ndarray]:
+        def in_order(seed: int, epoch: int) -> list[np.ndarray]:
             if not training:
                 return ordering.cut(rows, ordering.batch_sizes(len(rows), size))
             order = np.random.default_rng([seed]).permuted(rows) if self.shuffle else rows
             return loader.cut(order, size, format.min_rows)
 
+        if training:
+            loader.check_workers()
         is_sampled = training and loader.has_sampler
         plan = loader.sampled(rows, size, format.min_rows) if is_sampled else in_order
         is_checked = [self.examples.first is not None or not checks_order]
 
         def loaded(seed: int) -> Iterator[tuple[Any, np.ndarray]]:
-            batches = plan(seed)
+            batches = plan(seed, self.epoch or 0)
             if shard is not None:
                 batches = [batch[shard.span(len(batch), format.min_rows)] for batch in batches]
             seeds = np.random.default_rng([seed, shard.rank if shard else 0, 1])
@@ -110,7 +114,7 @@ class DatasetSource(Source):
             jobs[0], is_checked[0] = jobs[0]._replace(checks_order=not is_checked[0]), True
             return zip(load(jobs), batches, strict=True)
 
-        return loaded, len(plan(0))
+        return loaded, len(plan(0, self.epoch or 0))
 
     def _open_stream(self, format: Format, training: bool) -> tuple[Any, int | None]:
         loader, size, n_rows = self._loader, self.batch_size, len(self.examples)
@@ -120,21 +124,21 @@ class DatasetSource(Source):
                 f"matched with y or sample_weight. Put the labels into its items."
             )
 
+        rounded = math.floor if training and loader.batching.get("drop_last") else math.ceil
+        n_batches, watch = rounded(n_rows / size) if n_rows else None, StreamWatch(loader.name)
+
         def loaded(seed: int) -> Iterator[tuple[Any, np.ndarray]]:
             start = 0
-            for batch, span, n in loader.stream(
-                size, seed, in_order=not training, shard=format.shard
-            ):
+            batches = loader.stream(size, seed, in_order=not training, shard=format.shard)
+            n_workers = loader.n_workers if training else 0
+            for batch, span, n in watch(batches, loader.dataset, n_workers, n_batches):
                 yield batch, start + np.array(span, np.int64)
                 start += n
             drops = training and loader.batching.get("drop_last")
             if self._matches_rows and start < n_rows and not drops:
                 raise ValueError(f"{loader.name} has {start} items, and y or the weights {n_rows}.")
 
-        if not n_rows:
-            return loaded, None
-        rounded = math.floor if training and loader.batching.get("drop_last") else math.ceil
-        return loaded, rounded(n_rows / size)
+        return loaded, n_batches
 
 
 class _BatchMaker:
@@ -181,10 +185,14 @@ class _BatchMaker:
         if (labels := self._labels(fields, rows)) is None:
             return None
         features = map_leaves(self._send, format.dtypes, fields.features)
-        if format.device.type == "cpu":
-            return Batch(len(rows), features, *labels)
-        sent = map_leaves(lambda x: self._send(None, x), labels)
-        return Batch(len(rows), features, *sent)._replace(host_copy=labels)
+        made = Batch(len(rows), features, *labels)
+        if format.device.type != "cpu":
+            sent = map_leaves(lambda x: self._send(None, x), labels)
+            made = Batch(len(rows), features, *sent)._replace(host_copy=labels)
+        if format.check_ids is not None:
+            in_order = map_leaves(lambda _, values: values, format.dtypes, fields.features)
+            format.check_ids.of_batch(in_order, made)
+        return made
 
     def _labels(self, fields: Fields, rows: np.ndarray) -> HostLabels | None:
         examples, format = self._examples, self._format

@@ -1,7 +1,7 @@
 """A fit whose training loop is paused at each step, so that a stack can make the step for it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,7 +61,7 @@ class PausedFit:
         except Exception as error:
             self.request, self.error = None, error
 
-    def begin(self, known: dict[str, Structure]) -> str | None:
+    def begin(self, known: dict[Hashable, Structure]) -> str | None:
         """Step alone until its structure is clear. Return why it cannot be stacked, if so.
 
         A fit that is like one of the `known` needs no proof of its own. Otherwise it is added.
@@ -143,7 +143,7 @@ class PausedFit:
             self.close()
             return None
 
-    def _find_structure(self, known: dict[str, Structure], n_steps: int) -> Structure | None:
+    def _find_structure(self, known: dict[Hashable, Structure], n_steps: int) -> Structure | None:
         """After a step, return the fit's structure if that is clear by now."""
         loop, tensors = self.loop, self.tensors()
         captured = loop.step.captured

@@ -1,6 +1,7 @@
 """Sort fits by their structure: fits of one structure run the same kernels on other values."""
 
 import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,11 +64,13 @@ class Structure:
         return cls(trace, tape, written, trained, loop.progress.step + 1)
 
 
-def structure_key(loop: Loop, batch: Batch, tensors: dict[Any, Tensor], state: Footprint) -> str:
+def structure_key(
+    loop: Loop, batch: Batch, tensors: dict[Any, Tensor], state: Footprint
+) -> Hashable:
     """Describe all that a fit's step depends on, but for the values of `batch` and `tensors`."""
     stacked, head = set(tensors.values()), loop.model.head
     storages = [tensor.untyped_storage().data_ptr() for tensor in (*state.tensors, *stacked)]
-    return repr(
+    description = repr(
         [
             state.outline,
             [_checksum(tensor) for tensor in state.tensors if tensor not in stacked],
@@ -82,6 +85,8 @@ def structure_key(loop: Loop, batch: Batch, tensors: dict[Any, Tensor], state: F
             loop.optimizer.shared_options,
         ]
     )
+    # Code is compared by value: a worker gets a script's classes anew with each fit.
+    return description, tuple(state.code)
 
 
 def _checksum(tensor: Tensor) -> int:

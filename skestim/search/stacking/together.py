@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -35,9 +35,10 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
 
     with ExitStack() as cleanup:
         cleanup.enter_context(TorchDefaults())
+        seeds_python = any(fit.loop.config.seeds_python for fit in fits)
         for device in {fit.loop.model.device for fit in fits}:
-            cleanup.enter_context(fork_rng(device, 0))
-        groups, known = defaultdict(list), dict[str, Structure]()
+            cleanup.enter_context(fork_rng(device, 0, python=seeds_python))
+        groups, known = defaultdict(list), dict[Hashable, Structure]()
         for fit in fits:
             cleanup.callback(fit.close)
             if (reason := obstacle(fit.loop)) is not None:

@@ -1,0 +1,93 @@
+"""Threads take turns with the global random generators.
+
+A plain lock would deadlock where a hook waits for a fit in another thread. So a thread can lend
+its turn. Turns then nest: the borrower puts the generators back before the lender goes on.
+"""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+_POLL_SECONDS = 0.05
+
+ON_BEHALF_OF: ContextVar[int | None] = ContextVar("on_behalf_of", default=None)
+"""In a thread that runs only while another one waits for it, the `caller` of that one."""
+
+
+def caller() -> int:
+    """Return a number that is the same for a thread and for those that run on its behalf."""
+    return ON_BEHALF_OF.get() or threading.get_ident()
+
+
+@dataclass(eq=False)
+class _Turn:
+    caller: int
+    lent_from: float = math.inf
+
+
+class Turns:
+    """A lock that a caller may take again, and may lend."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._turns: list[_Turn] = []  # Only the caller of the last one may go on.
+        self._n_waiting = 0
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Wait for a turn, and keep it for the block."""
+        turn = _Turn(caller())
+        with self._changed:
+            self._n_waiting += 1
+            try:
+                while not self._is_free_for(turn.caller):
+                    self._changed.wait(_POLL_SECONDS)
+            finally:
+                self._n_waiting -= 1
+            self._turns.append(turn)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._turns.remove(turn)
+                self._changed.notify_all()
+
+    @contextmanager
+    def lent(self, after_seconds: float) -> Iterator[None]:
+        """Let others take turns once the block has lasted so long. The caller must have one."""
+        turn = self._turns[-1]
+        turn.lent_from = time.monotonic() + after_seconds
+        try:
+            yield
+        finally:
+            with self._changed:
+                turn.lent_from = math.inf
+                while self._turns[-1].caller != turn.caller:
+                    self._changed.wait()
+
+    def let_others_in(self) -> None:
+        """Lend the caller's turn to any thread that is waiting, and wait to have it back."""
+        if self._n_waiting:
+            with self.lent(after_seconds=0), self._changed:
+                self._changed.notify_all()
+                self._changed.wait(_POLL_SECONDS)
+
+    def _is_free_for(self, who: int) -> bool:
+        if not self._turns:
+            return True
+        return self._turns[-1].caller == who or self._turns[-1].lent_from <= time.monotonic()
+
+    def _forget_other_threads(self) -> None:
+        self._changed, self._n_waiting = threading.Condition(), 0
+        self._turns = [turn for turn in self._turns if turn.caller == caller()]
+
+
+TURNS = Turns()
+
+if hasattr(os, "register_at_fork"):  # Of all threads, only the one that forks goes on.
+    os.register_at_fork(after_in_child=TURNS._forget_other_threads)

@@ -1,0 +1,70 @@
+"""Give averaged weights running statistics of their own.
+
+Those that training leaves in a batch norm belong to the weights that the optimizer moves, and an
+average of them is not the statistics of the average.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skestim.inputs.nested import leaves
+from skestim.inputs.resident import AnyBatch
+from skestim.model.model import Model
+
+_MAX_BATCHES, _MAX_BYTES = 32, 1 << 28
+# With fewer batches than this, a call that goes on from another keeps some of its statistics.
+_ENOUGH_BATCHES = 10
+
+
+def tracking_layers(module: nn.Module) -> list[Any]:
+    """Return the layers that keep running statistics as torch's norms do."""
+    layers = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+    return [x for x in layers if hasattr(x, "momentum") and hasattr(x, "num_batches_tracked")]
+
+
+class NormStatistics:
+    """Keeps batches from all over an epoch, and measures the statistics on them when it ends."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._kept: list[AnyBatch] = []
+
+    def sampling(self, batches: Iterator[AnyBatch]) -> Iterator[AnyBatch]:
+        """Pass an epoch's batches on. A stream cannot be read again, so some are kept."""
+        self._kept, stride, n_bytes = [], 1, 0
+        for number, batch in enumerate(batches):
+            if batch.size and not number % stride:
+                self._kept.append(kept := batch.gathered().copy())
+                tensors = [x for x in leaves(kept.tensors) if isinstance(x, Tensor)]
+                n_bytes += sum(x.nbytes for x in tensors if not x.is_sparse)
+                if len(self._kept) > _MAX_BATCHES or (n_bytes > _MAX_BYTES and self._kept[3:]):
+                    self._kept, stride, n_bytes = self._kept[::2], 2 * stride, n_bytes // 2
+            yield batch
+
+    @torch.no_grad()
+    def measure(
+        self, prepare: Callable[[list[AnyBatch]], list[AnyBatch]], *, goes_on: bool
+    ) -> None:
+        """Measure for the layers that are in training mode, and leave all in evaluation mode."""
+        model, batches, self._kept = self._model, self._kept, []
+        layers = [layer for layer in tracking_layers(model.module) if layer.training]
+        model.trainable.eval()
+        if not (layers and batches):
+            return
+        n_rows = goes_on * max(_ENOUGH_BATCHES - len(batches), 0) * batches[0].size
+        momenta = [layer.momentum for layer in layers]
+        counts = {x: x.clone() for layer in layers if (x := layer.num_batches_tracked) is not None}
+        try:
+            for batch in prepare(batches):
+                n_rows += batch.size
+                for layer in layers:
+                    layer.training, layer.momentum = True, batch.size / n_rows
+                model.bind(model.training_method, batch.gathered())()
+        finally:
+            for layer, momentum in zip(layers, momenta, strict=True):
+                layer.training, layer.momentum = False, momentum
+            for count, before in counts.items():
+                count.copy_(before)
