@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 GPU = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cuda")).type
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", simulator.VARIABLE: ""}
 REPLAY = {"compile": "replay"}  # The simulated device is one on which it is not the default.
-REPLAYS_BY_DEFAULT = GPU == "cuda" and torch.version.hip is None
+REPLAYS_BY_DEFAULT = False
 
 
 def gpu_has_float64():

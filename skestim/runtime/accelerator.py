@@ -95,7 +95,7 @@ def free_bytes(device: torch.device) -> int:
 
 def has_tested_replay(device: torch.device) -> bool:
     """Tell whether replay has passed its tests on a real device of this kind."""
-    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+    return device.type == "cpu"
 
 
 def graph_class(device: torch.device) -> Any:
