@@ -184,6 +184,7 @@ KINDS = [
     ("coded_labels", "metrics.values.Coded", "codes labels are_columns"),
     # The rest of the public API, which an argument may hold.
     ("Inputs", "inputs.named.Inputs", "_data"),
+    ("LazyDataset", "inputs.loading.lazy.LazyDataset", "dataset indices"),
     ("hooks.Hook", "hooks.protocol.Hook", ""),
     (
         "hooks.OptunaPruning",

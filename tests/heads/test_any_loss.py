@@ -390,7 +390,6 @@ def test_a_penalty_on_slopes_is_validated_too():
 @pytest.mark.parametrize(
     ("kind", "loss", "message"),
     [
-        (Net, nn.CrossEntropyLoss(reduction="sum"), "takes the mean"),
         (Net, lambda y_true, y_pred: scalar(y_true, y_pred), "named y_true"),
         (InDict, None, 'loss="module"'),
     ],

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,17 +13,17 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from torch.utils.data import DataLoader, TensorDataset
 
-from skestim import Estimator, TorchClassifier, TorchRegressor, heads
+from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads
 from skestim.hooks import Hook
 from tests.golden import write
-from tests.support import Net, assert_same_weights, blobs, built, plane, run_python
+from tests.support import Net, assert_same_weights, blobs, built, plane, run_python, weights_differ
 
 X, Y = blobs(48)
 SCRIPT = """
 import argparse, torch
 from skestim.hooks import Hook
 
-SCALE, SETTINGS, LOG = 1.0, {"shift": 0.0, "kinds": {"a", "b", "c"}}, []
+SCALE, SETTINGS, UNUSED = 1.0, {"shift": 0.0, "kinds": {"a", "b", "c"}}, []
 args = argparse.Namespace(gain=1.0, run_name="monday")
 
 def squash(x):
@@ -40,7 +42,6 @@ class Net(torch.nn.Module):
         self.block.register_forward_hook(lambda layer, inputs, output: output + 0)
 
     def forward(self, x):
-        LOG.append(len(x))
         return self.activation(squash(self.block(x))) * SCALE * args.gain + SETTINGS["shift"]
 
 def penalty(output):
@@ -147,6 +148,8 @@ def test_edited_code_is_another_fit(runs, old, new, named):
         ("Shrink(0.9)", "Shrink(0.5)"),
         ("*= self.factor", "/= self.factor"),
         ("0.0 * run.epoch", "0.1 * run.epoch"),
+        ("monday", "tuesday"),
+        ('"watching"', '"looking"'),
         ("max_epochs=2", "max_epochs=3"),
         ("max_epochs=2", "max_epochs=2, max_time=100"),
     ],
@@ -161,9 +164,7 @@ def test_other_values_hooks_or_budgets_are_another_fit(runs, edit):
     [
         ("def squash(x):", '\n\n# A comment.\ndef squash(x):\n    """A docstring."""\n'),
         ("tanh(x)", "tanh(\n        x,\n    )"),
-        ("monday", "tuesday"),
         ("}, []", "}, [1, 2]"),
-        ('"watching"', '"looking"'),
         ("lr=0.1,\n", "lr=0.1, verbose=True, metrics='accuracy', keep_checkpoints=1,\n"),
     ],
 )
@@ -299,3 +300,81 @@ def test_an_instance_that_differs_in_more_than_weights_is_another_fit(change, tm
     change(net)
     expected = clone(model).set_params(model_dir=None).fit(X, Y)
     assert_same_weights(model.fit(X, Y, resume="auto"), expected)
+
+
+class SetsRate(Hook):
+    def __init__(self, lr):
+        self._lr = lr
+
+    def on_epoch_begin(self, run):
+        run.optimizer.param_groups[0]["lr"] = self._lr
+
+
+class Settings(dict):
+    pass
+
+
+def set_rate(run, lr):
+    run.optimizer.param_groups[0]["lr"] = lr
+
+
+def with_attribute(lr):
+    def hook(run):
+        set_rate(run, hook.lr)
+
+    hook.lr = lr
+    return hook
+
+
+def by_computed_name(lr):
+    settings = SimpleNamespace(rate=lr)
+    return lambda run: set_rate(run, getattr(settings, "etar"[::-1]))
+
+
+def in_dict_subclass(lr):
+    (settings := Settings()).lr = lr
+    return lambda run: set_rate(run, settings.lr)
+
+
+def in_array(lr):
+    rates = np.array([lr])
+    return lambda run: set_rate(run, rates.item())
+
+
+HOOKS = {
+    "private attribute": SetsRate,
+    "closure": lambda lr: lambda run: set_rate(run, lr),
+    "default": lambda lr: lambda run, lr=lr: set_rate(run, lr),
+    "partial": lambda lr: partial(set_rate, lr=lr),
+    "method": lambda lr: SetsRate(lr).on_epoch_begin,
+    "function attribute": with_attribute,
+    "computed name": by_computed_name,
+    "dict subclass": in_dict_subclass,
+    "array": in_array,
+}
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_every_hook_counts_with_its_arguments(kind, tmp_path):
+    def model(lr, folder):
+        return small(folder, hooks=[HOOKS[kind](lr), Counting()], schedule="constant")
+
+    assert not is_resumed(slow := model(1e-5, tmp_path))
+    assert not is_resumed(quick := model(0.1, tmp_path))
+    assert_same_weights(quick, model(0.1, None).fit(X, Y))
+    assert weights_differ(quick, slow)
+    assert is_resumed(model(1e-5, tmp_path))
+
+
+def test_a_hook_that_is_given_to_train_counts_too(tmp_path):
+    def n_steps(lr):
+        core = Estimator(Net, heads.Classification(3), model_dir=tmp_path, hooks=Counting())
+        return core.train(array_input_fn(X, Y), hooks=SetsRate(lr), resume="auto").hooks_[0].steps
+
+    assert [bool(n_steps(lr)) for lr in (0.1, 0.2, 0.1)] == [True, True, False]
+
+
+def test_a_run_of_the_second_release_has_not_recorded_all_hooks(tmp_path):
+    model = write.checkpointed(shutil.copytree(write.ROOT / "v2" / "runs", tmp_path / "runs"))
+    with pytest.warns(UserWarning, match="starts afresh, since an earlier skestim.*resume=True"):
+        model.fit(write.X, write.X[:, 0], write.ROWS + 1, resume="auto")

@@ -66,7 +66,7 @@ CASES = {
     "multiplicative": (lrs.MultiplicativeLR, {"lr_lambda": lambda epoch: 0.8}),
     "linear": (lrs.LinearLR, {"total_iters": 3}),
     "constant": (lrs.ConstantLR, {"total_iters": 3}),
-    "polynomial": (lrs.PolynomialLR, {"power": 2}),
+    "polynomial": (lrs.PolynomialLR, {"power": 2, "total_iters": EPOCHS}),
     "swa": (SWALR, {"swa_lr": 0.01, "anneal_epochs": 3}),
     "one_cycle": (lrs.OneCycleLR, {"max_lr": LR, "total_steps": STEPS * EPOCHS}),
     "cyclic": (lrs.CyclicLR, CYCLE),

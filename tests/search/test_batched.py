@@ -209,12 +209,19 @@ def test_a_member_that_diverges_does_not_touch_the_others():
     assert threading.active_count() == n_threads
 
 
+class Scattered(nn.Embedding):
+    """Has rows for 0, 2 and 4, and none for 3, which is not found out before a step has it."""
+
+    def forward(self, ids):
+        return super().forward(ids // 2 + 4 * (ids % 2))
+
+
 def test_a_member_that_raises_within_a_stacked_step_fails_alone():
     def module(n_outputs):
-        return nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.Linear(8, n_outputs))
+        return nn.Sequential(Scattered(5, 4), nn.Flatten(), nn.Linear(8, n_outputs))
 
-    ids = np.column_stack([Y, Y])
-    ids[100] = 5  # In a stack, the first row of the next member's table.
+    ids = 2 * np.column_stack([Y, Y])
+    ids[100] = 3  # In a stack, the first row of the next member's table.
     folds = [(np.delete(np.arange(145), row), np.arange(20)) for row in (0, 100, 100)]
     with pytest.warns(FitFailedWarning, match="out of range"):
         search = compared(
@@ -231,10 +238,10 @@ def test_a_member_that_raises_within_a_stacked_step_fails_alone():
 
 def test_a_stacked_step_that_fails_leaves_no_trace_in_the_other_fits():
     def module(n_outputs):
-        return nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.BatchNorm1d(8), linear(8, 3))
+        return nn.Sequential(Scattered(5, 4), nn.Flatten(), nn.BatchNorm1d(8), linear(8, 3))
 
-    ids = np.column_stack([Y, Y])
-    ids[144] = 5  # In the last batch of the last fold, which is longer than the others'.
+    ids = 2 * np.column_stack([Y, Y])
+    ids[144] = 3  # In the last batch of the last fold, which is longer than the others'.
     folds = [(rows, np.arange(20)) for rows in (np.r_[:100], np.r_[:100], np.r_[:101, 144])]
     model = classifier(module, shuffle=False, optimizer="sgd")
     with pytest.warns(FitFailedWarning, match="out of range"):
