@@ -130,8 +130,8 @@ def start_python(code, *args, **options):
     return subprocess.Popen(command, env=env, text=True, **pipes)
 
 
-def run_python(code, *args, **options):
+def run_python(code, *args, timeout=300, **options):
     process = start_python(code, *args, **options)
-    out, err = process.communicate(timeout=300)
+    out, err = process.communicate(timeout=timeout)
     assert process.returncode == 0, err
     return out

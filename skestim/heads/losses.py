@@ -84,7 +84,7 @@ class Loss:
         if getattr(origin, "__module__", "").startswith("torch.nn."):
             self.torch_name = origin.__name__
         default = getattr(parameters_of(loss).get("reduction"), "default", None)
-        self.reduction = getattr(loss, "reduction", default)
+        self.reduction = loss.reduction if _has_reduction(loss) else default
         inherited = getattr(type(loss), "forward", None) in _DIVIDING_BY_WEIGHTS
         self.divides_by_weights = self.reduction == "mean" and (
             inherited or self.torch_name in ON_CLASSES
@@ -106,7 +106,7 @@ class Loss:
         self._is_shared, self.fn = True, loss
         if not isinstance(loss, nn.Module):
             self.fn = _without_reduction(loss)
-        elif hasattr(loss, "reduction"):
+        elif _has_reduction(loss):
             # It has the very attributes of `loss`, but for those that its class overrides.
             fixed = {"reduction": property(lambda _: "none")}
             if self.ignore_index is not None:
@@ -226,11 +226,16 @@ def trained_parameters(loss: Any) -> list[nn.Parameter]:
     return [parameter for parameter in parameters if parameter.requires_grad]
 
 
+def _has_reduction(loss: Any) -> bool:
+    """Tell whether it has that attribute, other than as a constant of TorchScript's."""
+    return hasattr(loss, "reduction") and not isinstance(loss, torch.jit.ScriptModule)
+
+
 def _unreduced(loss: Any) -> Any:
     loss = copy.deepcopy(loss)
     if not isinstance(loss, nn.Module):
         return _without_reduction(loss)
-    if hasattr(loss, "reduction"):
+    if _has_reduction(loss):
         loss.reduction = "none"  # type: ignore[assignment]
     return loss
 

@@ -127,6 +127,9 @@ class _Pickler(cloudpickle.Pickler):
             self.datasets |= {type(obj).__name__}
         if isinstance(obj, torch.Tensor):
             return _reduce_tensor(obj)
+        if isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            torch.jit.save(obj, archive := io.BytesIO())
+            return torch.jit.load, (io.BytesIO(archive.getvalue()), "cpu")
         if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
             base = parametrize.type_before_parametrizations(obj)
             return _parametrized, (base, list(obj.parametrizations)), vars(obj)  # type: ignore[arg-type]

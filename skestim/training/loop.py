@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -89,16 +89,17 @@ class Loop:
         self._averaging = Averaging(
             self._module, self._decay, progress.averaging, buffers=not is_auto(config.average_decay)
         )
-        is_averaged = self._decay is not None or self.optimizer.averages_weights
-        self._norms = (
-            NormStatistics(model) if is_averaged and tracking_layers(model.module) else None
-        )
         self._stopping = None
         if config.patience is not None:
             # Members are stopped one by one, and a loss belongs to none of them.
             stopped = model.module if plan.validates_members else self._module
             self._stopping = EarlyStopping(stopped, config.patience, progress.best)
         self._transform = config.batch_transform and BatchTransform(model, config, plan)
+        self._norms = None
+        is_averaged = self._decay is not None or self.optimizer.averages_weights
+        if is_averaged and tracking_layers(model.module):
+            has_own_step = config.train_step is not None
+            self._norms = NormStatistics(model, self._transform, has_own_step=has_own_step)
         self._batch: AnyBatch | None = None
         self._shows_module = False
         self._stopped = False
@@ -263,7 +264,7 @@ class Loop:
         try:
             scorecard, whole = yield from self._train_epoch()
         except KeyboardInterrupt:
-            self._measure_norms()
+            self._measure_norms(whole=False)
             raise
         try:
             yield from self._end_epoch(scorecard, whole)
@@ -283,8 +284,7 @@ class Loop:
             self.optimizer.training(),
         ):
             self._open_epoch = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
-            sampled = batches if self._norms is None else self._norms.sampling(batches)
-            remaining = self._open_epoch.enter(sampled, seed)
+            remaining = self._open_epoch.enter(self._watched(batches), seed)
             self.epoch = progress.epoch + 1
             # A resumed epoch keeps only its loss. Metrics of just the remainder would mislead.
             scorecard = Scorecard(
@@ -305,22 +305,16 @@ class Loop:
                 checked_losses(scorecard, self.optimizer, progress.step)
         return scorecard, whole
 
-    def _measure_norms(self) -> None:
+    def _watched(self, batches: Iterator[AnyBatch]) -> Iterator[AnyBatch]:
+        if self.plan.feed.is_users_own:
+            batches = interrupts.interruptibly(batches)
+        return batches if self._norms is None else self._norms.sampling(batches)
+
+    def _measure_norms(self, *, whole: bool) -> None:
         """Make the running statistics those of the averaged weights, which the module now has."""
-        if self._norms is None:
-            return
-        progress = self.progress
-
-        def prepare(batches: list[AnyBatch]) -> list[AnyBatch]:
-            return self._transform(batches, progress) if self._transform else batches
-
-        goes_on = progress.call["step"] > 0 and progress.epoch == progress.call["epoch"]
-        # A step of the user's may train a module whose `forward` does not take the batches.
-        with (
-            self._fork_for_validation(),
-            suppress(*[TypeError, NotImplementedError] if self.config.train_step else []),
-        ):
-            self._norms.measure(prepare, goes_on=goes_on)
+        if self._norms is not None:
+            with self._fork_for_validation():
+                self._norms.measure(self.progress, whole=whole)
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
         batches = self.plan.feed.batches(seed)
@@ -337,8 +331,6 @@ class Loop:
         seeds_users_code = self.config.seeds_python and (
             self.rates.calls_user_each_step or (runs_users_code and not plan.feed.is_seeded)
         )
-        if plan.feed.is_users_own:
-            batches = interrupts.interruptibly(batches)
         if self._hooks.has("on_gradients"):
             self.step.on_gradients = partial(self._notify_within_epoch, "on_gradients")
         python_seed = progress.order_seed()
@@ -414,7 +406,7 @@ class Loop:
 
     def _end_epoch(self, scorecard: Scorecard, whole: bool) -> Requests:
         progress, plan = self.progress, self.plan
-        self._measure_norms()
+        self._measure_norms(whole=whole)
         self._module.eval()
         broadcast_parameters(self._replicas, self._module)
         if whole:

@@ -4,7 +4,7 @@ Those that training leaves in a batch norm belong to the weights that the optimi
 average of them is not the statistics of the average.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from skestim.inputs.nested import leaves
 from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
+from skestim.training.batch_transform import BatchTransform
+from skestim.training.progress import Progress
 
 _MAX_BATCHES, _MAX_BYTES = 32, 1 << 28
-# With fewer batches than this, a call that goes on from another keeps some of its statistics.
-_ENOUGH_BATCHES = 10
+_ENOUGH_BATCHES = 10  # Earlier statistics stand in for those that a part of the data lacks.
 
 
 def tracking_layers(module: nn.Module) -> list[Any]:
@@ -28,8 +29,10 @@ def tracking_layers(module: nn.Module) -> list[Any]:
 class NormStatistics:
     """Keeps batches from all over an epoch, and measures the statistics on them when it ends."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, transform: BatchTransform | None, *, has_own_step: bool
+    ) -> None:
+        self._model, self._transform, self._has_own_step = model, transform, has_own_step
         self._kept: list[AnyBatch] = []
 
     def sampling(self, batches: Iterator[AnyBatch]) -> Iterator[AnyBatch]:
@@ -45,24 +48,28 @@ class NormStatistics:
             yield batch
 
     @torch.no_grad()
-    def measure(
-        self, prepare: Callable[[list[AnyBatch]], list[AnyBatch]], *, goes_on: bool
-    ) -> None:
+    def measure(self, progress: Progress, *, whole: bool) -> None:
         """Measure for the layers that are in training mode, and leave all in evaluation mode."""
         model, batches, self._kept = self._model, self._kept, []
         layers = [layer for layer in tracking_layers(model.module) if layer.training]
         model.trainable.eval()
         if not (layers and batches):
             return
-        n_rows = goes_on * max(_ENOUGH_BATCHES - len(batches), 0) * batches[0].size
+        # A call that goes on from another may have few rows, as may an epoch that is cut short.
+        is_first = progress.epoch == progress.call["epoch"]
+        is_a_part = progress.call["step"] > 0 if is_first else not whole
+        n_rows = max(_ENOUGH_BATCHES - len(batches), 0) * batches[0].size if is_a_part else 0
         momenta = [layer.momentum for layer in layers]
         counts = {x: x.clone() for layer in layers if (x := layer.num_batches_tracked) is not None}
         try:
-            for batch in prepare(batches):
+            for batch in self._transform(batches, progress) if self._transform else batches:
                 n_rows += batch.size
                 for layer in layers:
                     layer.training, layer.momentum = True, batch.size / n_rows
                 model.bind(model.training_method, batch.gathered())()
+        except (TypeError, NotImplementedError):
+            if not self._has_own_step:  # That may train a module which cannot take the batches.
+                raise
         finally:
             for layer, momentum in zip(layers, momenta, strict=True):
                 layer.training, layer.momentum = False, momentum

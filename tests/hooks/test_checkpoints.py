@@ -273,3 +273,47 @@ def test_an_epoch_that_was_broken_off_reports_no_metrics_of_its_rest(tmp_path):
     crash(7, **settings)
     first, second = model(**settings).fit(X, Y, WEIGHTS, resume=True).history_
     assert ("brier" in first, "val_brier" in first, "brier" in second) == (False, True, True)
+
+
+def test_the_first_checkpoint_of_a_process_is_no_change_to_the_audit(tmp_path):
+    code = """
+        import sys, warnings
+        from skestim import TorchClassifier
+        from tests.support import Net, blobs
+
+        warnings.simplefilter("error")
+        model = TorchClassifier(Net, batch_size=4, max_epochs=2, device="cpu", checkpoint_steps=15)
+        print(model.set_params(model_dir=sys.argv[1]).fit(*blobs()).step_report_)
+    """
+    assert run_python(code, tmp_path) == "replayed\n"
+
+
+@pytest.mark.parametrize("place", ["file", "file/runs", "s3://bucket/runs", 7])
+def test_an_unusable_folder_is_refused_before_the_first_step(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises((OSError, ValueError), match="model_dir"):
+        model(model_dir=place, hooks=Crash(1)).fit(X, Y)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("content", [b"", b'{"identity', b"\xff\xfe\x00", b"[]", b'{"budget": 1}'])
+@pytest.mark.parametrize("resume", [True, "auto"])
+def test_a_damaged_run_does_not_block_the_others(content, resume, tmp_path):
+    settings = {"model_dir": tmp_path, "max_epochs": 2}
+    whole, other = (model(lr=lr, **settings).fit(X, Y) for lr in (0.01, 0.02))
+    (other.checkpoint_dir_ / "run.json").write_bytes(content)
+    with pytest.warns(UserWarning, match="run.json is damaged, so that run is passed over"):
+        resumed = model(lr=0.01, **settings).fit(X, Y, resume=resume)
+    assert resumed.checkpoint_dir_ == whole.checkpoint_dir_
+    assert_same_weights(resumed, whole)
+    assert TorchClassifier(**settings).fit(X, Y).checkpoint_dir_.parent == tmp_path
+
+
+def test_a_run_with_no_whole_checkpoint_starts_afresh_under_auto(tmp_path):
+    whole = model(model_dir=tmp_path, max_epochs=2).fit(X, Y)
+    for path in tmp_path.glob("*/step-*"):
+        path.write_bytes(b"")
+    with pytest.warns(UserWarning, match="Trying the one before it"):
+        again = model(model_dir=tmp_path, max_epochs=2).fit(X, Y, resume="auto")
+    assert_same_weights(again, whole)

@@ -359,8 +359,8 @@ def test_every_hook_counts_with_its_arguments(kind, tmp_path):
     def model(lr, folder):
         return small(folder, hooks=[HOOKS[kind](lr), Counting()], schedule="constant")
 
-    assert not is_resumed(slow := model(1e-5, tmp_path))
-    assert not is_resumed(quick := model(0.1, tmp_path))
+    slow, quick = model(1e-5, tmp_path), model(0.1, tmp_path)
+    assert [is_resumed(slow), is_resumed(quick)] == [False, False]
     assert_same_weights(quick, model(0.1, None).fit(X, Y))
     assert weights_differ(quick, slow)
     assert is_resumed(model(1e-5, tmp_path))

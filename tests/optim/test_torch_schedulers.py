@@ -321,3 +321,16 @@ def instance():
 def test_mistakes_are_explained(schedule, params, message):
     with pytest.raises((TypeError, ValueError), match=message):
         classifier(schedule() if schedule is instance else schedule, params).fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "params", "message"),
+    [
+        (lrs.LambdaLR, {"lr_lambda": lambda step: step / 20}, "epoch 1, .*count epochs"),
+        (lrs.PolynomialLR, {"total_iters": 2}, "epoch 3, "),
+        (lambda done: float(done < 0.5), None, "epoch 4, "),
+    ],
+)
+def test_an_epoch_at_rate_zero_is_announced(schedule, params, message):
+    with pytest.warns(UserWarning, match=f"rate at zero for all of {message}"):
+        classifier(schedule, params, max_epochs=6).fit(X, Y)

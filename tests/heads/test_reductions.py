@@ -1,0 +1,118 @@
+"""A loss of torch's, with any weight and reduction, gives the gradients of a plain loop."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from skestim import BatchedGridSearchCV, TorchClassifier, TorchRegressor
+from tests.plain import PLAIN, batches_of, plain_loop, resumed, seeded
+from tests.support import Tagger, assert_same_weights, blobs, built
+
+X, Y = blobs(88)  # The last batch is short.
+WEIGHT = torch.tensor([0.2, 1.0, 5.0])
+SLOW = PLAIN | {"max_epochs": 4}
+
+
+class WeightedByMe(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__(WEIGHT)
+
+
+ON_CLASSES = {
+    "weight": nn.CrossEntropyLoss(WEIGHT),
+    "smoothed": nn.CrossEntropyLoss(WEIGHT, label_smoothing=0.2),
+    "sum": nn.CrossEntropyLoss(WEIGHT / 20, reduction="sum"),
+    "ignored class": nn.CrossEntropyLoss(WEIGHT, ignore_index=1),
+    "function": partial(F.cross_entropy, weight=WEIGHT),
+    "summing function": partial(F.cross_entropy, weight=WEIGHT / 20, reduction="sum"),
+    "subclass": WeightedByMe(),
+    "margin": nn.MultiMarginLoss(weight=WEIGHT),
+}
+
+
+@pytest.mark.parametrize("compile", ["auto", False])
+@pytest.mark.parametrize("case", ON_CLASSES)
+def test_losses_on_classes(case, compile):
+    net, loss = built(4, 3), ON_CLASSES[case]
+    model = TorchClassifier(net, loss=loss, compile=compile, **SLOW).fit(X, Y, classes=[0, 1, 2])
+    expected = plain_loop(net, batches_of(X, Y), lambda m, x, y: loss(m(x), y), epochs=4)
+    assert_same_weights(model, expected, atol=1e-5)
+
+
+def test_a_weighted_likelihood():
+    net, loss = nn.Sequential(built(4, 3), nn.LogSoftmax(1)), nn.NLLLoss(WEIGHT)
+    expected = plain_loop(net, batches_of(X, Y), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(TorchClassifier(net, loss=loss, **PLAIN).fit(X, Y), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["weight", "sum"])
+def test_accumulated_batches_are_one_batch(case):
+    net, loss = built(4, 3), ON_CLASSES[case]
+    model = TorchClassifier(net, loss=loss, **PLAIN | {"batch_size": 8, "accumulate_steps": 2})
+    expected = plain_loop(net, batches_of(X, Y), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(model.fit(X, Y), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", [nn.MSELoss, nn.L1Loss, nn.HuberLoss])
+@pytest.mark.parametrize("n_targets", [1, 3])
+def test_summed_losses_on_numbers(loss, n_targets):
+    net, loss, y = seeded(nn.Linear, 4, n_targets), loss(reduction="sum"), X[:, :n_targets] / 9
+    model = TorchRegressor(net, loss=loss, scale_target=False, **PLAIN).fit(X / 9, y)
+    expected = plain_loop(net, batches_of(X / 9, y), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(model, expected, atol=1e-5)
+
+
+def test_a_divergence_by_the_batch():
+    net = nn.Sequential(built(4, 3), nn.LogSoftmax(1))
+    loss, shares = nn.KLDivLoss(reduction="batchmean"), 0.1 + 0.7 * np.eye(3)[Y]
+    model = TorchRegressor(net, loss=loss, scale_target=False, **PLAIN).fit(X, shares)
+    expected = plain_loop(net, batches_of(X, shares), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(model, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_weights_of_several_labels(reduction):
+    net, y = seeded(nn.Linear, 4, 3), np.float32(X[:, :3] > 1)
+    loss = nn.BCEWithLogitsLoss(WEIGHT / 9, pos_weight=WEIGHT.flip(0), reduction=reduction)
+    expected = plain_loop(net, batches_of(X, y), lambda m, x, y: loss(m(x), y))
+    model = TorchClassifier(net, loss=loss, **PLAIN).fit(X, y.astype(int))
+    assert_same_weights(model, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"weight": WEIGHT}, {"reduction": "sum"}])
+def test_padded_labels(arguments):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 9, (40, 6))
+    tags = np.where(np.arange(6) < rng.integers(1, 7, (40, 1)), ids % 3, -100)
+    net, loss = seeded(Tagger, 9, 3), nn.CrossEntropyLoss(**arguments)
+    expected = plain_loop(net, batches_of(ids, tags), lambda m, x, y: loss(m(x).mT, y))
+    assert_same_weights(TorchClassifier(net, loss=loss, **PLAIN).fit(ids, tags), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("case", "divisor"), [("weight", 1), ("sum", len(X))])
+def test_the_reported_loss_is_torchs_on_all_rows(case, divisor):
+    loss = ON_CLASSES[case]
+    model = TorchClassifier(built(4, 3), loss=loss, **PLAIN | {"lr": 0}).fit(X, Y, X_val=X, y_val=Y)
+    x, y = batches_of(X, Y, size=len(X))[0]
+    expected = pytest.approx(loss(model.module_(x), y).item() / divisor, rel=1e-5)
+    reported = [model.history_[-1][name] for name in ("loss", "val_loss")]
+    assert [*reported, model.evaluate(X, Y)["loss"]] == [expected] * 3
+
+
+def test_a_stack_and_a_resumed_fit_weigh_as_a_plain_fit_does(tmp_path):
+    model = TorchClassifier(built(4, 3), loss=ON_CLASSES["weight"], **PLAIN | {"max_epochs": 8})
+    assert_same_weights(resumed(model, tmp_path, X, Y), model.fit(X, Y), atol=1e-6)
+    folds = [(np.arange(88), np.arange(88))] * 2
+    search = BatchedGridSearchCV(model, {"lr": [0.05, 0.1]}, cv=folds, scoring="neg_log_loss")
+    assert search.fit(X, Y).stacks_ == [{"n_fits": 4, "note": "stacked"}]
+    expected = -model.evaluate(X, Y, metrics="log_loss")["log_loss"]
+    assert search.cv_results_["mean_test_score"][0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_weights_for_other_classes_are_refused():
+    with pytest.raises(ValueError, match="3 weights, and there are 2 classes"):
+        TorchClassifier(built(4, 3), loss=ON_CLASSES["weight"]).fit(X, Y % 2)

@@ -1,0 +1,55 @@
+"""Scripted layers and losses train as plain ones do. A module that is all script is refused."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from sklearn.model_selection import cross_val_score
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from skestim import TorchClassifier
+from tests.plain import PLAIN
+from tests.support import assert_same_weights, blobs, built
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+X, Y = blobs()
+COMPILERS = {
+    "script": torch.jit.script,
+    "trace": lambda module: torch.jit.trace(module, torch.zeros(2, 4)),
+}
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("as_module", [lambda net: net, lambda net: lambda: net])
+@pytest.mark.parametrize("data", [(X, Y), (TensorDataset(torch.tensor(X), torch.tensor(Y)),)])
+def test_a_whole_one_is_refused_by_name(compiler, as_module, data):
+    with pytest.raises(TypeError, match="TorchScript.*nn.Sequential"):
+        TorchClassifier(as_module(COMPILERS[compiler](built(4, 3)))).fit(*data)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("as_module", [lambda net: net, lambda net: lambda: net])
+def test_a_wrapped_one_trains_as_the_plain_module(compiler, as_module, tmp_path):
+    net = nn.Sequential(COMPILERS[compiler](built(4, 3)))
+    model = TorchClassifier(as_module(net), **PLAIN, model_dir=tmp_path)
+    plain = TorchClassifier(nn.Sequential(built(4, 3)), **PLAIN)
+    assert_same_weights(model.fit(X, Y).partial_fit(X, Y), plain.fit(X, Y).partial_fit(X, Y), 1e-6)
+    assert_same_weights(net, nn.Sequential(built(4, 3)))
+    loaded = pickle.loads(pickle.dumps(model))
+    np.testing.assert_allclose(loaded.predict_proba(X), plain.predict_proba(X), atol=1e-6)
+    scores = (cross_val_score(each, X, Y, cv=2, scoring="neg_log_loss") for each in (model, plain))
+    np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+def per_row(output: torch.Tensor, target: torch.Tensor):
+    return -output.log_softmax(1).gather(1, target[:, None])[:, 0]
+
+
+@pytest.mark.parametrize("loss", [per_row, nn.CrossEntropyLoss()])
+def test_a_scripted_loss(loss):
+    model = TorchClassifier(built(4, 3), loss=torch.jit.script(loss), **PLAIN).fit(X, Y)
+    assert_same_weights(model, TorchClassifier(built(4, 3), **PLAIN).fit(X, Y), atol=1e-6)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
