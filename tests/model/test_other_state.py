@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from skestim import TorchClassifier
@@ -41,7 +40,7 @@ def donor():
 def test_the_new_model_starts_as_the_donor_ended(donor, given, arguments):
     model = TorchClassifier(Stateful, warm_start_from=given(donor), random_state=1, **arguments)
     np.testing.assert_allclose(
-        clone(model).initialize(X, y=Y).predict_proba(X), donor.predict_proba(X), atol=1e-6
+        model.initialize(X, y=Y).predict_proba(X), donor.predict_proba(X), atol=1e-6
     )
 
 
