@@ -24,6 +24,7 @@ from tests.support import (
     blobs,
     plane,
     run_python,
+    start_python,
 )
 
 pytestmark = pytest.mark.gpu
@@ -271,3 +272,32 @@ def test_a_card_that_this_torch_cannot_run_is_passed_over():
         print(next(model.module_.parameters()).device)
     """
     assert run_python(code) == "cpu\n"
+
+
+@pytest.mark.simulated("cuda")
+@pytest.mark.parametrize("failing", ["none", "on_batch_end", "on_gradients"])
+def test_a_process_that_fails_does_not_leave_the_others_waiting(failing, tmp_path):
+    code = """
+        import sys, traceback, torch.distributed as dist
+        from skestim.hooks import Hook
+        from tests.gpu.test_device_rules import X, Y, assert_same_weights, classifier
+
+        def fail(self, run):
+            if (run.rank, run.epoch) == (1, 2):
+                raise KeyError
+
+        store, rank, failing = sys.argv[1:]
+        dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2)
+        hook = type("Fails", (Hook,), {failing: fail})()
+        try:
+            model = classifier(distributed=True, hooks=hook).fit(X, Y)
+        except Exception as error:
+            print(type(error).__name__)
+            traceback.print_exc()
+        else:
+            assert_same_weights(model, classifier().fit(X, Y), atol=1e-5)
+    """
+    ranks = [start_python(code, (tmp_path / "store").as_uri(), rank, failing) for rank in (0, 1)]
+    outputs, errors = zip(*(process.communicate(timeout=120) for process in ranks), strict=True)
+    assert [process.returncode for process in ranks] == [0, 0], errors
+    assert outputs == (("", "") if failing == "none" else ("PeerLostError\n", "KeyError\n")), errors

@@ -44,12 +44,25 @@ def test_a_wrapped_one_trains_as_the_plain_module(compiler, as_module, tmp_path)
     np.testing.assert_allclose(*scores, atol=1e-5)
 
 
-def per_row(output: torch.Tensor, target: torch.Tensor):
-    return -output.log_softmax(1).gather(1, target[:, None])[:, 0]
-
-
-@pytest.mark.parametrize("loss", [per_row, nn.CrossEntropyLoss()])
-def test_a_scripted_loss(loss):
-    model = TorchClassifier(built(4, 3), loss=torch.jit.script(loss), **PLAIN).fit(X, Y)
-    assert_same_weights(model, TorchClassifier(built(4, 3), **PLAIN).fit(X, Y), atol=1e-6)
+def test_a_scripted_loss():
+    model = TorchClassifier(built(4, 3), loss=torch.jit.script(nn.CrossEntropyLoss()), **PLAIN)
+    assert_same_weights(model.fit(X, Y), TorchClassifier(built(4, 3), **PLAIN).fit(X, Y), 1e-6)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
+
+
+def swish(x: torch.Tensor):
+    return x * x.sigmoid()
+
+
+def test_a_scripted_function_within_a_module():
+    class Activated(nn.Linear):
+        def __init__(self, activation):
+            super().__init__(4, 3)
+            self.activation = activation
+
+        def forward(self, x):
+            return super().forward(self.activation(x))
+
+    model = TorchClassifier(lambda: Activated(torch.jit.script(swish)), **PLAIN).fit(X, Y)
+    plain = TorchClassifier(lambda: Activated(swish), **PLAIN).fit(X, Y).partial_fit(X, Y)
+    assert_same_weights(pickle.loads(pickle.dumps(model.partial_fit(X, Y))), plain, atol=1e-6)

@@ -9,7 +9,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests import simulator
-from tests.simulator import kernels, memory, runtime, vendor
+from tests.simulator import collectives, kernels, memory, runtime, vendor
 from tests.simulator.runtime import state
 
 _libraries = []  # Kernels last as long as their library does.
@@ -40,6 +40,7 @@ def install():
     if simulator.kind() == "cuda":
         for operator, kernel in kernels.sparse_kernels():
             library.impl(operator, _native(kernel), "SparsePrivateUse1")
+        collectives.install()
         torch._C._sim_endAllocateToPool = runtime.end_allocating_to_pool
         torch._C._sim_releasePool = lambda index, pool: None
         torch.Tensor.pin_memory = _pin_memory

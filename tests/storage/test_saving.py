@@ -300,3 +300,10 @@ def test_equal_models_have_one_hash_so_that_pipelines_can_cache_them():
         TorchRegressor(max_epochs=1, random_state=0, metrics=metrics.get("mae")) for _ in "ab"
     ]
     assert len({joblib.hash(model.fit(*plane())) for model in models}) == 1
+
+
+def test_values_that_are_too_long_for_the_header_take_a_pickle(path):
+    model = TorchClassifier(Net, module_params={"vocabulary": "x" * 100_000_100})
+    assert pickle.loads(pickle.dumps(model)).module_params == model.module_params
+    with pytest.raises(TypeError, match="over 100 MB.*joblib.dump"):
+        model.save(path)
