@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 NEWER := $(VENV)/python3.12
+NEWEST := $(VENV)/python3.14
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist=loadgroup
 
@@ -22,11 +23,13 @@ test-slow: $(VENV)/.dev
 test-engines: $(VENV)/.engines
 	$(BIN)/python -m pytest -n 0 -m engines
 
-# What depends most on Python's version, on a newer one. PyPI has only a CUDA build of torch for
-# it, which takes gigabytes, so this needs micromamba.
-test-newer-python: $(NEWER)/.dev
+# What depends most on Python's version, on newer ones. PyPI has only CUDA builds of torch for
+# them, which take gigabytes, so this needs micromamba.
+test-newer-python: $(NEWER)/.dev $(NEWEST)/.dev
 	$(NEWER)/bin/python -m pytest -n 2 -m "not slow" tests/golden tests/search tests/storage \
 		tests/hooks tests/replay
+	$(NEWEST)/bin/python -m pytest -n 2 tests/model/test_annotations.py tests/model/test_copies.py \
+		tests/hooks/test_own_state.py tests/hooks/test_same_fit.py
 
 # The tests and benchmarks on a real GPU, with whatever PYTHON has. This installs nothing.
 gpu:
@@ -59,6 +62,14 @@ $(NEWER)/.dev: $(VENV)/.torch pyproject.toml
 	micromamba create --yes --quiet --prefix $(abspath $(NEWER)) --channel conda-forge \
 		python=3.12 pip "pytorch=2.13.0=cpu*"
 	$(NEWER)/bin/python -m pip install ".[optuna,parquet,tensorboard]" pytest pytest-xdist
+	touch $@
+
+# conda-forge's newest torch for this Python is older than skestim asks for, and does for these tests.
+$(NEWEST)/.dev: $(VENV)/.torch pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --channel conda-forge \
+		python=3.14 pip "pytorch=2.10.0=cpu*"
+	$(NEWEST)/bin/python -m pip install cloudpickle narwhals pandas safetensors scikit-learn tqdm \
+		pytest pytest-xdist
 	touch $@
 
 # The pin holds for this environment alone. It comes first so that nothing else picks a torch.

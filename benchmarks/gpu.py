@@ -1,6 +1,6 @@
 """Run the GPU's tests and benchmarks, and write what they print to a file.
 
-This installs nothing, needs no network, and ends within eight minutes whatever happens.
+This installs nothing, needs no network, and by default ends within eight minutes.
 """
 
 import argparse
@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 460
 
 
 def run(arguments, deadline):
@@ -39,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu.md")
     parser.add_argument("--epochs", help="in place of each workload's own, for a quick look")
+    parser.add_argument("--seconds", type=float, default=460, help="the limit for all of it")
     arguments = parser.parse_args()
     if (gpu := torch.accelerator.current_accelerator(check_available=True)) is None:
         sys.exit(f"torch {torch.__version__} sees no GPU.")
@@ -55,7 +55,7 @@ def main():
     start, failed = time.monotonic(), []
     with arguments.out.open("w", encoding="utf-8") as file:
         for title, (share, command) in parts.items():
-            output, is_fine = run(command, start + share * SECONDS)
+            output, is_fine = run(command, start + share * arguments.seconds)
             failed += [] if is_fine else [title]
             for target in (file, sys.stdout):
                 print(f"## {title}\n\n```\n{output.strip()}\n```\n", file=target, flush=True)

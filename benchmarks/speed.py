@@ -64,9 +64,10 @@ def make_data(work):
     return X, (X @ rng.normal(size=(work.features, N_CLASSES))).argmax(axis=1)
 
 
-def skestim_model(work, device, **arguments):
+def skestim_model(work, device, compile="replay", **arguments):
     return TorchClassifier(
         Net,
+        compile=compile,  # On the CPU, "replay" is the default.
         module_params={"hidden": work.hidden},
         optimizer="adam",
         lr=LR,

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import defaultdict, deque
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,13 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, deque, partial, MethodType)
 # From Python 3.14, to ask for the annotations is to evaluate them.
 _ANNOTATIONS = "__annotate__" if sys.version_info >= (3, 14) else "__annotations__"
 _UNCHANGING = (type, ModuleType, tuple, frozenset, FunctionType, *BOUND_BUILTINS, *WEAK)
+
+if sys.version_info >= (3, 14):
+    # Its `deepcopy` shares these without a look at the memo. Have it look, as earlier ones do. With
+    # any memo but ours, they are still shared.
+    for _kind in (FunctionType, BuiltinFunctionType, weakref.ref):
+        copy._deepcopy_dispatch[_kind] = lambda value, memo: value  # type: ignore[attr-defined]
+        copy._atomic_types -= {_kind}  # type: ignore[attr-defined]
 
 
 def copy_whole(value: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -140,7 +140,18 @@ class _Pickler(cloudpickle.Pickler):
             return _path, (str(obj),)
         if isinstance(obj, CodeType):
             self.holds_bytecode = True
-        return super().reducer_override(obj)
+        try:
+            return super().reducer_override(obj)
+        except NameError:  # From Python 3.14, an annotation may name what has not been imported.
+            return super().reducer_override(_without_annotations(obj))
+
+
+def _without_annotations(function: FunctionType) -> FunctionType:
+    twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"):
+        setattr(twin, name, getattr(function, name))
+    vars(twin).update(vars(function))
+    return twin
 
 
 def _path(text: str) -> Path:
