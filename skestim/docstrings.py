@@ -93,17 +93,18 @@ distributed : bool, default=False
 precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
     "auto" leaves the module in its own dtype. The last two, also spelt "bf16" and "fp16", are
     for the forward pass of training; weights, loss and predictions stay in float32.
-compile : bool or "auto", default="auto"
-    "auto" records the step's kernels and replays them, as one graph on a GPU, wherever that
-    gives the same result. `True` uses ``torch.compile``, and `False` calls the module each time.
+compile : bool, "auto" or "replay", default="auto"
+    "replay" records the step's kernels and replays them, as one graph on a GPU, wherever that
+    gives the same result. "auto" does so on the kinds of device where it has been tested, which
+    is the CPU. `True` uses ``torch.compile``, and `False` calls the module each time.
 verbose : bool, default=False
     Show a progress bar or, if stderr is not a terminal, a line for each epoch."""
 
 RANDOM_STATE = """\
 random_state : int, RandomState or Generator, optional
-    Fixes the initial weights, the order of rows, dropout and the validation split, and what the fit
-    draws from numpy's and Python's global generators. All generators are left as they were. On a
-    GPU, sums can still vary in their last bits."""
+    Fixes the initial weights, the order of rows, dropout and the validation split, and what your
+    code draws from numpy's and Python's global generators. All generators are left as they were.
+    On a GPU, sums can still vary in their last bits."""
 
 FITTING = """\
 batch_size : int or "auto", default="auto"

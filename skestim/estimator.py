@@ -260,7 +260,7 @@ class Estimator(Parametrised):
         resume : bool or "auto", default=False
             Finish this same call from its newest whole checkpoint in `model_dir`. If there are
             checkpoints of other data, code or settings only, `True` refuses and "auto" starts
-            afresh. "auto" also needs the same starting weights and the same budget.
+            afresh. "auto" also needs the same starting weights, hooks and budget.
 
         Returns
         -------

@@ -49,22 +49,30 @@ def test_example(name, tmp_path):
     assert all(path.stat().st_size for path in written)
 
 
-def test_the_demo_on_a_simulated_gpu_gives_the_cpus_result(tmp_path):
-    code = """
-        import sys, joblib, torch
+def test_the_demo_on_a_simulated_gpu_gives_the_cpus_result_in_both_ways(tmp_path):
+    tune = """
+        import functools, sys, joblib
         from examples import penguins
-        if len(sys.argv) > 2:
-            penguins.tune_and_save(sys.argv[1])
-            print(joblib.load(sys.argv[1])[-1].step_report_, torch.accelerator.is_available())
-        else:
-            print(joblib.load(sys.argv[1]).predict(penguins.split_table()[1]).tolist())
+        penguins.TorchClassifier = functools.partial(penguins.TorchClassifier, compile=sys.argv[2])
+        penguins.tune_and_save(sys.argv[1])
+        model = joblib.load(sys.argv[1])[-1]
+        model.predict(penguins.split_table()[1][model.feature_names_in_])
+        print(next(model.module_.parameters()).device.type, model.step_report_.partition(":")[0])
     """
-    predictions = []
-    for name, env in [("gpu", simulator.environment("cuda")), ("cpu", NO_GPU)]:
-        report = run_python(code, tmp_path / name, "tune", env=env).splitlines()[-1]
-        assert report == f"replayed {name == 'gpu'}"
-        predictions.append(run_python(code, tmp_path / name, env=NO_GPU))
-    assert predictions[0] == predictions[1]
+    predict = """
+        import sys, joblib
+        from examples import penguins
+        print(joblib.load(sys.argv[1]).predict(penguins.split_table()[1]).tolist())
+    """
+    predictions, simulated = set(), simulator.environment("cuda")
+    for env, compile, report in [
+        (NO_GPU, "auto", "cpu replayed"),
+        (simulated, "auto", "sim eager"),
+        (simulated, "replay", "sim replayed"),
+    ]:
+        assert run_python(tune, tmp_path / report, compile, env=env).splitlines()[-1] == report
+        predictions.add(run_python(predict, tmp_path / report, env=NO_GPU))
+    assert len(predictions) == 1
 
 
 def test_no_example_is_left_out():

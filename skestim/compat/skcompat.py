@@ -163,7 +163,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         resume : bool or "auto", default=False
             Go on from the newest whole checkpoint of this same fit in `model_dir`. If there are
             checkpoints of other fits only, `True` refuses and "auto" starts afresh. For "auto",
-            other starting weights or another budget make another fit too.
+            other starting weights, other hooks or another budget make another fit too.
 
         Returns
         -------

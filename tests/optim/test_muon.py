@@ -54,7 +54,7 @@ def test_a_stack_gives_each_fits_own_result():
     X, y = plane()
     model = TorchRegressor(**TINY, batch_size=8, precision="float64")
     search = BatchedGridSearchCV(
-        model, {"lr": [0.01, 0.02, 0.03, 0.04]}, cv=[(range(80), range(80, 100))]
+        model, {"lr": [0.01, 0.02, 0.03, 0.04]}, cv=[(np.arange(80), np.arange(80, 100))]
     )
     scores = search.fit(X, y).cv_results_["mean_test_score"]
     assert search.stacks_ == [{"n_fits": 4, "note": "stacked"}]
