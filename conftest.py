@@ -30,8 +30,11 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """With `-m gpu`, import only the files that have such tests. Others need more packages."""
-    if config.getoption("markexpr").startswith("gpu") and collection_path.suffix == ".py":
-        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    if not config.getoption("markexpr").startswith("gpu"):
+        return None
+    files = collection_path.rglob("*.py") if collection_path.is_dir() else [collection_path]
+    if not any(b"mark.gpu" in file.read_bytes() for file in files):
+        return True
     return None
 
 
