@@ -1,6 +1,7 @@
 """Read the `loss` argument: a name, a torch loss or a function."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,12 +16,18 @@ from skestim.checks import check_choice
 from skestim.heads.broadcasts import NoBroadcast
 from skestim.inputs.nested import leaves
 from skestim.runtime.mixing import MixingDevices
+from skestim.runtime.randomness import fork_rng
 from skestim.tensors import tensors_in
 
 ARGUMENTS = ("output", "outputs", "target", "features", "module")
 OF_MODULE = "module"  # The name of the loss that the module itself returns.
 TORCHS_PADDING = -100
 _NONE = MappingProxyType[str, Any]({})
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "batchmean": lambda losses: losses.sum() / len(losses),
+}
 _CERTAIN = 1e4  # Log-odds whose loss and gradient are zero in every dtype.
 ON_PROBABILITIES = ("BCELoss", "binary_cross_entropy")
 ON_ONE_LOGIT = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
@@ -69,6 +76,7 @@ class Loss:
         self._takes_as_given: bool | None = None
         self.reduction: Any = None
         self._placed: dict[Any, nn.Module] = {}
+        self._reducing: Any = None  # The loss as it was given, until `_settle_reduction`.
         if not named:  # A user's head has its loss in `row_losses`.
             self.name = "row_losses"
             return
@@ -100,10 +108,18 @@ class Loss:
         )
         if self.torch_name and settings.get("ignore_index", TORCHS_PADDING) != TORCHS_PADDING:
             self.ignore_index, settings["ignore_index"] = settings["ignore_index"], TORCHS_PADDING
+        is_known = self.divides_by_weights or (self.torch_name and settings.get("weight") is None)
+        if self.reduction in _REDUCTIONS and not (is_known or is_copy):
+            self._reducing = loss
+
+    def keep_rows_apart(self) -> None:
+        """Have it called with no reduction in any case, since its rows are weighted or masked."""
+        self._reducing = None
 
     def share(self, loss: Any) -> None:
         """Call the user's own object from now on, and not a copy, since a hook may change it."""
         self._is_shared, self.fn = True, loss
+        self._reducing = None if self._reducing is None else loss
         if not isinstance(loss, nn.Module):
             self.fn = _without_reduction(loss)
         elif _has_reduction(loss):
@@ -136,6 +152,11 @@ class Loss:
     @property
     def is_users_own(self) -> bool:
         return self.name is None and self.torch_name is None
+
+    @property
+    def may_change(self) -> bool:
+        """Whether it is code of the user's, or an object that a hook has hold of."""
+        return self.is_users_own or self._is_shared
 
     @property
     def adds_up(self) -> bool:
@@ -188,6 +209,8 @@ class Loss:
         raise failure
 
     def _call(self, values: Mapping[str, Any], like: Tensor) -> Tensor:
+        if self._reducing is not None and not like.is_meta:
+            self._settle_reduction(values, like)
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(like.device):
             losses = self._arguments.call(self._placed_for(like), values)
@@ -198,6 +221,27 @@ class Loss:
             )
         self.is_scalar = self.is_scalar or not losses.ndim
         return losses.to(like.device)
+
+    def _settle_reduction(self, values: Mapping[str, Any], like: Tensor) -> None:
+        """Give a loss its reduction back if that is more than a mean or a sum, as a root's is."""
+        given, results = self._reducing, []
+        for twin in (copy.deepcopy(given), _unreduced(given)):
+            placed = twin.to(like.device, like.dtype) if isinstance(twin, nn.Module) else twin
+            with fork_rng(like.device, 0, python=False), MixingDevices(like.device):
+                results.append(self._arguments.call(placed, values))
+        (whole, rows), self._reducing = results, None
+        if not (isinstance(whole, Tensor) and isinstance(rows, Tensor)) or whole.ndim:
+            return
+        reduced = _REDUCTIONS[self.reduction](rows) if rows.ndim else rows
+        if math.isclose(whole.item(), reduced.item(), rel_tol=1e-4):
+            return
+        if self._is_shared:
+            self.fn = given
+        elif isinstance(self.fn, nn.Module):  # It may be learning.
+            self.fn.reduction = self.reduction
+        else:
+            self.fn = partial(self.fn, reduction=self.reduction)
+        self.reduction, self._placed = None, {}
 
     def _placed_for(self, output: Tensor) -> Any:
         """Return the loss with its buffers, such as class weights, placed like the output."""

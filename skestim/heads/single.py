@@ -424,7 +424,10 @@ class SingleHead(Head):
     @cached_property
     def _loss(self) -> Loss:
         if self.loss_ is not None:
-            return Loss(self.loss_, self._named_losses, is_copy=True)
+            learnt = Loss(self.loss_, self._named_losses, is_copy=True)
+            if learnt.reduction == "none":  # The first call has turned it off.
+                learnt.reduction = getattr(self.loss, "reduction", "none")
+            return learnt
         return Loss(self.loss, self._named_losses)
 
     @cached_property

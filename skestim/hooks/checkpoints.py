@@ -14,6 +14,7 @@ from torch import nn
 
 from skestim.checks import check_count, listing
 from skestim.files import write_whole
+from skestim.model.other_state import plain_state, put_plain_state
 from skestim.storage import FORMAT_VERSION
 from skestim.storage.checkpoint_files import (
     newest_first,
@@ -22,9 +23,6 @@ from skestim.storage.checkpoint_files import (
     whole_checkpoints,
     write_checkpoint,
 )
-
-FINGERPRINT_MARK = "with hooks: "
-"""The start of a fingerprint. One without it cannot show that a run has had the same hooks."""
 
 
 class Checkpoints:
@@ -93,7 +91,7 @@ class Checkpoints:
                 )
                 self._run_is_written = True
             path = self.folder / f"step-{progress.step:09d}.pt"
-            write_checkpoint(path, module, progress)
+            write_checkpoint(path, module, plain_state(module), progress)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise OSError(
@@ -138,7 +136,9 @@ class Checkpoints:
                 )
             if not self._is_same_fit(run):
                 self._run["fingerprint"] = None  # It is now part one fit and part another.
-            return restore_checkpoint(content, module)
+            progress = restore_checkpoint(content, module)
+            put_plain_state(module, content["attributes"])
+            return progress
         if matching and not exactly:
             raise ValueError(
                 f"Cannot resume: every checkpoint of this run in {self.root} is damaged."
@@ -149,7 +149,7 @@ class Checkpoints:
         alike = {folder: run for folder, run in runs.items() if not self._differences(run)}
         same = [folder for folder, run in alike.items() if self._is_same_fit(run)]
         is_unknown = self._run["fingerprint"] is None
-        doubtful = [f for f, run in alike.items() if is_unknown or not _counts_hooks(run)]
+        doubtful = [f for f, run in alike.items() if is_unknown or run["version"] < 3]
         if doubtful and not same:
             reason = (
                 "a generator or a random dataset cannot be compared with the data of"
@@ -199,8 +199,3 @@ class Checkpoints:
     def _edits(self, run: dict[str, Any]) -> list[str]:
         stored = run.get("code", {}) if run.get("python") == self._run["python"] else {}
         return [name for name, code in self._run["code"].items() if stored.get(name, code) != code]
-
-
-def _counts_hooks(run: dict[str, Any]) -> bool:
-    fingerprint = run.get("fingerprint", "")
-    return fingerprint is None or str(fingerprint).startswith(FINGERPRINT_MARK)

@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from skestim.checks import check_count
 from skestim.model.modules import copy_weights, put_weights
@@ -34,19 +34,25 @@ class EarlyStopping:
         return "weights" in self._state
 
     @contextmanager
-    def best_weights(self) -> Iterator[None]:
+    def best_weights(self, predictions: Callable[[], list[Tensor]]) -> Iterator[None]:
         """Give the module the best weights for the block, to be scored by the loss as it is now.
 
-        So a buffer of one number stays as it is: it may be the factor that is being annealed.
+        A buffer of one number that has no part in the `predictions` belongs to the loss, and stays.
         """
-        now = copy_weights(self._module)
-        settings = {
-            name: now[name]
-            for name, buffer in self._module.named_buffers(remove_duplicate=False)
-            if buffer.numel() == 1 and not name.endswith(("running_mean", "running_var"))
-        }
+        now, best = copy_weights(self._module), self._state["weights"]
+        numbers = [
+            name
+            for name, buffer in self._module.named_buffers()
+            if buffer.numel() == 1 and name in best and not name.endswith("num_batches_tracked")
+        ]
         try:
-            put_weights(self._module, self._state["weights"] | settings)
+            put_weights(self._module, best)
+            changed = [name for name in numbers if now[name].tolist() != best[name].tolist()]
+            expected = predictions() if changed else []
+            for name in changed:
+                put_weights(self._module, {name: now[name]})
+                if not all(map(torch.allclose, predictions(), expected)):
+                    put_weights(self._module, {name: best[name]})
             yield
         finally:
             put_weights(self._module, now)

@@ -35,6 +35,9 @@ class Forward:
         if batch.size == 1:
             self.outputs = {key: with_row_axis(x, batch) for key, x in self.outputs.items()}
         self._heads, self._as_given = model.head._outputs(), dict[Key, Tensor]()
+        for key, head in self._heads.items():
+            if head._adds_weights or key in batch.weights:
+                head._loss.keep_rows_apart()
         self._whole = {} if model.has_plain_losses(returned) else self._whole_losses()
 
     @classmethod

@@ -54,6 +54,16 @@ class Inference:
         return {key: with_row_axis(output, batch) for key, output in outputs.items()}
 
 
+@torch.no_grad()
+def predictions_of(model: Model, batch: Batch) -> list[Tensor]:
+    """Return the tensors that a batch's predictions, or else its embeddings, are made from."""
+    if not batch.size:
+        return []
+    if any(head.response_methods for head in model.head._outputs().values()):
+        return list(Inference(model).outputs(batch).values())
+    return [Inference(model)(batch, "embed")] if hasattr(model.module, "embed") else []
+
+
 def check_rows(outputs: dict[Key, Tensor], batch: Batch) -> None:
     """Raise unless each output has a row for each of the batch's."""
     for output in outputs.values():

@@ -70,7 +70,7 @@ def check_not_scripted(module: Any) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(
             "The module is scripted or traced, and TorchScript does not show its arguments. Pass "
-            "the plain module, or wrap this one, as in nn.Sequential(scripted)."
+            "the plain module. A scripted one can also be wrapped, as in nn.Sequential(scripted)."
         )
 
 

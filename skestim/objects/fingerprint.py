@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import operator
 import os
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from enum import Enum
@@ -13,6 +14,8 @@ from functools import lru_cache, partial
 from types import (
     CodeType,
     FunctionType,
+    GeneratorType,
+    MappingProxyType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
@@ -28,11 +31,20 @@ from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from skestim.objects.references import ATOMS, attributes_of, gradient_hooks
-from skestim.objects.user_code import KNOWN_PACKAGES, is_users, members_of, package_of, variables_of
+from skestim.objects.user_code import (
+    KNOWN_PACKAGES,
+    imported_by,
+    is_users,
+    members_of,
+    names_in,
+    package_of,
+    variables_of,
+)
 
 _PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
 _PRINTED += (operator.itemgetter, operator.attrgetter, MethodDescriptorType)
 _SETTINGS = (nn.Module, Dataset, DataLoader, Sampler, Distribution, Transform)
+_GLOBAL_GENERATORS = (random.gauss.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _PASSING_ATTRIBUTES = {
     "training",
     "_iterator",
@@ -89,6 +101,8 @@ class Fingerprint:
         if issubclass(kind, tuple):  # Whether equal tuples are one object is up to Python.
             self._write("tuple", len(value))
             return value  # type: ignore[no-any-return]
+        if any(value is generator for generator in _GLOBAL_GENERATORS):  # The fit seeds them.
+            return ()
         if id(value) in self._seen:
             self._write("as before", self._seen[id(value)][0])
             return ()
@@ -106,13 +120,21 @@ class Fingerprint:
         if issubclass(kind, ModuleType):
             members = vars(value).items() if is_users(value) else ()
             return [value.__name__, *(item for item in members if not item[0].startswith("__"))]
-        if issubclass(kind, Tensor | np.ndarray | pd.DataFrame | pd.Series):
-            return [
-                _digest_of_array(value),
-                *(gradient_hooks(value) if isinstance(value, Tensor) else ()),
-            ]
-        if issubclass(kind, dict):
-            return [*value.items(), *attributes_of(value).items()]
+        if issubclass(kind, Tensor):
+            return [_digest_of_array(value), *gradient_hooks(value)]
+        if issubclass(kind, np.ma.MaskedArray):
+            return [value.data, value.mask]
+        if issubclass(kind, np.ndarray):
+            return [_digest_of_array(value)]
+        if issubclass(kind, pd.DataFrame | pd.Series):
+            return [_digest_of_array(value), value.index.to_numpy()]
+        if issubclass(kind, dict | MappingProxyType):
+            factory = getattr(kind, "default_factory", None) and value.default_factory
+            return [*value.items(), *attributes_of(value).items(), factory]
+        if kind is GeneratorType and (frame := value.gi_frame) is not None:
+            place = [_digest_of_code(frame.f_code), frame.f_lasti]
+            names = sorted(names_in(frame.f_code).globals)
+            return [*place, *frame.f_locals.items(), *map(frame.f_globals.get, names)]
         if issubclass(kind, set | frozenset):
             printed = [item for item in value if isinstance(item, (*_PRINTED, tuple))]
             return [*sorted(map(repr, printed)), *(value - set(printed))]
@@ -136,6 +158,7 @@ class Fingerprint:
         digest = _digest_of_code(code)
         self._code[code.co_qualname.rpartition("<locals>.")[2]].add(digest)
         defaults = [function.__defaults__, function.__kwdefaults__]
+        variables |= imported_by(function)
         return [digest, *defaults, *vars(function).items(), *variables.items()]
 
     def _class(self, cls: type) -> list[Any]:

@@ -5,6 +5,8 @@ import sys
 import sysconfig
 from contextlib import suppress
 from functools import cached_property, lru_cache, partialmethod
+from importlib import import_module
+from importlib.util import find_spec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -49,25 +51,30 @@ class Names(NamedTuple):
     globals : frozenset of str
     keys : frozenset of str
         Attributes, and strings, which may be attributes or the keys of a dict.
+    imports : frozenset of str
     """
 
     globals: frozenset[str]
     keys: frozenset[str]
+    imports: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """Read the names off the bytecode."""
-    loaded, keys = set(), set()
+    loaded, keys, imports = set(), set(), set()
     for this in dis.get_instructions(code):
         name = this.argval
         if this.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             loaded.add(name)
         elif "ATTR" in this.opname or this.opname == "LOAD_METHOD":
             keys.add(name)
+        elif this.opname == "IMPORT_NAME":
+            imports.add(name)
     keys |= {constant for constant in code.co_consts if isinstance(constant, str)}
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return Names(*(frozenset().union(*sets) for sets in zip((loaded, keys), *inner, strict=True)))
+    by_kind = zip((loaded, keys, imports), *inner, strict=True)
+    return Names(*(frozenset().union(*sets) for sets in by_kind))
 
 
 def variables_of(function: FunctionType) -> dict[str, Any]:
@@ -79,6 +86,17 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # It has no value yet.
             found[name] = cell.cell_contents
     return found
+
+
+def imported_by(function: FunctionType) -> dict[str, ModuleType]:
+    """Return the user's own modules that a function imports when it runs, such as its settings."""
+    modules = {}
+    for name in sorted(names_in(function.__code__).imports):
+        with suppress(ImportError, ValueError):  # It is optional, or the import is a relative one.
+            package = find_spec(name.partition(".")[0])
+            if package and package.has_location and is_users_file(package.origin):
+                modules[name] = import_module(name)
+    return modules
 
 
 def defaults_of(function: FunctionType) -> list[Any]:

@@ -8,21 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from skestim.model.modules import named_tensors
-
 
 class Averaging:
     """Keeps the average beside the weights that the optimizer moves.
 
     The module holds the average, except within `raw_weights`. The other weights are in `state`.
-    With `buffers`, those are averaged too.
     """
 
-    def __init__(
-        self, module: nn.Module, decay: float | None, state: dict[str, Any], *, buffers: bool
-    ) -> None:
+    def __init__(self, module: nn.Module, decay: float | None, state: dict[str, Any]) -> None:
         self._module, self._decay, self._state = module, decay, state
-        self._has_buffers = buffers
         if decay is None:
             state.clear()
             return
@@ -34,12 +28,7 @@ class Averaging:
             self._swap()
 
     def _tensors(self) -> dict[str, Tensor]:
-        named = (
-            named_tensors(self._module)
-            if self._has_buffers
-            else dict(self._module.named_parameters())
-        )
-        return {k: v for k, v in named.items() if v.is_floating_point()}
+        return {k: v for k, v in self._module.named_parameters() if v.is_floating_point()}
 
     @torch.no_grad()
     def _swap(self) -> None:

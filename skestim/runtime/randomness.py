@@ -121,4 +121,5 @@ def fork_rng(device: torch.device, seed: int, *, python: bool) -> Iterator[None]
                 seed_python_rngs(seed)
             yield
         finally:
+            TURNS.take_back()
             set_rng_states(device, states)

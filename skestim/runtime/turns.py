@@ -1,19 +1,23 @@
 """Threads take turns with the global random generators.
 
 A plain lock would deadlock where a hook waits for a fit in another thread. So a thread can lend
-its turn. Turns then nest: the borrower puts the generators back before the lender goes on.
+its turn, and does so unasked once it has waited long for other threads. Turns then nest: the
+borrower puts the generators back before the lender goes on.
 """
 
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _POLL_SECONDS = 0.05
+_SECONDS_OF_WAITING = 2.0
+_WAITING_MODULES = ("threading", "joblib.parallel")
 
 ON_BEHALF_OF: ContextVar[int | None] = ContextVar("on_behalf_of", default=None)
 """In a thread that runs only while another one waits for it, the `caller` of that one."""
@@ -28,6 +32,11 @@ def caller() -> int:
 class _Turn:
     caller: int
     lent_from: float = math.inf
+    thread: int = field(default_factory=threading.get_ident)
+
+    def waits_for_threads(self) -> bool:
+        frame = sys._current_frames().get(self.thread)
+        return frame is not None and frame.f_globals.get("__name__") in _WAITING_MODULES
 
 
 class Turns:
@@ -45,8 +54,7 @@ class Turns:
         with self._changed:
             self._n_waiting += 1
             try:
-                while not self._is_free_for(turn.caller):
-                    self._changed.wait(_POLL_SECONDS)
+                self._wait_until_free_for(turn.caller)
             finally:
                 self._n_waiting -= 1
             self._turns.append(turn)
@@ -60,15 +68,19 @@ class Turns:
     @contextmanager
     def lent(self, after_seconds: float) -> Iterator[None]:
         """Let others take turns once the block has lasted so long. The caller must have one."""
-        turn = self._turns[-1]
+        turn = [turn for turn in self._turns if turn.caller == caller()][-1]
         turn.lent_from = time.monotonic() + after_seconds
         try:
             yield
         finally:
-            with self._changed:
-                turn.lent_from = math.inf
-                while self._turns[-1].caller != turn.caller:
-                    self._changed.wait()
+            turn.lent_from = math.inf
+            self.take_back()
+
+    def take_back(self) -> None:
+        """Wait for any borrower of the caller's turn."""
+        with self._changed:
+            while self._turns[-1].caller != caller():
+                self._changed.wait()
 
     def let_others_in(self) -> None:
         """Lend the caller's turn to any thread that is waiting, and wait to have it back."""
@@ -76,6 +88,15 @@ class Turns:
             with self.lent(after_seconds=0), self._changed:
                 self._changed.notify_all()
                 self._changed.wait(_POLL_SECONDS)
+
+    def _wait_until_free_for(self, who: int) -> None:
+        last_busy = time.monotonic()
+        while not self._is_free_for(who):
+            if not self._turns[-1].waits_for_threads():
+                last_busy = time.monotonic()
+            elif time.monotonic() - last_busy > _SECONDS_OF_WAITING:
+                return
+            self._changed.wait(_POLL_SECONDS)
 
     def _is_free_for(self, who: int) -> bool:
         if not self._turns:

@@ -29,14 +29,16 @@ from skestim.storage.schema import (
     take_apart,
 )
 
+_BESIDE_PROGRESS = ("version", "module", "attributes")
 
-def write_checkpoint(path: Path, module: nn.Module, progress: Any) -> None:
-    """Write a module's weights, and all else that training remembers."""
+
+def write_checkpoint(path: Path, module: nn.Module, attributes: Any, progress: Any) -> None:
+    """Write a module's weights and plain `attributes`, and all else that training remembers."""
     fields = take_apart(type(progress), vars(progress))["fields"]
     # A hook may have added numpy values, with which the file could not be read safely.
     fields["history"] = json.loads(json.dumps(fields["history"], default=_plain))
-    content = {"version": FORMAT_VERSION, "module": module.state_dict(), **fields}
-    write_whole(path, partial(_save, content))
+    content = {"version": FORMAT_VERSION, "module": module.state_dict(), "attributes": attributes}
+    write_whole(path, partial(_save, content | fields))
 
 
 def _save(content: dict[str, Any], file: IO[bytes]) -> None:
@@ -53,7 +55,7 @@ def restore_checkpoint(content: dict[str, Any], module: nn.Module) -> Any:
     """Put a checkpoint's weights into `module`, and return its `Progress`."""
     module.load_state_dict(content["module"])
     progress = object.__new__(kind_named("progress").resolve())
-    fields = {name: value for name, value in content.items() if name not in ("version", "module")}
+    fields = {name: value for name, value in content.items() if name not in _BESIDE_PROGRESS}
     put_together(progress, {"fields": fields})
     return progress
 
@@ -79,6 +81,8 @@ def read_checkpoint(path: Path) -> Any:
         check_version(content.get("version"), str(path))
         if "open_epoch" in content and content["version"] == 1:
             version1.upgrade_progress(content)
+        if "open_epoch" in content and content["version"] < 3:
+            content["attributes"] = {}
     return content
 
 
@@ -130,7 +134,7 @@ def read_runs(root: Path) -> tuple[dict[Path, Any], list[Path]]:
         except (OSError, ValueError):
             run = None
         match run:
-            case {"identity": dict(), "budget": _}:
+            case {"version": int(), "identity": dict(), "budget": _}:
                 runs[folder] = run
             case _:
                 damaged.append(folder)

@@ -35,7 +35,7 @@ def load(record: dict[str, Any]) -> Any:
     check_version(version := record.get("version"), "This model")
     if version == 1:
         return pickling.load(record, version1.Unpickler)
-    if version != FORMAT_VERSION:
+    if version not in range(2, FORMAT_VERSION + 1):
         raise StoredModelError("This stored model is damaged: it has no format version.")
     if "file" in record:
         return plain_file.read(np.asarray(record["file"]).tobytes(), list)

@@ -11,7 +11,7 @@ from torch import nn
 from skestim.arguments import signature_of
 from skestim.storage.kinds import KINDS, MODULE_FIELDS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class StoredModelError(ValueError):

@@ -22,7 +22,7 @@ from skestim.hooks.stopping import EarlyStopping
 from skestim.inputs.nested import Tree
 from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import Feed
-from skestim.model.inference import Inference
+from skestim.model.inference import Inference, predictions_of
 from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
@@ -86,9 +86,7 @@ class Loop:
         self._backlog = Backlog(self._device)
         self._build_step()
         self._decay = config.decay_of_average(n_steps)
-        self._averaging = Averaging(
-            self._module, self._decay, progress.averaging, buffers=not is_auto(config.average_decay)
-        )
+        self._averaging = Averaging(self._module, self._decay, progress.averaging)
         self._stopping = None
         if config.patience is not None:
             # Members are stopped one by one, and a loss belongs to none of them.
@@ -415,7 +413,7 @@ class Loop:
         if plan.validation is not None:
             validation = self._validate(plan.validation)
             if self._stopping is not None and self._stopping.has_best and self._loss_may_change:
-                with self._stopping.best_weights():
+                with self._stopping.best_weights(partial(self._predictions, plan.validation)):
                     best = self._validate(plan.validation)
         yield from self._drain()
         self.step.check_progress()
@@ -445,10 +443,12 @@ class Loop:
     def _loss_may_change(self) -> bool:
         """Tell whether the monitored loss may give the same weights another score each epoch."""
         heads = self.model.head._outputs().values()
-        is_users_own = any(head._loss.is_users_own or not head._named_losses for head in heads)
-        is_built_in = self.model.n_members > 1 and all(head._loss.name for head in heads)
-        is_steered = self._hooks.may_interfere and not is_built_in
-        return not self.plan.goal.metrics and (is_users_own or is_steered)
+        may_change = any(head._loss.may_change or not head._named_losses for head in heads)
+        return may_change and not self.plan.goal.metrics
+
+    def _predictions(self, feed: Feed) -> list[torch.Tensor]:
+        with self._fork_for_validation(), closing(feed.batches(0)) as batches:
+            return predictions_of(self.model, next(batches).gathered())
 
     def _results(self, validation: Evaluation) -> tuple[dict[str, Any], list[float]]:
         """Return the results of a validation, and its score, or that of each member."""

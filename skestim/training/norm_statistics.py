@@ -21,8 +21,9 @@ _ENOUGH_BATCHES = 10  # Earlier statistics stand in for those that a part of the
 
 
 def tracking_layers(module: nn.Module) -> list[Any]:
-    """Return the layers that keep running statistics as torch's norms do."""
-    layers = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+    """Return the layers that keep running statistics as torch's norms do, in plain Python."""
+    layers = [x for x in module.modules() if not isinstance(x, torch.jit.ScriptModule)]
+    layers = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
     return [x for x in layers if hasattr(x, "momentum") and hasattr(x, "num_batches_tracked")]
 
 

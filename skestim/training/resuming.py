@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from skestim.distributed.replicas import Replicas
-from skestim.hooks.checkpoints import FINGERPRINT_MARK, Checkpoints
+from skestim.hooks.checkpoints import Checkpoints
 from skestim.hooks.protocol import as_list, interfering
 from skestim.inputs.source import Source
+from skestim.model.other_state import plain_state, put_plain_state
 from skestim.model.warm_start import core_of, weights_of
 from skestim.objects.fingerprint import Fingerprint
 from skestim.objects.references import holds_foreign_code
@@ -106,7 +107,7 @@ def _describe_run(
         "budget": described(config.budget),
         "python": "{}.{}".format(*sys.version_info),
         "code": fit.code,
-        "fingerprint": None if data == described(None) else FINGERPRINT_MARK + whole.digest,
+        "fingerprint": None if data == described(None) else whole.digest,
     }
 
 
@@ -139,6 +140,9 @@ def open_checkpoints(
         if progress is not None:
             _check_not_overrun(config, progress)
             state.progress = progress
+            if replicas.size > 1:
+                module = state.model.trainable
+                put_plain_state(module, replicas.first(plain_state(module)))
         elif last_folder is not None and not replicas.rank:
             checkpoints.claim(last_folder)
         try:

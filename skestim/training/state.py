@@ -15,7 +15,7 @@ from skestim.hooks.protocol import as_list
 from skestim.inputs.source import Source
 from skestim.model.class_axis import learn_class_axes
 from skestim.model.model import Model
-from skestim.model.other_state import Donor, copy_other_state
+from skestim.model.other_state import Donor, copy_other_state, make_room_for_buffers
 from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
 from skestim.model.probe import Probe
@@ -160,9 +160,11 @@ def _warm_start(
     config: TrainConfig, model: Model, survey: Survey, device: torch.device
 ) -> dict[str, list[str]]:
     """Give a new module the weights of `warm_start_from`, and all else if that is an estimator."""
+    if (core := core_of(config.warm_start_from)) is not None:
+        make_room_for_buffers(model.module, core.module_)
     report = load_weights(model.module, config.warm_start_from, config.warm_start_skip)
     forget_floors(model, survey)
-    if (core := core_of(config.warm_start_from)) is None:
+    if core is None:
         return report
     theirs = {name: core._trained().built_from[name] for name in ("module", "module_params")}
     ours, untrained = lasting_arguments(config), None

@@ -36,13 +36,12 @@ def test_a_model_predicts_and_trains_on_as_it_did(name, is_stored_again, folder,
     if is_stored_again:
         model = joblib.load(joblib.dump(model, tmp_path / "model")[0])
     assert_as_stored(responses(model, features), folder, name)
-    atol = 1e-4
-    if name == "users_module":
+    if name == "users_module" and folder.parent.name in ("v1", "v2"):
         # Its weighted loss was averaged over the rows, which now takes reduction="none".
         model.set_params(loss=torch.nn.CrossEntropyLoss(model.loss.weight, reduction="none"))
-        # A bias before a batch norm has only rounding for a gradient, which RMSprop scales up. So
-        # it trains on a little differently with each build of torch.
-        atol = 0.02
+    # A bias before a batch norm has only rounding for a gradient, which RMSprop scales up. So that
+    # model trains on a little differently with each build of torch.
+    atol = 0.02 if name == "users_module" else 1e-4
     assert_as_stored(golden.trained_on(model, features, y), folder, f"{name} trained on", atol)
 
 

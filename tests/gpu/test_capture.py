@@ -102,7 +102,8 @@ LOSSES = {
 def test_a_loss_may_hold_tensors_on_the_cpu(loss):
     core = train(loss=LOSSES[loss], optimizer="sgd")
     assert core.step_report_ == "replayed"
-    expected = train(device="cpu", loss=nn.CrossEntropyLoss(WEIGHTS), optimizer="sgd")
+    torchs = nn.CrossEntropyLoss(WEIGHTS, reduction="mean" if loss == "partial" else "none")
+    expected = train(device="cpu", loss=torchs, optimizer="sgd")
     assert_same_weights(core, expected, atol=1e-4)
     data = array_input_fn(X, Y)
     assert core.evaluate(data) == pytest.approx(expected.evaluate(data), rel=1e-3)

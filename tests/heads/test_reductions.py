@@ -1,5 +1,6 @@
 """A loss of torch's, with any weight and reduction, gives the gradients of a plain loop."""
 
+import pickle
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from skestim import BatchedGridSearchCV, TorchClassifier, TorchRegressor
+from skestim.hooks import Hook
 from tests.plain import PLAIN, batches_of, plain_loop, resumed, seeded
 from tests.support import Tagger, assert_same_weights, blobs, built
 
@@ -116,3 +118,53 @@ def test_a_stack_and_a_resumed_fit_weigh_as_a_plain_fit_does(tmp_path):
 def test_weights_for_other_classes_are_refused():
     with pytest.raises(ValueError, match="3 weights, and there are 2 classes"):
         TorchClassifier(built(4, 3), loss=ON_CLASSES["weight"]).fit(X, Y % 2)
+
+
+class RootMeanSquare(nn.MSELoss):
+    def forward(self, output, target):
+        return super().forward(output, target).sqrt()
+
+
+def wrapped(output, target, reduction="mean"):
+    return F.cross_entropy(output, target, WEIGHT, reduction=reduction)
+
+
+class Holds(Hook):
+    def __init__(self, loss):
+        self.loss = loss
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_loss_of_the_users_keeps_a_reduction_that_is_no_mean_of_rows(reduction, is_held):
+    net, loss, y = seeded(nn.Linear, 4, 1), RootMeanSquare(reduction=reduction), X[:, :1]
+    hooks = Holds(loss) if is_held else None
+    model = TorchRegressor(net, loss=loss, scale_target=False, hooks=hooks, **PLAIN).fit(X, y)
+    expected = plain_loop(net, batches_of(X, y), lambda m, x, y: loss(m(x), y), epochs=4)
+    assert_same_weights(pickle.loads(pickle.dumps(model)).partial_fit(X, y), expected, atol=1e-5)
+
+
+def test_a_function_that_wraps_a_weighted_loss():
+    net = built(4, 3)
+    expected = plain_loop(net, batches_of(X, Y), lambda m, x, y: wrapped(m(x), y))
+    model = TorchClassifier(net, loss=wrapped, **PLAIN)
+    assert_same_weights(model.fit(X, Y), expected, atol=1e-5)
+    by_row = plain_loop(net, batches_of(X, Y), lambda m, x, y: wrapped(m(x), y, "none").mean())
+    assert_same_weights(model.fit(X, Y, np.full(len(X), 2.0)), by_row, atol=1e-5)
+
+
+def test_a_loss_that_learns_is_summed_in_every_call():
+    class Scaled(nn.MSELoss):
+        def __init__(self):
+            super().__init__(reduction="sum")
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def forward(self, output, target):
+            return super().forward(output * self.scale, target)
+
+    net, loss, y = seeded(nn.Linear, 4, 1), Scaled(), X[:, :1] / 9
+    model = TorchRegressor(net, loss=loss, scale_target=False, **PLAIN).fit(X / 9, y)
+    model.partial_fit(X / 9, y)
+    batches, also = batches_of(X / 9, y), [loss.scale]
+    expected = plain_loop(net, batches, lambda m, x, y: loss(m(x), y), also=also, epochs=4)
+    assert_same_weights(model, expected, atol=1e-5)

@@ -1,9 +1,12 @@
 """`resume="auto"` resumes only the same fit, and `resume=True` refuses edited code."""
 
 import json
+import random
 import shutil
+import sys
+from collections import defaultdict
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -341,6 +344,10 @@ def in_array(lr):
     return lambda run: set_rate(run, rates.item())
 
 
+def holding(value, read):
+    return lambda run: set_rate(run, read(value))
+
+
 HOOKS = {
     "private attribute": SetsRate,
     "closure": lambda lr: lambda run: set_rate(run, lr),
@@ -351,6 +358,10 @@ HOOKS = {
     "computed name": by_computed_name,
     "dict subclass": in_dict_subclass,
     "array": in_array,
+    "generator": lambda lr: holding((lr for _ in range(9)), next),
+    "index": lambda lr: holding(pd.Series([0], [lr]), lambda rates: rates.index[0]),
+    "defaultdict": lambda lr: holding(defaultdict(lambda: lr), lambda rates: rates["any"]),
+    "proxy": lambda lr: holding(MappingProxyType({0: lr}), lambda rates: rates[0]),
 }
 
 
@@ -378,3 +389,29 @@ def test_a_run_of_the_second_release_has_not_recorded_all_hooks(tmp_path):
     model = write.checkpointed(shutil.copytree(write.ROOT / "v2" / "runs", tmp_path / "runs"))
     with pytest.warns(UserWarning, match="starts afresh, since an earlier skestim.*resume=True"):
         model.fit(write.X, write.X[:, 0], write.ROWS + 1, resume="auto")
+
+
+def test_settings_that_a_function_imports_as_it_runs_count(tmp_path, monkeypatch):
+    def hook(run):
+        from my_settings import RATE
+
+        set_rate(run, RATE)
+
+    def model(rate):
+        (tmp_path / "my_settings.py").write_text(f"RATE = {rate}")
+        sys.modules.pop("my_settings", None)
+        return small(tmp_path / "runs", hooks=[hook, Counting()])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [is_resumed(model(rate)) for rate in (0.1, 0.25, 0.1)] == [False, False, True]
+
+
+def test_the_state_of_the_global_generators_does_not_count(tmp_path):
+    draws = [random.random, np.random.rand]
+
+    def jitter(x, y):
+        return x + sum(draw() for draw in draws), y
+
+    assert not is_resumed(small(tmp_path, batch_transform=jitter))
+    jitter(0, 0)
+    assert is_resumed(small(tmp_path, batch_transform=jitter))

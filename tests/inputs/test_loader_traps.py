@@ -150,7 +150,9 @@ class Folders(Dataset):
         return np.float32([row]), row % len(self.class_to_idx)
 
 
-@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Subset(data, range(9))])
+@pytest.mark.parametrize(
+    "wrap", [lambda data: data, lambda data: Subset(data, range(9)), lambda data: data + data]
+)
 def test_validation_rows_that_number_their_classes_differently(wrap):
     training = wrap(Folders("ant", "bee", "cat"))
     with pytest.raises(ValueError, match="'cat' has the label 1 there, and the label 2 in X"):

@@ -73,7 +73,7 @@ def test_what_counts_is_what_a_batch_transform_makes(device):
 def test_a_module_that_folds_its_ids_is_not_refused(device):
     class Hashed(Sales):
         def forward(self, x):
-            return super().forward(x % 4)
+            return super().forward(x % torch.full_like(x, 4))
 
     assert classifier(device, Hashed).fit(1000 * IDS + 1, Y).global_step_ == 25
 

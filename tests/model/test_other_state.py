@@ -1,8 +1,9 @@
-"""A fitted estimator in `warm_start_from` brings what its module holds outside the state dict."""
+"""A fitted estimator in `warm_start_from`, and a checkpoint, bring more than a state dict."""
 
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from skestim import TorchClassifier
@@ -64,3 +65,29 @@ def test_with_other_classes_what_feeds_the_kept_weights_is_kept(donor):
 def test_a_state_dict_brings_only_itself(donor):
     model = TorchClassifier(Stateful, warm_start_from=donor.module_.state_dict())
     assert model.initialize(X, y=Y).module_.temperature == 1
+
+
+def test_a_buffer_that_training_has_filled_comes_too():
+    class Centred(Net):
+        def __init__(self, n_features, n_outputs):
+            super().__init__(n_features, n_outputs)
+            self.register_buffer("centre", None)
+
+        def forward(self, x):
+            self.centre = x.mean(dim=0) if self.centre is None else self.centre
+            return super().forward(x - self.centre)
+
+    donor = TorchClassifier(Centred, max_epochs=1).fit(X, Y)
+    model = TorchClassifier(Centred, warm_start_from=donor, max_epochs=1).fit(X + 1, Y)
+    assert torch.equal(model.module_.centre, donor.module_.centre)
+
+
+@pytest.mark.parametrize(("seed", "device"), [(0, "cpu"), (None, "cpu"), (0, ["cpu", "cpu"])])
+def test_a_checkpoint_holds_it_too(seed, device, tmp_path):
+    settings = {"schedule": "constant", "early_stopping": False, "random_state": seed}
+    model = TorchClassifier(Stateful, max_epochs=2, model_dir=tmp_path, device=device, **settings)
+    longer = clone(model).set_params(max_epochs=3)
+    model.fit(X, Y).set_params(model_dir=None).partial_fit(X, Y)
+    longer.fit(X, Y, resume=True)
+    assert longer.module_.seen == {"batches": 24}
+    np.testing.assert_array_equal(longer.predict_proba(X), model.predict_proba(X))

@@ -66,3 +66,9 @@ def test_a_scripted_function_within_a_module():
     model = TorchClassifier(lambda: Activated(torch.jit.script(swish)), **PLAIN).fit(X, Y)
     plain = TorchClassifier(lambda: Activated(swish), **PLAIN).fit(X, Y).partial_fit(X, Y)
     assert_same_weights(pickle.loads(pickle.dumps(model.partial_fit(X, Y))), plain, atol=1e-6)
+
+
+def test_a_scripted_norm_under_averaged_weights_keeps_the_statistics_of_training():
+    net = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)), built(4, 3))
+    model = TorchClassifier(net, average_decay=0.999, max_epochs=10).fit(X + 100, Y)
+    np.testing.assert_allclose(model.module_[0].running_mean, X.mean(axis=0) + 100, atol=1)

@@ -204,6 +204,13 @@ def test_nested_fits_and_searches_end_and_change_neither_fit():
             hook = lambda run: assert_same_weights(function(), expected)
             outer = classifier(**NOISY, max_epochs=1, lr=expected.lr, hooks=hook)
             assert_same_weights(outer.fit(X, Y), expected)
+        def searching_once(features, labels, functions=[search_in_threads]):
+            while functions:
+                assert_same_weights(functions.pop()(), expected)
+            return features, labels
+
+        outer = classifier(**NOISY, max_epochs=1, lr=expected.lr, batch_transform=searching_once)
+        assert_same_weights(outer.fit(X, Y), expected)
         function = inner[0]
         assert_same_weights(search(BatchedGridSearchCV, hook, error_score="raise"), expected)
         print("ended")

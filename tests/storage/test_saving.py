@@ -275,7 +275,7 @@ def test_a_forged_file_takes_no_memory_and_reaches_no_function(model, path):
 
 
 def test_a_file_from_a_later_version_is_refused(path):
-    for later in (forged(path, None, version=3), forged(path.with_name("b"), {"kind": "Forest"})):
+    for later in (forged(path, None, version=99), forged(path.with_name("b"), {"kind": "Forest"})):
         with pytest.raises(ValueError, match="Upgrade skestim|needs a newer skestim"):
             skestim.load(later)
 

@@ -73,3 +73,20 @@ def test_the_fit_stops_where_it_would_with_no_annealing(annealing, rate, y_val, 
     assert model.best_epoch_ == expected.best_epoch_ == best_epoch
     assert len(model.history_) == len(expected.history_)
     assert_same_weights({"bias": model.module_.bias}, {"bias": expected.module_.bias}, atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["mse", lambda output, target: (output - target).square()])
+def test_a_buffer_that_changes_the_predictions_belongs_to_the_weights(loss):
+    class Drifting(Echo):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("offset", torch.zeros(()))
+
+        def forward(self, x):
+            return super().forward(x) + self.offset
+
+    def drift(run):
+        run.module.offset.fill_(5.0 * run.epoch**2)
+
+    model = fitted({"module": Drifting, "loss": loss, "hooks": drift}, 1.0)
+    assert (model.best_epoch_, len(model.history_)) == (1, 4)

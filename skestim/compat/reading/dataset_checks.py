@@ -2,11 +2,12 @@
 
 import inspect
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping
 from traceback import walk_stack
 from typing import Any
 
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from skestim.inputs.collated import LABEL_NAMES
 from skestim.inputs.loading.lazy import LazyDataset
@@ -61,6 +62,8 @@ def _numbering(dataset: Any) -> Mapping[Any, int]:
     """Return each class's label, as the datasets of torchvision and Hugging Face declare it."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
+    if isinstance(dataset, ConcatDataset):
+        return ChainMap(*map(dict, map(_numbering, dataset.datasets)))
     if getattr(dataset, "target_transform", None) is not None:  # It may number them anew.
         return {}
     if isinstance(numbers := getattr(dataset, "class_to_idx", None), Mapping):

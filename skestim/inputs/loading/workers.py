@@ -75,8 +75,8 @@ class StreamWatch:
     def _warn_of_repeats(self, n_workers: int) -> None:
         if self._n_passes <= 2:
             warnings.warn(
-                f"Each of the {n_workers} workers reads all of {self._name}, so an epoch has every "
-                f"item {n_workers} times. Have __iter__ pick a worker's share by "
+                f"Each of the {n_workers} workers reads all of {self._name}, so an epoch is "
+                f"{n_workers} times as long. Have __iter__ pick a worker's share by "
                 f"torch.utils.data.get_worker_info(), or set num_workers to 0 or 1.",
                 stacklevel=2,
             )
