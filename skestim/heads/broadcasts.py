@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from skestim.runtime.keywords import all_keywords
 from skestim.tensors import tensors_in
 
 
@@ -30,7 +31,7 @@ class NoBroadcast(TorchFunctionMode):
         size = _broadcast_size(*operands[:2]) if sorted(marks[:2]) == [False, True] else None
         if size and getattr(function, "__name__", "").endswith("_loss"):
             raise _error(*operands[:2])
-        result = function(*args, **kwargs or {})
+        result = function(*args, **all_keywords(function, kwargs))
         results = tensors_in(result)
         if size and results and results[0].numel() == size:
             raise _error(*operands[:2])

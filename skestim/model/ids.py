@@ -22,6 +22,7 @@ from skestim.inputs.schema import Schema
 from skestim.model.model import Model
 from skestim.objects.copying import deep_copy
 from skestim.runtime.accelerator import is_accelerator
+from skestim.runtime.keywords import all_keywords
 from skestim.runtime.randomness import fork_rng
 from skestim.tensors import to_numpy
 
@@ -56,7 +57,7 @@ class CheckedLookups(TorchFunctionMode):
                     f"ids that it lacks a number of their own. If it is one of positions, cut the "
                     f"sequences."
                 )
-        return func(*args, **kwargs or {})
+        return func(*args, **all_keywords(func, kwargs))
 
 
 def with_checked_ids(model: Model, call: Callable[[], _Result]) -> _Result:

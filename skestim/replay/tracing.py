@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from skestim.objects.user_code import is_users_file
 from skestim.replay.known import is_known_code, is_known_module, reveals_values
 from skestim.replay.rules import READS_VALUES, CannotCaptureError
+from skestim.runtime.keywords import all_keywords
 from skestim.tensors import tensors_in
 
 # These say that a name or an item is absent. Others may depend on a tensor's values.
@@ -172,9 +173,10 @@ class Trace(TorchFunctionMode):
         return self._on_line
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = all_keywords(func, kwargs)
         if self._is_paused:
-            return func(*args, **kwargs or {})
-        kwargs, self._is_within_torch = kwargs or {}, True
+            return func(*args, **kwargs)
+        self._is_within_torch = True
         try:
             result = func(*args, **kwargs)
         finally:

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from skestim.runtime.accelerator import is_accelerator
+from skestim.runtime.keywords import all_keywords
 
 _RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
@@ -25,4 +26,4 @@ class _TrainingWithoutDropout(TorchFunctionMode):
             _dropout, is_training = args[place : place + 2]
             if not is_training:
                 args = (*args[:place], 0.0, True, *args[place + 2 :])
-        return func(*args, **kwargs or {})
+        return func(*args, **all_keywords(func, kwargs))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from skestim.runtime.accelerator import widest_float
+from skestim.runtime.keywords import all_keywords
 from skestim.tensors import tensors_in
 
 
@@ -21,7 +22,7 @@ class MixingDevices(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = all_keywords(func, kwargs)
         try:
             return func(*args, **kwargs)
         except RuntimeError:

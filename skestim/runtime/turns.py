@@ -32,11 +32,14 @@ def caller() -> int:
 class _Turn:
     caller: int
     lent_from: float = math.inf
+    waiting_since: float = math.inf
     thread: int = field(default_factory=threading.get_ident)
 
-    def waits_for_threads(self) -> bool:
-        frame = sys._current_frames().get(self.thread)
-        return frame is not None and frame.f_globals.get("__name__") in _WAITING_MODULES
+    def is_lent(self) -> bool:
+        now, frame = time.monotonic(), sys._current_frames().get(self.thread)
+        is_waiting = frame is not None and frame.f_globals.get("__name__") in _WAITING_MODULES
+        self.waiting_since = min(self.waiting_since, now) if is_waiting else math.inf
+        return now >= min(self.lent_from, self.waiting_since + _SECONDS_OF_WAITING)
 
 
 class Turns:
@@ -54,7 +57,8 @@ class Turns:
         with self._changed:
             self._n_waiting += 1
             try:
-                self._wait_until_free_for(turn.caller)
+                while not self._is_free_for(turn.caller):
+                    self._changed.wait(_POLL_SECONDS)
             finally:
                 self._n_waiting -= 1
             self._turns.append(turn)
@@ -75,6 +79,7 @@ class Turns:
         finally:
             turn.lent_from = math.inf
             self.take_back()
+            turn.waiting_since = math.inf
 
     def take_back(self) -> None:
         """Wait for any borrower of the caller's turn."""
@@ -89,19 +94,8 @@ class Turns:
                 self._changed.notify_all()
                 self._changed.wait(_POLL_SECONDS)
 
-    def _wait_until_free_for(self, who: int) -> None:
-        last_busy = time.monotonic()
-        while not self._is_free_for(who):
-            if not self._turns[-1].waits_for_threads():
-                last_busy = time.monotonic()
-            elif time.monotonic() - last_busy > _SECONDS_OF_WAITING:
-                return
-            self._changed.wait(_POLL_SECONDS)
-
     def _is_free_for(self, who: int) -> bool:
-        if not self._turns:
-            return True
-        return self._turns[-1].caller == who or self._turns[-1].lent_from <= time.monotonic()
+        return not self._turns or self._turns[-1].caller == who or self._turns[-1].is_lent()
 
     def _forget_other_threads(self) -> None:
         self._changed, self._n_waiting = threading.Condition(), 0

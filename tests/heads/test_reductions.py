@@ -168,3 +168,16 @@ def test_a_loss_that_learns_is_summed_in_every_call():
     batches, also = batches_of(X / 9, y), [loss.scale]
     expected = plain_loop(net, batches, lambda m, x, y: loss(m(x), y), also=also, epochs=4)
     assert_same_weights(model, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("function", [F.l1_loss, F.mse_loss])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_weights_of_values(function, reduction):
+    def loss(output, target):
+        return function(output, target, weight=WEIGHT.expand_as(output) / 9, reduction=reduction)
+
+    net, y = seeded(nn.Linear, 4, 3), X[:, :3]
+    model = TorchRegressor(net, loss=loss, scale_target=False, **SLOW).fit(X / 9, y)
+    expected = plain_loop(net, batches_of(X / 9, y), lambda m, x, y: loss(m(x), y), epochs=4)
+    assert_same_weights(model, expected, atol=1e-5)
+    assert model.step_report_ == "replayed"

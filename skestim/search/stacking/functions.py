@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from skestim.replay.rules import CannotCaptureError
+from skestim.runtime.keywords import all_keywords
 from skestim.tensors import matrix_product
 
 # On a CPU, rows that are shorter than this take kernels that are several times as slow.
@@ -22,7 +23,7 @@ class StackedFunctions(TorchFunctionMode):
     """Calls the functions below in place of torch's."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FORMS.get(func, func)(*args, **kwargs or {})
+        return _FORMS.get(func, func)(*args, **all_keywords(func, kwargs))
 
 
 def _embedding(
