@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -14,15 +14,12 @@ import torch
 
 from skestim.checks import is_auto
 from skestim.distributed.agreement import broadcast_parameters, check_same_pass
-from skestim.evaluation.evaluate import Evaluation
 from skestim.evaluation.goals import with_defaults
 from skestim.evaluation.scorecard import Scorecard
 from skestim.hooks.protocol import CallInfo
 from skestim.hooks.stopping import EarlyStopping
 from skestim.inputs.nested import Tree
 from skestim.inputs.resident import AnyBatch
-from skestim.inputs.source import Feed
-from skestim.model.inference import Inference, predictions_of
 from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
@@ -41,6 +38,7 @@ from skestim.training.progress import Progress
 from skestim.training.rates import Rates
 from skestim.training.step import Outputs, Step
 from skestim.training.users_step import UsersStep
+from skestim.training.validation import Validation
 
 _STEPS_BETWEEN_CHECKS = 1000
 
@@ -87,7 +85,9 @@ class Loop:
         self._build_step()
         self._decay = config.decay_of_average(n_steps)
         self._averaging = Averaging(self._module, self._decay, progress.averaging)
-        self._stopping = None
+        self._validation = self._stopping = None
+        if plan.validation is not None:
+            self._validation = Validation(model, plan.validation, config, plan, progress.seed)
         if config.patience is not None:
             # Members are stopped one by one, and a loss belongs to none of them.
             stopped = model.module if plan.validates_members else self._module
@@ -311,7 +311,8 @@ class Loop:
     def _measure_norms(self, *, whole: bool) -> None:
         """Make the running statistics those of the averaged weights, which the module now has."""
         if self._norms is not None:
-            with self._fork_for_validation():
+            seed = derive(self.progress.seed, Purpose.VALIDATION)
+            with fork_rng(self._device, seed, python=self.config.seeds_python):
                 self._norms.measure(self.progress, whole=whole)
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
@@ -409,20 +410,20 @@ class Loop:
         broadcast_parameters(self._replicas, self._module)
         if whole:
             check_same_pass(self._replicas, plan.feed)
-        validation = best = None
-        if plan.validation is not None:
-            validation = self._validate(plan.validation)
-            if self._stopping is not None and self._stopping.has_best and self._loss_may_change:
-                with self._stopping.best_weights(partial(self._predictions, plan.validation)):
-                    best = self._validate(plan.validation)
+        validation, latest, best = self._validation, None, None
+        if validation is not None:
+            latest = validation.run(self._backlog)
+            best = validation.run_best(self._stopping, self._backlog)
         yield from self._drain()
         self.step.check_progress()
 
         row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
         row |= scorecard.losses() | scorecard.metric_values()
         scores: list[float] = []
-        if validation is not None:
-            watched, scores = self._results(validation)
+        of_best = None
+        if validation is not None and latest is not None:
+            watched, scores = validation.results(latest)
+            of_best = None if best is None else validation.results(best)[1]
             row |= {f"val_{name}": value for name, value in watched.items()}
         elif plan.goal.metrics.keys() <= row.keys():  # A resumed epoch has no training metrics.
             scores = [plan.goal.score(row)]
@@ -430,7 +431,6 @@ class Loop:
         # Arrays become lists, which a checkpoint can hold.
         progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
         if self._stopping is not None:
-            of_best = None if best is None else self._results(best)[1]
             self._stopping.observe(scores, self.epoch, whole=whole, of_best=of_best)
         if whole:
             self.rates.end_epoch(statistics.fmean(scores) if scores else None)
@@ -438,38 +438,6 @@ class Loop:
         self._notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
             self._save_checkpoint()
-
-    @property
-    def _loss_may_change(self) -> bool:
-        """Tell whether the monitored loss may give the same weights another score each epoch."""
-        heads = self.model.head._outputs().values()
-        may_change = any(head._loss.may_change or not head._named_losses for head in heads)
-        return may_change and not self.plan.goal.metrics
-
-    def _predictions(self, feed: Feed) -> list[torch.Tensor]:
-        with self._fork_for_validation(), closing(feed.batches(0)) as batches:
-            return predictions_of(self.model, next(batches).gathered())
-
-    def _results(self, validation: Evaluation) -> tuple[dict[str, Any], list[float]]:
-        """Return the results of a validation, and its score, or that of each member."""
-        results, scores = validation.results(self._replicas)
-        feed = self.plan.validation
-        if scores and feed is not None and feed.examples is not None:
-            scores = self.config.recipe.pooled(scores, feed.examples.n_independent())
-        return results, scores or [self.plan.goal.score(results)]
-
-    def _fork_for_validation(self) -> AbstractContextManager[None]:
-        seed = derive(self.progress.seed, Purpose.VALIDATION)
-        return fork_rng(self._device, seed, python=self.config.seeds_python)
-
-    def _validate(self, feed: Feed) -> Evaluation:
-        plan, inference = self.plan, Inference(self.model)
-        metrics = with_defaults(self.model.head, plan.metrics)
-        evaluation = Evaluation(inference, metrics, plan.goal if plan.validates_members else None)
-        with self._fork_for_validation():
-            evaluation.run(feed, self._backlog)
-        check_same_pass(self._replicas, feed)
-        return evaluation
 
     def _enter_training_mode(self) -> None:
         self._module.train()
