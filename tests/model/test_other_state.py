@@ -15,9 +15,9 @@ X, Y = blobs()
 class Stateful(Net):
     def __init__(self, n_features, n_outputs, dropout=0.0):
         super().__init__(n_features, n_outputs, dropout=dropout)
-        self.projection = torch.randn(n_features, n_features)
-        self.order = np.random.default_rng().permutation(n_features)
-        self.register_buffer("centre", torch.randn(n_features), persistent=False)
+        self.projection = torch.randn(40, n_features) / 6
+        self.order = np.random.default_rng().integers(0, n_features, 40)
+        self.register_buffer("centre", torch.randn(40), persistent=False)
         self.seen = {"batches": 0}
         self.temperature = 1.0
 
