@@ -1,7 +1,8 @@
 """A whole fit of a user's own module, beside the peers.
 
 All train the same ReLU network with two hidden layers on 7 classes: Adam at a constant rate,
-float32, shuffled, no validation, the same batch size and epochs.
+float32, shuffled, no validation, the same batch size and epochs. skestim replays its steps, also on
+a GPU where that is not its default, unless a row says compile=False.
 """
 
 import common  # isort: skip

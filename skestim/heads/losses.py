@@ -21,6 +21,7 @@ from skestim.tensors import tensors_in
 
 ARGUMENTS = ("output", "outputs", "target", "features", "module")
 OF_MODULE = "module"  # The name of the loss that the module itself returns.
+_OF_HEAD = "row_losses"
 TORCHS_PADDING = -100
 _NONE = MappingProxyType[str, Any]({})
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -78,7 +79,7 @@ class Loss:
         self._placed: dict[Any, nn.Module] = {}
         self._reducing: Any = None  # The loss as it was given, until `_settle_reduction`.
         if not named:  # A user's head has its loss in `row_losses`.
-            self.name = "row_losses"
+            self.name = _OF_HEAD
             return
         if loss is None or (isinstance(loss, str) and loss != OF_MODULE):
             self.name = check_choice("loss", loss or next(iter(named)), [*named, OF_MODULE])
@@ -111,6 +112,10 @@ class Loss:
         is_known = self.divides_by_weights or (self.torch_name and settings.get("weight") is None)
         if self.reduction in _REDUCTIONS and not (is_known or is_copy):
             self._reducing = loss
+
+    def reduced(self, losses: Tensor) -> Tensor:
+        """Return the one number that its `reduction` makes of these."""
+        return _REDUCTIONS[self.reduction](losses)
 
     def keep_rows_apart(self) -> None:
         """Have it called with no reduction in any case, since its rows are weighted or masked."""
@@ -156,7 +161,7 @@ class Loss:
     @property
     def may_change(self) -> bool:
         """Whether it is code of the user's, or an object that a hook has hold of."""
-        return self.is_users_own or self._is_shared
+        return self.is_users_own or self.name == _OF_HEAD or self._is_shared
 
     @property
     def adds_up(self) -> bool:
@@ -232,7 +237,7 @@ class Loss:
         (whole, rows), self._reducing = results, None
         if not (isinstance(whole, Tensor) and isinstance(rows, Tensor)) or whole.ndim:
             return
-        reduced = _REDUCTIONS[self.reduction](rows) if rows.ndim else rows
+        reduced = self.reduced(rows) if rows.ndim else rows
         if math.isclose(whole.item(), reduced.item(), rel_tol=1e-4):
             return
         if self._is_shared:

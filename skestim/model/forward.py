@@ -174,7 +174,7 @@ class Forward:
         # A contrastive loss has a row for each view.
         if loss.adds_up:
             loss.is_scalar = True
-            return losses.sum() / (1 if loss.reduction == "sum" else len(losses))
+            return loss.reduced(losses)  # type: ignore[no-any-return]
         return losses.mean()
 
 

@@ -44,7 +44,11 @@ from skestim.objects.user_code import (
 _PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
 _PRINTED += (operator.itemgetter, operator.attrgetter, MethodDescriptorType)
 _SETTINGS = (nn.Module, Dataset, DataLoader, Sampler, Distribution, Transform)
-_GLOBAL_GENERATORS = (random.gauss.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_GLOBAL_GENERATOR_IDS = {
+    id(random.gauss.__self__),  # type: ignore[attr-defined]
+    id(np.random.rand.__self__),  # type: ignore[attr-defined]
+    id(torch.default_generator),
+}
 _PASSING_ATTRIBUTES = {
     "training",
     "_iterator",
@@ -101,7 +105,7 @@ class Fingerprint:
         if issubclass(kind, tuple):  # Whether equal tuples are one object is up to Python.
             self._write("tuple", len(value))
             return value  # type: ignore[no-any-return]
-        if any(value is generator for generator in _GLOBAL_GENERATORS):  # The fit seeds them.
+        if id(value) in _GLOBAL_GENERATOR_IDS:  # The fit seeds them.
             return ()
         if id(value) in self._seen:
             self._write("as before", self._seen[id(value)][0])
@@ -129,7 +133,7 @@ class Fingerprint:
         if issubclass(kind, pd.DataFrame | pd.Series):
             return [_digest_of_array(value), value.index.to_numpy()]
         if issubclass(kind, dict | MappingProxyType):
-            factory = getattr(kind, "default_factory", None) and value.default_factory
+            factory = value.default_factory if issubclass(kind, defaultdict) else None
             return [*value.items(), *attributes_of(value).items(), factory]
         if kind is GeneratorType and (frame := value.gi_frame) is not None:
             place = [_digest_of_code(frame.f_code), frame.f_lasti]

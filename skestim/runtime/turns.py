@@ -72,7 +72,8 @@ class Turns:
     @contextmanager
     def lent(self, after_seconds: float) -> Iterator[None]:
         """Let others take turns once the block has lasted so long. The caller must have one."""
-        turn = [turn for turn in self._turns if turn.caller == caller()][-1]
+        who = caller()
+        turn = [turn for turn in self._turns if turn.caller == who][-1]
         turn.lent_from = time.monotonic() + after_seconds
         try:
             yield

@@ -41,7 +41,7 @@ class Validation:
     def run_best(self, stopping: EarlyStopping | None, backlog: Backlog) -> Evaluation | None:
         """Make one with the best weights so far, if the loss that they won by may have changed."""
         heads = self._model.head._outputs().values()
-        may_change = any(head._loss.may_change or not head._named_losses for head in heads)
+        may_change = any(head._loss.may_change for head in heads)
         if stopping is None or not stopping.has_best or not may_change or self._plan.goal.metrics:
             return None
         with stopping.best_weights(self._first_predictions):
