@@ -42,7 +42,7 @@ _DIVIDING_BY_WEIGHTS = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
 
 
 class Loss:
-    """A loss, which is kept from reducing over rows wherever that can be done.
+    """A loss, whose reduction is turned off where rows are weighted, masked or added up.
 
     Attributes
     ----------
@@ -53,7 +53,7 @@ class Loss:
     ignore_index : int or None
         The ``ignore_index`` that the user set. The head masks that label in place of the loss.
     reduction : str or None
-        The ``reduction`` that the user set, before it was turned off.
+        The ``reduction`` that the user set, or `None` if that has proved to be more than it says.
     divides_by_weights : bool
         Whether that is torch's mean over classes, which divides by the weights of the labels.
     takes : list of str
@@ -77,7 +77,8 @@ class Loss:
         self._takes_as_given: bool | None = None
         self.reduction: Any = None
         self._placed: dict[Any, nn.Module] = {}
-        self._reducing: Any = None  # The loss as it was given, until `_settle_reduction`.
+        self._is_untried = False  # Whether it still reduces, and may be able to do without.
+        self._needs_rows = False
         if not named:  # A user's head has its loss in `row_losses`.
             self.name = _OF_HEAD
             return
@@ -98,34 +99,40 @@ class Loss:
         self.divides_by_weights = self.reduction == "mean" and (
             inherited or self.torch_name in ON_CLASSES
         )
-        self.fn = loss if is_copy else _unreduced(loss)
+        self.fn = loss if is_copy else copy.deepcopy(loss)
         self.learns = is_copy or bool(trained_parameters(loss))
         self._arguments = Arguments(loss, "The loss", ARGUMENTS, ["output", "target"])
         self.takes = self._arguments.names
         if self.takes == ["outputs", "target"]:
             self.means_first_output = None
-        settings = (
-            vars(self.fn) if isinstance(self.fn, nn.Module) else getattr(self.fn, "keywords", {})
-        )
+        has_weight = _settings(loss).get("weight") is not None
+        is_known = self.divides_by_weights or (self.torch_name and not has_weight)
+        if self.reduction in _REDUCTIONS and not is_known:
+            self._is_untried, self._needs_rows = True, self.adds_up
+        else:
+            self._turn_reduction_off()
+        settings = _settings(self.fn)
         if self.torch_name and settings.get("ignore_index", TORCHS_PADDING) != TORCHS_PADDING:
             self.ignore_index, settings["ignore_index"] = settings["ignore_index"], TORCHS_PADDING
-        is_known = self.divides_by_weights or (self.torch_name and settings.get("weight") is None)
-        if self.reduction in _REDUCTIONS and not (is_known or is_copy):
-            self._reducing = loss
 
     def reduced(self, losses: Tensor) -> Tensor:
         """Return the one number that its `reduction` makes of these."""
         return _REDUCTIONS[self.reduction](losses)
 
-    def keep_rows_apart(self) -> None:
-        """Have it called with no reduction in any case, since its rows are weighted or masked."""
-        self._reducing = None
+    def ask_for_rows(self) -> None:
+        """Have it return the loss of each row from now on, if it can."""
+        if self._is_untried:
+            self._needs_rows, self.is_scalar = True, False
 
     def share(self, loss: Any) -> None:
         """Call the user's own object from now on, and not a copy, since a hook may change it."""
         self._is_shared, self.fn = True, loss
-        self._reducing = None if self._reducing is None else loss
-        if not isinstance(loss, nn.Module):
+        if self.reduction is not None and not self._is_untried:
+            self._turn_reduction_off()
+
+    def _turn_reduction_off(self) -> None:
+        loss, self._placed = self.fn, {}
+        if not (self._is_shared and isinstance(loss, nn.Module)):
             self.fn = _without_reduction(loss)
         elif _has_reduction(loss):
             # It has the very attributes of `loss`, but for those that its class overrides.
@@ -214,8 +221,12 @@ class Loss:
         raise failure
 
     def _call(self, values: Mapping[str, Any], like: Tensor) -> Tensor:
-        if self._reducing is not None and not like.is_meta:
-            self._settle_reduction(values, like)
+        if self._is_untried and self._needs_rows and not like.is_meta:
+            if self._reduces_as_it_says(values, like):
+                self._turn_reduction_off()
+            else:
+                self.reduction = None
+            self._is_untried = False
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(like.device):
             losses = self._arguments.call(self._placed_for(like), values)
@@ -227,26 +238,18 @@ class Loss:
         self.is_scalar = self.is_scalar or not losses.ndim
         return losses.to(like.device)
 
-    def _settle_reduction(self, values: Mapping[str, Any], like: Tensor) -> None:
-        """Give a loss its reduction back if that is more than a mean or a sum, as a root's is."""
-        given, results = self._reducing, []
-        for twin in (copy.deepcopy(given), _unreduced(given)):
+    def _reduces_as_it_says(self, values: Mapping[str, Any], like: Tensor) -> bool:
+        """Tell whether it is the mean or the sum of its rows, which a root of the mean is not."""
+        results = []
+        for twin in (copy.deepcopy(self.fn), _without_reduction(copy.deepcopy(self.fn))):
             placed = twin.to(like.device, like.dtype) if isinstance(twin, nn.Module) else twin
             with fork_rng(like.device, 0, python=False), MixingDevices(like.device):
                 results.append(self._arguments.call(placed, values))
-        (whole, rows), self._reducing = results, None
+        whole, rows = results
         if not (isinstance(whole, Tensor) and isinstance(rows, Tensor)) or whole.ndim:
-            return
+            return True
         reduced = self.reduced(rows) if rows.ndim else rows
-        if math.isclose(whole.item(), reduced.item(), rel_tol=1e-4):
-            return
-        if self._is_shared:
-            self.fn = given
-        elif isinstance(self.fn, nn.Module):  # It may be learning.
-            self.fn.reduction = self.reduction
-        else:
-            self.fn = partial(self.fn, reduction=self.reduction)
-        self.reduction, self._placed = None, {}
+        return math.isclose(whole.item(), reduced.item(), rel_tol=1e-4)
 
     def _placed_for(self, output: Tensor) -> Any:
         """Return the loss with its buffers, such as class weights, placed like the output."""
@@ -280,18 +283,17 @@ def _has_reduction(loss: Any) -> bool:
     return hasattr(loss, "reduction") and not isinstance(loss, torch.jit.ScriptModule)
 
 
-def _unreduced(loss: Any) -> Any:
-    loss = copy.deepcopy(loss)
+def _settings(loss: Any) -> dict[str, Any]:
+    return vars(loss) if isinstance(loss, nn.Module) else getattr(loss, "keywords", {})
+
+
+def _without_reduction(loss: Any) -> Any:
+    """Turn the reduction off. A module is changed in place."""
     if not isinstance(loss, nn.Module):
-        return _without_reduction(loss)
+        return partial(loss, reduction="none") if "reduction" in parameters_of(loss) else loss
     if _has_reduction(loss):
         loss.reduction = "none"  # type: ignore[assignment]
     return loss
-
-
-def _without_reduction(function: Any) -> Any:
-    reduces = "reduction" in parameters_of(function)
-    return partial(function, reduction="none") if reduces else function
 
 
 def loss_in(outputs: Any) -> Tensor | None:

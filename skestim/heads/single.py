@@ -192,7 +192,7 @@ class SingleHead(Head):
             return
         raise ValueError(
             f"The loss is a single number for the whole batch, so {cause}. Return a loss per row: "
-            f"leave out the final mean() or sum()."
+            f'leave out the final mean() or sum(), or set reduction="none".'
         )
 
     def _masked(self, output: Tensor, weights: Tensor) -> Tensor:
@@ -425,7 +425,7 @@ class SingleHead(Head):
     def _loss(self) -> Loss:
         if self.loss_ is not None:
             learnt = Loss(self.loss_, self._named_losses, is_copy=True)
-            if learnt.reduction == "none":  # The first call has turned it off.
+            if learnt.reduction == "none":  # The fit has turned it off.
                 learnt.reduction = getattr(self.loss, "reduction", "none")
             return learnt
         return Loss(self.loss, self._named_losses)

@@ -37,7 +37,7 @@ class Forward:
         self._heads, self._as_given = model.head._outputs(), dict[Key, Tensor]()
         for key, head in self._heads.items():
             if head._adds_weights or key in batch.weights:
-                head._loss.keep_rows_apart()
+                head._loss.ask_for_rows()
         self._whole = {} if model.has_plain_losses(returned) else self._whole_losses()
 
     @classmethod

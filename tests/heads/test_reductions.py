@@ -149,8 +149,74 @@ def test_a_function_that_wraps_a_weighted_loss():
     expected = plain_loop(net, batches_of(X, Y), lambda m, x, y: wrapped(m(x), y))
     model = TorchClassifier(net, loss=wrapped, **PLAIN)
     assert_same_weights(model.fit(X, Y), expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r'sample_weight cannot apply.*reduction="none"'):
+        model.fit(X, Y, np.full(len(X), 2.0))
+    model.set_params(loss=partial(wrapped, reduction="none"))
     by_row = plain_loop(net, batches_of(X, Y), lambda m, x, y: wrapped(m(x), y, "none").mean())
     assert_same_weights(model.fit(X, Y, np.full(len(X), 2.0)), by_row, atol=1e-5)
+
+
+class SkipsLastClass(nn.Module):
+    reduction = "mean"
+
+    def forward(self, output, target):
+        return F.cross_entropy(output, target, ignore_index=2, reduction=self.reduction)
+
+
+@pytest.mark.parametrize("loss", [wrapped, SkipsLastClass()])
+def test_a_first_batch_that_looks_like_a_mean_of_rows_decides_nothing(loss):
+    first = np.flatnonzero(Y == 1)[:16]  # This class has a weight of one.
+    order = [*first, *np.setdiff1d(np.arange(len(X)), first)]
+    net, x, y = built(4, 3), X[order], Y[order]
+    expected = plain_loop(net, batches_of(x, y), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(TorchClassifier(net, loss=loss, **PLAIN).fit(x, y), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_root_of_the_mean_is_not_trained_as_another_loss_to_take_weights(reduction):
+    model = TorchRegressor(nn.Linear(4, 1), loss=RootMeanSquare(reduction=reduction), **PLAIN)
+    with pytest.raises(ValueError, match="sample_weight cannot apply"):
+        model.fit(X, X[:, 0], np.ones(len(X)))
+    rows = [X[: 2 + index % 3] for index in range(20)]
+    with pytest.raises(ValueError, match="padding of labels"):
+        model.fit(rows, [row[:, 0] for row in rows])
+
+
+def test_a_wrapped_loss_gets_padded_labels_as_in_a_plain_loop():
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 9, (40, 6))
+    tags = np.where(np.arange(6) < rng.integers(1, 7, (40, 1)), ids % 3, -100)
+
+    def loss(output, target, reduction="mean"):
+        return wrapped(output.mT, target, reduction)
+
+    net = seeded(Tagger, 9, 3)
+    expected = plain_loop(net, batches_of(ids, tags), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(TorchClassifier(net, loss=loss, **PLAIN).fit(ids, tags), expected, 1e-5)
+
+
+class Doubled(nn.MSELoss):
+    def __init__(self, *, learns):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(2.0), requires_grad=learns)
+
+    def forward(self, output, target):
+        return super().forward(output * self.scale, target)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_mean_of_rows_takes_weights_whenever_they_come(learns, is_held):
+    loss, y, weights = Doubled(learns=learns), X[:, 0], np.arange(len(X)) % 3
+    hooks = Holds(loss) if is_held else None
+    model = TorchRegressor(nn.Linear(4, 1), loss=loss, scale_target=False, hooks=hooks, **PLAIN)
+    model.fit(X / 9, y)
+    for fitted in (pickle.loads(pickle.dumps(model)), model):
+        errors = (fitted.predict(X / 9) * fitted.loss_.scale.item() - y) ** 2
+        for given in (None, weights, None):
+            reported = fitted.evaluate(X / 9, y, sample_weight=given)["loss"]
+            assert reported == pytest.approx(np.average(errors, weights=given), rel=1e-4)
+    assert loss.reduction == "mean"
 
 
 def test_a_loss_that_learns_is_summed_in_every_call():
