@@ -46,17 +46,19 @@ def cloned(value: Any) -> Any:
 def matrix_product(
     left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Return ``bias + left @ right`` for stacks of matrices, with no ``bmm`` of inner size 1.
+    """Return ``bias + left @ right`` for stacks of matrices.
 
-    From torch 2.13, a GPU hands that to Triton, which fails without a C compiler. The backward
-    pass of a product has such a ``bmm`` if the result has a single row or a single column.
+    From torch 2.13, a GPU hands a ``bmm`` of inner size 1 to Triton, which fails without a C
+    compiler. The backward pass has one too if the result has a single row or a single column. So
+    a GPU multiplies these by broadcasting, which takes more memory and would slow a CPU down.
     """
     (n_rows, inner), n_columns = left.shape[-2:], right.shape[-1]
-    if inner == 1:
+    on_gpu = not left.is_cpu
+    if on_gpu and inner == 1:
         result = left * right
-    elif n_rows == 1 and torch.is_grad_enabled():
+    elif on_gpu and n_rows == 1 and torch.is_grad_enabled():
         result = (left.mT * right).sum(dim=-2, keepdim=True)
-    elif n_columns == 1 and torch.is_grad_enabled():
+    elif on_gpu and n_columns == 1 and torch.is_grad_enabled():
         result = (left * right.mT).sum(dim=-1, keepdim=True)
     elif bias is not None and left.ndim == 3:
         return torch.baddbmm(bias, left, right)

@@ -22,6 +22,11 @@ def r2_on_last_quarter(X, y, **settings):
     return model.score(X[n:], y[n:])
 
 
+def test_the_regressor_is_replayed_at_its_full_size():
+    X = np.random.default_rng(0).normal(size=(3000, 20))
+    assert TorchRegressor(max_epochs=4, random_state=0).fit(X, X[:, 0]).step_report_ == "replayed"
+
+
 def made_up_words(rng, n):
     return ["".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), 8)) for _ in range(n)]
 
