@@ -16,7 +16,6 @@ from skestim.inputs.nested import Key, map_leaves
 from skestim.inputs.source import Feed
 from skestim.metrics.values import spread_over
 from skestim.model.forward import Forward
-from skestim.model.ids import with_checked_ids
 from skestim.model.inference import Inference, check_finite, check_rows
 from skestim.runtime.backlog import Backlog
 from skestim.runtime.cudnn import differentiable_rnns
@@ -89,7 +88,7 @@ class Evaluation:
         if model.call.label_argument is not None:  # Metrics are of what it predicts unaided.
             outputs = self._inference.outputs(batch.copy(), name)
         method = model.module if self._goal is None else model.training_method
-        returned = with_checked_ids(model, model.bind(method, batch))
+        returned = self._inference.run(model.bind(method, batch))
         if outputs is None and any(head.response_methods for head in self._heads.values()):
             check_rows(model.head._pick(returned), batch)
         # A loss that has the module may differentiate it, for a penalty on its slopes.

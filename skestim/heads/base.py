@@ -47,6 +47,11 @@ class Head(Stored, BaseEstimator, ABC):
     """Base class of the heads. To write one of your own, subclass `SingleHead`."""
 
     def __sklearn_clone__(self) -> Self:
+        if isinstance(vars(self).get("loss"), torch.jit.ScriptFunction):
+            raise TypeError(
+                "The loss is a scripted function, and TorchScript does not show its arguments. "
+                "Pass the plain function, or one that calls the scripted one."
+            )
         twin: Self = super().__sklearn_clone__()
         if "loss" in vars(self):  # A fit copies it, together with the hooks that hold it.
             twin.__dict__["loss"] = vars(self)["loss"]

@@ -113,7 +113,8 @@ class Classification(SingleHead):
         ):
             raise ValueError(
                 f"The loss has {len(by_class)} weights, and there are {len(self.classes_)} "
-                f"classes. If y lacks some, give all to fit as classes."
+                f"classes. If y lacks some, or ignore_index is the last, give all to fit as "
+                f"classes."
             )
         if len(self.classes_) != 2:
             self._loss.refuse(ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two.")
@@ -216,8 +217,9 @@ class Classification(SingleHead):
             f"There are {n_classes} classes and labels of shape {self.label_shape_} per row, so "
             f"{self._output_name} must have shape {' or '.join(expected)}, but it has "
             f"{tuple(output.shape)}. A module that takes n_outputs is told the number of classes. "
-            f"If y lacks some, give all to fit as classes. For embeddings that are trained by "
-            f"labels, use TorchTransformer with a loss that takes labels."
+            f"If y lacks some, or ignore_index is the last, give all to fit as classes. For "
+            f"embeddings that are trained by labels, use TorchTransformer with a loss that takes "
+            f"labels."
         )
 
     def _with_classes_last(self, output: Tensor, axis: int) -> Tensor | None:

@@ -1,9 +1,8 @@
 """Read the `loss` argument: a name, a torch loss or a function."""
 
 import copy
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -29,6 +28,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": torch.sum,
     "batchmean": lambda losses: losses.sum() / len(losses),
 }
+_MAX_TRIALS = 16
 _CERTAIN = 1e4  # Log-odds whose loss and gradient are zero in every dtype.
 ON_PROBABILITIES = ("BCELoss", "binary_cross_entropy")
 ON_ONE_LOGIT = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
@@ -42,7 +42,7 @@ _DIVIDING_BY_WEIGHTS = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
 
 
 class Loss:
-    """A loss, whose reduction is turned off where rows are weighted, masked or added up.
+    """A loss, whose reduction is turned off if it is torch's, or if rows are weighted or masked.
 
     Attributes
     ----------
@@ -53,7 +53,7 @@ class Loss:
     ignore_index : int or None
         The ``ignore_index`` that the user set. The head masks that label in place of the loss.
     reduction : str or None
-        The ``reduction`` that the user set, or `None` if that has proved to be more than it says.
+        The ``reduction`` that the user set.
     divides_by_weights : bool
         Whether that is torch's mean over classes, which divides by the weights of the labels.
     takes : list of str
@@ -77,8 +77,8 @@ class Loss:
         self._takes_as_given: bool | None = None
         self.reduction: Any = None
         self._placed: dict[Any, nn.Module] = {}
-        self._is_untried = False  # Whether it still reduces, and may be able to do without.
-        self._needs_rows = False
+        self._is_unreduced = self._has_been_asked = self._is_trial_due = False
+        self._n_classes = 0
         if not named:  # A user's head has its loss in `row_losses`.
             self.name = _OF_HEAD
             return
@@ -105,11 +105,10 @@ class Loss:
         self.takes = self._arguments.names
         if self.takes == ["outputs", "target"]:
             self.means_first_output = None
-        has_weight = _settings(loss).get("weight") is not None
-        is_known = self.divides_by_weights or (self.torch_name and not has_weight)
-        if self.reduction in _REDUCTIONS and not is_known:
-            self._is_untried, self._needs_rows = True, self.adds_up
-        else:
+        # With a weight for each value, these are no mean over the rows.
+        weighs_values = self.torch_name in UNITLESS and _settings(loss).get("weight") is not None
+        is_known = self.divides_by_weights or (self.torch_name and not weighs_values)
+        if is_known or self.reduction not in _REDUCTIONS:
             self._turn_reduction_off()
         settings = _settings(self.fn)
         if self.torch_name and settings.get("ignore_index", TORCHS_PADDING) != TORCHS_PADDING:
@@ -119,19 +118,31 @@ class Loss:
         """Return the one number that its `reduction` makes of these."""
         return _REDUCTIONS[self.reduction](losses)
 
-    def ask_for_rows(self) -> None:
-        """Have it return the loss of each row from now on, if it can."""
-        if self._is_untried:
-            self._needs_rows, self.is_scalar = True, False
+    def ask_for_rows(self, n_classes: int) -> None:
+        """Have it return the loss of each row from now on, if it is their mean or their sum."""
+        if self.name is None and not (self._is_unreduced or self._has_been_asked):
+            self._has_been_asked = self._is_trial_due = True
+            self._n_classes, self.is_scalar = n_classes, False
 
     def share(self, loss: Any) -> None:
         """Call the user's own object from now on, and not a copy, since a hook may change it."""
-        self._is_shared, self.fn = True, loss
-        if self.reduction is not None and not self._is_untried:
+        self._is_shared, self.fn, self._placed = True, loss, {}
+        if self._is_unreduced:
             self._turn_reduction_off()
 
+    @property
+    def in_use(self) -> Any:
+        """The copy that is being called, in which the loss's own code keeps any state."""
+        return next(reversed(self._placed.values()), self.fn)
+
+    def gather_state(self) -> None:
+        """Go on from the copy `in_use` alone, so that a change to it holds on every device."""
+        if self._placed:
+            self.fn, self._placed = self.in_use, {}
+
     def _turn_reduction_off(self) -> None:
-        loss, self._placed = self.fn, {}
+        self.gather_state()
+        loss, self._is_unreduced = self.fn, True
         if not (self._is_shared and isinstance(loss, nn.Module)):
             self.fn = _without_reduction(loss)
         elif _has_reduction(loss):
@@ -221,12 +232,10 @@ class Loss:
         raise failure
 
     def _call(self, values: Mapping[str, Any], like: Tensor) -> Tensor:
-        if self._is_untried and self._needs_rows and not like.is_meta:
-            if self._reduces_as_it_says(values, like):
+        if self._is_trial_due and not like.is_meta:
+            if all(self._reduces_as_it_says(each, like) for each in self._trials(values)):
                 self._turn_reduction_off()
-            else:
-                self.reduction = None
-            self._is_untried = False
+            self._is_trial_due = False
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(like.device):
             losses = self._arguments.call(self._placed_for(like), values)
@@ -237,6 +246,15 @@ class Loss:
             )
         self.is_scalar = self.is_scalar or not losses.ndim
         return losses.to(like.device)
+
+    def _trials(self, values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+        yield values
+        target = values["target"]
+        # The batch may lack the very class that the loss weights or ignores.
+        if self._n_classes and isinstance(target, Tensor) and target.dtype == torch.int64:
+            labels = torch.arange(self._n_classes, device=target.device)
+            for some in labels.split(max(target.numel(), 1))[:_MAX_TRIALS]:
+                yield {**values, "target": some[_cycle(target, len(some))]}
 
     def _reduces_as_it_says(self, values: Mapping[str, Any], like: Tensor) -> bool:
         """Tell whether it is the mean or the sum of its rows, which a root of the mean is not."""
@@ -249,7 +267,7 @@ class Loss:
         if not (isinstance(whole, Tensor) and isinstance(rows, Tensor)) or whole.ndim:
             return True
         reduced = self.reduced(rows) if rows.ndim else rows
-        return math.isclose(whole.item(), reduced.item(), rel_tol=1e-4)
+        return bool(torch.isclose(whole, reduced.to(whole), rtol=1e-4, equal_nan=True))
 
     def _placed_for(self, output: Tensor) -> Any:
         """Return the loss with its buffers, such as class weights, placed like the output."""
@@ -281,6 +299,11 @@ def trained_parameters(loss: Any) -> list[nn.Parameter]:
 def _has_reduction(loss: Any) -> bool:
     """Tell whether it has that attribute, other than as a constant of TorchScript's."""
     return hasattr(loss, "reduction") and not isinstance(loss, torch.jit.ScriptModule)
+
+
+def _cycle(like: Tensor, n: int) -> Tensor:
+    """Return a tensor that counts from 0 to n - 1, over and over."""
+    return torch.arange(like.numel(), device=like.device).remainder(n).view_as(like)
 
 
 def _settings(loss: Any) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from torch import nn
 
 from skestim.checks import check_count, listing
 from skestim.files import write_whole
+from skestim.model.model import Model
 from skestim.model.other_state import plain_state, put_plain_state
 from skestim.storage import FORMAT_VERSION
 from skestim.storage.checkpoint_files import (
@@ -48,6 +48,7 @@ class Checkpoints:
         self.every = None if every is None else check_count("checkpoint_steps", every)
         self.keep = check_count("keep_checkpoints", keep)
         self.folder: Path | None = None
+        self.has_resumed = False
         self._run: dict[str, Any] = {"version": FORMAT_VERSION, **run}
         self._locks = ExitStack()
         self._run_is_written = False
@@ -76,7 +77,7 @@ class Checkpoints:
             except filelock.Timeout:
                 pass
 
-    def save(self, module: nn.Module, progress: Any) -> None:
+    def save(self, model: Model, progress: Any) -> None:
         try:
             if self.folder is None:
                 self.root.mkdir(parents=True, exist_ok=True)
@@ -91,7 +92,7 @@ class Checkpoints:
                 )
                 self._run_is_written = True
             path = self.folder / f"step-{progress.step:09d}.pt"
-            write_checkpoint(path, module, plain_state(module), progress)
+            write_checkpoint(path, model.trainable, plain_state(model), progress)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise OSError(
@@ -111,7 +112,7 @@ class Checkpoints:
             del self._run["identity"][setting]
         return is_waived
 
-    def resume(self, module: nn.Module, *, exactly: bool) -> Any:
+    def resume(self, model: Model, *, exactly: bool) -> Any:
         """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
 
         If the run must be `exactly` this one, others are passed over. If not, finding only other
@@ -136,8 +137,8 @@ class Checkpoints:
                 )
             if not self._is_same_fit(run):
                 self._run["fingerprint"] = None  # It is now part one fit and part another.
-            progress = restore_checkpoint(content, module)
-            put_plain_state(module, content["attributes"])
+            progress = restore_checkpoint(content, model.trainable)
+            put_plain_state(model, content["attributes"])
             return progress
         if matching and not exactly:
             raise ValueError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from skestim.checks import check_count
-from skestim.model.modules import copy_weights, put_weights
+from skestim.model.modules import copy_weights, named_tensors, put_weights
 from skestim.runtime.transfer import to_device
 
 
@@ -37,13 +37,14 @@ class EarlyStopping:
     def best_weights(self, predictions: Callable[[], list[Tensor]]) -> Iterator[None]:
         """Give the module the best weights for the block, to be scored by the loss as it is now.
 
-        A buffer of one number that has no part in the `predictions` belongs to the loss, and stays.
+        An untrained number that has no part in the `predictions` belongs to the loss, and stays.
         """
         now, best = copy_weights(self._module), self._state["weights"]
         numbers = [
             name
-            for name, buffer in self._module.named_buffers()
-            if buffer.numel() == 1 and name in best and not name.endswith("num_batches_tracked")
+            for name, tensor in named_tensors(self._module).items()
+            if tensor.numel() == 1 and not tensor.requires_grad
+            if name in best and not name.endswith("num_batches_tracked")
         ]
         try:
             put_weights(self._module, best)

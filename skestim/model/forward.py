@@ -37,7 +37,7 @@ class Forward:
         self._heads, self._as_given = model.head._outputs(), dict[Key, Tensor]()
         for key, head in self._heads.items():
             if head._adds_weights or key in batch.weights:
-                head._loss.ask_for_rows()
+                head._loss.ask_for_rows(len(getattr(head, "classes_", ())))
         self._whole = {} if model.has_plain_losses(returned) else self._whole_losses()
 
     @classmethod
@@ -46,7 +46,7 @@ class Forward:
         return cls(model, batch, model.bind(method, batch)())
 
     def losses(self, key: Key, weights: Tensor | None = None) -> Tensor:
-        """Return an output's loss: for each row or value, or else one number for the batch."""
+        """Return an output's loss: for each row or value, or else their mean over the batch."""
         head, given = self._with_arguments(self._heads[key]), self._batch.weights.get(key)
         output, labels, losses = self.outputs[key], self._batch.labels[key], self._whole.get(key)
         if losses is None and not head._loss.is_scalar:
@@ -57,7 +57,10 @@ class Forward:
                 losses = None
         if losses is None or not losses.ndim:
             head._check_unweighted(given)
-        return head._scalar_loss(output, labels, given) if losses is None else losses
+        if losses is None:
+            losses = head._scalar_loss(output, labels, given)
+        is_total = not losses.ndim and head._loss.reduction == "sum"
+        return losses / self._batch.size if is_total else losses
 
     def mean_loss(self, key: Key) -> Tensor:
         """Return the mean of `losses`, in fewer kernels where that can be done."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,10 +43,14 @@ class Inference:
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
         if method == "forward":
-            return with_checked_ids(model, model.call.bind(model.module, batch))
+            return self.run(model.call.bind(model.module, batch))
         function = getattr(model.module, method)
         call = Call(function, model.schema, computes_loss=model.computes_loss)
-        return with_checked_ids(model, call.bind(function, batch))
+        return self.run(call.bind(function, batch))
+
+    def run(self, bound: Callable[[], Any]) -> Any:
+        """Call a method of the module's that has been bound to a batch."""
+        return self.model.draw_guard(partial(with_checked_ids, self.model, bound))
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor."""

@@ -26,6 +26,7 @@ from skestim.model.calling import Call
 from skestim.model.modules import build_module, copy_module
 from skestim.model.trainable import Trainable
 from skestim.runtime.accelerator import has_float64
+from skestim.runtime.randomness import DrawGuard
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +136,10 @@ class Model:
         takes a block of rows for each member, and its ``forward`` combines all members.
         """
         return int(self.module.n_members) if hasattr(self.module, "forward_members") else 1  # type: ignore[arg-type]
+
+    @cached_property
+    def draw_guard(self) -> DrawGuard:
+        return DrawGuard(self.device)
 
     @cached_property
     def has_embeddings(self) -> bool:

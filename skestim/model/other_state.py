@@ -1,20 +1,26 @@
-"""What a trained module holds outside its state dict, for a warm start or a checkpoint."""
+"""What a module and its loss hold outside their state dict, for a warm start or a checkpoint."""
 
+from argparse import Namespace
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import chain
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skestim import generators
+from skestim.heads.losses import Loss
+from skestim.model.model import Model
+from skestim.model.trainable import LOSS_PREFIX
 from skestim.objects.copying import deep_copy
 from skestim.objects.fingerprint import Fingerprint
 from skestim.objects.references import DERIVED
 from skestim.tensors import tensors_in
 
 PlainState = dict[str, dict[tuple[str, str], Any]]
+_FIXED_LOSS = f"{LOSS_PREFIX}["
 _OF_EVERY_MODULE = {*vars(nn.Module()), *DERIVED}
 
 
@@ -80,31 +86,85 @@ def copy_other_state(module: nn.Module, donor: Donor, unloaded: Collection[str])
                 _put(layer, name, twin, is_buffer=is_buffer)
 
 
-def plain_state(module: nn.Module) -> PlainState:
-    """Return, by layer, as much of the other state as a checkpoint can hold."""
-    state: PlainState = {"values": {}, "arrays": {}, "buffers": {}}
-    for prefix, layer in module.named_modules():
-        for name, value in _other_state(layer).items():
+def plain_state(model: Model) -> PlainState:
+    """Return, by layer, as much of the module's and the losses' other state as a file can hold."""
+    state: PlainState = {"values": {}, "arrays": {}, "buffers": {}, "generators": {}}
+    for prefix, layer in _holders(model).items():
+        buffers = dict(getattr(layer, "_buffers", {}).items())
+        is_fixed_loss = prefix.startswith(_FIXED_LOSS)  # No state dict has its buffers.
+        for name, value in (_other_state(layer) | (buffers if is_fixed_loss else {})).items():
             with suppress(TypeError):
-                if type(value) is np.ndarray:
+                if generators.is_own(value):
+                    state["generators"][prefix, name] = generators.state_of(value)
+                elif type(value) is np.ndarray:
                     state["arrays"][prefix, name] = torch.from_numpy(value.copy())
                 else:
-                    kind = "buffers" if name in layer._buffers else "values"
+                    kind = "buffers" if name in buffers else "values"
                     state[kind][prefix, name] = _plain(value, torch.device("cpu"))
     return state
 
 
-def put_plain_state(module: nn.Module, state: PlainState) -> None:
+def put_plain_state(model: Model, state: PlainState) -> None:
     """Undo `plain_state`. What is equal stays as it is, since others may refer to it."""
-    layers, now = dict(module.named_modules()), plain_state(module)
+    for loss in _fixed_losses(model).values():
+        loss.gather_state()
+    layers, now = _holders(model), plain_state(model)
     for kind, stored in state.items():
         for (prefix, name), value in stored.items():
             is_new = (prefix, name) not in now[kind]
-            if prefix in layers and (is_new or _differ(value, now[kind][prefix, name])):
-                own = tensors_in(getattr(layers[prefix], name, None))
-                device = next(chain(own, module.parameters())).device
-                value = value.numpy() if kind == "arrays" else _plain(value, device)
+            if prefix not in layers or not (is_new or _differ(value, now[kind][prefix, name])):
+                continue
+            own: Any = getattr(layers[prefix], name, None)
+            if kind == "generators":
+                if not is_new:
+                    generators.put_state(own, value)
+                continue
+            device = next((tensor.device for tensor in tensors_in(own)), model.device)
+            value = value.numpy() if kind == "arrays" else _plain(value, device)
+            # A hook may hold the very data that a loss holds.
+            if not (prefix.startswith(LOSS_PREFIX) and _overwrite(own, value)):
                 _put(layers[prefix], name, value, is_buffer=kind == "buffers")
+
+
+def _fixed_losses(model: Model) -> dict[str, Loss]:
+    """Return the losses that have no weights to train, and yet may change."""
+    return {
+        f"{_FIXED_LOSS}{key}]": head._loss
+        for key, head in model.head._outputs().items()
+        if head.loss_ is None and head._loss.name is None and head._loss.may_change
+    }
+
+
+def _holders(model: Model) -> dict[str, Any]:
+    """Return the layers and the losses, and the namespaces and dataclasses that they hold."""
+    holders: dict[str, Any] = dict(model.trainable.named_modules())
+    for prefix, loss in _fixed_losses(model).items():
+        is_module = isinstance(loss.in_use, nn.Module)
+        holders.update(
+            loss.in_use.named_modules(prefix=prefix) if is_module else {prefix: loss.in_use}
+        )
+    for prefix, layer in list(holders.items()):
+        for name, value in _other_state(layer).items():
+            is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", True)
+            if isinstance(value, SimpleNamespace | Namespace) or not is_frozen:
+                holders[f"{prefix}.{name}"] = value
+    return holders
+
+
+def _overwrite(own: Any, value: Any) -> bool:
+    """Give a dict, a list or an array the content of another, and tell if that could be done."""
+    if type(own) is not type(value):
+        return False
+    if isinstance(own, dict):
+        own.clear()
+        own.update(value)
+    elif isinstance(own, list):
+        own[:] = value
+    elif isinstance(own, Tensor | np.ndarray) and own.shape == value.shape:
+        (own.detach() if isinstance(own, Tensor) else own)[...] = value
+    else:
+        return False
+    return True
 
 
 def _plain(value: Any, device: torch.device) -> Any:
@@ -122,15 +182,17 @@ def _plain(value: Any, device: torch.device) -> Any:
     raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
 
 
-def _other_state(layer: nn.Module) -> dict[str, Any]:
+def _other_state(layer: object) -> dict[str, Any]:
     if isinstance(layer, torch.jit.ScriptModule):
         return {}
     # A function is code and not state, and belongs to the module that was built with it.
     attributes = {
         name: value
-        for name, value in vars(layer).items()
+        for name, value in getattr(layer, "__dict__", {}).items()
         if name not in _OF_EVERY_MODULE and not callable(value)
     }
+    if not isinstance(layer, nn.Module):
+        return attributes
     names = layer._non_persistent_buffers_set
     return attributes | {name: buffer for name, buffer in layer._buffers.items() if name in names}
 

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import operator
 import os
-import random
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from enum import Enum
@@ -30,6 +30,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from skestim import generators
 from skestim.objects.references import ATOMS, attributes_of, gradient_hooks
 from skestim.objects.user_code import (
     KNOWN_PACKAGES,
@@ -44,11 +45,6 @@ from skestim.objects.user_code import (
 _PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
 _PRINTED += (operator.itemgetter, operator.attrgetter, MethodDescriptorType)
 _SETTINGS = (nn.Module, Dataset, DataLoader, Sampler, Distribution, Transform)
-_GLOBAL_GENERATOR_IDS = {
-    id(random.gauss.__self__),  # type: ignore[attr-defined]
-    id(np.random.rand.__self__),  # type: ignore[attr-defined]
-    id(torch.default_generator),
-}
 _PASSING_ATTRIBUTES = {
     "training",
     "_iterator",
@@ -105,7 +101,7 @@ class Fingerprint:
         if issubclass(kind, tuple):  # Whether equal tuples are one object is up to Python.
             self._write("tuple", len(value))
             return value  # type: ignore[no-any-return]
-        if id(value) in _GLOBAL_GENERATOR_IDS:  # The fit seeds them.
+        if generators.is_global(value):  # The fit seeds them.
             return ()
         if id(value) in self._seen:
             self._write("as before", self._seen[id(value)][0])
@@ -186,7 +182,10 @@ class Fingerprint:
     def _object(self, value: Any) -> list[Any]:
         kind, attributes = type(value), attributes_of(value)
         if issubclass(kind, torch.jit.ScriptModule):  # Its code and its attributes are compiled.
-            return [getattr(value, "code", None), *value.children(), *value.parameters(False)]
+            return [_digest_of_script(value), *value.children(), *value.parameters(False)]
+        if kind is torch.jit.ScriptFunction:
+            self._code[value.name].add(digest := _digest_of_script(value))
+            return [digest]
         if issubclass(kind, nn.Module):  # The keys of hooks are counted through the process.
             hooks = {k: v for k, v in attributes.items() if k[0] == "_" and "_hooks" in k}
             attributes |= {k: list(v.values()) for k, v in hooks.items() if isinstance(v, dict)}
@@ -239,6 +238,13 @@ def _digest_of_array(array: Any) -> str:
         return _digest(array.tolist())
     columns = pd.DataFrame(array).items()
     return _digest([(name, _digest_of_array(column.to_numpy())) for name, column in columns])
+
+
+def _digest_of_script(script: Any) -> str:
+    """Fingerprint TorchScript, with the functions that it calls. A container has no code."""
+    graph = script.inlined_graph.str() if hasattr(script, "inlined_graph") else ""
+    # Classes of one name are numbered through the process, and comments have the source's place.
+    return _digest(re.sub(r"___torch_mangle_\d+\.| # .*", "", graph))
 
 
 def _digest(value: Any) -> str:

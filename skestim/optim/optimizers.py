@@ -271,14 +271,23 @@ class Optimizer:
         return self._mains.get(None) or dict(self._mains) or self._for_tables[0]
 
     @contextmanager
-    def taking_changes(self) -> Iterator[None]:
+    def taking_changes(self, *, undoes: bool = False) -> Iterator[None]:
         """Let what the user's code sets in the groups hold for the rest of this call."""
         if self._shown is not None:
             self.apply_lr_factor()
             self._shown = [dict(group) for group, _ in self._base_lrs]
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:  # A checkpoint follows.
+            self._take_changes(undoes=undoes)
+            raise
+        self._take_changes(undoes=undoes)
+
+    def _take_changes(self, *, undoes: bool) -> None:
         for index, before in enumerate(self._shown or ()):
             group = self._base_lrs[index][0]
+            if undoes:  # A checkpoint has the change already.
+                group.update(before)
             if all(map(operator.is_, before.values(), group.values())):
                 continue
             if names := [n for n in before if n != "params" and not is_same(before[n], group[n])]:

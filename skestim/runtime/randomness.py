@@ -2,19 +2,23 @@
 
 # ruff: noqa: NPY002
 
+import math
 import os
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from skestim.checks import check_count
 from skestim.runtime.accelerator import is_accelerator
-from skestim.runtime.turns import TURNS
+from skestim.runtime.turns import TURNS, NoTurnError
+
+_R = TypeVar("_R")
+_SECONDS_FOR_FIRST_TURN = 3.0
 
 # The open blocks of `keep_python_rngs` in all threads, and the states from before the first.
 _KEEPERS: set[object] = set()
@@ -123,3 +127,33 @@ def fork_rng(device: torch.device, seed: int, *, python: bool) -> Iterator[None]
         finally:
             TURNS.take_back()
             set_rng_states(device, states)
+
+
+class DrawGuard:
+    """Keeps a module that samples as it predicts from taking the numbers of another thread's fit.
+
+    Its first call has a turn, and shows whether it draws. Only then do later calls take turns.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._draws: bool | None = None
+
+    def __call__(self, predict: Callable[[], _R]) -> _R:
+        if self._draws is False:
+            return predict()
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(
+                    TURNS.taken(math.inf if self._draws else _SECONDS_FOR_FIRST_TURN)
+                )
+            except NoTurnError:  # The fit may be waiting for this very prediction.
+                self._draws = False
+                return predict()
+            if TURNS.is_borrowed():
+                stack.enter_context(fork_rng(self._device, resolve_seed(None), python=False))
+            before = get_rng_states(self._device)
+            result = predict()
+            after = get_rng_states(self._device)
+            self._draws = self._draws or not all(map(torch.equal, before.values(), after.values()))
+            return result

@@ -42,6 +42,10 @@ class _Turn:
         return now >= min(self.lent_from, self.waiting_since + _SECONDS_OF_WAITING)
 
 
+class NoTurnError(TimeoutError):
+    """A turn did not come in time."""
+
+
 class Turns:
     """A lock that a caller may take again, and may lend."""
 
@@ -51,13 +55,15 @@ class Turns:
         self._n_waiting = 0
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self, timeout: float = math.inf) -> Iterator[None]:
         """Wait for a turn, and keep it for the block."""
-        turn = _Turn(caller())
+        turn, deadline = _Turn(caller()), time.monotonic() + timeout
         with self._changed:
             self._n_waiting += 1
             try:
                 while not self._is_free_for(turn.caller):
+                    if time.monotonic() > deadline:
+                        raise NoTurnError
                     self._changed.wait(_POLL_SECONDS)
             finally:
                 self._n_waiting -= 1
@@ -81,6 +87,11 @@ class Turns:
             turn.lent_from = math.inf
             self.take_back()
             turn.waiting_since = math.inf
+
+    def is_borrowed(self) -> bool:
+        """Tell whether the caller has just taken its turn from another thread."""
+        with self._changed:
+            return len(self._turns) > 1 and self._turns[-2].caller != caller()
 
     def take_back(self) -> None:
         """Wait for any borrower of the caller's turn."""

@@ -60,5 +60,12 @@ class HookCalls:
             self._call(event, run)
 
     def _call(self, event: str, run: Run) -> None:
-        for listener in self._listeners[event]:
-            listener(RunView(run))
+        listeners = iter(self._listeners[event])
+        try:
+            for listener in listeners:
+                listener(RunView(run))
+        except KeyboardInterrupt:
+            if event in ("on_batch_end", "on_epoch_end"):  # A resumed run would not make up for it.
+                for listener in listeners:
+                    listener(RunView(run))
+            raise

@@ -21,6 +21,8 @@ from skestim.hooks.stopping import EarlyStopping
 from skestim.inputs.nested import Tree
 from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
+from skestim.model.modules import copy_weights, put_weights
+from skestim.model.other_state import plain_state, put_plain_state
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
 from skestim.runtime import interrupts
@@ -101,6 +103,7 @@ class Loop:
         self._batch: AnyBatch | None = None
         self._shows_module = False
         self._stopped = False
+        self._is_epoch_prepared = False  # Hooks have begun an epoch that `progress` does not show.
 
     @property
     def module(self) -> torch.nn.Module:
@@ -216,7 +219,12 @@ class Loop:
                 self.progress.averaging.clear()  # The next call starts from the result of this one.
         except BaseException as error:
             self.error = error
-            if isinstance(error, KeyboardInterrupt) and self.progress.step:
+            is_between_epochs = self._is_epoch_prepared and not self.progress.open_epoch
+            if (
+                isinstance(error, KeyboardInterrupt)
+                and self.progress.step
+                and not is_between_epochs
+            ):
                 self._save_checkpoint()
             raise
         finally:
@@ -248,7 +256,7 @@ class Loop:
     def _run_epoch(self) -> Requests:
         progress = self.progress
         self.epoch = progress.epoch + 1
-        self._notify("on_epoch_begin")
+        self._begin_epoch()
         if self._is_stopped():
             return
         if self._hooks.may_interfere and self.optimizer.is_out_of_date(self._module):
@@ -270,6 +278,23 @@ class Loop:
             if progress.open_epoch and self._replicas.size == 1:
                 self._open_epoch.note_totals(scorecard)
             raise
+
+    def _begin_epoch(self) -> None:
+        """Call the hooks. What they change at the start of a resumed epoch has been done before."""
+        if not (self._hooks.may_interfere and self._hooks.has("on_epoch_begin")):
+            self._notify("on_epoch_begin")
+        elif (
+            self.progress.open_epoch and self.plan.checkpoints and self.plan.checkpoints.has_resumed
+        ):
+            weights, attributes = copy_weights(self._module), plain_state(self.model)
+            try:
+                self._notify("on_epoch_begin", undoes=True)
+            finally:
+                put_weights(self._module, weights)
+                put_plain_state(self.model, attributes)
+        else:
+            self._is_epoch_prepared = True
+            self._notify("on_epoch_begin")
 
     def _train_epoch(self) -> Generator[Request, Outputs | None, tuple[Scorecard, bool]]:
         """Make an epoch's steps. Return their scorecard, and whether the end was reached."""
@@ -354,17 +379,17 @@ class Loop:
                 self._averaging.update()
             progress.step += 1
             progress.open_epoch["used"] += len(group)
-            interrupts.check()
             if scorecard.metrics and outputs:
                 self._score(group, outputs, scorecard)
             if not progress.step % _STEPS_BETWEEN_CHECKS:
                 self._check_loss(scorecard)
                 yield from self._drain()
+            if after:
+                self._notify_within_epoch("on_batch_end")
+            interrupts.check()
             if save_every and not progress.step % save_every and progress.step < self._step_limit:
                 checked_losses(self._open_epoch.note(scorecard), self.optimizer, progress.step)
                 self._save_checkpoint()
-            if after:
-                self._notify_within_epoch("on_batch_end")
             TURNS.let_others_in()
             if runs_users_code:
                 self.step.captured.recheck()
@@ -435,6 +460,7 @@ class Loop:
         if whole:
             self.rates.end_epoch(statistics.fmean(scores) if scores else None)
             progress.close_epoch()
+            self._is_epoch_prepared = False
         self._notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
             self._save_checkpoint()
@@ -445,11 +471,11 @@ class Loop:
         for layer in self.plan.frozen_layers:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
-    def _notify(self, event: str) -> None:
+    def _notify(self, event: str, *, undoes: bool = False) -> None:
         if self._hooks.has(event):
             if self._shows_module:
                 self.step.copy_gradients()
-            with self.optimizer.taking_changes():
+            with self.optimizer.taking_changes(undoes=undoes):
                 self._hooks.call(event, self)
 
     def _notify_within_epoch(self, event: str) -> None:
@@ -467,7 +493,7 @@ class Loop:
             self._backlog.drain()
             self.optimizer.save_groups()
             if not self.rank:
-                self.plan.checkpoints.save(self._module, self.progress)
+                self.plan.checkpoints.save(self.model, self.progress)
                 self.step.captured.recheck()  # A state dict may run code of the user's.
 
 

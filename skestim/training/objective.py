@@ -97,7 +97,7 @@ class Objective:
             adds_up = head._loss.adds_up
             needs_values = weight is not None or adds_up
             loss = forward.losses(key, row_weights) if needs_values else forward.mean_loss(key)
-            is_sum = head._loss.reduction == "sum" and loss.ndim > 0
+            is_sum = head._loss.reduction == "sum"
             if row_weights is not None and loss.ndim:
                 loss = weighted_total(loss, row_weights, adds_up=adds_up)
                 losses[key] = (loss.detach(), weight)

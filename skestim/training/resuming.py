@@ -133,16 +133,13 @@ def open_checkpoints(
                 for head in _rescaled(state).values():
                     head._use_usual_scaling()
             if not replicas.rank:
-                progress = checkpoints.resume(
-                    state.model.trainable, exactly=config.resume == "auto"
-                )
+                progress = checkpoints.resume(state.model, exactly=config.resume == "auto")
             progress = replicas.first(progress)
         if progress is not None:
             _check_not_overrun(config, progress)
-            state.progress = progress
+            state.progress, checkpoints.has_resumed = progress, True
             if replicas.size > 1:
-                module = state.model.trainable
-                put_plain_state(module, replicas.first(plain_state(module)))
+                put_plain_state(state.model, replicas.first(plain_state(state.model)))
         elif last_folder is not None and not replicas.rank:
             checkpoints.claim(last_folder)
         try:

@@ -169,7 +169,50 @@ def test_a_first_batch_that_looks_like_a_mean_of_rows_decides_nothing(loss):
     order = [*first, *np.setdiff1d(np.arange(len(X)), first)]
     net, x, y = built(4, 3), X[order], Y[order]
     expected = plain_loop(net, batches_of(x, y), lambda m, x, y: loss(m(x), y))
-    assert_same_weights(TorchClassifier(net, loss=loss, **PLAIN).fit(x, y), expected, atol=1e-5)
+    model = TorchClassifier(net, loss=loss, **PLAIN)
+    assert_same_weights(model.fit(x, y), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="sample_weight cannot apply"):
+        model.fit(x, y, np.ones(len(x)))
+
+
+class WarmedUp(nn.CrossEntropyLoss):
+    """A sum over the rows, and a penalty on the batch that starts at zero."""
+
+    def __init__(self):
+        super().__init__(reduction="sum")
+        self.n_calls = 0
+
+    def forward(self, output, target):
+        self.n_calls += 1
+        return super().forward(output, target) + (self.n_calls > 3) * output.square().mean()
+
+
+def test_a_sum_of_the_users_is_called_as_it_is():
+    net, loss = built(4, 3), WarmedUp()
+    model = TorchClassifier(net, loss=loss, **PLAIN).fit(X / 9, Y)
+    expected = plain_loop(net, batches_of(X / 9, Y), lambda m, x, y: loss(m(x), y))
+    assert_same_weights(model, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(len(X))])
+def test_a_sum_of_the_users_is_accumulated_and_reported_as_torchs_is(weights):
+    def summed(output, target, reduction="sum"):
+        return F.cross_entropy(output, target, reduction=reduction)
+
+    settings = PLAIN | {"batch_size": 8, "accumulate_steps": 2}
+    own, torchs = (
+        TorchClassifier(built(4, 3), loss=loss, **settings).fit(X / 9, Y, weights)
+        for loss in (summed, nn.CrossEntropyLoss(reduction="sum"))
+    )
+    assert_same_weights(own, torchs, atol=1e-5)
+    assert own.history_[-1] == pytest.approx(torchs.history_[-1], rel=1e-4)
+    assert own.evaluate(X, Y) == pytest.approx(torchs.evaluate(X, Y), rel=1e-4)
+
+
+@pytest.mark.parametrize("weight", [None, WEIGHT])
+def test_ignoring_the_last_class_needs_the_classes_and_says_so(weight):
+    with pytest.raises(ValueError, match="ignore_index is the last"):
+        TorchClassifier(built(4, 3), loss=nn.CrossEntropyLoss(weight, ignore_index=2)).fit(X, Y)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -127,6 +127,21 @@ def test_workers_that_copy_a_datasets_generator(seen_by, n_workers, make):
         seen_by(Noise(make(0).random), num_workers=n_workers)
 
 
+class NoisyLines(Lines):
+    def __init__(self):
+        super().__init__(is_shared=True)
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ((x + np.float32(self.rng.random()), y) for x, y in super().__iter__())
+
+
+@both_ways
+def test_workers_that_copy_a_streams_generator(seen_by):
+    with pytest.warns(UserWarning, match="generator of its own.*worker_init_fn"):
+        seen_by(NoisyLines(), num_workers=2)
+
+
 def seed_own(worker):
     get_worker_info().dataset.draw = np.random.default_rng(get_worker_info().seed).random
 

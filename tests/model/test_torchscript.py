@@ -72,3 +72,30 @@ def test_a_scripted_norm_under_averaged_weights_keeps_the_statistics_of_training
     net = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)), built(4, 3))
     model = TorchClassifier(net, average_decay=0.999, max_epochs=10).fit(X + 100, Y)
     np.testing.assert_allclose(model.module_[0].running_mean, X.mean(axis=0) + 100, atol=1)
+
+
+def test_a_scripted_function_as_the_loss_is_refused_by_name():
+    def loss(output: torch.Tensor, target: torch.Tensor):
+        return nn.functional.cross_entropy(output, target)
+
+    with pytest.raises(TypeError, match="The loss is a scripted function"):
+        TorchClassifier(built(4, 3), loss=torch.jit.script(loss)).fit(X, Y)
+
+
+def test_fits_that_differ_in_a_scripted_function_are_other_fits(tmp_path):
+    def fitted(factor, **options):
+        source = f"def inner(x):\n  return x * {factor}\ndef outer(x):\n  return inner(x)\n"
+        activation = torch.jit.CompilationUnit(source).outer
+
+        class Activated(nn.Linear):
+            def forward(self, x):
+                return super().forward(activation(x))
+
+        model = TorchClassifier(lambda: Activated(4, 3), **PLAIN)
+        return model.set_params(model_dir=tmp_path if options else None).fit(X, Y, **options)
+
+    first = fitted(2, resume="auto")
+    assert fitted(2, resume="auto").checkpoint_dir_ == first.checkpoint_dir_
+    with pytest.raises(ValueError, match="the code of .*outer.* has changed"):
+        fitted(3, resume=True)
+    assert_same_weights(fitted(3, resume="auto"), fitted(3))

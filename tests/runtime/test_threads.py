@@ -81,6 +81,49 @@ def test_another_thread_sees_the_model_as_it_was_and_does_not_disturb_its_traini
     assert_same_weights(model, TRAININGS[training](alone))
 
 
+class Sampling(Net):
+    """It draws in evaluation mode too, as a variational autoencoder does."""
+
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+@pytest.mark.parametrize("has_predicted", [False, True])
+@pytest.mark.parametrize("kind", ["predict_proba", "one row", "loss"])
+def test_a_prediction_that_draws_takes_none_of_the_fits_numbers(kind, has_predicted):
+    alone, model = (classifier(Sampling, **NOISY).fit(X, Y) for _ in "12")
+    if has_predicted:
+        model.predict(X)
+    answers, is_done = [], threading.Event()
+
+    def server():
+        while not is_done.is_set():
+            answers.append(REQUESTS[kind](model))
+
+    def train(estimator):
+        return estimator.set_params(warm_start=True, max_epochs=6).fit(X, Y)
+
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(server)
+        try:
+            train(model)
+        finally:
+            is_done.set()
+        serving.result()
+    assert_same_weights(model, train(alone))
+    assert len({np.asarray(answer).tobytes() for answer in answers}) > 1
+
+
+def test_outside_a_fit_a_prediction_draws_from_the_global_generator():
+    model = classifier(Sampling).fit(X, Y)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        first, second = model.predict_proba(X), model.predict_proba(X)
+        torch.manual_seed(0)
+        np.testing.assert_array_equal(model.predict_proba(X), first)
+    assert not np.array_equal(first, second)
+
+
 def test_a_server_gets_only_whole_models_while_they_are_trained_on():
     alone, model = (classifier(**NOISY).partial_fit(X, Y) for _ in "12")
     whole = {alone.predict_proba(X).tobytes()}

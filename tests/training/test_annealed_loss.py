@@ -59,12 +59,17 @@ def by_buffer(rate):
     }
 
 
+def by_frozen_parameter(rate):
+    (module := Echo()).beta = nn.Parameter(torch.zeros(()), requires_grad=False)
+    return by_buffer(rate) | {"module": module}
+
+
 def fitted(arguments, y_val):
     model = TorchRegressor(**SETTINGS | arguments, patience=3)
     return model.fit(X, Y, X_val=X, y_val=y_val * Y)
 
 
-@pytest.mark.parametrize("annealing", [by_attribute, by_closure, by_buffer])
+@pytest.mark.parametrize("annealing", [by_attribute, by_closure, by_buffer, by_frozen_parameter])
 @pytest.mark.parametrize("rate", [1.0, -1.0])
 @pytest.mark.parametrize(("y_val", "best_epoch"), [(1.0, 12), (0.57, 4)])
 def test_the_fit_stops_where_it_would_with_no_annealing(annealing, rate, y_val, best_epoch):

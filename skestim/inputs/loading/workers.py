@@ -1,17 +1,14 @@
 """Warn where workers give the same again, because each has a copy of the dataset."""
 
-import random
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import joblib
-import numpy as np
-import torch
 
+from skestim import generators
 from skestim.inputs.collated import arrays_in
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _ROUNDS = 4  # Workers take turns. Those that agree in so many batches are taken to repeat.
 
 
@@ -23,8 +20,8 @@ def digest_of(batch: Any) -> str:
 def warn_of_copied_generator(name: str) -> None:
     """Say that a dataset's random choices are the same in each worker or each epoch."""
     warnings.warn(
-        f"{name} draws from a random generator of its own, and each worker gets a copy of that, so "
-        f"the same numbers come again in each worker or epoch. Draw from the global generator of "
+        f"{name} has a random generator of its own, and each worker gets a copy of that, so what "
+        f"it draws comes again in each worker or epoch. If it draws, use the global generator of "
         f"torch, numpy or Python, or seed yours from get_worker_info().seed in a worker_init_fn.",
         stacklevel=2,
     )
@@ -63,9 +60,7 @@ class StreamWatch:
             self._warn_of_repeats(n_workers)
 
     def _judge(self, start: list[str], dataset: Any, n_workers: int) -> None:
-        has_generator = any(
-            isinstance(x, _GENERATORS) for x in getattr(dataset, "__dict__", {}).values()
-        )
+        has_generator = any(map(generators.is_own, getattr(dataset, "__dict__", {}).values()))
         if n_workers > 1 and start[0::n_workers] == start[1::n_workers]:
             self._warn_of_repeats(n_workers)
         elif has_generator and start == self._first_start:
