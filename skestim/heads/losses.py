@@ -14,6 +14,7 @@ from skestim.arguments import Arguments, parameters_of
 from skestim.checks import check_choice
 from skestim.heads.broadcasts import NoBroadcast
 from skestim.inputs.nested import leaves
+from skestim.objects.copying import deep_copy
 from skestim.runtime.mixing import MixingDevices
 from skestim.runtime.randomness import fork_rng
 from skestim.tensors import tensors_in
@@ -259,7 +260,7 @@ class Loss:
     def _reduces_as_it_says(self, values: Mapping[str, Any], like: Tensor) -> bool:
         """Tell whether it is the mean or the sum of its rows, which a root of the mean is not."""
         results = []
-        for twin in (copy.deepcopy(self.fn), _without_reduction(copy.deepcopy(self.fn))):
+        for twin in (self._copy(), _without_reduction(self._copy())):
             placed = twin.to(like.device, like.dtype) if isinstance(twin, nn.Module) else twin
             with fork_rng(like.device, 0, python=False), MixingDevices(like.device):
                 results.append(self._arguments.call(placed, values))
@@ -269,13 +270,17 @@ class Loss:
         reduced = self.reduced(rows) if rows.ndim else rows
         return bool(torch.isclose(whole, reduced.to(whole), rtol=1e-4, equal_nan=True))
 
+    def _copy(self) -> Any:
+        # One that has been called may hold a tensor with a history, which `deepcopy` refuses.
+        return deep_copy(self.fn, {}) if self.may_change else copy.deepcopy(self.fn)
+
     def _placed_for(self, output: Tensor) -> Any:
         """Return the loss with its buffers, such as class weights, placed like the output."""
         if self._is_shared or self.learns or not isinstance(self.fn, nn.Module):
             return self.fn
         place = (output.device, output.dtype)
         if place not in self._placed:
-            self._placed[place] = copy.deepcopy(self.fn).to(*place)
+            self._placed[place] = self._copy().to(*place)
         return self._placed[place]
 
 

@@ -7,14 +7,15 @@ import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
 from skestim.checks import check_count, listing
 from skestim.files import write_whole
 from skestim.model.model import Model
-from skestim.model.other_state import plain_state, put_plain_state
+from skestim.model.modules import copy_weights, put_weights
+from skestim.model.other_state import PlainState, plain_state
 from skestim.storage import FORMAT_VERSION
 from skestim.storage.checkpoint_files import (
     newest_first,
@@ -23,6 +24,24 @@ from skestim.storage.checkpoint_files import (
     whole_checkpoints,
     write_checkpoint,
 )
+
+
+class Resumed(NamedTuple):
+    """What a checkpoint holds beside the weights and the progress.
+
+    Attributes
+    ----------
+    attributes : dict
+        The plain state of the module and the losses.
+    hooks : dict
+        What hooks have frozen, and the states of their schedulers.
+    has_same_setup : bool
+        Whether its run had the same hooks for the start of training and of an epoch.
+    """
+
+    attributes: PlainState
+    hooks: dict[str, Any]
+    has_same_setup: bool
 
 
 class Checkpoints:
@@ -48,7 +67,7 @@ class Checkpoints:
         self.every = None if every is None else check_count("checkpoint_steps", every)
         self.keep = check_count("keep_checkpoints", keep)
         self.folder: Path | None = None
-        self.has_resumed = False
+        self.resumed: Resumed | None = None
         self._run: dict[str, Any] = {"version": FORMAT_VERSION, **run}
         self._locks = ExitStack()
         self._run_is_written = False
@@ -77,7 +96,7 @@ class Checkpoints:
             except filelock.Timeout:
                 pass
 
-    def save(self, model: Model, progress: Any) -> None:
+    def save(self, model: Model, progress: Any, hooks: dict[str, Any]) -> None:
         try:
             if self.folder is None:
                 self.root.mkdir(parents=True, exist_ok=True)
@@ -92,7 +111,7 @@ class Checkpoints:
                 )
                 self._run_is_written = True
             path = self.folder / f"step-{progress.step:09d}.pt"
-            write_checkpoint(path, model.trainable, plain_state(model), progress)
+            write_checkpoint(path, model.trainable, plain_state(model), hooks, progress)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise OSError(
@@ -127,6 +146,8 @@ class Checkpoints:
             )
         matching = self._same_fits(runs) if exactly else self._continuable(runs)
         for path, content in whole_checkpoints(matching):
+            if (progress := _restored(path, content, model, may_skip=exactly)) is None:
+                continue
             self.claim(path.parent)
             run = runs[path.parent]
             if run.get("python", self._run["python"]) != self._run["python"] and run.get("code"):
@@ -137,8 +158,8 @@ class Checkpoints:
                 )
             if not self._is_same_fit(run):
                 self._run["fingerprint"] = None  # It is now part one fit and part another.
-            progress = restore_checkpoint(content, model.trainable)
-            put_plain_state(model, content["attributes"])
+            has_same_setup = run.get("setup") == self._run["setup"]
+            self.resumed = Resumed(content["attributes"], content["hooks"], has_same_setup)
             return progress
         if matching and not exactly:
             raise ValueError(
@@ -200,3 +221,20 @@ class Checkpoints:
     def _edits(self, run: dict[str, Any]) -> list[str]:
         stored = run.get("code", {}) if run.get("python") == self._run["python"] else {}
         return [name for name, code in self._run["code"].items() if stored.get(name, code) != code]
+
+
+def _restored(path: Path, content: dict[str, Any], model: Model, *, may_skip: bool) -> Any:
+    """Load a checkpoint's weights and return its `Progress`, or `None` if it is skipped."""
+    before = copy_weights(model.trainable)
+    try:
+        return restore_checkpoint(content, model.trainable)
+    except RuntimeError as error:
+        put_weights(model.trainable, before)
+        reason = (
+            f"Cannot resume from {path}: the module's weights have changed their names or shapes "
+            f"during that fit, as pruning does. Build the module as it is to be trained."
+        )
+        if not may_skip:
+            raise ValueError(reason) from error
+        warnings.warn(reason, stacklevel=2)
+        return None

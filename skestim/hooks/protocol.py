@@ -211,6 +211,12 @@ def interfering(hooks: Iterable[Any]) -> list[Any]:
     return [hook for hook in hooks if not vars(type(hook)).get("_only_looks")]
 
 
+def setting_up(hooks: Iterable[Any]) -> list[Hook]:
+    """Return those of the user's hooks that are called as training or an epoch begins."""
+    events = ("on_train_begin", "on_epoch_begin")
+    return [hook for hook in interfering(hooks) if any(listeners([hook], e) for e in events)]
+
+
 class TimeLimit(Hook):
     """Stops training at the first step that ends after `seconds`."""
 

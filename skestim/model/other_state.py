@@ -1,9 +1,7 @@
 """What a module and its loss hold outside their state dict, for a warm start or a checkpoint."""
 
-from argparse import Namespace
 from collections.abc import Collection
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,18 +134,13 @@ def _fixed_losses(model: Model) -> dict[str, Loss]:
 
 
 def _holders(model: Model) -> dict[str, Any]:
-    """Return the layers and the losses, and the namespaces and dataclasses that they hold."""
+    """Return the layers of the module and of the losses, and the losses that are no modules."""
     holders: dict[str, Any] = dict(model.trainable.named_modules())
     for prefix, loss in _fixed_losses(model).items():
         is_module = isinstance(loss.in_use, nn.Module)
         holders.update(
             loss.in_use.named_modules(prefix=prefix) if is_module else {prefix: loss.in_use}
         )
-    for prefix, layer in list(holders.items()):
-        for name, value in _other_state(layer).items():
-            is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", True)
-            if isinstance(value, SimpleNamespace | Namespace) or not is_frozen:
-                holders[f"{prefix}.{name}"] = value
     return holders
 
 

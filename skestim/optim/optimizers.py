@@ -286,11 +286,13 @@ class Optimizer:
     def _take_changes(self, *, undoes: bool) -> None:
         for index, before in enumerate(self._shown or ()):
             group = self._base_lrs[index][0]
-            if undoes:  # A checkpoint has the change already.
-                group.update(before)
             if all(map(operator.is_, before.values(), group.values())):
                 continue
-            if names := [n for n in before if n != "params" and not is_same(before[n], group[n])]:
+            names = [n for n in before if n != "params" and not is_same(before[n], group[n])]
+            if undoes:  # The checkpoint has the values, but not that a fused kernel was given up.
+                group.update(before)
+                names = [name for name in names if name != "lr"]
+            if names:
                 self._take_change(index, group, {name: group[name] for name in names})
 
     def _take_change(self, index: int, group: _Group, changed: _Group) -> None:

@@ -100,7 +100,7 @@ class TorchScheduler:
             del saved["milestones"]  # A `Counter`, which never changes.
         groups = [{k: v for k, v in g.items() if k != "params"} for g in self.groups]
         snapshot = [self._done, self.moved, saved, groups]
-        self._state["snapshot"] = copy.deepcopy(snapshot) if _is_plain(snapshot) else None
+        self._state["snapshot"] = copy.deepcopy(snapshot) if is_plain(snapshot) else None
 
     def begin_step(self, step: int) -> None:
         """Bring a scheduler that goes by steps to the one that follows `step` steps."""
@@ -139,9 +139,10 @@ class TorchScheduler:
             )
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Tell whether a checkpoint can hold a value as it is."""
     if type(value) is dict:
-        return _is_plain(list(value.items()))
+        return is_plain(list(value.items()))
     if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)

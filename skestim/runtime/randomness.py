@@ -18,7 +18,7 @@ from skestim.runtime.accelerator import is_accelerator
 from skestim.runtime.turns import TURNS, NoTurnError
 
 _R = TypeVar("_R")
-_SECONDS_FOR_FIRST_TURN = 3.0
+_SECONDS_FOR_FIRST_TURN, _SECONDS_FOR_LATER_TRIES = 3.0, 0.1
 
 # The open blocks of `keep_python_rngs` in all threads, and the states from before the first.
 _KEEPERS: set[object] = set()
@@ -138,17 +138,16 @@ class DrawGuard:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._draws: bool | None = None
+        self._timeout = _SECONDS_FOR_FIRST_TURN
 
     def __call__(self, predict: Callable[[], _R]) -> _R:
         if self._draws is False:
             return predict()
         with ExitStack() as stack:
             try:
-                stack.enter_context(
-                    TURNS.taken(math.inf if self._draws else _SECONDS_FOR_FIRST_TURN)
-                )
+                stack.enter_context(TURNS.taken(math.inf if self._draws else self._timeout))
             except NoTurnError:  # The fit may be waiting for this very prediction.
-                self._draws = False
+                self._timeout = _SECONDS_FOR_LATER_TRIES
                 return predict()
             if TURNS.is_borrowed():
                 stack.enter_context(fork_rng(self._device, resolve_seed(None), python=False))

@@ -29,15 +29,18 @@ from skestim.storage.schema import (
     take_apart,
 )
 
-_BESIDE_PROGRESS = ("version", "module", "attributes")
+_BESIDE_PROGRESS = ("version", "module", "attributes", "hooks")
 
 
-def write_checkpoint(path: Path, module: nn.Module, attributes: Any, progress: Any) -> None:
+def write_checkpoint(
+    path: Path, module: nn.Module, attributes: Any, hooks: Any, progress: Any
+) -> None:
     """Write a module's weights and plain `attributes`, and all else that training remembers."""
     fields = take_apart(type(progress), vars(progress))["fields"]
     # A hook may have added numpy values, with which the file could not be read safely.
     fields["history"] = json.loads(json.dumps(fields["history"], default=_plain))
-    content = {"version": FORMAT_VERSION, "module": module.state_dict(), "attributes": attributes}
+    content = {"version": FORMAT_VERSION, "module": module.state_dict()}
+    content |= {"attributes": attributes, "hooks": hooks}
     write_whole(path, partial(_save, content | fields))
 
 
@@ -82,7 +85,7 @@ def read_checkpoint(path: Path) -> Any:
         if "open_epoch" in content and content["version"] == 1:
             version1.upgrade_progress(content)
         if "open_epoch" in content and content["version"] < 3:
-            content["attributes"] = {}
+            content |= {"attributes": {}, "hooks": {"requires_grad": {}, "schedulers": {}}}
     return content
 
 

@@ -16,13 +16,11 @@ from skestim.checks import is_auto
 from skestim.distributed.agreement import broadcast_parameters, check_same_pass
 from skestim.evaluation.goals import with_defaults
 from skestim.evaluation.scorecard import Scorecard
-from skestim.hooks.protocol import CallInfo
+from skestim.hooks.protocol import CallInfo, setting_up
 from skestim.hooks.stopping import EarlyStopping
 from skestim.inputs.nested import Tree
 from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
-from skestim.model.modules import copy_weights, put_weights
-from skestim.model.other_state import plain_state, put_plain_state
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
 from skestim.runtime import interrupts
@@ -33,6 +31,7 @@ from skestim.training.batch_transform import BatchTransform
 from skestim.training.config import TrainConfig
 from skestim.training.divergence import check_weights, checked_losses
 from skestim.training.hook_calls import HookCalls
+from skestim.training.hook_effects import HookEffects
 from skestim.training.norm_statistics import NormStatistics, tracking_layers
 from skestim.training.open_epoch import OpenEpoch
 from skestim.training.plan import Plan
@@ -83,6 +82,9 @@ class Loop:
         self._hooks = HookCalls(
             plan.hooks, self._device, progress.seed, seeds_python=config.seeds_python
         )
+        self._effects = None
+        if plan.checkpoints is not None:
+            self._effects = HookEffects(model, setting_up(plan.hooks), plan.checkpoints.resumed)
         self._backlog = Backlog(self._device)
         self._build_step()
         self._decay = config.decay_of_average(n_steps)
@@ -207,7 +209,7 @@ class Loop:
         """Run the loop, and yield each step to the caller, which may step many fits at once."""
         try:
             self._module.eval()
-            self._notify("on_train_begin")
+            self._set_up("on_train_begin", has_run_before=True)
             while not self._is_done():
                 interrupts.check()
                 yield from self._run_epoch()
@@ -280,21 +282,18 @@ class Loop:
             raise
 
     def _begin_epoch(self) -> None:
-        """Call the hooks. What they change at the start of a resumed epoch has been done before."""
-        if not (self._hooks.may_interfere and self._hooks.has("on_epoch_begin")):
-            self._notify("on_epoch_begin")
-        elif (
-            self.progress.open_epoch and self.plan.checkpoints and self.plan.checkpoints.has_resumed
-        ):
-            weights, attributes = copy_weights(self._module), plain_state(self.model)
-            try:
-                self._notify("on_epoch_begin", undoes=True)
-            finally:
-                put_weights(self._module, weights)
-                put_plain_state(self.model, attributes)
+        is_open = bool(self.progress.open_epoch)
+        self._is_epoch_prepared = self._hooks.may_interfere and self._hooks.has("on_epoch_begin")
+        self._set_up("on_epoch_begin", has_run_before=is_open)
+
+    def _set_up(self, event: str, *, has_run_before: bool) -> None:
+        """Call the hooks. What they had already done before a checkpoint is not done twice."""
+        effects = self._effects
+        if has_run_before and effects and effects.repeats_setup and self._hooks.has(event):
+            with effects.undone():
+                self._notify(event, undoes=True)
         else:
-            self._is_epoch_prepared = True
-            self._notify("on_epoch_begin")
+            self._notify(event)
 
     def _train_epoch(self) -> Generator[Request, Outputs | None, tuple[Scorecard, bool]]:
         """Make an epoch's steps. Return their scorecard, and whether the end was reached."""
@@ -488,12 +487,12 @@ class Loop:
             self._enter_training_mode()
 
     def _save_checkpoint(self) -> None:
-        if self.plan.checkpoints is not None:
+        if self.plan.checkpoints is not None and self._effects is not None:
             check_weights(self.optimizer, self.progress.step, self._backlog)
             self._backlog.drain()
             self.optimizer.save_groups()
             if not self.rank:
-                self.plan.checkpoints.save(self.model, self.progress)
+                self.plan.checkpoints.save(self.model, self.progress, self._effects.state())
                 self.step.captured.recheck()  # A state dict may run code of the user's.
 
 

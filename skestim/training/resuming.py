@@ -12,9 +12,9 @@ import torch
 
 from skestim.distributed.replicas import Replicas
 from skestim.hooks.checkpoints import Checkpoints
-from skestim.hooks.protocol import as_list, interfering
+from skestim.hooks.protocol import as_list, interfering, setting_up
 from skestim.inputs.source import Source
-from skestim.model.other_state import plain_state, put_plain_state
+from skestim.model.other_state import put_plain_state
 from skestim.model.warm_start import core_of, weights_of
 from skestim.objects.fingerprint import Fingerprint
 from skestim.objects.references import holds_foreign_code
@@ -107,6 +107,7 @@ def _describe_run(
         "budget": described(config.budget),
         "python": "{}.{}".format(*sys.version_info),
         "code": fit.code,
+        "setup": Fingerprint(setting_up(hooks)).digest,
         "fingerprint": None if data == described(None) else whole.digest,
     }
 
@@ -137,9 +138,10 @@ def open_checkpoints(
             progress = replicas.first(progress)
         if progress is not None:
             _check_not_overrun(config, progress)
-            state.progress, checkpoints.has_resumed = progress, True
-            if replicas.size > 1:
-                put_plain_state(state.model, replicas.first(plain_state(state.model)))
+            state.progress = progress
+            checkpoints.resumed = resumed = replicas.first(checkpoints.resumed)
+            assert resumed is not None
+            put_plain_state(state.model, resumed.attributes)
         elif last_folder is not None and not replicas.rank:
             checkpoints.claim(last_folder)
         try:

@@ -128,6 +128,8 @@ class UsersStep(Step):
         head = self._model.head
         if len(keys := head._outputs()) > 1:
             loss = loss / sum(map(head._loss_weight, keys))
+        if calls and all(output._loss.reduction == "sum" for output in keys.values()):
+            loss = loss / n_rows  # The history has the sum over the number of rows.
         losses: Losses = (
             calls[0][1] if calls and len(keys) > 1 else dict.fromkeys(keys, (loss, None))
         )

@@ -290,3 +290,30 @@ def test_weights_of_values(function, reduction):
     expected = plain_loop(net, batches_of(X / 9, y), lambda m, x, y: loss(m(x), y), epochs=4)
     assert_same_weights(model, expected, atol=1e-5)
     assert model.step_report_ == "replayed"
+
+
+def test_a_loss_that_keeps_its_last_value_takes_weights_later():
+    class Logged(nn.MSELoss):
+        def forward(self, output, target):
+            self.last = super().forward(output, target)
+            return self.last
+
+    y, weights = X[:, 0], np.arange(len(X)) % 3
+    model = TorchRegressor(nn.Linear(4, 1), loss=Logged(), scale_target=False, **PLAIN)
+    model.fit(X / 9, y, X_val=X / 9, y_val=y, sample_weight_val=weights)
+    expected = np.average((model.predict(X / 9) - y) ** 2, weights=weights)
+    assert model.history_[-1]["val_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_step_of_the_users_reports_a_sum_over_the_number_of_rows():
+    def step(module, features, optimizer, loss_fn):
+        optimizer.zero_grad()
+        (loss := loss_fn(module(features))).backward()
+        optimizer.step()
+        return loss
+
+    own, built_in = (
+        TorchClassifier(built(4, 3), loss=ON_CLASSES["sum"], train_step=each, **PLAIN).fit(X, Y)
+        for each in (step, None)
+    )
+    assert own.history_[-1] == pytest.approx(built_in.history_[-1], rel=1e-4)
