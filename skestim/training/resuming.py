@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from skestim.distributed.replicas import Replicas
-from skestim.hooks.checkpoints import Checkpoints
+from skestim.hooks.checkpoints import Checkpoints, Resumed
 from skestim.hooks.protocol import as_list, interfering, setting_up
 from skestim.inputs.source import Source
 from skestim.model.other_state import put_plain_state
@@ -139,9 +139,8 @@ def open_checkpoints(
         if progress is not None:
             _check_not_overrun(config, progress)
             state.progress = progress
-            checkpoints.resumed = resumed = replicas.first(checkpoints.resumed)
-            assert resumed is not None
-            put_plain_state(state.model, resumed.attributes)
+            checkpoints.resumed = Resumed._make(replicas.first(list(checkpoints.resumed or ())))
+            put_plain_state(state.model, checkpoints.resumed.attributes)
         elif last_folder is not None and not replicas.rank:
             checkpoints.claim(last_folder)
         try:
