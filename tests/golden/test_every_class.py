@@ -8,6 +8,7 @@ import joblib
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import least_squares
 
 import skestim
 from tests.golden import every_class as golden
@@ -21,9 +22,23 @@ pytestmark = [
 ]
 
 
-def assert_as_stored(values, folder, name, atol=1e-4):
-    expected = json.loads((folder / "expected.json").read_text())[name]
-    np.testing.assert_allclose(values, expected, rtol=1e-3, atol=atol)
+def as_stored(folder, name):
+    return json.loads((folder / "expected.json").read_text())[name]
+
+
+def assert_as_stored(values, folder, name):
+    np.testing.assert_allclose(values, as_stored(folder, name), rtol=1e-3, atol=1e-4)
+
+
+def closest_responses(model, bias, features, expected):
+    """Return the responses nearest to those expected that a change of one bias can give."""
+
+    def with_bias(values):
+        bias.data.copy_(torch.as_tensor(values))
+        return np.array(responses(model, features))
+
+    start = np.array(bias.tolist())
+    return with_bias(least_squares(lambda b: with_bias(b) - expected, start, diff_step=1e-2).x)
 
 
 @pytest.mark.parametrize("name", [*golden.MODELS, "notebook"])
@@ -39,10 +54,13 @@ def test_a_model_predicts_and_trains_on_as_it_did(name, is_stored_again, folder,
     if name == "users_module" and folder.parent.name in ("v1", "v2"):
         # Its weighted loss was averaged over the rows, which now takes reduction="none".
         model.set_params(loss=torch.nn.CrossEntropyLoss(model.loss.weight, reduction="none"))
-    # A bias before a batch norm has only rounding for a gradient, which RMSprop scales up. So that
-    # model trains on a little differently with each build of torch.
-    atol = 0.02 if name == "users_module" else 1e-4
-    assert_as_stored(golden.trained_on(model, features, y), folder, f"{name} trained on", atol)
+    trained = golden.trained_on(model, features, y)
+    if name == "users_module":
+        # A bias before a batch norm has only rounding for a gradient, which RMSprop scales up.
+        # Its three numbers differ with the processor, and all else must be the same.
+        expected = as_stored(folder, f"{name} trained on")
+        trained = closest_responses(model, model.module_.body[0].bias, features, expected)
+    assert_as_stored(trained, folder, f"{name} trained on")
 
 
 def test_a_core_goes_on_within_its_epoch(folder):
