@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from sklearn.base import is_regressor
 from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import (
     check_estimator,
@@ -30,7 +29,7 @@ INVARIANCE = [check_methods_subset_invariance, check_methods_sample_order_invari
 
 
 def expected_failures(estimator):
-    if type(estimator) is not SKCompat or not is_regressor(estimator):
+    if type(estimator) is not SKCompat:
         return EXPECTED_FAILURES
     reason = "A user's float32 module rounds a row by its place in the batch, beyond 1e-7."
     return EXPECTED_FAILURES | {check.__name__: reason for check in INVARIANCE}
@@ -81,6 +80,12 @@ def test_weights_equal_repeated_rows_with_full_batches_in_float64(estimator, che
 )
 def test_a_regressors_predictions_do_not_depend_on_the_batch(arguments, check):
     check("TorchRegressor", TorchRegressor(**arguments, max_epochs=5))
+
+
+@pytest.mark.parametrize("check", INVARIANCE)
+def test_a_float64_classifiers_predictions_do_not_depend_on_the_batch(check):
+    estimator = Estimator(Net, heads.Classification(), precision="float64")
+    check("SKCompat", SKCompat(estimator, max_epochs=5))
 
 
 def test_predicting_runs_a_module_once():
