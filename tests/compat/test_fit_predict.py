@@ -291,9 +291,10 @@ def test_the_unit_of_the_target_does_not_matter(unit, offset):
 def test_scores_equal_those_of_scikit_learn():
     X, y = plane()
     y, weights = np.column_stack([y, 1000 * X[:, 0]]), np.arange(len(X)) % 3
+    model = TorchRegressor(Net, **QUICK).fit(X, y)
     # Rows without weight are not run, and float32 rounds the rest by their place in the batch.
-    model = TorchRegressor(Net, precision="float64", **QUICK).fit(X, y)
-    expected = r2_score(y, model.predict(X), sample_weight=weights)
+    run = weights > 0
+    expected = r2_score(y[run], model.predict(X[run]), sample_weight=weights[run])
     assert type(model.score(X, y)) is float
     assert model.score(X, y, weights) == pytest.approx(expected, abs=1e-12)
 

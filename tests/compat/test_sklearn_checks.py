@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from sklearn.base import is_regressor
 from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import (
     check_estimator,
@@ -32,7 +33,8 @@ def expected_failures(estimator):
     if type(estimator) is not SKCompat:
         return EXPECTED_FAILURES
     reason = "A user's float32 module rounds a row by its place in the batch, beyond 1e-7."
-    return EXPECTED_FAILURES | {check.__name__: reason for check in INVARIANCE}
+    missed = INVARIANCE if is_regressor(estimator) else [check_methods_sample_order_invariance]
+    return EXPECTED_FAILURES | {check.__name__: reason for check in missed}
 
 
 def estimators(core=None, **fitting):
@@ -76,16 +78,17 @@ def test_weights_equal_repeated_rows_with_full_batches_in_float64(estimator, che
 
 @pytest.mark.parametrize("check", INVARIANCE)
 @pytest.mark.parametrize(
-    "arguments", [{}, {"module": MLP}, {"module": Net, "precision": "float64"}]
+    "estimator",
+    [
+        TorchRegressor(max_epochs=5),
+        TorchRegressor(MLP, max_epochs=5),
+        TorchRegressor(Net, precision="float64", max_epochs=5),
+        SKCompat(Estimator(Net, heads.Classification(), precision="float64"), max_epochs=5),
+    ],
+    ids=["default", "mlp", "float64-regressor", "float64-classifier"],
 )
-def test_a_regressors_predictions_do_not_depend_on_the_batch(arguments, check):
-    check("TorchRegressor", TorchRegressor(**arguments, max_epochs=5))
-
-
-@pytest.mark.parametrize("check", INVARIANCE)
-def test_a_float64_classifiers_predictions_do_not_depend_on_the_batch(check):
-    estimator = Estimator(Net, heads.Classification(), precision="float64")
-    check("SKCompat", SKCompat(estimator, max_epochs=5))
+def test_predictions_do_not_depend_on_the_batch(estimator, check):
+    check(type(estimator).__name__, estimator)
 
 
 def test_predicting_runs_a_module_once():
