@@ -1,22 +1,22 @@
 """PyTorch models as scikit-learn estimators."""
 
-import sys as _sys
-
 from skestim import heads, hooks, metrics, nn, plot
 from skestim.compat.flat import TorchClassifier, TorchRegressor
 from skestim.compat.skcompat import SKCompat
-from skestim.compat.tables.encoder import TableEncoder
-from skestim.compat.texts.tokens import TokenEncoder
 from skestim.compat.transformer import TorchTransformer
-from skestim.estimator import Estimator
+from skestim.core.estimator import Estimator
 from skestim.export import onnx as _onnx  # noqa: F401  It provides `to_onnx`.
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.loading.lazy import LazyDataset
 from skestim.inputs.named import Inputs
 from skestim.inputs.parquet.input_fn import parquet_input_fn
+from skestim.recipe import Recipe, TrainingData
 from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
-from skestim.search.space import search_space
 from skestim.storage.loading import load
+from skestim.storage.upgrades import provide_former_modules as _provide_former_modules
+from skestim.tables.encoder import TableEncoder
+from skestim.tables.tokens import TokenEncoder
+from skestim.tabular.space import search_space
 
 __version__ = "0.2.0"
 
@@ -26,12 +26,14 @@ __all__ = [
     "Estimator",
     "Inputs",
     "LazyDataset",
+    "Recipe",
     "SKCompat",
     "TableEncoder",
     "TokenEncoder",
     "TorchClassifier",
     "TorchRegressor",
     "TorchTransformer",
+    "TrainingData",
     "array_input_fn",
     "heads",
     "hooks",
@@ -46,9 +48,7 @@ __all__ = [
 # skops stores an estimator by its class's path, and lists that among the types to trust.
 for _class in (Estimator, SKCompat, TorchClassifier, TorchRegressor, TableEncoder, TokenEncoder):
     _class.__module__ = __name__
-TorchTransformer.__module__ = __name__
+TorchTransformer.__module__ = Recipe.__module__ = __name__
 BatchedGridSearchCV.__module__ = BatchedRandomizedSearchCV.__module__ = __name__
 
-# Pickles from skestim 0.1.0 name `Hook`, `Run`, `TensorBoard` and `load` by these paths.
-_sys.modules["skestim.training.hooks"] = _sys.modules["skestim.training.reporting"] = hooks
-_sys.modules["skestim.loading"] = _sys.modules[__name__]
+_provide_former_modules()

@@ -77,3 +77,10 @@ class Arguments:
     def call(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         by_name = {name: values[name] for name in self._by_name}
         return function(*[values[name] for name in self._by_position], **by_name)
+
+
+def unwrapped(function: Any) -> Any:
+    """Return what stands behind any number of ``partial`` objects."""
+    while hasattr(function, "func") and hasattr(function, "keywords"):
+        function = function.func
+    return function

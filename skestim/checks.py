@@ -1,4 +1,4 @@
-"""Checks of arguments and optional packages, with errors that say what to do."""
+"""Checks of arguments, sizes and optional packages, with errors that say what to do."""
 
 import difflib
 import importlib
@@ -80,3 +80,13 @@ def is_same(first: Any, second: Any) -> bool:
 def first_line(error: BaseException) -> str:
     """Sum an error up for a report."""
     return f"{type(error).__name__}: " + str(error).partition("\n")[0]
+
+
+MAX_DEPTH = 32
+"""How deep dicts and tuples of inputs, labels or weights may nest."""
+
+MAX_CLASSES = 1_000_000
+"""The classes of one output."""
+
+MAX_IDS = 1 << 28
+"""The size of a vocabulary that is inferred from the largest id."""

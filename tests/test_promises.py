@@ -1,6 +1,6 @@
 """Each promise, against each kind of input and each way of running a step in this process.
 
-Several processes are held to them in `tests/distributed`, and Spark in `tests/engines`.
+Several processes are held to them in `tests/core`, and Spark in `tests/engines`.
 """
 
 import pickle

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.metaestimators import available_if
 
+from skestim.analysis.background import as_matrix, groups_of, is_table
+from skestim.analysis.predictions import Predictions
+from skestim.analysis.shapley import Shapley
 from skestim.checks import check_count, is_auto
-from skestim.compat.analysis.background import as_matrix, groups_of, is_table
-from skestim.compat.analysis.predictions import Predictions
+from skestim.compat.features import prepared, read_features
 from skestim.compat.predictor import Predictor, on_one_model
-from skestim.compat.reading.features import prepared, read_features
-from skestim.compat.reading.reader import takes_dataset
-from skestim.estimator import Estimator
-from skestim.explain.shapley import Shapley
+from skestim.compat.reader import takes_dataset
+from skestim.core.estimator import Estimator
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, children, leaves
 
@@ -31,7 +31,7 @@ _importances: WeakKeyDictionary[Estimator, tuple[int, np.ndarray]] = WeakKeyDict
 
 
 def _predicts(estimator: Predictor) -> bool:
-    return all(head.response_methods for head in estimator._head()._outputs().values())
+    return all(head.response_methods for head in estimator._head().output_heads().values())
 
 
 class Explainer(Predictor):
@@ -115,7 +115,7 @@ class Explainer(Predictor):
         model = fitted.core._state.model
         if not _predicts(self):
             return f"A {type(self).__name__} makes no predictions to explain."
-        if any(head.per_step_ for head in model.head._outputs().values()):
+        if any(head.per_step_ for head in model.head.output_heads().values()):
             return "Only a prediction for a whole row can be explained, and not one for each step."
         if any(part.sparse for part in leaves(model.schema)) or not all(
             map(is_table, leaves(fitted.inputs))

@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from skestim import docstrings, heads
+from skestim import heads
 from skestim.arguments import parameters_of
 from skestim.checks import check_choice, listing
+from skestim.compat.default_model import default_module
+from skestim.compat.fit import Fitted
 from skestim.compat.skcompat import SKCompat
-from skestim.estimator import Estimator
+from skestim.core import docstrings
+from skestim.core.estimator import Estimator
 from skestim.heads.losses import OF_MODULE, ON_CLASSES
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.nn import TabularNet
+from skestim.recipe import ModuleArgument
+from skestim.tabular.constraints import constrain
 from skestim.tensors import to_numpy
 
 _CORE_PARAMS = [name for name in inspect.signature(Estimator).parameters if name != "head"]
@@ -45,6 +50,9 @@ _SHARED_DOCS = {
 class Flat(SKCompat):
     """Makes the core and its head from flat arguments, and from the structure of y."""
 
+    module: Any
+    model_dir: Any
+    monotonic_cst: Any
     loss: Any
     loss_params: Any
     loss_weights: Any
@@ -62,6 +70,23 @@ class Flat(SKCompat):
             params["module"] = default
         return params
 
+    def _default_module(
+        self, features: Tree, previous: Fitted | None, resume: bool | str
+    ) -> ModuleArgument | None:
+        if self.module is not None:
+            return None
+        return default_module(
+            features,
+            None if previous is None else previous.core,
+            reads_text=self.encode in ("auto", True),
+            resumed_dir=self.model_dir if resume is True else None,
+        )
+
+    def _suit_module(
+        self, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
+    ) -> None:
+        constrain(core, self.monotonic_cst, features, inputs, previous)
+
     def _head(self, labels: Tree = None, previous: heads.Head | None = None) -> heads.Head:
         if labels is None:
             return self._single_head(None, None, None)
@@ -78,7 +103,7 @@ class Flat(SKCompat):
             losses = children(tuple(given) if isinstance(given, list) else given)
         if unknown := [key for key in losses if key not in parts]:
             raise ValueError(f"loss has entries for {unknown}, but y is {describe(labels)}.")
-        before: dict[Key, Any] = {} if previous is None else previous._outputs()
+        before: dict[Key, Any] = {} if previous is None else previous.output_heads()
         outputs = {}
         for key, part in parts.items():
             loss = losses.get(key)
@@ -244,7 +269,7 @@ def _is_multilabel(labels: Any, loss: Any) -> bool:
     # Under a loss of one class among several, zeros and ones are the classes of steps. One-hot
     # rows are left to the multilabel head, which says what to do with them.
     is_on_classes = (
-        callable(loss) and heads.Classification(loss=loss)._loss.torch_name in ON_CLASSES
+        callable(loss) and heads.Classification(loss=loss).prepared_loss.torch_name in ON_CLASSES
     )
     return not is_on_classes or bool((values.sum(axis=-1) == 1).all())
 

@@ -8,25 +8,27 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 
-from skestim.ambient import TorchDefaults
+from skestim.arguments import unwrapped
 from skestim.checks import unless_auto
-from skestim.compat.fitting.fit import Fitted
-from skestim.compat.reading.features import read_features
-from skestim.compat.reading.reader import Reader, encoded, evaluation_source, takes_dataset
-from skestim.estimator import Estimator
-from skestim.evaluation import goals
-from skestim.heads import Head
+from skestim.compat.features import read_features
+from skestim.compat.fit import Fitted
+from skestim.compat.reader import Reader, encoded, takes_dataset
+from skestim.core.estimator import Estimator
+from skestim.core.params import Parametrised
+from skestim.heads import Head, goals
 from skestim.heads.base import checked_head
 from skestim.inputs.examples import Examples
 from skestim.inputs.loading.lazy import LazyDataset
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
+from skestim.inputs.sources import evaluation_source
 from skestim.model import inference
 from skestim.model.model import Model
-from skestim.nn.recipe import count_members, recipe_of, unwrapped
-from skestim.params import Parametrised
+from skestim.model.modules import declared_members
+from skestim.recipe import recipe_of
 from skestim.runtime.randomness import is_seeded
+from skestim.runtime.torch_settings import TorchDefaults
 
 _Self = TypeVar("_Self", bound="Predictor")
 _P = ParamSpec("_P")
@@ -34,7 +36,9 @@ _R = TypeVar("_R")
 
 
 def _responds_to(method: str) -> Callable[["Predictor"], bool]:
-    return lambda self: any(method in h.response_methods for h in self._head()._outputs().values())
+    return lambda self: any(
+        method in h.response_methods for h in self._head().output_heads().values()
+    )
 
 
 def offers_embeddings(estimator: "Predictor") -> bool:
@@ -91,10 +95,10 @@ class Predictor(Parametrised):
     @property
     def classes_(self) -> Tree:
         head = self.estimator_.head_
-        classes = {k: h.classes_ for k, h in head._outputs().items() if hasattr(h, "classes_")}
+        classes = {k: h.classes_ for k, h in head.output_heads().items() if hasattr(h, "classes_")}
         if not classes:
             raise AttributeError("A regressor has no classes_.")
-        return head._join(classes)
+        return head.join_outputs(classes)
 
     def predict(self, X: Any) -> Any:
         """Return labels, or numbers in float64, shaped as y was.
@@ -175,8 +179,8 @@ class Predictor(Parametrised):
     def _reader(self, fitted: Fitted | None = None) -> Reader:
         params, layouts = self._core_params(), None
         module = params["module"]
-        encodes = bool(unless_auto(self.encode, recipe_of(module).tabular))
-        encodes |= count_members(module, self._core_settings.module_params) > 1
+        encodes = bool(unless_auto(self.encode, recipe_of(module).encode))
+        encodes |= (declared_members(module, self._core_settings.module_params) or 1) > 1
         if fitted is not None:
             layouts = fitted.layouts
             encodes = any(part.encoder is not None for part in leaves(fitted.inputs))

@@ -10,30 +10,28 @@ from sklearn.utils import ClassifierTags, RegressorTags, TransformerTags
 from sklearn.utils.metaestimators import available_if
 from torch.utils.data import IterableDataset
 
-from skestim import docstrings
-from skestim.ambient import with_torch_defaults
 from skestim.checks import is_auto
 from skestim.compat.callbacks import CallbackBridge, CallbackSupportMixin, with_callbacks
+from skestim.compat.datasets import check_same_numbering, warn_of_frozen_fold
 from skestim.compat.explainer import Explainer
-from skestim.compat.fitting.default_module import default_module
-from skestim.compat.fitting.fit import Fit, Fitted
-from skestim.compat.fitting.initializing import implied_labels
-from skestim.compat.fitting.settings import FitSettings
+from skestim.compat.fit import Fit, Fitted
+from skestim.compat.labels import implied_labels, warn_of_column
 from skestim.compat.predictor import offers_embeddings
-from skestim.compat.reading.dataset_checks import check_same_numbering, warn_of_frozen_fold
-from skestim.compat.reading.features import Input
-from skestim.compat.reading.labels import warn_of_column
-from skestim.compat.tables.encoder import TableEncoder
-from skestim.compat.tables.layout import Layout
+from skestim.compat.splitting import FitSettings
 from skestim.compat.uncertainty import UncertaintyMixin
-from skestim.estimator import Estimator
+from skestim.core import docstrings
+from skestim.core.estimator import Estimator
 from skestim.heads import Classification, Head, Multi, Multilabel
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import leaves, map_leaves
+from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.model import inference
 from skestim.model.warm_start import head_of
-from skestim.nn.recipe import recipe_of
+from skestim.recipe import ModuleArgument, recipe_of
 from skestim.runtime import interrupts
+from skestim.runtime.torch_settings import with_torch_defaults
+from skestim.tables.encoder import TableEncoder
+from skestim.tables.inputs import Input
+from skestim.tables.layout import Layout
 
 
 @docstrings.documented(
@@ -290,9 +288,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         tags.target_tags.multi_output = not isinstance(head, Classification)
         tags.target_tags.single_output = not isinstance(head, Multi | Multilabel)
         encodes = (
-            recipe_of(self._core_params()["module"]).tabular
-            if is_auto(self.encode)
-            else self.encode
+            recipe_of(self._core_params()["module"]).encode if is_auto(self.encode) else self.encode
         )
         tags.input_tags.allow_nan = encodes is not False
         if tags.estimator_type == "classifier":
@@ -306,6 +302,17 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
     def _declared_head(self) -> Head:
         """Return the head that the arguments name, for labels that are yet to be seen."""
         return self._head()
+
+    def _default_module(
+        self, features: Tree, previous: Fitted | None, resume: bool | str
+    ) -> ModuleArgument | None:
+        """Return the module for an estimator that was given none."""
+        return None
+
+    def _suit_module(
+        self, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
+    ) -> None:
+        """Change the module of a core that is about to train, now that X's encoding is known."""
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> Examples:
         """Read labelled data, with its tables not yet encoded."""
@@ -365,12 +372,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
                 and self._head().estimator_type == "classifier"
             ):
                 check_same_numbering(X, validation[0])
-        default = default_module(
-            examples.features,
-            previous,
-            reads_text=self.encode in ("auto", True),
-            resumed_dir=self._core_params()["model_dir"] if resume is True else None,
-        )
+        default = self._default_module(examples.features, previous, resume)
         head = self._head(examples.shown_labels(), previous.core.head_ if previous else None)
         cold = {"warm_start_from": None, "warm_start_skip": None} if tries else {}
         settings = {
@@ -386,6 +388,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             partial,
             classes,
             resume,
+            self._suit_module,
         )
 
     @contextmanager

@@ -7,16 +7,16 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import TransformerTags
 from sklearn.utils.metaestimators import available_if
 
-from skestim import docstrings
-from skestim.ambient import with_torch_defaults
 from skestim.arguments import parameters_of
 from skestim.compat.flat import Flat
 from skestim.compat.predictor import on_one_model
-from skestim.compat.reading.features import Input
+from skestim.core import docstrings
 from skestim.heads import Head
 from skestim.heads.unlabelled import Unlabelled
 from skestim.inputs.nested import Tree
 from skestim.model import inference
+from skestim.runtime.torch_settings import with_torch_defaults
+from skestim.tables.inputs import Input
 
 _NEVER = available_if(lambda _: False)
 
@@ -121,7 +121,7 @@ class TorchTransformer(TransformerMixin, Flat):
         self._store(locals())
 
     # What has no meaning without labels.
-    label_shapes = metrics = scoring = None
+    label_shapes = metrics = scoring = monotonic_cst = None
     monitor = "auto"
     predict, predict_samples = _NEVER(Flat.predict), _NEVER(Flat.predict_samples)
 

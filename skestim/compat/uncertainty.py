@@ -6,17 +6,17 @@ from typing import Any, Self
 
 from sklearn.utils.metaestimators import available_if
 
-from skestim.ambient import with_torch_defaults
+from skestim.analysis.calibration import MAX_TARGETS, Calibration, can_be_scored
 from skestim.checks import check_count, check_number
-from skestim.compat.analysis.calibration import MAX_TARGETS, Calibration, can_be_scored
 from skestim.compat.predictor import Predictor, on_one_model
-from skestim.compat.reading.reader import encoded
-from skestim.model.sampling import sampled_responses
+from skestim.compat.reader import encoded
+from skestim.model.inference import sampled_responses
 from skestim.runtime.randomness import resolve_seed
+from skestim.runtime.torch_settings import with_torch_defaults
 
 
 def _has_output_of(*kinds: str) -> Callable[[Predictor], bool]:
-    return lambda self: any(h.estimator_type in kinds for h in self._head()._outputs().values())
+    return lambda self: any(h.estimator_type in kinds for h in self._head().output_heads().values())
 
 
 class UncertaintyMixin(Predictor):
@@ -43,7 +43,7 @@ class UncertaintyMixin(Predictor):
         """
         coverage, calibration = _checked(coverage), self._calibration("regressor")
         model = self._model()
-        return model.head._join(calibration.intervals(model, self._source(X), coverage))
+        return model.head.join_outputs(calibration.intervals(model, self._source(X), coverage))
 
     @available_if(_has_output_of("classifier"))
     @on_one_model
@@ -65,7 +65,7 @@ class UncertaintyMixin(Predictor):
         """
         coverage, calibration = _checked(coverage), self._calibration("classifier")
         model = self._model()
-        return model.head._join(calibration.sets(model, self._source(X), coverage))
+        return model.head.join_outputs(calibration.sets(model, self._source(X), coverage))
 
     @available_if(_has_output_of("regressor", "classifier"))
     @with_torch_defaults
@@ -119,7 +119,7 @@ class UncertaintyMixin(Predictor):
         )
 
     def _check_outputs(self, *kinds: str) -> None:
-        heads = self.estimator_.head_._outputs().values()
+        heads = self.estimator_.head_.output_heads().values()
         if not any(can_be_scored(head) for head in heads if head.estimator_type in kinds):
             raise ValueError(
                 f"Intervals are for a module that predicts up to {MAX_TARGETS} numbers for each "

@@ -24,7 +24,7 @@ def output_names(model: Model) -> dict[str, tuple[Key, str]]:
     """Return the graph's outputs, each with its head's key and the method that it stands for."""
     return {
         result if key is None else f"{key}_{result}": (key, method)
-        for key, head in model.head._outputs().items()
+        for key, head in model.head.output_heads().items()
         for method, result in _RESULTS.items()
         if method in head.response_methods
     }
@@ -45,8 +45,8 @@ class _Served(nn.Module):
         )
         batch = Batch(tensors[0].shape[0], features, {}, {}, lengths)
         outputs, heads = (
-            model.head._pick(model.call.bind(self.module, batch)()),
-            model.head._outputs(),
+            model.head.pick_outputs(model.call.bind(self.module, batch)()),
+            model.head.output_heads(),
         )
         return tuple(
             heads[key].response(outputs[key], method)
@@ -93,7 +93,7 @@ def exported(model: Model, ports: Tree, example: Arrays) -> Any:
     for value in proto.graph.input:
         name = inputs[value.name]
         editor.add_input(value, name, patterns.get(name))
-    heads = model.head._outputs()
+    heads = model.head.output_heads()
     for value, (key, method) in zip(proto.graph.output, output_names(model).values(), strict=True):
         has_labels = method == "predict" and heads[key].estimator_type == "classifier"
         editor.add_output(value, outputs[value.name], heads[key] if has_labels else None)

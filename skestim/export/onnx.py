@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from skestim.ambient import with_torch_defaults
 from skestim.checks import import_extra
-from skestim.compat.reading.features import read_features
+from skestim.compat.features import read_features
 from skestim.compat.skcompat import SKCompat
+from skestim.core.params import EXPORTERS
 from skestim.export.graph import exported, output_names, plain_labels
 from skestim.export.ports import Arrays, ports_of
-from skestim.exporting import EXPORTERS
-from skestim.files import write_whole
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.nested import Tree, children, leaves, map_leaves, matched
+from skestim.layers import SparseLinear
 from skestim.model import inference
 from skestim.model.model import Model
-from skestim.nn.layers import SparseLinear
+from skestim.runtime.torch_settings import with_torch_defaults
+from skestim.storage.files import write_whole
 
 _EXAMPLE_ROWS = 3
 _CHECKED_ROWS = (1, 37)
@@ -117,7 +117,7 @@ def _describe(proto: Any, model: Model) -> None:
     """Record in the metadata which class each column of probabilities stands for."""
     for name, (key, method) in output_names(model).items():
         if method == "predict_proba":
-            classes = plain_labels(model.head._outputs()[key].classes_).tolist()
+            classes = plain_labels(model.head.output_heads()[key].classes_).tolist()
             proto.metadata_props.add(key=f"{name}_classes", value=json.dumps(classes))
 
 
@@ -128,7 +128,7 @@ def _root_cause(error: BaseException) -> str:
 
 
 def _compare(model: Model, expected: dict[str, Tree], served: Arrays) -> None:
-    heads = model.head._outputs()
+    heads = model.head.output_heads()
     for name, (key, method) in output_names(model).items():
         wanted, actual = children(expected[method])[key], served[name]
         if isinstance(wanted, list):  # Sequences, which come back padded.

@@ -9,16 +9,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from skestim.compat.reading.features import Input
-from skestim.compat.reading.text_input import TextInput
-from skestim.compat.tables.columns import Ignored
-from skestim.compat.tables.table import Table
 from skestim.export import tables
 from skestim.inputs.nested import Tree, children, from_children
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_part
 from skestim.inputs.schema import Schema, conformed
 from skestim.model.model import Model
+from skestim.tables.columns import Ignored
+from skestim.tables.inputs import Input, TextInput
+from skestim.tables.table import Table
 from skestim.tensors import to_numpy
 
 Arrays = dict[str, np.ndarray]

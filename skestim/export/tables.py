@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skestim.compat.tables import cells
-from skestim.compat.tables.columns import Category, Column, Date
-from skestim.compat.tables.dates import SECONDS_A_DAY
-from skestim.compat.tables.encoder import TableEncoder
-from skestim.compat.tables.grams import SIGNS, SYLLABLES
-from skestim.compat.tables.open_ended import OpenEnded
-from skestim.compat.tables.scaling import FAR
 from skestim.inputs.schema import CLIP
+from skestim.tables import cells
+from skestim.tables.columns import Category, Column, Date
+from skestim.tables.dates import SECONDS_A_DAY
+from skestim.tables.encoder import TableEncoder
+from skestim.tables.grams import SIGNS, SYLLABLES
+from skestim.tables.open_ended import OpenEnded
+from skestim.tables.scaling import FAR
 
 _SPACE = r"[\s\p{Z}]"
 _BREAK, _NOTHING = rf"(?:[^\pL\pN{SYLLABLES}]|[{SIGNS}])", r"[^\s\S]"

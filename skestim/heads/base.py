@@ -1,6 +1,7 @@
 """What the estimator asks of any head."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -68,50 +69,52 @@ class Head(Stored, BaseEstimator, ABC):
         """The width of the module's last layer; by output if there are several."""
 
     @abstractmethod
-    def _fitted(self, survey: Survey, previous: "Head | None") -> Self:
+    def fit_labels(self, survey: Survey, previous: "Head | None") -> Self:
         """Return a copy fitted to the labels. It keeps what `previous` has learnt about them."""
 
     @abstractmethod
-    def _outputs(self) -> dict[Key, Any]:
+    def output_heads(self) -> dict[Key, Any]:
         """Return the head of each output. A lone output has the key `None`."""
 
     @abstractmethod
-    def _labels_by_output(self, labels: Tree) -> dict[Key, Part]:
+    def labels_by_output(self, labels: Tree) -> dict[Key, Part]:
         """Give each output its labels, shaped as the head expects them."""
 
     @abstractmethod
-    def _pick(self, output: Any) -> dict[Key, Tensor]:
+    def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
         """Take each head's tensor from whatever the module returned."""
 
     @abstractmethod
     def _split(self, output: Any) -> dict[Key, Any]:
-        """Do as `_pick` does, but leave a distribution as it is."""
+        """Do as `pick_outputs` does, but leave a distribution as it is."""
 
-    def _join(self, by_output: dict[Key, Any]) -> Tree:
+    def join_outputs(self, by_output: dict[Key, Any]) -> Tree:
         """Give results the structure of the labels."""
         return by_output[None]
 
-    def _loss_weight(self, key: Key) -> float:
+    def loss_weight_of(self, key: Key) -> float:
         return 1.0
 
     @property
-    def _has_joint_loss(self) -> bool:
+    def has_joint_loss(self) -> bool:
         """Whether one loss covers several outputs, so that they have none of their own."""
         return False
 
-    def _targets(self, batch: Batch, dtype: torch.dtype) -> Tree:
+    def targets_of(self, batch: Batch, dtype: torch.dtype) -> Tree:
         """Return a batch's labels as the user's code gets them, in the structure of y."""
-        heads, labels, weights = self._outputs().items(), batch.labels, batch.weights
-        return self._join({k: head._plain(labels[k], dtype, weights.get(k)) for k, head in heads})
+        heads, labels, weights = self.output_heads().items(), batch.labels, batch.weights
+        return self.join_outputs(
+            {k: head._plain(labels[k], dtype, weights.get(k)) for k, head in heads}
+        )
 
-    def _with_targets(self, batch: Batch, targets: Tree) -> Batch:
-        """Undo `_targets`, for labels that the user's code may have changed."""
-        heads, given = self._outputs(), children(targets)
+    def with_targets(self, batch: Batch, targets: Tree) -> Batch:
+        """Undo `targets_of`, for labels that the user's code may have changed."""
+        heads, given = self.output_heads(), children(targets)
         if given.keys() != heads.keys() or not all(isinstance(x, Tensor) for x in given.values()):
             raise ValueError(
                 f"Labels must be tensors in the structure of y, which is "
-                f"{describe(self._join(heads))}, and these are {type(targets).__name__}. To mix "
-                f"the classes of rows, give a probability for each class."
+                f"{describe(self.join_outputs(heads))}, and these are {type(targets).__name__}. "
+                f"To mix the classes of rows, give a probability for each class."
             )
         labels = {key: h._from_plain(given[key], batch.labels[key]) for key, h in heads.items()}
         # On a device with no float64 they are scaled now, and metrics take them as they were.
@@ -122,13 +125,13 @@ class Head(Stored, BaseEstimator, ABC):
         return batch._replace(labels=labels, host_copy=(for_metrics, batch.weights))
 
     @abstractmethod
-    def _covering(self, labels: Tree) -> Self:
+    def covering(self, labels: Tree) -> Self:
         """Return a head that can evaluate `labels`, with classes that training did not see."""
 
-    def _follow(self, donor: "Head") -> None:
+    def follow_donor(self, donor: "Head") -> None:
         """For a warm start from `donor`, check the order of outputs and copy its target scaling."""
-        for key, head in self._outputs().items():
-            other = donor._outputs().get(key)
+        for key, head in self.output_heads().items():
+            other = donor.output_heads().get(key)
             if (
                 other is None
                 or type(other) is not type(head)
@@ -145,24 +148,35 @@ class Head(Stored, BaseEstimator, ABC):
                     )
             head._take_units_of(other)
 
-    def _encode(self, labels: Tree) -> dict[Key, Part]:
-        """Check the labels, and turn them into numbers."""
-        heads = self._outputs()
-        return {k: heads[k]._numbers(part) for k, part in self._labels_by_output(labels).items()}
+    def scalings(self) -> dict[str, str]:
+        """Return, by the text of each output's key, what ``scale_target="auto"`` has chosen."""
+        names = {str(key): head._scaling_name() for key, head in self.output_heads().items()}
+        return {key: name for key, name in names.items() if name is not None}
 
-    def _ready_target(self, labels: Tensor) -> Tensor | None:
-        """Do as `_encode` does, but faster, if a lone output's labels are sound as they are."""
+    def use_scalings(self, names: Mapping[str, str]) -> None:
+        """Take a checkpoint's `scalings`. An output that they lack gets its loss's usual one."""
+        for key, head in self.output_heads().items():
+            if head._scaling_name() is not None:
+                head._use_scaling(names.get(str(key)))
+
+    def encode_parts(self, labels: Tree) -> dict[Key, Part]:
+        """Check the labels, and turn them into numbers."""
+        heads = self.output_heads()
+        return {k: heads[k]._numbers(part) for k, part in self.labels_by_output(labels).items()}
+
+    def ready_target(self, labels: Tensor) -> Tensor | None:
+        """Do as `encode_parts` does, but faster, if a lone output's labels need no change."""
         return None
 
-    def _narrow(self, labels: dict[Key, Part]) -> dict[Key, Part]:
+    def narrow_labels(self, labels: dict[Key, Part]) -> dict[Key, Part]:
         """Prepare encoded labels for the loss on a device that has no float64."""
-        return {key: self._outputs()[key]._in_float32(part) for key, part in labels.items()}
+        return {key: self.output_heads()[key]._in_float32(part) for key, part in labels.items()}
 
 
 def losses_in(value: Any) -> list[Any]:
     """Return the loss functions and objects in a `loss` or `head` argument."""
     if isinstance(value, Head):
-        value = [vars(head).get("loss") for head in value._outputs().values()]
+        value = [vars(head).get("loss") for head in value.output_heads().values()]
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return [loss for item in items for loss in losses_in(item)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from skestim.runtime.keywords import all_keywords
+from skestim.runtime.modes import all_keywords
 from skestim.tensors import tensors_in
 
 
@@ -29,7 +29,7 @@ class NoBroadcast(TorchFunctionMode):
         operands = tensors_in([args, list((kwargs or {}).values())])
         marks = [id(operand) in self._of_target for operand in operands]
         size = _broadcast_size(*operands[:2]) if sorted(marks[:2]) == [False, True] else None
-        if size and getattr(function, "__name__", "").endswith("_loss"):
+        if size and getattr(function, "__name__", "").endswith("prepared_loss"):
             raise _error(*operands[:2])
         result = function(*args, **all_keywords(function, kwargs))
         results = tensors_in(result)

@@ -4,18 +4,82 @@ import copy
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skestim.checks import check_count, listing
-from skestim.heads.classes import check_class_count, class_numbers, class_weights, distinct_labels
+from skestim.checks import MAX_CLASSES, check_count, listing
 from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING, finite_log_odds
 from skestim.heads.single import SingleHead
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Part
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.runtime.accelerator import widest_float
+
+
+def distinct_labels(values: np.ndarray, name: str) -> np.ndarray:
+    """Return the sorted classes, after checking that the values are class labels."""
+    labels = np.asarray(pd.unique(values.ravel()) if values.dtype == object else np.unique(values))
+    if pd.isna(labels).any():
+        raise ValueError(f"Found NaN or missing labels in {name}. Drop those rows.")
+    if labels.dtype.kind == "f":
+        if np.isinf(labels).any():
+            raise ValueError(f"Found infinity in {name}. Drop those rows.")
+        if (labels != labels.round()).any():
+            raise ValueError(
+                f"Unknown label type: continuous. {name} has values such as "
+                f"{labels[labels != labels.round()][0]}; use a regressor to predict numbers."
+            )
+    check_class_count(len(labels), name)
+    try:
+        return np.sort(labels)
+    except TypeError:
+        raise ValueError(
+            f"Unknown label type: {name} mixes types, as in {listing(labels)}."
+        ) from None
+
+
+def check_class_count(count: int, name: str) -> None:
+    """Refuse more classes than any real task has."""
+    if count > MAX_CLASSES:
+        raise ValueError(
+            f"{name} makes {count:,} classes, and the limit is {MAX_CLASSES:,}. To predict "
+            f"amounts, use a regressor."
+        )
+
+
+def class_numbers(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return each value's position among `classes`, or -1."""
+    if values.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
+        order = np.argsort(classes)
+        numbers = order[np.searchsorted(classes, values, sorter=order).clip(max=len(classes) - 1)]
+        return np.where(classes[numbers] == values, numbers, -1)
+    numbers = pd.Index(classes).get_indexer(values.ravel())
+    return np.asarray(numbers, np.int64).reshape(values.shape)
+
+
+def class_weights(
+    class_weight: Any, classes: np.ndarray, numbers: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Return a weight for each class, from a dict or from "balanced"."""
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.bincount(numbers.ravel(), weights.ravel(), len(classes))
+        present = totals > 0
+        return np.where(present, totals.sum() / present.sum() / np.where(present, totals, 1), 1)
+    if not isinstance(class_weight, dict):
+        raise ValueError(f'class_weight must be a dict or "balanced", got {class_weight!r}.')
+    labels = classes.tolist()
+    # A fold may lack a rare class. As in scikit-learn, that passes if every class has a weight.
+    unknown = [key for key in class_weight if key not in labels]
+    if unknown and not all(label in class_weight for label in labels):
+        raise ValueError(
+            f"class_weight names {listing(unknown)}, but the classes are {listing(labels)}."
+        )
+    result = np.array([class_weight.get(label, 1) for label in labels], np.float64)
+    if not (np.isfinite(result).all() and (result >= 0).all() and result.any()):
+        raise ValueError("class_weight must be finite, not negative and not all zero.")
+    return result
 
 
 class Classification(SingleHead):
@@ -73,12 +137,22 @@ class Classification(SingleHead):
         self.metrics = metrics
 
     @property
-    def _flatness(self) -> float:
+    def flatness(self) -> float:
         return 1
 
     @property
     def n_outputs_(self) -> int:
         return len(self.classes_)
+
+    def baseline(self, y: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
+        if y.shape[1] > 1:
+            return super().baseline(y, sample_weight)
+        totals = np.bincount(y[:, 0].clip(min=0), sample_weight, self.n_outputs_)
+        totals *= 1 if self.class_weight_ is None else self.class_weight_
+        shares = totals / (totals.sum() + 1e-300)
+        # A class with no row yet may come in the next call of `partial_fit`, and must be learnable.
+        logits = np.log(np.where(shares > 0, np.maximum(shares, 1e-5), 0.5 / self.n_outputs_))
+        return np.asarray(logits - logits.mean())
 
     def _learn_layout(self, labels: Part, features: Tree) -> None:
         super()._learn_layout(labels, features)
@@ -107,8 +181,8 @@ class Classification(SingleHead):
             self.class_weight_ = class_weights(
                 self.class_weight, self.classes_, numbers[real], weights[real]
             )
-        self._loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
-        if (by_class := self._loss.class_weights) is not None and len(by_class) != len(
+        self.prepared_loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
+        if (by_class := self.prepared_loss.class_weights) is not None and len(by_class) != len(
             self.classes_
         ):
             raise ValueError(
@@ -117,7 +191,9 @@ class Classification(SingleHead):
                 f"classes."
             )
         if len(self.classes_) != 2:
-            self._loss.refuse(ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two.")
+            self.prepared_loss.refuse(
+                ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two."
+            )
 
     def _find_classes(self, labels: Part, complete: bool) -> np.ndarray:
         classes = distinct_labels(labels.values, labels.name)
@@ -147,7 +223,9 @@ class Classification(SingleHead):
         self, labels: Part, weights: np.ndarray, complete: bool, previous: Any
     ) -> list[Any]:
         """Return the labels that stand for no class: what the loss ignores, and padding."""
-        padding = [] if self._loss.ignore_index is None else [self._loss.ignore_index]
+        padding = (
+            [] if self.prepared_loss.ignore_index is None else [self.prepared_loss.ignore_index]
+        )
         values = labels.values
         if self.per_step_ and values.dtype.kind in "if":
             real: list[Any] = [
@@ -160,17 +238,19 @@ class Classification(SingleHead):
         return padding
 
     @property
-    def _adds_weights(self) -> bool:  # type: ignore[override]
-        has_torchs = self._loss.class_weights is not None
+    def adds_weights(self) -> bool:  # type: ignore[override]
+        has_torchs = self.prepared_loss.class_weights is not None
         return self.class_weight_ is not None or bool(self.padding_) or has_torchs
 
     @property
     def _divides_by_step(self) -> bool:  # type: ignore[override]
-        is_padded = bool(self.padding_) or self._is_ragged
-        return self._loss.divides_by_weights and (is_padded or self._loss.class_weights is not None)
+        is_padded = bool(self.padding_) or self.is_ragged
+        return self.prepared_loss.divides_by_weights and (
+            is_padded or self.prepared_loss.class_weights is not None
+        )
 
-    def _covering(self, labels: Tree) -> Self:
-        labels = self._labels_by_output(labels)[None]
+    def covering(self, labels: Tree) -> Self:
+        labels = self.labels_by_output(labels)[None]
         present = distinct_labels(labels.values, labels.name)
         unseen = present[
             (class_numbers(present, self.classes_) < 0) & ~np.isin(present, self.padding_)
@@ -194,7 +274,7 @@ class Classification(SingleHead):
             )
         return labels.with_values(np.where(is_padding, -1, numbers))
 
-    def _ready_target(self, labels: Tensor) -> Tensor | None:
+    def ready_target(self, labels: Tensor) -> Tensor | None:
         if labels.dtype != torch.int64:
             return None
         classes, values = self.classes_, labels.numpy()
@@ -204,7 +284,7 @@ class Classification(SingleHead):
         if not is_numbered or values.shape[1:] != self.label_shape_:
             return None
         is_known = values.min() >= 0 and values.max() < len(classes)
-        return labels if is_known and self._loss.ignore_index is None else None
+        return labels if is_known and self.prepared_loss.ignore_index is None else None
 
     def _logits(self, output: Tensor) -> Tensor:
         """Return the output with a last axis of classes."""
@@ -252,11 +332,11 @@ class Classification(SingleHead):
         return (logits, target) if target.ndim == 1 else (logits.flatten(0, -2), target.flatten())
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if self._loss.name is None or target.is_floating_point():
+        if self.prepared_loss.name is None or target.is_floating_point():
             return super()._mean_loss(output, target)
         if target.ndim == 1 and output.shape == (*target.shape, len(self.classes_)):
-            return self._loss.mean(output, target)
-        return self._loss.mean(*self._rows_of_logits(output, target))
+            return self.prepared_loss.mean(output, target)
+        return self.prepared_loss.mean(*self._rows_of_logits(output, target))
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
         if target.is_floating_point():
@@ -271,14 +351,14 @@ class Classification(SingleHead):
     def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
         if target.is_floating_point():
             return target.movedim(-1, self.class_axis_).to(dtype)
-        if self._is_ragged and weights is not None:
+        if self.is_ragged and weights is not None:
             target = target.masked_fill(weights == 0, TORCHS_PADDING)
         return target.masked_fill(target < 0, TORCHS_PADDING) if self.padding_ else target
 
     def _from_plain(self, target: Tensor, original: Tensor) -> Tensor:
         rank, n_classes = len(self.label_shape_) + 1, len(self.classes_)
         if not target.is_floating_point() and target.ndim == rank:
-            lowest = -1 if self.padding_ else 0 if self._is_ragged else TORCHS_PADDING
+            lowest = -1 if self.padding_ else 0 if self.is_ragged else TORCHS_PADDING
             return target.long().clamp(min=lowest)
         soft = target if target.is_floating_point() else target.float()
         if soft.ndim == rank or (soft.ndim == rank + 1 and soft.shape[self.class_axis_] == 1):
@@ -297,20 +377,24 @@ class Classification(SingleHead):
         logits, target = self._logits(output), target.to(output.dtype)
         if logits.shape != target.shape:
             raise self._size_error(output, target, "Return logits for each label")
-        if self._loss.is_users_own:
+        if self.prepared_loss.is_users_own:
             one_logit = output.numel() < target.numel()
             given = (
                 target[..., 1].view_as(output) if one_logit else self._plain(target, target.dtype)
             )
-            return self._loss(
+            return self.prepared_loss(
                 output, given, self._loss_arguments, target[..., 1] if one_logit else None
             )
         if self.class_weight_ is not None:  # Each class counts by its own weight, as in torch.
             target = F.normalize(target * self.constant("class_weight_", target), p=1, dim=-1)
-        if self._loss.torch_name in ON_ONE_LOGIT:
-            return self._loss(logits[..., 1] - logits[..., 0], target[..., 1])
-        self._loss.refuse(("NLLLoss", "nll_loss"), "It takes no soft labels. Leave loss unset.")
-        return self._loss(logits.flatten(0, -2), target.flatten(0, -2)).reshape(target.shape[:-1])
+        if self.prepared_loss.torch_name in ON_ONE_LOGIT:
+            return self.prepared_loss(logits[..., 1] - logits[..., 0], target[..., 1])
+        self.prepared_loss.refuse(
+            ("NLLLoss", "nll_loss"), "It takes no soft labels. Leave loss unset."
+        )
+        return self.prepared_loss(logits.flatten(0, -2), target.flatten(0, -2)).reshape(
+            target.shape[:-1]
+        )
 
     def _hard_losses(self, output: Tensor, target: Tensor) -> Tensor:
         if not self._unseen:
@@ -320,22 +404,22 @@ class Classification(SingleHead):
         return torch.where(is_known.reshape(*losses.shape, -1).all(dim=-1), losses, torch.inf)
 
     def _known_losses(self, output: Tensor, target: Tensor) -> Tensor:
-        if self._loss.is_users_own and self.declared_shape_ is not None:
-            return self._loss(output, target, self._loss_arguments)
+        if self.prepared_loss.is_users_own and self.declared_shape_ is not None:
+            return self.prepared_loss(output, target, self._loss_arguments)
         logits, numbers = self._rows_of_logits(output, target)
-        if self._loss.is_users_own:
+        if self.prepared_loss.is_users_own:
             one_logit = output.numel() == target.numel() and len(self.classes_) == 2
             if not one_logit:
-                return self._loss(output, target, self._loss_arguments)
+                return self.prepared_loss(output, target, self._loss_arguments)
             given = target.to(output.dtype)
-            losses = self._loss(output, given.view_as(output), self._loss_arguments, given)
+            losses = self.prepared_loss(output, given.view_as(output), self._loss_arguments, given)
             return losses.reshape(target.shape) if losses.shape == output.shape else losses
-        if self._loss.torch_name in ON_ONE_LOGIT:
+        if self.prepared_loss.torch_name in ON_ONE_LOGIT:
             numbers = numbers.to(logits.dtype)
             logits = finite_log_odds(logits[:, 1] - logits[:, 0], numbers)
-        elif self._loss.torch_name in ("NLLLoss", "nll_loss"):
+        elif self.prepared_loss.torch_name in ("NLLLoss", "nll_loss"):
             logits = logits.log_softmax(dim=1)
-        return self._loss(logits, numbers).reshape(target.shape)
+        return self.prepared_loss(logits, numbers).reshape(target.shape)
 
     def _without_padding(self, target: Tensor, weights: Tensor | None) -> Tensor:
         """Return a weight for each label, which is zero for padding."""
@@ -343,8 +427,8 @@ class Classification(SingleHead):
             target >= 0 if weights is None else spread_over(weights, target.shape) * (target >= 0)
         )
 
-    def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
-        if not self._adds_weights:
+    def weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
+        if not self.adds_weights:
             return weights
         if target.is_floating_point():
             shares = target.to(widest_float(target.device))
@@ -358,12 +442,14 @@ class Classification(SingleHead):
         by_class = self.constant("class_weight_", target, widest_float(target.device))
         return weights * F.pad(by_class, (0, len(self._unseen)), value=1)[target]
 
-    def _total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
+    def total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
         # With soft labels, torch divides by the number of rows.
-        if (by_class := self._loss.class_weights) is not None and not target.is_floating_point():
+        if (
+            by_class := self.prepared_loss.class_weights
+        ) is not None and not target.is_floating_point():
             by_class = by_class.to(widest_float(target.device)).to(target.device)
             weights = weights * F.pad(by_class, (0, len(self._unseen)), value=1)[target]
-        return super()._total_weight(target, weights)
+        return super().total_weight(target, weights)
 
     def response(self, output: Tensor, method: str) -> Tensor:
         logits = self._logits(output)
@@ -382,7 +468,7 @@ class Classification(SingleHead):
     def decode(self, predictions: np.ndarray) -> np.ndarray:
         return np.asarray(self.classes_[predictions])
 
-    def _for_metrics(
+    def metric_arguments(
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
     ) -> tuple[Values, Values, Tensor | None]:
         if target.is_floating_point():  # Soft labels count as their likeliest class.

@@ -49,8 +49,18 @@ class LogLink(Numeric):
             largest = values.max(axis=0, where=weights > 0, initial=0)
             self.largest_ = np.asarray(np.maximum(previous.largest_, largest))
 
-    def _learn_largest(self, labels: np.ndarray) -> None:
-        values = labels.reshape(-1, *self._targets_shape)
+    @property
+    def has_long_tail(self) -> bool:
+        return self.power > 1
+
+    def baseline(self, y: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
+        if self.scale_ is not None:
+            return super().baseline(y, sample_weight)
+        means = sample_weight @ y / sample_weight.sum()
+        return np.log(np.where(means > 0, means, 1))
+
+    def limit_growth(self, y: np.ndarray) -> None:
+        values = y.reshape(-1, *self._targets_shape)
         self.largest_ = np.where(np.ptp(values, axis=0) > 0, values.max(axis=0), np.inf)
 
     @property
@@ -74,7 +84,7 @@ class LogLink(Numeric):
         """Multiply all predictions from now on, by a factor for each target."""
         before = 0 if self.log_factor_ is None else self.log_factor_
         self.log_factor_ = np.asarray(before + np.log(factors))
-        self._constants = {}
+        self.device_constants = {}
 
     def _numbers(self, labels: Part) -> Part:
         labels = super()._numbers(labels)
@@ -136,7 +146,7 @@ class Poisson(LogLink):
     _named_losses: ClassVar = {"poisson": partial(F.poisson_nll_loss, log_input=True)}
 
     def _value_losses(self, log_means: Tensor, target: Tensor) -> Tensor:
-        return self._loss(log_means, target)
+        return self.prepared_loss(log_means, target)
 
 
 class Gamma(LogLink):

@@ -15,7 +15,7 @@ from skestim.checks import check_choice
 from skestim.heads.broadcasts import NoBroadcast
 from skestim.inputs.nested import leaves
 from skestim.objects.copying import deep_copy
-from skestim.runtime.mixing import MixingDevices
+from skestim.runtime.modes import MixingDevices
 from skestim.runtime.randomness import fork_rng
 from skestim.tensors import tensors_in
 

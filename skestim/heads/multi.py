@@ -47,36 +47,38 @@ class Multi(Head):
 
     @property
     def estimator_type(self) -> str | None:
-        kinds = {head.estimator_type for head in self._outputs().values()}
+        kinds = {head.estimator_type for head in self.output_heads().values()}
         return kinds.pop() if len(kinds) == 1 else None
 
     @property
     def n_outputs_(self) -> Tree:
-        return self._join({key: head.n_outputs_ for key, head in self._outputs().items()})
+        return self.join_outputs(
+            {key: head.n_outputs_ for key, head in self.output_heads().items()}
+        )
 
-    def _outputs(self) -> dict[Key, Any]:
+    def output_heads(self) -> dict[Key, Any]:
         return _by_key(self.heads)
 
-    def _join(self, by_output: dict[Key, Any]) -> Tree:
+    def join_outputs(self, by_output: dict[Key, Any]) -> Tree:
         if isinstance(self.heads, Mapping):
             return by_output
-        return tuple(by_output.get(key) for key in self._outputs())
+        return tuple(by_output.get(key) for key in self.output_heads())
 
-    def _loss_weight(self, key: Key) -> float:
+    def loss_weight_of(self, key: Key) -> float:
         return float(self.loss_weights_[key])
 
     @property
-    def _has_joint_loss(self) -> bool:
-        first, *others = self._outputs().values()
-        loss = first._loss
+    def has_joint_loss(self) -> bool:
+        first, *others = self.output_heads().values()
+        loss = first.prepared_loss
         takes_all = "output" not in loss.takes and not loss.means_first_output
         return takes_all and all(is_same(head.loss, first.loss) for head in others)
 
-    def _fitted(self, survey: Survey, previous: Head | None) -> Self:
-        heads = self._outputs()
+    def fit_labels(self, survey: Survey, previous: Head | None) -> Self:
+        heads = self.output_heads()
         if not heads or not all(isinstance(head, SingleHead) for head in heads.values()):
             raise TypeError(f"Multi takes heads of one output each, got {self.heads!r}.")
-        before = dict.fromkeys(heads) if previous is None else previous._outputs()
+        before = dict.fromkeys(heads) if previous is None else previous.output_heads()
         if before.keys() != heads.keys():
             raise ValueError(
                 f"The model was trained with the outputs {list(before)}. Fit it afresh."
@@ -88,60 +90,64 @@ class Multi(Head):
         fitted = {}
         for key, head in heads.items():
             examples = replace(survey.examples, labels=labels[key], weights=weights.get(key))
-            fitted[key] = head._fitted(
+            fitted[key] = head.fit_labels(
                 Survey(examples, survey.complete, shapes.get(key)), before[key], key
             )
         result = copy.copy(self)
-        result.heads = self._join(fitted)
+        result.heads = self.join_outputs(fitted)
         result.loss_weights_ = self._checked_loss_weights()
         first, *others = fitted.values()
-        for head in others if first.loss_ is not None and result._has_joint_loss else ():
-            head.loss_, head._loss = first.loss_, first._loss
+        for head in others if first.loss_ is not None and result.has_joint_loss else ():
+            head.loss_, head.prepared_loss = first.loss_, first.prepared_loss
         return result
 
     def _checked_loss_weights(self) -> dict[Key, float]:
         given = _by_key({} if self.loss_weights is None else self.loss_weights)
-        if unknown := [key for key in given if key not in self._outputs()]:
+        if unknown := [key for key in given if key not in self.output_heads()]:
             raise ValueError(
                 f"loss_weights has entries for {unknown}, but the outputs are "
-                f"{list(self._outputs())}."
+                f"{list(self.output_heads())}."
             )
-        return {key: check_number("A loss weight", given.get(key, 1)) for key in self._outputs()}
+        return {
+            key: check_number("A loss weight", given.get(key, 1)) for key in self.output_heads()
+        }
 
     def _split_labels(self, labels: Tree) -> dict[Key, Part]:
         if isinstance(labels, Dense) and labels.frame is not None:
             columns = labels.frame.items()
             labels = {name: read_part(c, child_name(labels.name, name)) for name, c in columns}
-        if children(labels).keys() != self._outputs().keys():
+        if children(labels).keys() != self.output_heads().keys():
             raise ValueError(
-                f"y is {describe(labels)}, but the outputs are {list(self._outputs())}."
+                f"y is {describe(labels)}, but the outputs are {list(self.output_heads())}."
             )
-        return {key: children(labels)[key] for key in self._outputs()}
+        return {key: children(labels)[key] for key in self.output_heads()}
 
-    def _labels_by_output(self, labels: Tree) -> dict[Key, Part]:
+    def labels_by_output(self, labels: Tree) -> dict[Key, Part]:
         parts = self._split_labels(labels)
-        return {k: head._labels_by_output(parts[k])[None] for k, head in self._outputs().items()}
+        return {k: head.labels_by_output(parts[k])[None] for k, head in self.output_heads().items()}
 
-    def _covering(self, labels: Tree) -> Self:
+    def covering(self, labels: Tree) -> Self:
         parts, result = self._split_labels(labels), copy.copy(self)
-        result.heads = self._join({k: h._covering(parts[k]) for k, h in self._outputs().items()})
+        result.heads = self.join_outputs(
+            {k: h.covering(parts[k]) for k, h in self.output_heads().items()}
+        )
         return result
 
-    def _pick(self, output: Any) -> dict[Key, Tensor]:
-        heads = self._outputs()
+    def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
+        heads = self.output_heads()
         return {key: heads[key]._tensor_of(value) for key, value in self._split(output).items()}
 
     def _split(self, output: Any) -> dict[Key, Any]:
         if hasattr(output, "_asdict") and isinstance(self.heads, Mapping):
             output = output._asdict()
         by_key = _by_key(output) if isinstance(output, Mapping | tuple | list) else {}
-        if any(key not in by_key for key in self._outputs()):
+        if any(key not in by_key for key in self.output_heads()):
             kind = "a dict with the keys" if isinstance(self.heads, Mapping) else "a tuple of parts"
             raise ValueError(
-                f"The module must return {kind} {list(self._outputs())}, but it returned "
+                f"The module must return {kind} {list(self.output_heads())}, but it returned "
                 f"{list(by_key) or 'a single ' + type(output).__name__}."
             )
-        return {key: by_key[key] for key in self._outputs()}
+        return {key: by_key[key] for key in self.output_heads()}
 
 
 def _by_key(items: Any) -> dict[Key, Any]:

@@ -52,8 +52,15 @@ class Multilabel(SingleHead):
         return len(self.classes_)
 
     @property
-    def _flatness(self) -> float:
+    def flatness(self) -> float:
         return 2 * self.n_outputs_
+
+    @property
+    def has_one_class_per_row(self) -> bool:
+        return False
+
+    def strata(self, y: np.ndarray) -> None:
+        return None
 
     def _shaped(self, labels: Part) -> Part:
         if isinstance(labels, Sparse) and labels.shape == self.label_shape_:
@@ -61,11 +68,11 @@ class Multilabel(SingleHead):
         return super()._shaped(labels)
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        self._loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
-        self._loss.refuse(
+        self.prepared_loss.refuse(ON_PROBABILITIES, "Return logits, and leave loss unset.")
+        self.prepared_loss.refuse(
             ON_CLASSES, "y has several labels per row. If it is one-hot, pass y.argmax(1)."
         )
-        self.per_step_ = self.per_step_ and (len(self.label_shape_) > 1 or self._is_ragged)
+        self.per_step_ = self.per_step_ and (len(self.label_shape_) > 1 or self.is_ragged)
         self.classes_ = np.arange((self.label_shape_ or (1,))[-1] or 1)
         if self.n_labels not in (None, len(self.classes_)):
             raise ValueError(
@@ -85,18 +92,18 @@ class Multilabel(SingleHead):
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
         target = target.to(output.dtype)
-        if self._loss.name is not None or self._loss.torch_name in ON_ONE_LOGIT:
+        if self.prepared_loss.name is not None or self.prepared_loss.torch_name in ON_ONE_LOGIT:
             output = finite_log_odds(output, self._like_output(target, output))
         return self._valuewise_losses(output, target)
 
     def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
         return target.to(dtype)
 
-    def _for_metrics(
+    def metric_arguments(
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
     ) -> tuple[Values, Values, Tensor | None]:
         hard = target.round() if target.is_floating_point() else target
-        return super()._for_metrics(output, hard, weights, method)
+        return super().metric_arguments(output, hard, weights, method)
 
     def response(self, output: Tensor, method: str) -> Tensor:
         logits = as_float64(self._like_label(output))

@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
+from skestim import integrations
+from skestim.inputs.batch import Batch
+
 
 def by_name(output: Any) -> Mapping[str, Any] | None:
     """Return the entries of a dict, a named tuple or a dataclass."""
@@ -40,13 +43,11 @@ def first_output(output: Any, loss_takes: Collection[str]) -> Tensor | Distribut
         items.sort(key=lambda item: isinstance(item, Tensor) and not item.ndim)
     if items and isinstance(items[0], Tensor | Distribution):
         return items[0]
-    remedy = "For several outputs use heads.Multi."
-    if "last_hidden_state" in (entries or ()):
-        remedy = "Load it with a head, as AutoModelForSequenceClassification does."
+    remedy = integrations.of(output).remedy_for_outputs(entries or {})
     raise ValueError(
         f"The module returned {type(output).__name__ if entries is None else list(entries)}. With "
         f"one head it must return a tensor, a tuple that starts with one, or a dict with "
-        f'"logits". {remedy}'
+        f'"logits". {remedy or "For several outputs use heads.Multi."}'
     )
 
 
@@ -74,3 +75,8 @@ def tensor_tree(output: Any) -> Any:
     if isinstance(output, tuple | list):
         return tuple(map(tensor_tree, output))
     return output if isinstance(output, Tensor) else None
+
+
+def with_row_axis(output: Tensor, batch: Batch) -> Tensor:
+    """Restore the batch axis of a single row, which a bare ``squeeze()`` in a module removes."""
+    return output[None] if batch.size == 1 and output.shape[:1] != (1,) else output

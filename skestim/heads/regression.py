@@ -37,17 +37,17 @@ class Numeric(SingleHead):
     constant_targets_: np.ndarray | None = None
     # Whether the module decides, in `choose_scaling`. `scale` then says what it usually decides.
     _scale_is_auto = False
-    _unusual_scaling: str | None = None  # What it has decided, if that is not the usual.
+    _scaling: str | None = None  # What it has decided, in a model that has just been built.
     _doubt: str | None = None  # The warning that goes with the decision.
-    _unsaved = (*SingleHead._unsaved, "_unusual_scaling", "_usual_scaling", "_doubt")
+    _unsaved = (*SingleHead._unsaved, "_standard", "_scaling", "_doubt")
 
     @property
     def _is_unitless(self) -> bool:
-        return self._loss.name is not None or self._loss.torch_name in UNITLESS
+        return self.prepared_loss.name is not None or self.prepared_loss.torch_name in UNITLESS
 
     @property
     def _allows_scaling(self) -> bool:
-        return self._is_unitless or self._loss.torch_name in WITH_THRESHOLD
+        return self._is_unitless or self.prepared_loss.torch_name in WITH_THRESHOLD
 
     def __sklearn_clone__(self) -> Self:
         twin: Self = super().__sklearn_clone__()
@@ -56,10 +56,12 @@ class Numeric(SingleHead):
         return twin
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        self._loss.refuse(
+        self.prepared_loss.refuse(
             ON_LOG_RATES, 'Use loss="poisson", which predicts rates and not their logs.'
         )
-        self._loss.refuse(ON_ONE_LOGIT + ON_CLASSES, "It would predict logits. Use a classifier.")
+        self.prepared_loss.refuse(
+            ON_ONE_LOGIT + ON_CLASSES, "It would predict logits. Use a classifier."
+        )
         if self.scale and not self._allows_scaling:
             raise ValueError(
                 "Targets cannot be scaled for this loss, which would then see other values than "
@@ -73,6 +75,7 @@ class Numeric(SingleHead):
                 self._learn_scaling(*self._by_target(labels, weights))
             if not complete:  # The rest of a stream may vary.
                 self.constant_targets_ = None
+            self._standard = (self.offset_, self.scale_, self.constant_targets_)
             return
         was_scaled = previous.scale_ is not None
         if scales != was_scaled and (was_scaled or not self._scale_is_auto):
@@ -120,20 +123,25 @@ class Numeric(SingleHead):
     def _set_constant_targets(self, values: np.ndarray) -> None:
         self.constant_targets_ = None if np.isnan(values).all() else values
 
-    def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None) -> None:
-        """Replace the standardisation that has been learnt, before the first step."""
-        learnt = (self.offset_, self.scale_, self.constant_targets_)
-        self._usual_scaling = learnt if self.scale else (None, None, None)
-        name = "standardised" if scale is self.scale_ else "divided"
-        if scale is None:
-            name, self.constant_targets_ = "none", None
-        self.offset_, self.scale_ = offset, scale
-        self._unusual_scaling = None if name == ("standardised" if self.scale else "none") else name
+    def _scaling_name(self) -> str | None:
+        return self._scaling
 
-    def _use_usual_scaling(self) -> None:
-        """Undo `_rescale`, for a checkpoint that was trained without that decision."""
-        self.offset_, self.scale_, self.constant_targets_ = self._usual_scaling
-        self._unusual_scaling = self._doubt = None
+    def _use_scaling(self, name: str | None) -> None:
+        """Have targets "standardised", "divided" by their size, or with "none" left as they are."""
+        offset, scale, constants = self._standard
+        name = name or ("standardised" if self.scale else "none")
+        if name == "none" or scale is None:
+            offset = scale = constants = None
+        elif name == "divided":
+            offset, scale = np.zeros_like(offset), np.asarray(np.hypot(offset, scale))
+        if name != self._scaling:
+            self._doubt = None
+        self.offset_, self.scale_, self.constant_targets_ = offset, scale, constants
+        self._scaling, self.device_constants = name, {}
+
+    def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None) -> None:
+        is_standard = scale is self._standard[1]
+        self._use_scaling("none" if scale is None else "standardised" if is_standard else "divided")
 
     def _take_units_of(self, donor: Self) -> None:
         if self.scale_ is None or donor.scale_ is None:
@@ -207,14 +215,14 @@ class Numeric(SingleHead):
         return torch.where(constants.isnan(), values, constants)
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
-        if self.scale_ is None or self._loss.torch_name not in WITH_THRESHOLD:
+        if self.scale_ is None or self.prepared_loss.torch_name not in WITH_THRESHOLD:
             return self._valuewise_losses(output, target)
         # The loss gets errors in the target's own units, for which its threshold was chosen. It
         # is divided by the loss of an error of one scale, to keep gradients of ordinary size.
         scale = self.constant("scale_", output)
         errors = (output - self._like_output(target, output)).reshape(target.shape) * scale
-        unit = self._loss(scale[None], torch.zeros_like(scale)[None])[0]
-        return self._loss(errors, torch.zeros_like(errors)) / unit
+        unit = self.prepared_loss(scale[None], torch.zeros_like(scale)[None])[0]
+        return self.prepared_loss(errors, torch.zeros_like(errors)) / unit
 
     def response(self, output: Tensor, method: str) -> Tensor:
         return self._unscaled(self._like_label(output))
@@ -266,7 +274,7 @@ class Regression(Numeric):
         self.metrics = metrics
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        if self.n_targets == self._label_size and not isinstance(labels, Ragged):
+        if self.n_targets == self.label_size and not isinstance(labels, Ragged):
             self.per_step_ = False
         if self.n_targets not in (None, self.n_outputs_):
             raise ValueError(
@@ -274,15 +282,17 @@ class Regression(Numeric):
             )
         super()._learn(labels, weights, complete, previous)
 
-    def _ready_target(self, labels: Tensor) -> Tensor | None:
+    def ready_target(self, labels: Tensor) -> Tensor | None:
         target = labels.detach().double()
         is_sound = target.shape[1:] == self.label_shape_ and np.isfinite(target.numpy()).all()
         return target if is_sound else None
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if self._loss.name is None:
+        if self.prepared_loss.name is None:
             return super()._mean_loss(output, target)
-        return self._loss.mean(output, self._like_output(self._scaled(target, output), output))
+        return self.prepared_loss.mean(
+            output, self._like_output(self._scaled(target, output), output)
+        )
 
 
 class Quantile(Numeric):
@@ -350,7 +360,7 @@ class Quantile(Numeric):
             values = values[:, 0]
         return values if np.ndim(self.quantiles) else values.reshape(ordered.shape[:-1])
 
-    def _metric(self, metric: Any) -> Metric:
+    def make_metric(self, metric: Any) -> Metric:
         if isinstance(metric, str) and metric == "pinball":
             return get_metric(metric, alpha=self.quantiles)
         return get_metric(metric)

@@ -67,9 +67,9 @@ class SingleHead(Head):
     predicts_labels_ = True
     loss_: nn.Module | None = None
     _loss_arguments: Mapping[str, Any] = MappingProxyType({})  # Besides output and target.
-    _unsaved: ClassVar[tuple[str, ...]] = ("_loss", "_constants")
-    _adds_weights = False  # Whether `_weights_in_loss` makes weights where there were none.
-    _divides_by_step = False  # Whether a step's own `_total_weight` counts, and not the average.
+    _unsaved: ClassVar[tuple[str, ...]] = ("prepared_loss", "device_constants")
+    adds_weights = False  # Whether `weights_in_loss` makes weights where there were none.
+    _divides_by_step = False  # Whether a step's own `total_weight` counts, and not the average.
     loss: Any = None
     metrics: Any = None
     _named_losses: ClassVar[Mapping[str, Callable[..., Tensor]]] = {}
@@ -82,7 +82,7 @@ class SingleHead(Head):
         return math.prod(size or 1 for size in self.label_shape_[self.per_step_ :])
 
     @property
-    def _flatness(self) -> float:
+    def flatness(self) -> float:
         """About how many times as long a step may be for this loss as for cross-entropy."""
         return self.n_outputs_ / 4
 
@@ -122,15 +122,46 @@ class SingleHead(Head):
         """Undo `encode_labels` for the result of ``predict``."""
         return predictions
 
+    def strata(self, y: np.ndarray) -> np.ndarray | None:
+        """Return a group for each row, of which a validation split is to keep the shares.
+
+        It gets the labels as they were given, before `learn_labels`. By default, a classifier with
+        one label for each row has its classes, and any other head has `None`.
+        """
+        if self.estimator_type != "classifier" or y.size != len(y):
+            return None
+        return y.ravel()
+
+    def baseline(self, y: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
+        """Return the ``n_outputs_`` outputs that are best if nothing is known of a row.
+
+        A recipe may start its module from them. `y` is a matrix of encoded labels, with a weight
+        for each row. By default, they are zeros.
+        """
+        return np.zeros(self.n_outputs_)
+
+    def limit_growth(self, y: np.ndarray) -> None:
+        """Take note that the module carries trends on beyond these encoded labels."""
+
+    @property
+    def has_one_class_per_row(self) -> bool:
+        return self.estimator_type == "classifier" and not self.label_shape_
+
+    @property
+    def has_long_tail(self) -> bool:
+        return False
+
     def constant(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return the attribute `name` as a tensor on the device of `like`, and in its dtype.
 
         It is sent to a device only once, and each fit of a batched search keeps its own.
         """
         key = (name, like.device, dtype or like.dtype)
-        if key not in self._constants or torch.compiler.is_exporting():
-            self._constants[key] = torch.tensor(getattr(self, name), device=key[1], dtype=key[2])
-        return self._constants[key]
+        if key not in self.device_constants or torch.compiler.is_exporting():
+            self.device_constants[key] = torch.tensor(
+                getattr(self, name), device=key[1], dtype=key[2]
+            )
+        return self.device_constants[key]
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         """Learn from the labels' values, or keep what `previous` has learnt."""
@@ -162,7 +193,11 @@ class SingleHead(Head):
     def _with_loss_arguments(self, arguments: Mapping[str, Any]) -> Self:
         """Return a twin for one batch, whose loss gets these arguments too."""
         twin = copy.copy(self)
-        twin._loss, twin._constants, twin._loss_arguments = self._loss, self._constants, arguments
+        twin.prepared_loss, twin.device_constants, twin._loss_arguments = (
+            self.prepared_loss,
+            self.device_constants,
+            arguments,
+        )
         return twin
 
     def _scaled(self, target: Tensor, output: Tensor) -> Tensor:
@@ -209,39 +244,45 @@ class SingleHead(Head):
         """Give weights by step the axes of the output."""
         return weights.reshape(weights.shape + (1,) * (output.ndim - weights.ndim))
 
+    def _scaling_name(self) -> str | None:
+        """Name the scaling of targets, if it was left to be chosen for this new model."""
+        return None
+
     def _take_units_of(self, donor: Self) -> None:
         """Make the output mean what that of `donor` means, for a warm start from its weights."""
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
         return self._losses(output, target).mean()
 
-    def _weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
+    def weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
         return weights
 
-    def _total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
+    def total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
         """Return what the weighted sum of the losses is divided by, to give their mean."""
         return weights.sum(dtype=widest_float(weights.device))
 
     def _inspect(self, output: Tensor, target: Tensor) -> None:
         """Check the module's first output, before any training step."""
-        self._loss.warn_of_surprises()
-        takes_any_output = self.declared_shape_ is not None or "output" not in self._loss.takes
-        if self._loss.is_users_own and takes_any_output:
+        self.prepared_loss.warn_of_surprises()
+        takes_any_output = (
+            self.declared_shape_ is not None or "output" not in self.prepared_loss.takes
+        )
+        if self.prepared_loss.is_users_own and takes_any_output:
             try:
-                true, pred, _ = self._for_metrics(output.detach(), target, None, "predict")
+                true, pred, _ = self.metric_arguments(output.detach(), target, None, "predict")
                 self.predicts_labels_ = tensor_of(true).shape == tensor_of(pred).shape
             except ValueError:
                 self.predicts_labels_ = False
         if self.estimator_type == "classifier":
             check_logits(output, self._output_name)
 
-    def _metric(self, metric: Any) -> Metric:
+    def make_metric(self, metric: Any) -> Metric:
         return get_metric(metric)
 
-    def _covering(self, labels: Tree) -> Self:
+    def covering(self, labels: Tree) -> Self:
         return self
 
-    def _for_metrics(
+    def metric_arguments(
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str
     ) -> tuple[Values, Values, Tensor | None]:
         """Return the arguments of `Metric.update`, with each step of a sequence as a row."""
@@ -266,7 +307,7 @@ class SingleHead(Head):
         kept = weights > 0
         return target[kept], response[kept], weights[kept]
 
-    def _fitted(self, survey: Survey, previous: Head | None, key: Key = None) -> Self:
+    def fit_labels(self, survey: Survey, previous: Head | None, key: Key = None) -> Self:
         head: Self = clone(self)
         head.key_ = key
         examples = survey.examples
@@ -295,9 +336,9 @@ class SingleHead(Head):
 
     def _keep_loss(self, previous: Any) -> None:
         """Keep a loss that learns, with the weights that one of its kind has in `previous`."""
-        if not self._loss.learns:
+        if not self.prepared_loss.learns:
             return
-        loss, before = self._loss.fn, previous and previous.loss_
+        loss, before = self.prepared_loss.fn, previous and previous.loss_
         if type(before) is type(loss):
             learnt = dict(before.named_parameters()) | dict(before.named_buffers())
             shapes = {name: value.shape for name, value in loss.state_dict().items()}
@@ -324,48 +365,48 @@ class SingleHead(Head):
         labels = labels.with_values(to_numpy(labels.values))
         if isinstance(labels, Dense) and len(self.label_columns_ or ()) > 1:
             labels = labels.with_columns(self.label_columns_)
-        if self._is_ragged and isinstance(labels, Dense) and labels.shape:
+        if self.is_ragged and isinstance(labels, Dense) and labels.shape:
             labels = labels.as_ragged()
-        if self._is_ragged != isinstance(labels, Ragged):
+        if self.is_ragged != isinstance(labels, Ragged):
             raise ValueError(
                 f"{labels.name} has shape {labels.shape} per row, but the model was built for "
                 f"labels of shape {self.label_shape_}. {RAGGED_FROM_THE_START}"
             )
-        shape = self.label_shape_[self._is_ragged :]
-        if labels.row_size == self._label_size:
+        shape = self.label_shape_[self.is_ragged :]
+        if labels.row_size == self.label_size:
             return labels.with_values(labels.values.reshape(len(labels.values), *shape))
         if self.declared_shape_ is not None:
             raise ValueError(
                 f"{labels.name} has {labels.row_size} values per row, but label_shapes gives it "
-                f"the shape {self.declared_shape_}, which has {self._label_size}."
+                f"the shape {self.declared_shape_}, which has {self.label_size}."
             )
         return labels
 
     @property
-    def _is_ragged(self) -> bool:
+    def is_ragged(self) -> bool:
         return self.label_shape_[:1] == (None,)
 
     @property
-    def _label_size(self) -> int:
+    def label_size(self) -> int:
         return math.prod(size for size in self.label_shape_ if size is not None)
 
     @property
     def _output_name(self) -> str:
         return "the module's output" + ("" if self.key_ is None else f" {self.key_!r}")
 
-    def _outputs(self) -> dict[Key, Any]:
+    def output_heads(self) -> dict[Key, Any]:
         return {None: self}
 
-    def _labels_by_output(self, labels: Tree) -> dict[Key, Part]:
+    def labels_by_output(self, labels: Tree) -> dict[Key, Part]:
         return {None: self._shaped(_lone_part(labels))}
 
-    def _pick(self, output: Any) -> dict[Key, Tensor]:
+    def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
         if type(output) is Tensor:
             return {None: output}
         return {None: self._tensor_of(self._split(output)[None])}
 
     def _split(self, output: Any) -> dict[Key, Any]:
-        return {None: first_output(output, self._loss.takes)}
+        return {None: first_output(output, self.prepared_loss.takes)}
 
     def _tensor_of(self, output: Any) -> Tensor:
         """Return what predictions are made from: a distribution's mean, or its logits."""
@@ -387,9 +428,9 @@ class SingleHead(Head):
             return target
         if target.numel() != output.numel() or target.shape[:1] != output.shape[:1]:
             remedy = "Make the module return n_outputs values for each row"
-            if self._loss.is_users_own:
+            if self.prepared_loss.is_users_own:
                 remedy += ", or declare the label's own shape with label_shapes"
-            elif self.per_step_ and not self._is_ragged:
+            elif self.per_step_ and not self.is_ragged:
                 remedy += ". y is as long as the sequences of X, so n_outputs counts one step; if "
                 remedy += "it is one label of many values, say so with label_shapes"
             elif self.estimator_type == "classifier":
@@ -402,9 +443,11 @@ class SingleHead(Head):
 
     def _valuewise_losses(self, output: Tensor, target: Tensor) -> Tensor:
         """Apply a loss that compares each value of the output with one of the target."""
-        if self._loss.is_users_own and self.declared_shape_ is not None:
-            return self._loss(output, target, self._loss_arguments)
-        losses = self._loss(output, self._like_output(target, output), self._loss_arguments, target)
+        if self.prepared_loss.is_users_own and self.declared_shape_ is not None:
+            return self.prepared_loss(output, target, self._loss_arguments)
+        losses = self.prepared_loss(
+            output, self._like_output(target, output), self._loss_arguments, target
+        )
         return losses.reshape(target.shape) if losses.shape == output.shape else losses
 
     def _size_error(self, output: Tensor, target: Tensor, remedy: str) -> LabelSizeError:
@@ -416,13 +459,13 @@ class SingleHead(Head):
 
     def _like_label(self, output: Tensor) -> Tensor:
         """Reshape an output to the labels, where their sizes allow it."""
-        if not self._is_ragged and math.prod(output.shape[1:]) == self._label_size:
+        if not self.is_ragged and math.prod(output.shape[1:]) == self.label_size:
             return output.reshape(output.shape[0], *self.label_shape_)  # type: ignore[arg-type]
         extra_axis = output.ndim == len(self.label_shape_) + 2
         return output.squeeze(-1) if extra_axis else output
 
     @cached_property
-    def _loss(self) -> Loss:
+    def prepared_loss(self) -> Loss:
         if self.loss_ is not None:
             learnt = Loss(self.loss_, self._named_losses, is_copy=True)
             if learnt.reduction == "none":  # The fit has turned it off.
@@ -431,7 +474,7 @@ class SingleHead(Head):
         return Loss(self.loss, self._named_losses)
 
     @cached_property
-    def _constants(self) -> dict[Any, Tensor]:
+    def device_constants(self) -> dict[Any, Tensor]:
         return {}
 
 

@@ -34,7 +34,7 @@ class Unlabelled(SingleHead):
     estimator_type = None  # type: ignore[assignment]
     response_methods: ClassVar[list[str]] = []
     predicts_labels_ = False
-    _unsaved = (*SingleHead._unsaved, "_takes_labels")
+    _unsaved = (*SingleHead._unsaved, "takes_labels")
     n_embedded_: int | None = None
     _named_losses: ClassVar = {"mse": F.mse_loss, "mae": F.l1_loss}
 
@@ -46,8 +46,8 @@ class Unlabelled(SingleHead):
         return None
 
     @cached_property
-    def _takes_labels(self) -> bool:
-        loss = self._loss
+    def takes_labels(self) -> bool:
+        loss = self.prepared_loss
         return loss.name is None and "labels" in parameters_of(loss.fn)
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
@@ -57,16 +57,16 @@ class Unlabelled(SingleHead):
         if not isinstance(target, Tensor) or target.numel() != output.numel():
             got = tuple(target.shape) if isinstance(target, Tensor) else "several inputs"
             raise ValueError(
-                f"The loss {self._loss.name!r} compares the module's output with its input, but "
-                f"the output has shape {tuple(output.shape)}, and the input {got}. Give a loss "
-                f"function, which may take outputs and features."
+                f"The loss {self.prepared_loss.name!r} compares the module's output with its "
+                f"input, but the output has shape {tuple(output.shape)}, and the input {got}. "
+                f"Give a loss function, which may take outputs and features."
             )
-        return self._loss(output, target.reshape(output.shape).to(output.dtype))
+        return self.prepared_loss(output, target.reshape(output.shape).to(output.dtype))
 
     def _split(self, output: Any) -> dict[Key, Any]:
         return {None: first_output(output, ["outputs"])}
 
-    def _pick(self, output: Any) -> dict[Key, Tensor]:
+    def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
         if not (tensors := leaves(tensor_tree(output))):
             raise ValueError(f"The module returned {type(output).__name__}, with no tensor in it.")
         return {None: tensors[0]}
@@ -74,10 +74,10 @@ class Unlabelled(SingleHead):
     def _inspect(self, output: Tensor, target: Tensor) -> None:
         pass
 
-    def _targets(self, batch: Batch, dtype: torch.dtype) -> Tree:
-        given = self._plain(batch.labels[None], dtype) if self._takes_labels else batch.features
+    def targets_of(self, batch: Batch, dtype: torch.dtype) -> Tree:
+        given = self._plain(batch.labels[None], dtype) if self.takes_labels else batch.features
         return batch.labels.get(_TARGET, given)
 
-    def _with_targets(self, batch: Batch, targets: Tree) -> Batch:
+    def with_targets(self, batch: Batch, targets: Tree) -> Batch:
         rows = batch.labels[None].new_zeros(batch.size)
         return batch._replace(labels={None: rows, _TARGET: targets}, host_copy=None)

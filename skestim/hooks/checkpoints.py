@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import filelock
 
 from skestim.checks import check_count, listing
-from skestim.files import write_whole
 from skestim.model.model import Model
 from skestim.model.modules import copy_weights, put_weights
 from skestim.model.other_state import PlainState, plain_state
@@ -24,6 +23,7 @@ from skestim.storage.checkpoint_files import (
     whole_checkpoints,
     write_checkpoint,
 )
+from skestim.storage.files import write_whole
 
 
 class Resumed(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from torch import nn
 
 from skestim.checks import check_number
-from skestim.evaluation.goals import Goal, Watched
+from skestim.heads.goals import Goal, Watched
 from skestim.hooks.copying import copy_hook, note_given
 
 

@@ -22,7 +22,7 @@ from skestim.inputs.schema import Schema
 from skestim.model.model import Model
 from skestim.objects.copying import deep_copy
 from skestim.runtime.accelerator import is_accelerator
-from skestim.runtime.keywords import all_keywords
+from skestim.runtime.modes import all_keywords
 from skestim.runtime.randomness import fork_rng
 from skestim.tensors import to_numpy
 

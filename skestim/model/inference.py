@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skestim.heads.outputs import tensor_tree
+from skestim.heads.outputs import tensor_tree, with_row_axis
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
-from skestim.model.model import Model, with_row_axis
+from skestim.model.model import Model
+from skestim.model.modules import copy_module
+from skestim.objects.references import holds_foreign_code
 from skestim.runtime.devices import device_advice
+from skestim.runtime.randomness import fork_rng
 from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
 
@@ -54,7 +58,7 @@ class Inference:
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor."""
-        outputs = self.model.head._pick(self(batch, method))
+        outputs = self.model.head.pick_outputs(self(batch, method))
         check_rows(outputs, batch)
         return {key: with_row_axis(output, batch) for key, output in outputs.items()}
 
@@ -64,7 +68,7 @@ def predictions_of(model: Model, batch: Batch) -> list[Tensor]:
     """Return the tensors that a batch's predictions, or else its embeddings, are made from."""
     if not batch.size:
         return []
-    if any(head.response_methods for head in model.head._outputs().values()):
+    if any(head.response_methods for head in model.head.output_heads().values()):
         return list(Inference(model).outputs(batch).values())
     return [Inference(model)(batch, "embed")] if hasattr(model.module, "embed") else []
 
@@ -152,7 +156,7 @@ def responses(
     model: Model, source: Source, methods: list[str], *, lazily: bool, keeps_mode: bool = False
 ) -> Iterator[dict[str, Tree]]:
     """Yield the heads' responses by method: batch by batch, or else once for all rows."""
-    inference, heads = Inference(model, keeps_mode=keeps_mode), model.head._outputs()
+    inference, heads = Inference(model, keeps_mode=keeps_mode), model.head.output_heads()
     wanted = {m: [k for k, head in heads.items() if m in head.response_methods] for m in methods}
     wanted = {method: keys for method, keys in wanted.items() if keys}
 
@@ -168,10 +172,10 @@ def responses(
             piece.values["predict"][key] = heads[key].decode(values)
         return piece
 
-    per_step = {m: {key: heads[key]._is_ragged for key in keys} for m, keys in wanted.items()}
+    per_step = {m: {key: heads[key].is_ragged for key in keys} for m, keys in wanted.items()}
     pieces = map(decoded, _pieces(model, source, compute))
     for run in _complete_runs(pieces) if lazily else [list(pieces)]:
-        yield {m: model.head._join(values) for m, values in _joined(run, per_step).items()}
+        yield {m: model.head.join_outputs(values) for m, values in _joined(run, per_step).items()}
 
 
 def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
@@ -180,12 +184,12 @@ def quick_response(model: Model, matrix: Dense, method: str) -> Tree:
     features = to_device(matrix.take(np.arange(len(matrix))), format.device, format.dtypes)
     with torch.no_grad():
         outputs = Inference(model).outputs(Batch(len(matrix), features, {}, {}))
-        check_finite(outputs, heads := model.head._outputs())
+        check_finite(outputs, heads := model.head.output_heads())
         for key, head in heads.items():
             if method in head.response_methods:
                 values = to_numpy(head.response(outputs[key], method))
                 results[key] = head.decode(values) if method == "predict" else values.copy()
-    return model.head._join(results)
+    return model.head.join_outputs(results)
 
 
 def first_output(source: Source, model: Model) -> np.ndarray:
@@ -208,10 +212,40 @@ def raw_outputs(model: Model, source: Source, method: str) -> Tree:
 
     pieces = list(_pieces(model, source, compute))
     steps = [-1 if piece.lengths is None else max(piece.lengths.max(), 1) for piece in pieces]
-    has_ragged_head = any(head._is_ragged for head in model.head._outputs().values())
+    has_ragged_head = any(head.is_ragged for head in model.head.output_heads().values())
 
     def runs_along_steps(*arrays: np.ndarray) -> bool:
         sizes = [array.shape[1] if array.ndim > 1 else None for array in arrays]
         return sizes == steps and (has_ragged_head or arrays[0].ndim > 2 or len(set(steps)) > 1)
 
     return _joined(pieces, map_leaves(runs_along_steps, *(piece.values for piece in pieces)))
+
+
+def sampled_responses(
+    model: Model, source: Source, method: str, n_samples: int, seed: int, *, is_seeded: bool
+) -> Tree:
+    """Return the responses of several passes, on a new first axis."""
+    # A copy, since other threads may be predicting, and training mode may change buffers.
+    model = replace(model, module=copy_module(model.module).train())
+    for layer in model.module.modules():
+        if getattr(layer, "track_running_stats", False):
+            layer.eval()
+    with fork_rng(model.device, seed, python=is_seeded and holds_foreign_code(model.module)):
+        passes = [
+            next(responses(model, source, [method], lazily=False, keeps_mode=True))[method]
+            for _ in range(n_samples)
+        ]
+    samples = map_leaves(_stacked, *passes)
+    arrays = [x for part in leaves(samples) for x in (part if isinstance(part, list) else [part])]
+    if n_samples > 1 and all((array == array[0]).all() for array in arrays):
+        raise ValueError(
+            "All samples are the same, since the module has no dropout, nor anything else that is "
+            "random in training. The built-in modules take module__dropout."
+        )
+    return samples
+
+
+def _stacked(*passes: Any) -> Any:
+    if isinstance(passes[0], list):  # Sequences of different lengths.
+        return [np.stack(rows) for rows in zip(*passes, strict=True)]
+    return np.stack(passes)

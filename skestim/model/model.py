@@ -1,7 +1,7 @@
 """A module together with its head and the description of its inputs."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import chain
@@ -19,14 +19,65 @@ from skestim.heads.unlabelled import Unlabelled
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.collated import Collated
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.nested import Tree, child_name, children, from_children, map_leaves
+from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.schema import Schema, schema_of
 from skestim.model.calling import Call
-from skestim.model.modules import build_module, copy_module
-from skestim.model.trainable import Trainable
+from skestim.model.modules import build_module, copy_module, members_of
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.randomness import DrawGuard
+
+LOSS_PREFIX = "loss_"
+
+
+class Trainable(nn.Module):
+    """All that training changes. The module's weights keep their names, and the losses' follow.
+
+    Those are named like ``loss_.scale``, or ``loss_.price.scale`` for one of several outputs.
+    """
+
+    def __init__(self, module: nn.Module, losses: dict[Key, nn.Module]) -> None:
+        super().__init__()
+        self.module = module
+        distinct = list(dict.fromkeys(losses.values()))
+        is_lone = None in losses or len(distinct) < len(losses)
+        by_output = {str(key): loss for key, loss in losses.items()}
+        self.losses = distinct[0] if is_lone else nn.ModuleDict(by_output)
+        # Layers that came in evaluation mode, as a teacher's do, stay in it.
+        self._switched = [layer for layer in self.losses.modules() if layer.training]
+
+    @property
+    def training(self) -> bool:
+        return self.module.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        pass  # It is the module's.
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        for layer in self._switched:
+            layer.training = mode
+        return self
+
+    def named_modules(self, *args: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        yield from self.module.named_modules(*args, **options)
+        yield from self.losses.named_modules(**{**options, "prefix": LOSS_PREFIX})
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        return {**self.module.state_dict(), **self.losses.state_dict(prefix=f"{LOSS_PREFIX}.")}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:  # type: ignore[override]
+        of_module = without_losses(state_dict)
+        self.module.load_state_dict(of_module)
+        self.losses.load_state_dict(
+            {name.partition(".")[2]: x for name, x in state_dict.items() if name not in of_module}
+        )
+
+
+def without_losses(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the module's own part of a `Trainable`'s weights."""
+    return {name: x for name, x in weights.items() if not name.startswith(f"{LOSS_PREFIX}.")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +102,9 @@ class Model:
     @classmethod
     def build(cls, module: Any, params: Any, head: Head, survey: Survey, input_dtypes: Any) -> Self:
         """Build a module whose sizes suit the data. This draws from torch's generator."""
-        head = checked_head(head)._fitted(survey.of_labels(), None)
-        examples, outputs = survey.examples, head._outputs()
-        labels = head._labels_by_output(examples.labels)
+        head = checked_head(head).fit_labels(survey.of_labels(), None)
+        examples, outputs = survey.examples, head.output_heads()
+        labels = head.labels_by_output(examples.labels)
         tags = [labels[key] for key, output in outputs.items() if output.per_step_]
 
         def describe(part: Part) -> Schema:
@@ -81,18 +132,18 @@ class Model:
 
     def covering(self, labels: Tree) -> Self:
         """Return a model that can be evaluated on `labels`, with classes that it has not seen."""
-        return replace(self, head=self.head._covering(labels))
+        return replace(self, head=self.head.covering(labels))
 
     @cached_property
     def trainable(self) -> nn.Module:
         """The module, together with any losses that learn."""
-        heads = self.head._outputs().items()
+        heads = self.head.output_heads().items()
         losses = {key: head.loss_ for key, head in heads if head.loss_ is not None}
         return Trainable(self.module, losses) if losses else self.module
 
     @cached_property
     def _loss_arguments(self) -> list[list[str]]:
-        return [head._loss.takes for head in self.head._outputs().values()]
+        return [head.prepared_loss.takes for head in self.head.output_heads().values()]
 
     @cached_property
     def _losses_take_output(self) -> bool:
@@ -130,12 +181,7 @@ class Model:
 
     @cached_property
     def n_members(self) -> int:
-        """How many independent networks the module holds, as an ensemble.
-
-        An ensemble has a leading member axis on every parameter. Its ``forward_members``
-        takes a block of rows for each member, and its ``forward`` combines all members.
-        """
-        return int(self.module.n_members) if hasattr(self.module, "forward_members") else 1  # type: ignore[arg-type]
+        return members_of(self.module)
 
     @cached_property
     def draw_guard(self) -> DrawGuard:
@@ -159,7 +205,7 @@ class Model:
         """Give `method` a labelled batch: its features, and its labels if it `computes_loss`."""
         if self.call.label_argument is None:
             return self.call.bind(method, batch)
-        return self.call.bind(method, batch, self.head._targets(batch, self.dtype))
+        return self.call.bind(method, batch, self.head.targets_of(batch, self.dtype))
 
     def format(
         self, *, labelled: bool = True, training: bool = False, by_member: bool = False
@@ -179,7 +225,7 @@ class Model:
         layers = list(self.module.modules())
         needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
         embeds = self.has_embeddings
-        dtype, heads = self.dtype, self.head._outputs().values()
+        dtype, heads = self.dtype, self.head.output_heads().values()
 
         def default_dtype(part: Schema) -> torch.dtype:
             if part.dtype is not None:
@@ -196,11 +242,11 @@ class Model:
             # A module that cannot tell padding from data gets no padding outside training.
             allow_padding=training or self.call.knows_padding,
             # A function may add up the rows of a batch, or compare them with each other.
-            allow_larger=not labelled or not any(h._loss.is_users_own for h in heads),
+            allow_larger=not labelled or not any(h.prepared_loss.is_users_own for h in heads),
             schema=self.schema,
-            encode_labels=self.head._encode if labelled else None,
-            ready_target=self.head._ready_target,
-            narrow_labels=None if has_float64(self.device) else self.head._narrow,
+            encode_labels=self.head.encode_parts if labelled else None,
+            ready_target=self.head.ready_target,
+            narrow_labels=None if has_float64(self.device) else self.head.narrow_labels,
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -208,11 +254,6 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def with_row_axis(output: Tensor, batch: Batch) -> Tensor:
-    """Restore the batch axis of a single row, which a bare ``squeeze()`` in a module removes."""
-    return output[None] if batch.size == 1 and output.shape[:1] != (1,) else output
 
 
 def _have_same_steps(features: Part, labels: Part) -> bool:

@@ -14,9 +14,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from skestim.arguments import signature_of
-from skestim.checks import listing
-from skestim.nn.recipe import unwrapped
+from skestim.arguments import signature_of, unwrapped
+from skestim.checks import check_count, listing
 from skestim.objects.copying import copy_whole
 from skestim.objects.references import (
     References,
@@ -26,6 +25,7 @@ from skestim.objects.references import (
     memory_of,
 )
 from skestim.objects.user_code import defaults_of, variables_of
+from skestim.recipe import carried_recipe
 from skestim.runtime.interrupts import interruptible
 
 
@@ -144,6 +144,26 @@ def _arguments(module: Any, params: dict[str, Any], sizes: dict[str, Any]) -> di
             f"give the rest in module_params."
         ) from None
     return arguments
+
+
+def declared_members(module: Any, params: dict[str, Any] | None) -> int | None:
+    """Return how many members a module will have, or `None` if only building it can tell."""
+    if isinstance(module, nn.Module):
+        return members_of(module)
+    target = unwrapped(module)
+    if isinstance(target, type) and not hasattr(target, "forward_members"):
+        return 1
+    if not isinstance(target, type) and carried_recipe(module) is None:
+        return 1
+    declared = signature_of(module).parameters.get("n_members")
+    default = None if declared is None or declared.default is declared.empty else declared.default
+    given = (params or {}).get("n_members", default)
+    return None if given is None else check_count("n_members", given)
+
+
+def members_of(module: nn.Module) -> int:
+    """Return how many networks a module holds as an ensemble, or 1 if it is none."""
+    return check_count("n_members", module.n_members) if hasattr(module, "forward_members") else 1
 
 
 def copy_module(module: nn.Module) -> nn.Module:

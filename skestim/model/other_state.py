@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from skestim import generators
 from skestim.heads.losses import Loss
-from skestim.model.model import Model
-from skestim.model.trainable import LOSS_PREFIX
+from skestim.model.model import LOSS_PREFIX, Model
 from skestim.objects.copying import deep_copy
 from skestim.objects.fingerprint import Fingerprint
 from skestim.objects.references import DERIVED
+from skestim.runtime import generators
 from skestim.tensors import tensors_in
 
 PlainState = dict[str, dict[tuple[str, str], Any]]
@@ -127,9 +126,9 @@ def put_plain_state(model: Model, state: PlainState) -> None:
 def _fixed_losses(model: Model) -> dict[str, Loss]:
     """Return the losses that have no weights to train, and yet may change."""
     return {
-        f"{_FIXED_LOSS}{key}]": head._loss
-        for key, head in model.head._outputs().items()
-        if head.loss_ is None and head._loss.name is None and head._loss.may_change
+        f"{_FIXED_LOSS}{key}]": head.prepared_loss
+        for key, head in model.head.output_heads().items()
+        if head.loss_ is None and head.prepared_loss.name is None and head.prepared_loss.may_change
     }
 
 

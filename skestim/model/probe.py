@@ -10,15 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from skestim.heads import Classification
+from skestim.heads.outputs import with_row_axis
 from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.nested import Key, leaves
+from skestim.inputs.nested import Key, leaves, map_leaves
 from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
-from skestim.model.model import Model, with_row_axis
+from skestim.model.model import Model
 from skestim.model.modules import copy_module
-from skestim.runtime.cudnn import differentiable_rnns
+from skestim.runtime.modes import differentiable_rnns
 
 _MAX_ROWS = 64
 # Large rows go two at a time, since the user's own batches may be no larger.
@@ -34,7 +36,7 @@ class Probe:
     def __init__(self, model: Model, examples: Examples) -> None:
         self.model, self._examples = model, examples
         # These are known to end in a linear layer, with its outputs on the last axis.
-        self.is_built_in = type(model.module).__module__.startswith("skestim.nn.")
+        self.is_built_in = type(model.module).__module__.startswith("skestim.")
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -68,7 +70,7 @@ class Probe:
 
     def __call__(self, batch: Batch, weights: dict[str, Tensor] | None = None) -> dict[Key, Tensor]:
         """Return each head's tensor, computed with `weights` in place of some of the module's."""
-        outputs = self.model.head._pick(self.returned(batch, weights))
+        outputs = self.model.head.pick_outputs(self.returned(batch, weights))
         return {key: with_row_axis(output, batch) for key, output in outputs.items()}
 
     @torch.no_grad()
@@ -101,3 +103,48 @@ class Probe:
         eagerly = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
         with eagerly, differentiable_rnns(self.model.device):
             return with_checked_ids(self.model, self.model.call.bind(forward, batch))
+
+
+@torch.no_grad()
+def learn_class_axes(probe: Probe) -> None:
+    """Set ``class_axis_`` in the heads of a new model."""
+    for key, head in probe.model.head.output_heads().items():
+        if not isinstance(head, Classification) or not head.per_step_ or probe.is_built_in:
+            continue
+        try:
+            batch = max(probe.batches, key=lambda batch: batch.labels[key].shape[1])
+            output = probe(batch)[key]
+        except Exception:  # The first step meets the same fault, and reports it.
+            return
+        axes = head._class_axes(output, batch.labels[key])
+        axis = _unchanged_axis(probe, batch, key, output) if len(axes) > 1 else (*axes, -1)[0]
+        if axis is None and head.prepared_loss.torch_name is not None:
+            raise ValueError(
+                f"{head._output_name.capitalize()} has shape {tuple(output.shape)}, so the classes "
+                f"could be on axis 1, as {head.prepared_loss.torch_name} takes them, or on the "
+                f"last axis. Leave loss unset and return them on the last axis, if need be with "
+                f"movedim(1, -1)."
+            )
+        head.class_axis_ = axis or -1
+
+
+def _unchanged_axis(probe: Probe, batch: Batch, key: Key, output: Tensor) -> int | None:
+    """Give the module a step more or less. Of two axes, that of the classes keeps its size."""
+    size = output.shape[1]
+    for axis in range(1, max(x.ndim for x in leaves(batch.features))):
+        for new_size in (size + 1, size - 1):
+            with suppress(Exception):  # This axis has channels, or the module takes one size only.
+                shape = probe(_resized(batch, axis, size, new_size))[key].shape
+                if (shape[1] == size) != (shape[-1] == size):
+                    return 1 if shape[1] == size else -1
+    return None
+
+
+def _resized(batch: Batch, axis: int, size: int, new_size: int) -> Batch:
+    def resize(x: Tensor) -> Tensor:
+        if x.shape[axis : axis + 1] != (size,):
+            return x
+        return torch.cat([x, x], axis).narrow(axis, 0, new_size).contiguous()
+
+    lengths = map_leaves(lambda n: torch.where(n == size, new_size, n), batch.lengths)
+    return batch._replace(features=map_leaves(resize, batch.features), lengths=lengths)

@@ -18,12 +18,12 @@ from torch.distributions import Distribution
 
 from skestim.checks import first_line
 from skestim.heads.log_link import LogLink, Poisson
+from skestim.heads.outputs import with_row_axis
 from skestim.heads.regression import Numeric
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key
 from skestim.metrics.values import spread_over
 from skestim.model.freedom import Freedom, freedom_of
-from skestim.model.model import with_row_axis
 from skestim.model.probe import Probe
 from skestim.tensors import to_numpy
 
@@ -65,9 +65,10 @@ def choose_scaling(
 
     `frozen` names the weights that are not trained.
     """
-    for key, head in probe.model.head._outputs().items():
+    for key, head in probe.model.head.output_heads().items():
         if not isinstance(head, Numeric) or not head._scale_is_auto:
             continue
+        head._use_scaling("standardised")
         if has_own_step and head.scale_ is not None:
             head._rescale(None, None)
         elif probe.is_built_in and head.scale and origin is BUILT and not frozen:
@@ -177,11 +178,11 @@ class _Trial:
     """
 
     def __init__(self, probe: Probe, key: Key, frozen: Collection[str]) -> None:
-        head = self._head = copy.copy(probe.model.head._outputs()[key])
+        head = self._head = copy.copy(probe.model.head.output_heads()[key])
         self._probe, self._key = probe, key
         self._n_columns = np.size(head.scale_) if head.scale_ is not None else 1
         scale, head.scale_, head.constant_targets_ = head.scale_, None, None
-        head._constants = {}  # They may depend on the scaling.
+        head.device_constants = {}  # They may depend on the scaling.
 
         first = probe.batches[0]
         returned = probe.model.head._split(probe.returned(first))[key]

@@ -11,8 +11,8 @@ from sklearn.frozen import FrozenEstimator
 from torch import Tensor, nn
 
 from skestim.checks import check_choice, listing
+from skestim.model.model import without_losses
 from skestim.model.modules import named_tensors
-from skestim.model.trainable import without_losses
 from skestim.storage.checkpoint_files import newest_checkpoint, read_checkpoint
 
 _SKIPS = {

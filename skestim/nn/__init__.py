@@ -2,9 +2,8 @@
 
 from skestim.nn.image import ImageCNN
 from skestim.nn.mlp import MLP
-from skestim.nn.recurrent import Recurrent
-from skestim.nn.sparse import SparseNet
-from skestim.nn.tabular import TabularNet
-from skestim.nn.text_cnn import TextCNN
+from skestim.nn.sequences import Recurrent, TextCNN
+from skestim.tabular.network import TabularNet
+from skestim.tabular.sparse import SparseNet
 
 __all__ = ["MLP", "ImageCNN", "Recurrent", "SparseNet", "TabularNet", "TextCNN"]

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from skestim.inputs.nested import Tree
 from skestim.inputs.schema import Schema
-from skestim.nn.layers import Outputs, check_schema
-from skestim.nn.recipe import Recipe
+from skestim.layers import Outputs, check_schema
+from skestim.recipe import Recipe
 
 _GRID = 2
 
@@ -30,7 +30,7 @@ class ImageCNN(nn.Module):
         Filled in by the estimator.
     """
 
-    _recipe = Recipe(
+    recipe = Recipe(
         lr=3e-3,
         weight_decay=0.01,
         max_batch_size=64,

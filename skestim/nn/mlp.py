@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from skestim.inputs.nested import Tree, leaves
-from skestim.nn.layers import Outputs, SparseLinear, in_whole_vectors, layer_widths, side_by_side
-from skestim.nn.recipe import Recipe
+from skestim.layers import Outputs, SparseLinear, in_whole_vectors, layer_widths, side_by_side
+from skestim.recipe import Recipe
 
 
 class MLP(nn.Module):
@@ -28,7 +28,7 @@ class MLP(nn.Module):
     """
 
     accepts_sparse = True
-    _recipe = Recipe(lr=3e-3, weight_decay=0.01, min_steps=400, max_epochs=200, tabular=True)
+    recipe = Recipe(lr=3e-3, weight_decay=0.01, min_steps=400, max_epochs=200, encode=True)
 
     def __init__(
         self,

@@ -18,7 +18,6 @@ import torch
 from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
 
-from skestim.ambient import TorchDefaults
 from skestim.objects.references import (
     BOUND_BUILTINS,
     CLOSED,
@@ -29,6 +28,7 @@ from skestim.objects.references import (
     named_by_code,
     referent,
 )
+from skestim.runtime.torch_settings import TorchDefaults
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, partial, MethodType)
 # From Python 3.14, to ask for the annotations is to evaluate them.

@@ -30,7 +30,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from skestim import generators
 from skestim.objects.references import ATOMS, attributes_of, gradient_hooks
 from skestim.objects.user_code import (
     KNOWN_PACKAGES,
@@ -41,6 +40,7 @@ from skestim.objects.user_code import (
     package_of,
     variables_of,
 )
+from skestim.runtime import generators
 
 _PRINTED = (*ATOMS - {property, CodeType}, Enum, np.generic, np.dtype, os.PathLike, slice)
 _PRINTED += (operator.itemgetter, operator.attrgetter, MethodDescriptorType)

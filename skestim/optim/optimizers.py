@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from skestim.checks import is_auto, is_same, listing
 from skestim.model.modules import sparse_tables
 from skestim.model.patterns import fits
-from skestim.nn.recipe import Recipe
 from skestim.optim.closures import step_with_gradients, takes_closure
 from skestim.optim.fused import FusedGroup, can_fuse, rate_dtype
 from skestim.optim.lazy_adam import LazyAdam
 from skestim.optim.loss_scale import LossScale
-from skestim.optim.muon import MuonGroup
 from skestim.optim.options import (
     Choice,
     by_pattern,
@@ -28,7 +26,9 @@ from skestim.optim.options import (
 )
 from skestim.optim.states import GroupState, placed, share_states
 from skestim.optim.torch_scheduler import TorchScheduler
+from skestim.recipe import Recipe
 from skestim.runtime.transfer import Failures, overwrite
+from skestim.tabular.muon import Muon
 
 _Group = dict[str, Any]
 
@@ -87,7 +87,7 @@ class Optimizer:
         self.orthogonal = [
             name
             for name, _ in module.named_parameters()
-            if is_auto(optimizer) and any(fits(name, pattern) for pattern in recipe.orthogonal)
+            if is_auto(optimizer) and any(fits(name, pattern) for pattern in recipe.update_rules)
         ]
         kinds += ", Muon" * bool(self.orthogonal)
         if state.get("kind") != kinds:
@@ -117,7 +117,7 @@ class Optimizer:
         by_parameter = {p: group for gs in groups.values() for group in gs for p in group["params"]}
         self.options = {name: by_parameter[parameter] for name, parameter in named.items()}
 
-        self._fused: list[FusedGroup | MuonGroup] = []
+        self._fused: list[FusedGroup | Muon] = []
         self._fused_groups: list[_Group] = []
         self._mains: dict[str | None, torch.optim.Optimizer] = {}
         self._for_tables: list[torch.optim.Optimizer] = []
@@ -195,7 +195,7 @@ class Optimizer:
             self._base_rates = torch.tensor(rates, dtype=rate_dtype(device), device=device)
             self._rates, self._fused_groups = self._base_rates.clone(), groups
             self._fused = [
-                MuonGroup(group["weight_decay"], lr, ps, [self._states[p] for p in ps])
+                Muon(group["weight_decay"], lr, ps, [self._states[p] for p in ps])
                 if self._names[ps[0]] in self.orthogonal
                 else FusedGroup(self.kind, group, lr, ps, [self._states[p] for p in ps], failures)
                 for (ps, group), lr in zip(split, self._rates.unbind(), strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from skestim.arguments import signature_of
 from skestim.checks import check_choice, check_number, is_auto, listing, unless_auto
 from skestim.model.patterns import matching
-from skestim.nn.recipe import Recipe
+from skestim.recipe import Recipe
 
 _NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 _SGD_LR = 0.05

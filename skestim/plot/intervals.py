@@ -95,7 +95,7 @@ class IntervalDisplay:
             keys = intervals if isinstance(intervals, Mapping) else range(len(intervals))
             key = check_choice("output", output, keys)
             intervals, y_pred, y = intervals[key], y_pred[key], None if y is None else y[key]
-            head, output = head._outputs()[key], None
+            head, output = head.output_heads()[key], None
         y_pred = _central(head, y_pred)
         if intervals.ndim == 3:
             intervals, y_pred, y = _one_target(head, output, intervals, y_pred, y)

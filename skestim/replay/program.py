@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.kernels import Kernel, Place, bound
-from skestim.replay.tape import Tape
+from skestim.replay.tape import Kernel, Place, Tape, bound
 from skestim.tensors import flattened
 
 _COPIES = {"clone", "_to_copy"}

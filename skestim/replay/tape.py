@@ -1,21 +1,23 @@
 """Record the kernels of one call, and the memory that each reads and writes.
 
+A graph holds only the GPU's kernels, so whatever the CPU has worked out is frozen into it. That
+is right if it depends on nothing but constants, such as a loss's class weights or a range of
+positions that is sent over in each step.
+
 torch has no public name for dispatch modes or for an operator's schema. They are used in this
 package only, and a failure of either leaves the step to run eagerly.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
-from skestim.replay.host import HostConstants
-from skestim.replay.kernels import Kernel, Place, Scalar, blocks_in, layout_of
 from skestim.replay.rules import (
     READS_VALUES,
     CannotCaptureError,
@@ -24,6 +26,107 @@ from skestim.replay.rules import (
 )
 from skestim.runtime.accelerator import widest_float
 from skestim.tensors import flattened, tensors_in
+
+
+class Place(NamedTuple):
+    """Where a tensor lies: its block, which is a storage's number on the tape, and its layout."""
+
+    block: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def within(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Scalar(NamedTuple):
+    """A number that a GPU's kernel takes as a tensor on the CPU."""
+
+    value: Any
+    dtype: torch.dtype
+
+
+class Kernel(NamedTuple):
+    """One call of an operator, with a `Place` for each tensor."""
+
+    operator: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[Place | None]
+    in_place: bool
+
+    def blocks(self) -> list[int]:
+        return list(blocks_in([self.args, list(self.kwargs.values()), self.results]))
+
+
+def layout_of(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:
+    """Return the fields of a tensor's `Place`, without the block."""
+    return tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+
+
+def bound(value: Any, tensor_at: Callable[[Place], Tensor]) -> Any:
+    """Put tensors back into a kernel's arguments."""
+    if isinstance(value, Place):
+        return tensor_at(value)
+    if isinstance(value, Scalar):
+        return torch.tensor(value.value, dtype=value.dtype, device="cpu")
+    if isinstance(value, dict):
+        return {name: bound(item, tensor_at) for name, item in value.items()}
+    return [bound(item, tensor_at) for item in value] if isinstance(value, list) else value
+
+
+def blocks_in(value: Any) -> Iterator[int]:
+    """Yield the blocks of the places among a kernel's arguments."""
+    if isinstance(value, Place):
+        yield value.block
+    elif isinstance(value, list):
+        for item in value:
+            yield from blocks_in(item)
+
+
+# A constant must be small, since it is compared with its recorded value before every replay.
+_MAX_VALUES = 1 << 16
+
+
+class HostConstants:
+    """The existing CPU tensors that a recorded call has read, with their values at that time."""
+
+    def __init__(self) -> None:
+        self._read: list[tuple[Tensor, Tensor]] = []
+        self._derived = weakref.WeakSet[UntypedStorage]()
+
+    def __bool__(self) -> bool:
+        return bool(self._read)
+
+    def have_changed(self) -> bool:
+        return not all(tensor.equal(before) for tensor, before in self._read)
+
+    def read(self, tensor: Tensor) -> None:
+        if tensor.untyped_storage() in self._derived:
+            return
+        if tensor.numel() > _MAX_VALUES or tensor.requires_grad:
+            raise CannotCaptureError(
+                f"it reads a tensor of shape {tuple(tensor.shape)} on the CPU: make that a buffer"
+            )
+        self._read.append((tensor, tensor.clone()))
+
+    def run(self, operator: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Call one of the CPU's kernels. `tensors` are those among its arguments."""
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            raise CannotCaptureError("it draws random numbers on the CPU: give them a device")
+        written = [args[0], kwargs.get("out")] if operator._schema.is_mutable else []
+        if any(x.untyped_storage() not in self._derived for x in tensors_in(written)):
+            raise CannotCaptureError("it changes a tensor on the CPU: make that a buffer")
+        for tensor in tensors:
+            self.read(tensor)
+        result = operator(*args, **kwargs)
+        given = {tensor.untyped_storage() for tensor in tensors}
+        self._derived.update({tensor.untyped_storage() for tensor in tensors_in(result)} - given)
+        return result
+
 
 aten = torch.ops.aten
 _COPIES = {"_to_copy", "copy_"}

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from skestim.objects.user_code import is_users_file
 from skestim.replay.known import is_known_code, is_known_module, reveals_values
 from skestim.replay.rules import READS_VALUES, CannotCaptureError
-from skestim.runtime.keywords import all_keywords
+from skestim.runtime.modes import all_keywords
 from skestim.tensors import tensors_in
 
 # These say that a name or an item is absent. Others may depend on a tensor's values.

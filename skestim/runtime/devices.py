@@ -1,14 +1,14 @@
-"""Read the `device` argument, and add advice to torch's errors about devices."""
+"""Read the arguments `device` and `precision`, and add advice to torch's errors about devices."""
 
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
-from skestim.checks import first_line, is_auto
+from skestim.checks import check_choice, first_line, is_auto
 from skestim.runtime.accelerator import (
     accelerator_type,
     check_runs,
@@ -111,3 +111,33 @@ def device_advice(remedy_for_memory: str) -> Iterator[None]:
             f"register_buffer, and make new tensors with device=x.device. Or else set "
             f'device="cpu".\n\n{error}'
         ) from error
+
+
+class Precision(NamedTuple):
+    """The dtype of the weights, and that of the forward pass. `None` leaves each as it is."""
+
+    weights: torch.dtype | None = None
+    compute: torch.dtype | None = None
+
+
+_PRECISIONS = {
+    "auto": Precision(),
+    "float32": Precision(torch.float32),
+    "float64": Precision(torch.float64),
+    "bfloat16": Precision(torch.float32, torch.bfloat16),
+    "float16": Precision(torch.float32, torch.float16),
+}
+_SHORT_NAMES = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def resolve_precision(precision: Any) -> Precision:
+    """Read the `precision` argument."""
+    name = str(precision).removeprefix("torch.")
+    return _PRECISIONS[check_choice("precision", _SHORT_NAMES.get(name, name), _PRECISIONS)]
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Return the context for a forward pass in `dtype`, which does nothing if that is `None`."""
+    if dtype is None or device.type == "meta":
+        return nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=False)

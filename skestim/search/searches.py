@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 
-from skestim import docstrings
+from skestim.core import docstrings
 from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.search.backend import Collector
 from skestim.storage import Stored

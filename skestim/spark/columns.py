@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from skestim.inputs.frames import as_frame
-from skestim.inputs.parquet.arrow import read_column
+from skestim.inputs.parquet.files import read_column
 from skestim.inputs.parts import Dense, Part, Ragged
 
 

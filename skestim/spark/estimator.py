@@ -13,13 +13,12 @@ from pyspark.sql.pandas.types import from_arrow_type
 from sklearn.base import clone, is_regressor
 
 from skestim.checks import check_count, check_number, unless_auto
-from skestim.compat.fitting.splitting import is_splitter
-from skestim.compat.fitting.stopping import stops_early
 from skestim.compat.skcompat import SKCompat
-from skestim.distributed.worker import Outcome, agreed
+from skestim.compat.splitting import is_splitter, stops_early
+from skestim.core.worker import Outcome, agreed
 from skestim.heads import Multi
 from skestim.inputs.label_shapes import shapes_by_label
-from skestim.nn.recipe import recipe_of
+from skestim.recipe import recipe_of
 from skestim.runtime.randomness import resolve_seed
 from skestim.spark import selecting
 from skestim.spark.columns import Columns
@@ -167,7 +166,7 @@ def _label_roles(
     """Settle whether the labels are one matrix, and return those that hold classes."""
     head, loss = model._head(), getattr(model, "loss", None)
     by_output = (
-        head._outputs() if isinstance(head, Multi) else loss if isinstance(loss, dict) else {}
+        head.output_heads() if isinstance(head, Multi) else loss if isinstance(loss, dict) else {}
     )
     classified = [
         name

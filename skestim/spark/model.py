@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from skestim.compat.skcompat import SKCompat
-from skestim.runtime.global_settings import global_settings, using_settings
+from skestim.runtime.torch_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
 from skestim.spark.persistence import Persistent
 from skestim.spark.rendezvous import task_gpu

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from pyspark import BarrierTaskContext, TaskContext
 
-from skestim.distributed.replicas import TIMEOUT
-from skestim.distributed.worker import loopback_interface
+from skestim.core.replicas import TIMEOUT
+from skestim.core.worker import loopback_interface
 from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.runtime.devices import resolve_device
 

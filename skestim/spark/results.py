@@ -26,7 +26,7 @@ def predicted(model: SKCompat, columns: Columns, table: pa.Table) -> pa.StructAr
 
 
 def _has_huge_classes(model: SKCompat) -> bool:
-    heads = model.estimator_.head_._outputs().values()
+    heads = model.estimator_.head_.output_heads().values()
     classes = [head.classes_ for head in heads if hasattr(head, "classes_")]
     return any(c.dtype.kind in "iu" and np.abs(c).max() > _EXACT_IN_A_DOUBLE for c in classes)
 

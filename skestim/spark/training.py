@@ -14,14 +14,14 @@ import torch.distributed as dist
 from pyspark import BarrierTaskContext
 
 from skestim.compat.skcompat import SKCompat
-from skestim.distributed.replicas import Replicas
-from skestim.distributed.worker import attempt
+from skestim.core.replicas import Replicas
+from skestim.core.worker import attempt
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
 from skestim.inputs.examples import Examples
 from skestim.inputs.parquet.blocks import BUFFER_ROWS, BlockInput
 from skestim.inputs.parquet.files import ParquetFiles
-from skestim.runtime.global_settings import global_settings, using_settings
+from skestim.runtime.torch_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
 from skestim.spark.rendezvous import process_group, task_device
 from skestim.spark.results import predicted

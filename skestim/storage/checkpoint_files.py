@@ -7,6 +7,7 @@ Each run has a folder of its own in ``model_dir``:
 """
 
 import json
+import os
 import traceback
 import warnings
 import zipfile
@@ -18,13 +19,15 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from skestim.files import write_whole
 from skestim.storage import version1
+from skestim.storage.files import write_whole
 from skestim.storage.plain_file import is_plain_file
 from skestim.storage.schema import (
+    BY_NAME,
     FORMAT_VERSION,
     check_version,
     kind_named,
+    kind_of,
     put_together,
     take_apart,
 )
@@ -142,6 +145,32 @@ def read_runs(root: Path) -> tuple[dict[Path, Any], list[Path]]:
             case _:
                 damaged.append(folder)
     return runs, damaged
+
+
+def stored_modules(model_dir: str | os.PathLike[str]) -> set[str | None]:
+    """Return the kind of each run's module, or `None` for one that is not skestim's."""
+    runs = read_runs(Path(model_dir))[0].values()
+    reprs = [run["identity"].get("model (module or its parameters)", "") for run in runs]
+    return set(map(_kind_by_repr, reprs))
+
+
+def _kind_by_repr(text: str) -> str | None:
+    name = text.lstrip("['").partition("(")[0]
+    if name == "TabularNet" and "plain_columns" not in text:
+        return "nn.FirstTabularNet"
+    return f"nn.{name}" if f"nn.{name}" in BY_NAME else None
+
+
+def class_to_continue(module: Any, trained: nn.Module | None, resumed_dir: Any) -> Any:
+    """Return `module`, or the earlier design of it that a `trained` module or a run has."""
+    if kind_of(module if isinstance(module, type) else object) != BY_NAME["nn.TabularNet"]:
+        return module
+    if trained is not None:
+        first = BY_NAME["nn.FirstTabularNet"].resolve()
+        return first if isinstance(trained, first) else module
+    if resumed_dir is not None and stored_modules(resumed_dir) == {"nn.FirstTabularNet"}:
+        return BY_NAME["nn.FirstTabularNet"].resolve()
+    return module
 
 
 def _plain(value: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 import joblib
 
 from skestim.checks import first_line
-from skestim.files import write_whole
 from skestim.storage import plain_file
 from skestim.storage.encoding import NotPlainError
+from skestim.storage.files import write_whole
 from skestim.storage.schema import StoredModelError
 
 

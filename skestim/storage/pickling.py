@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from skestim.ambient import TorchDefaults, with_torch_defaults
+from skestim.runtime.torch_settings import TorchDefaults, with_torch_defaults
 from skestim.storage.plain_file import library_versions
 from skestim.storage.schema import (
     StoredModelError,

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from skestim.ambient import with_torch_defaults
 from skestim.checks import first_line
+from skestim.runtime.torch_settings import with_torch_defaults
 from skestim.storage.decoding import Decoder
 from skestim.storage.encoding import Encoder, NotPlainError
 from skestim.storage.schema import FORMAT_VERSION, StoredModelError, check_version

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from skestim.arguments import signature_of
-from skestim.storage.kinds import KINDS, MODULE_FIELDS
+from skestim.storage.kinds import KINDS, MODULE_FIELDS, RETIRED_FIELDS
 
 FORMAT_VERSION = 3
 
@@ -114,7 +114,10 @@ def take_apart(cls: type, attributes: dict[str, Any]) -> dict[str, dict[str, Any
 def put_together(obj: Any, parts: dict[str, dict[str, Any]]) -> None:
     """Undo `take_apart`, into an object that has not been initialised."""
     names = attributes_by_field(type(obj))
-    fields = {names[field]: value for field, value in parts.get("fields", {}).items()}
+    stored = parts.get("fields", {}).items()
+    fields = {names[field]: value for field, value in stored if field not in RETIRED_FIELDS}
+    if "built_from" in fields:
+        _name_todays_module(fields["built_from"])
     attributes = {**parts.get("arguments", {}), **fields, **parts.get("attributes", {})}
     if isinstance(obj, nn.Module):
         attributes = vars(nn.Module()) | attributes
@@ -122,6 +125,13 @@ def put_together(obj: Any, parts: dict[str, dict[str, Any]]) -> None:
         type(obj).__setstate__(obj, attributes)
     else:
         vars(obj).update(attributes)
+
+
+def _name_todays_module(built_from: dict[str, Any]) -> None:
+    """Have a fit that 0.2.0 continued from 0.1.0 name its module as the user does."""
+    module = built_from.get("module")
+    if isinstance(module, type) and kind_of(module) == BY_NAME["nn.FirstTabularNet"]:
+        built_from["module"] = module.__base__
 
 
 def attributes_of(obj: Any) -> Any:

@@ -10,6 +10,7 @@ from sklearn.pipeline import Pipeline
 
 import skestim
 from skestim.storage import version1
+from skestim.storage.kinds import RETIRED_FIELDS
 from tests.golden.write import (
     CASES,
     LATER_CASES,
@@ -93,7 +94,7 @@ def test_no_public_name_or_argument_is_gone(folder):
     released, now = stored(folder, "names"), signatures()
     assert all(map(version1.named, released["stored classes"]))
     for kind, fields in released.get("schema", {}).items():
-        assert set(fields.split()) <= set(schema()[kind].split()), kind
+        assert set(fields.split()) <= {*schema()[kind].split(), *RETIRED_FIELDS}, kind
     for name, arguments in released["signatures"].items():
         assert set(arguments.split()) <= set(now[name].split()), name
         positional = [argument for argument in arguments.split() if argument[0] != "*"]

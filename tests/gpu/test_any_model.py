@@ -9,10 +9,10 @@ from torch.utils.data import TensorDataset
 from skestim import TorchClassifier, TorchRegressor, TorchTransformer
 from skestim.hooks import Hook
 from tests.compat.test_transformer import Autoencoder
+from tests.core.test_own_step import adversarial, mixup
 from tests.heads.test_any_loss import Centres, InDict, WithHidden, scalar
 from tests.plain import PLAIN
 from tests.support import GPU, Net, assert_same_weights, blobs
-from tests.training.test_own_step import adversarial, mixup
 
 pytestmark = pytest.mark.gpu
 

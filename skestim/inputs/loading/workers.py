@@ -6,8 +6,8 @@ from typing import Any
 
 import joblib
 
-from skestim import generators
 from skestim.inputs.collated import arrays_in
+from skestim.runtime import generators
 
 _ROUNDS = 4  # Workers take turns. Those that agree in so many batches are taken to repeat.
 

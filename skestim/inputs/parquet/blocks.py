@@ -9,8 +9,7 @@ from skestim.inputs import ordering
 from skestim.inputs.batch import Format, Shard
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.parquet.files import ParquetFiles
-from skestim.inputs.parquet.prefetch import prefetched
+from skestim.inputs.parquet.files import ParquetFiles, prefetched
 from skestim.inputs.resident import AnyBatch
 from skestim.inputs.source import Feed, InputFn
 

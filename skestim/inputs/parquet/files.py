@@ -3,15 +3,59 @@
 import copy
 import glob
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from skestim.checks import import_extra, listing
+from skestim.inputs.parts import Dense, Part, Ragged
+
+
+def read_column(table: Any, column: str) -> Part:
+    """Read scalars as a dense part, and lists as a ragged one."""
+    compute = import_extra("pyarrow.compute", "parquet")
+    name, values, lengths = f"column {column!r}", table[column].combine_chunks(), []
+    while True:
+        if values.null_count:
+            raise ValueError(f"Found missing values in {name}. Fill in or drop those rows.")
+        if not hasattr(values.type, "value_field"):
+            break
+        lengths.append(compute.list_value_length(values).to_numpy())
+        values = values.flatten()
+    flat = values.to_numpy(zero_copy_only=False)
+    if not lengths:
+        return Dense(name, flat)
+    if any(np.unique(inner).size > 1 for inner in lengths[1:]):
+        raise ValueError(f"The lists in {name} may vary in their outermost length only.")
+    steps = flat.reshape(
+        int(lengths[0].sum()), *(int(inner.max(initial=0)) for inner in lengths[1:])
+    )
+    return Ragged(name, steps, np.concatenate([[0], np.cumsum(lengths[0], dtype=np.int64)]))
+
+
+_Item = TypeVar("_Item")
+
+
+def prefetched(items: Iterator[_Item], ahead: int) -> Generator[_Item, None, None]:
+    """Yield `items`, with up to `ahead` more being made. The thread ends with the generator."""
+    if not ahead:
+        yield from items
+        return
+    pool = ThreadPoolExecutor(1, thread_name_prefix="skestim-prefetch")
+    try:
+        pending = deque(pool.submit(next, items, None) for _ in range(ahead))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)
+
 
 _READ_ROWS = 2048
 _READ_BYTES = 1 << 18

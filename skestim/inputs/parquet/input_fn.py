@@ -12,9 +12,8 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.frames import frame_values
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.inputs.nested import Tree, child_name
-from skestim.inputs.parquet.arrow import read_column
 from skestim.inputs.parquet.blocks import BUFFER_ROWS, BlockInput
-from skestim.inputs.parquet.files import ParquetFiles
+from skestim.inputs.parquet.files import ParquetFiles, read_column
 from skestim.inputs.parts import Dense, Part, Ragged
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.inputs.source import DEFAULT_BATCH_SIZE

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from skestim.core.step import users_objects
 from skestim.inputs.nested import Tree
 from skestim.model.modules import named_tensors
 from skestim.replay.footprint import Footprint
@@ -14,7 +15,6 @@ from skestim.replay.rules import CannotCaptureError
 from skestim.replay.tracing import Trace, located
 from skestim.search.stacking.gradients import StackedGradients
 from skestim.search.stacking.paused_fit import PausedFit
-from skestim.training.step import users_objects
 
 # A GPU may multiply in TF32, and with other kernels for a stack.
 _TOLERANCE_ON_GPU = 1e-2

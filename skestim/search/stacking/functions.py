@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from skestim.replay.rules import CannotCaptureError
-from skestim.runtime.keywords import all_keywords
+from skestim.runtime.modes import all_keywords
 from skestim.tensors import matrix_product
 
 # On a CPU, rows that are shorter than this take kernels that are several times as slow.

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from skestim.core.step import Backward
+from skestim.heads.forward import Forward
+from skestim.heads.objective import Objective
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree
-from skestim.model.forward import Forward
 from skestim.model.model import Model
 from skestim.search.stacking.functions import StackedFunctions
-from skestim.training.backward import Backward
-from skestim.training.objective import Objective
 
 
 class _Forward(nn.Module):
@@ -26,20 +26,21 @@ class _Forward(nn.Module):
         self.module, self._model = model.module, model
 
     def forward(self, batch: Batch) -> Forward:
-        return Forward.call(self._model, self._model.training_method, batch)
+        model = self._model
+        return Forward(model, batch, model.bind(model.training_method, batch)())
 
 
 @contextmanager
 def _holding(heads: dict[Key, Any], constants: dict[Key, Any]) -> Iterator[None]:
     """Give the heads other constants for the length of the block."""
-    before = {key: head._constants for key, head in heads.items()}
+    before = {key: head.device_constants for key, head in heads.items()}
     try:
         for key, head in heads.items():
-            head._constants = constants[key]
+            head.device_constants = constants[key]
         yield
     finally:
         for key, head in heads.items():
-            head._constants = before[key]
+            head.device_constants = before[key]
 
 
 class StackedResults(NamedTuple):
@@ -64,9 +65,12 @@ class StackedGradients:
         # A copy, since the fit that owns the model validates and ends independently of the stack.
         self.model = copy.deepcopy(model)
         vars(self.model)["call"] = model.call
-        for key, head in self.model.head._outputs().items():
-            original = model.head._outputs()[key]  # It has these on the device already.
-            head._loss, head._constants = original._loss, original._constants
+        for key, head in self.model.head.output_heads().items():
+            original = model.head.output_heads()[key]  # It has these on the device already.
+            head.prepared_loss, head.device_constants = (
+                original.prepared_loss,
+                original.device_constants,
+            )
         self._forward, self._backward = _Forward(self.model), Backward(model.device, model.dtype)
         self._tensors, self._trained, self._written = tensors, trained, written
 
@@ -86,8 +90,8 @@ class StackedGradients:
         return StackedResults(losses, weights, outputs, written, gradients)
 
     def _loss_of_one_fit(self, values: list[Tensor], inputs: Tree, size: int) -> Tree:
-        heads, module_tensors, means = self.model.head._outputs(), {}, {}
-        constants = {key: dict(head._constants) for key, head in heads.items()}
+        heads, module_tensors, means = self.model.head.output_heads(), {}, {}
+        constants = {key: dict(head.device_constants) for key, head in heads.items()}
         for name, value in zip(self._tensors, values, strict=True):
             if isinstance(name, str):
                 module_tensors[f"module.{name}"] = value

@@ -2,9 +2,9 @@
 
 import math
 
+from skestim.core.loop import Loop
 from skestim.objects.references import gradient_hooks
 from skestim.replay.tape import Tape
-from skestim.training.loop import Loop
 
 # On a CPU, a stack gains only while the arithmetic is not most of a step.
 _FIT_BYTES_CPU = 1 << 20
@@ -27,7 +27,7 @@ def obstacle(loop: Loop) -> str | None:
         "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
         "its weights have hooks": any(map(gradient_hooks, loop.model.module.parameters())),
         "its loss takes the module": any(
-            "module" in head._loss.takes for head in loop.model.head._outputs().values()
+            "module" in head.prepared_loss.takes for head in loop.model.head.output_heads().values()
         ),
         "its loss has parameters": loop.model.trainable is not loop.model.module,
         "it has a batch_transform": config.batch_transform is not None,

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from skestim.core.loop import Loop, Request, resume
+from skestim.core.step import Outputs, users_objects
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import reason_of
 from skestim.replay.footprint import Footprint
 from skestim.replay.rules import CannotCaptureError
-from skestim.runtime.backlog import Backlog
 from skestim.runtime.randomness import get_rng_states, set_rng_states
+from skestim.runtime.transfer import Backlog
 from skestim.search.stacking.structure import Structure, structure_key
-from skestim.training.loop import Loop, Request, resume
-from skestim.training.step import Outputs, users_objects
 
 _MAX_STEPS_ALONE = 12
 
@@ -123,8 +123,8 @@ class PausedFit:
         model = self.loop.model
         constants = {
             (key, name): value
-            for key, head in model.head._outputs().items()
-            for name, value in head._constants.items()
+            for key, head in model.head.output_heads().items()
+            for name, value in head.device_constants.items()
             if value.device == model.device
         }
         means = {("mean weight", key): x for key, x in self.loop.progress.mean_weights.items()}

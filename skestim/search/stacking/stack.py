@@ -7,19 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skestim.core.step import report_of, users_objects
+from skestim.heads.objective import add_losses
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
 from skestim.inputs.resident import AnyBatch, ResidentData, Selection
 from skestim.replay.captured import Captured
-from skestim.runtime.backlog import Backlog, fetch
 from skestim.runtime.randomness import Purpose, derive, seed_rngs
-from skestim.runtime.transfer import Failures
+from skestim.runtime.transfer import Backlog, Failures, fetch
 from skestim.search.stacking.checking import check_same_way, check_stack
 from skestim.search.stacking.gradients import StackedGradients
 from skestim.search.stacking.paused_fit import PausedFit
 from skestim.search.stacking.updates import StackedOptimizer
-from skestim.training.objective import add_losses
-from skestim.training.step import report_of, users_objects
 
 # For each run of adjacent fits with equal batch sizes: the number of fits, and the batch size.
 _Shapes = tuple[tuple[int, int], ...]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from skestim.core.loop import Loop
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves, map_leaves
 from skestim.replay.footprint import Footprint
@@ -15,7 +16,6 @@ from skestim.replay.rules import CannotCaptureError
 from skestim.replay.tape import Tape
 from skestim.replay.tracing import Trace
 from skestim.tensors import to_numpy
-from skestim.training.loop import Loop
 
 # A step sees these arguments of a head only through what the head has made of them.
 _HEAD_INPUTS = {"class_weight", "classes", "heads", "loss", "metrics"}
@@ -76,7 +76,7 @@ def structure_key(
             [_checksum(tensor) for tensor in state.tensors if tensor not in stacked],
             len(set(storages)),
             map_leaves(lambda x: (x.shape, x.dtype, x.device), (tensors, batch.tensors)),
-            [_settings(part) for part in (head, *head._outputs().values())],
+            [_settings(part) for part in (head, *head.output_heads().values())],
             loop.model.call.padding,
             list(loop.optimizer.states),
             loop.step.captured.replays,

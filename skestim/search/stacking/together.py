@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from skestim.ambient import TorchDefaults
 from skestim.replay.captured import reason_of
 from skestim.runtime.accelerator import free_bytes
 from skestim.runtime.randomness import fork_rng
+from skestim.runtime.torch_settings import TorchDefaults
 from skestim.search.stacking.obstacles import obstacle, obstacle_in
 from skestim.search.stacking.paused_fit import PausedFit
 from skestim.search.stacking.stack import Stack

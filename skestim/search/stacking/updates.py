@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from skestim.optim.fused import FusedGroup, rate_dtype
-from skestim.optim.muon import MuonGroup
 from skestim.optim.optimizers import Optimizer
 from skestim.runtime.transfer import Failures, overwrite
+from skestim.tabular.muon import Muon
 
 
 class StackedOptimizer:
@@ -64,7 +64,7 @@ class StackedOptimizer:
             names = [name for name in weights if (name in leader.orthogonal) == orthogonal]
             return [changes[name] for name in names], [self._states[name] for name in names]
 
-        self._kernels: list[FusedGroup | MuonGroup] = [MuonGroup(0, one, *share(orthogonal=True))]
+        self._kernels: list[FusedGroup | Muon] = [Muon(0, one, *share(orthogonal=True))]
         if (others := share(orthogonal=False))[0]:
             self._kernels.append(FusedGroup(leader.kind, options, one, *others, failures))
 

@@ -1,0 +1,1 @@
+"""Intervals and reasons, of a fitted model."""

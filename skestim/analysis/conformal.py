@@ -1,0 +1,227 @@
+"""Conformal prediction: intervals and sets from the errors on held-out rows."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import lasso_path
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The distribution of a score that is greater the more wrong a prediction is.
+
+    Attributes
+    ----------
+    values : ndarray
+        In ascending order, so that they do not tell which row had which.
+    shares : ndarray
+        The share of all weight that lies at or before each value.
+    n_rows : float
+        How many independent rows of equal weight they are worth.
+    """
+
+    values: np.ndarray
+    shares: np.ndarray
+    n_rows: float
+
+    @classmethod
+    def of(cls, scores: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> Self:
+        order = np.flatnonzero(weights)[np.argsort(scores[weights > 0], kind="stable")]
+        scores, weights, groups = scores[order], weights[order] / weights.sum(), groups[order]
+        # Rows of a group count for less, as far as they have like scores: the design effect.
+        ranks = rankdata(scores)
+        terms = weights * (ranks - weights @ ranks)
+        by_row, by_group = np.square(terms).sum(), np.square(np.bincount(groups, terms)).sum()
+        effect = max(by_group / by_row, 1) if ranks[0] < ranks[-1] else 1
+        return cls(scores, np.cumsum(weights), float(1 / np.square(weights).sum() / effect))
+
+    def bound(self, coverage: float) -> float:
+        """Return what a new row's score stays within, with a probability of `coverage`."""
+        # The new row counts as one more, and it may be the worst.
+        level = coverage * (self.n_rows + 1) / self.n_rows - 1e-9
+        if level > 1:
+            n_rows = round(self.n_rows)
+            worth = f", which by their weights and groups are worth {n_rows}"
+            worth *= n_rows != len(self.values)
+            raise ValueError(
+                f"coverage={coverage} needs {math.ceil(coverage / (1 - coverage) - 1e-6)} held-out "
+                f"rows, and the model had {len(self.values)}{worth}. Ask for at most "
+                f"{math.floor(1e4 * self.n_rows / (self.n_rows + 1) + 1e-6) / 1e4}, or hold out "
+                f"more rows."
+            )
+        return float(self.values.take(np.searchsorted(self.shares, level), mode="clip"))
+
+
+_KNOTS = np.array([0, 0.02, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 0.98, 1])
+_MAX_RAMPS, _MAX_ROWS, _MAX_VALUES = 64, 4000, 1 << 22
+_PENALTY = 0.4  # As a share of the lasso's penalty that would keep all pure noise out.
+# Below 1, bands follow the noise a little less than fully, which makes them narrower on average.
+_POWER = 0.9
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The size of an error up to a factor. Its logarithm is a sum of ramps.
+
+    Each ramp rises by its height while its column goes from low to high, and is level elsewhere.
+    """
+
+    columns: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    heights: np.ndarray
+    offset: float = 0.0
+
+    def __call__(self, table: np.ndarray) -> np.ndarray:
+        return np.asarray(np.exp(self._ramps(table) @ self.heights + self.offset))
+
+    def _ramps(self, table: np.ndarray) -> np.ndarray:
+        return np.asarray(((table[:, self.columns] - self.low) / (self.high - self.low)).clip(0, 1))
+
+    @classmethod
+    def fit(
+        cls, table: np.ndarray, errors: np.ndarray, weights: np.ndarray, folds: np.ndarray
+    ) -> tuple["Noise", np.ndarray]:
+        """Fit to absolute errors. Return also each row's size, as learnt without the row's fold.
+
+        The table's first column is the prediction. A row of fold -1 is never left out.
+        """
+        n_rows = min(_MAX_ROWS, _MAX_VALUES // (len(_KNOTS) * table.shape[1]))
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[:n_rows]
+        knots = np.sort(table[rows], axis=0)[(_KNOTS * (len(rows) - 1)).round().astype(int)].T
+        columns, places = np.nonzero(np.diff(knots) > 0)
+        low, high = knots[columns, places], knots[columns, places + 1]
+        ramps = cls(columns, low, high, np.zeros(0))._ramps(table[rows])
+        centres = ramps.mean(axis=0)
+        # Errors follow the prediction more often than any one feature, and rare values seldom.
+        gains = np.where(columns == 0, 2, 1) / (ramps.std(axis=0) + 0.1)
+        ramps = ((ramps - centres) * gains).astype(np.float32)
+
+        def without(fold: int | None) -> "Noise":
+            used = folds[rows] != fold
+            heights = (
+                _POWER * gains * _heights(ramps[used], errors[rows[used]], weights[rows[used]])
+            )
+            kept = np.flatnonzero(heights)
+            return cls(
+                columns[kept], low[kept], high[kept], heights[kept], -float(centres @ heights)
+            )
+
+        sizes = np.ones(len(table))
+        for fold in np.unique(folds[folds >= 0]):
+            sizes[folds == fold] = without(fold)(table[folds == fold])
+        return without(None), sizes
+
+
+def _heights(ramps: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Fit the errors' logarithms, which is robust. Then take a Newton step towards their mean."""
+    if len(errors) < 20 or not ramps.size or not errors.any():
+        return np.zeros(ramps.shape[1])
+    weights = weights / weights.sum()
+    logs = np.log(errors + 0.3 * np.median(errors[errors > 0]))
+    fitted = ramps @ _lasso(ramps, logs, weights, _PENALTY / 2)
+    ratios = errors / np.exp(fitted)
+    ratios /= weights @ ratios.clip(max=np.quantile(ratios[ratios > 0], 0.98))
+    return _lasso(ramps, fitted + ratios.clip(max=5), weights, _PENALTY)
+
+
+def _lasso(x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
+    y = y - weights @ y
+    alpha = penalty * np.sqrt((weights @ y**2) * 2 * np.log(x.shape[1] + 1) * (weights @ weights))
+    result, slopes = np.zeros(x.shape[1], np.float32), np.abs((weights * y).astype(x.dtype) @ x)
+    chosen = np.argsort(-slopes, kind="stable")[:_MAX_RAMPS]
+    if slopes.max() > alpha > 0:
+        roots = np.sqrt(weights * len(y))
+        x = np.asfortranarray(x[:, chosen] * roots[:, None])
+        # Any heights give valid intervals, so a rough solution will do.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            path = lasso_path(
+                x, y * roots, alphas=[alpha], tol=1e-3, check_input=False, random_state=0
+            )
+        result[chosen] = path[1][:, 0]
+    return result
+
+
+_N_FOLDS = 4
+# Members share their data and so their mistakes. They are further off than they are apart.
+_DOUBT = 1.5
+
+
+class Rows(NamedTuple):
+    """Labelled rows. `table` has the prediction, and then any features."""
+
+    table: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def errors(self) -> np.ndarray:
+        return np.asarray(np.abs(self.targets - self.table[:, 0]))
+
+    @property
+    def mean_error(self) -> float:
+        return float(self.errors @ self.weights / (self.weights.sum() or 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Errors as multiples of the local noise.
+
+    Attributes
+    ----------
+    noise : Noise
+    scores : Scores
+    is_nonnegative : bool
+        Whether no target was below zero, so that no interval need be.
+    """
+
+    noise: Noise
+    scores: Scores
+    is_nonnegative: bool
+
+    @classmethod
+    def fit(cls, held_out: Rows, groups: np.ndarray, trained: Rows | None) -> Self:
+        """Score the held-out rows. Some `trained` rows may help to show where the noise is."""
+        table, errors, weights = held_out.table, held_out.errors, held_out.weights
+        folds = np.unique(groups, return_inverse=True)[1] % _N_FOLDS
+        # A model that knows its training rows by heart shows nothing of their noise.
+        if trained is not None and 2 * trained.mean_error > held_out.mean_error:
+            table, weights = np.vstack([table, trained.table]), np.append(weights, trained.weights)
+            errors = np.append(errors, trained.errors * held_out.mean_error / trained.mean_error)
+            folds = np.append(folds, np.full(len(trained.table), -1))
+        noise, sizes = Noise.fit(table, errors, weights, folds)
+        scores = Scores.of((errors / sizes)[folds >= 0], held_out.weights, groups)
+        return cls(noise, scores, all((x.targets >= 0).all() for x in (held_out, trained) if x))
+
+    def around(self, table: np.ndarray, spread: np.ndarray, coverage: float) -> np.ndarray:
+        """Return the lower and upper ends. `spread` is the deviation of an ensemble's members."""
+        predicted, bound = table[:, 0], self.scores.bound(coverage)
+        reach = np.maximum(bound * self.noise(table), _DOUBT * ndtri((1 + coverage) / 2) * spread)
+        lowest = np.minimum(predicted, 0) if self.is_nonnegative else -np.inf
+        return np.column_stack([np.maximum(predicted - reach, lowest), predicted + reach])
+
+
+def class_scores(
+    probabilities: np.ndarray, classes: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> Scores:
+    """Score the true classes. One that the model does not know has the worst score."""
+    scores = np.pad(_scores(probabilities), [(0, 0), (0, 1)], constant_values=np.inf)
+    of_truth = scores[np.arange(len(scores)), classes.clip(max=scores.shape[1] - 1)]
+    return Scores.of(of_truth, weights, groups)
+
+
+def class_sets(probabilities: np.ndarray, scores: Scores, coverage: float) -> np.ndarray:
+    """Mark the classes that are in each row's set."""
+    return _scores(probabilities) <= scores.bound(coverage)
+
+
+def _scores(probabilities: np.ndarray) -> np.ndarray:
+    # The likeliest class has the least score there is, so that no set is empty.
+    is_likeliest = probabilities == probabilities.max(axis=1, keepdims=True)
+    return np.where(is_likeliest, -1.0, -probabilities.astype(np.float64))

@@ -1,1 +1,0 @@
-"""Measure a trained model, for its intervals and its reasons."""

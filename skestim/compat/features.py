@@ -1,0 +1,124 @@
+"""Read X, and settle how a new fit encodes it."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from skestim.arguments import signature_of, unwrapped
+from skestim.checks import check_choice, is_auto, unless_auto
+from skestim.core.estimator import Estimator
+from skestim.inputs.examples import Examples
+from skestim.inputs.nested import Tree, leaves, map_leaves, matched
+from skestim.inputs.parts import Dense, Part
+from skestim.inputs.reading import read_table, read_tree
+from skestim.model.warm_start import unfrozen
+from skestim.recipe import Recipe
+from skestim.runtime.devices import resolve_precision
+from skestim.tables.encoder import TableEncoder
+from skestim.tables.inputs import Input, TextInput
+from skestim.tables.layout import Layout
+from skestim.tables.table import Table
+from skestim.tables.texts import holds_texts, read_texts
+
+
+def read_features(X: Any, name: str = "X") -> Tree:
+    """Read X into parts, with frames still as they are."""
+    if X is None:
+        raise ValueError(f"{name} is None.")
+    if (texts := read_texts(X, name)) is not None:
+        return texts
+    features = read_tree(X, name, _read_input)
+    if isinstance(features, Part):
+        Layout.check_matrix(features)
+    return features
+
+
+def _read_input(data: Any, name: str) -> Part:
+    part = read_table(data, name)
+    # The same `Table` goes to `Input.fit` and to `prepare`, so that its text is parsed once.
+    if (
+        isinstance(part, Dense)
+        and len(part.shape) == 1
+        and (part.frame is not None or not part.is_numeric)
+    ):
+        return Table.of(part)
+    return part
+
+
+def prepared(features: Tree, inputs: Tree, owner: str, name: str = "X") -> Tree:
+    """Check and encode each input."""
+    features = matched(features, inputs, name)
+    return map_leaves(lambda part, fitted: fitted.prepare(part, owner), features, inputs)
+
+
+def fit_inputs(
+    training: Examples, encode: Any, core: Estimator, recipe: Recipe, *, partial: bool
+) -> Tree:
+    """Return an `Input` for each part of X."""
+    is_custom = isinstance(encode, TableEncoder)
+    if not is_custom:
+        check_choice("encode", encode, ["auto", True, False])
+    features = training.features
+    takes_sparse = getattr(unwrapped(core.module), "accepts_sparse", False)
+    if takes_sparse and encode in ("auto", True) and holds_texts(features):
+        texts = TextInput.of(features, training.row_weights(), expects_more=partial)
+        return _as_in_warm_start(texts, core)
+    has_table = any(isinstance(part, Dense) for part in leaves(features))
+    if encode and not is_auto(encode) and not has_table:
+        raise ValueError("encode would be ignored: X is sparse or ragged, and not a dense table.")
+    encoder = copy.copy(encode) if is_custom else TableEncoder(keep_constant=partial)
+    encoder.dtype = np.float64 if _is_float64(core) else np.float32
+    always, weights = bool(unless_auto(encode, recipe.encode)), training.row_weights()
+    rich = recipe.takes_ids and _gets_schema(core)
+    rich &= core.batch_transform is None  # It might mix ids, or add noise to them.
+    inputs = map_leaves(
+        lambda part: Input.fit(part, weights, encoder if encode else None, always, rich=rich),
+        features,
+    )
+    inputs = _with_free_lengths(inputs)
+    return inputs if is_custom else _as_in_warm_start(inputs, core)
+
+
+def _gets_schema(core: Estimator) -> bool:
+    """Tell whether the module is yet to be built, and will be told what its columns are."""
+    if isinstance(core.module, torch.nn.Module):
+        return False
+    given = {**getattr(core.module, "keywords", {}), **(core.module_params or {})}
+    return "schema" in signature_of(core.module).parameters and "schema" not in given
+
+
+def _as_in_warm_start(inputs: Tree, core: Estimator) -> Tree:
+    """Reuse the encoding that `warm_start_from` was trained with, if the columns match."""
+    donor = getattr(unfrozen(core.warm_start_from), "_fitted", None)
+    if donor is None:
+        return inputs
+
+    def outline(fitted: Input) -> Any:
+        if isinstance(fitted, TextInput):
+            return "texts"
+        return [fitted.layout.shape, set(fitted.layout.columns or ()), fitted.encoder is None]
+
+    same_layout = map_leaves(outline, donor.inputs) == map_leaves(outline, inputs)
+    return copy.deepcopy(donor.inputs) if same_layout else inputs
+
+
+def _is_float64(core: Estimator) -> bool:
+    dtype = resolve_precision(core.precision).weights
+    if dtype is None and isinstance(core.module, torch.nn.Module):
+        dtype = next((weight.dtype for weight in core.module.parameters()), None)
+    return dtype == torch.float64
+
+
+def _with_free_lengths(inputs: Tree) -> Tree:
+    """Let token ids that come with a mask have any length, as a tokenizer pads them anew."""
+    if not isinstance(inputs, dict) or not isinstance(inputs.get("attention_mask"), Input):
+        return inputs
+    shape = inputs["attention_mask"].layout.shape
+
+    def freed(fitted: Tree) -> Tree:
+        is_tokens = isinstance(fitted, Input) and fitted.layout == Layout(shape, None)
+        return Input(Layout((None,), None), None) if is_tokens and not fitted.encoder else fitted
+
+    return {name: freed(fitted) for name, fitted in inputs.items()} if len(shape) == 1 else inputs

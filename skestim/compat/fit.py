@@ -1,0 +1,403 @@
+"""One call of `fit` or `partial_fit`: from X and y to a trained core.
+
+A generalised linear model at its optimum nearly does so by itself. A network does not: it is
+stopped early, its weights decay, and an ensemble averages logarithms.
+"""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skestim.analysis.background import summarise
+from skestim.analysis.calibration import Calibration
+from skestim.analysis.summary import Summary
+from skestim.checks import check_choice, check_count, is_auto, is_same, unless_auto
+from skestim.compat.features import fit_inputs
+from skestim.compat.labels import classes_to_stratify, configured_head
+from skestim.compat.reader import encoded
+from skestim.compat.splitting import (
+    FitSettings,
+    Groups,
+    count_rows,
+    is_splitter,
+    split_groups,
+    split_rows,
+    split_with,
+    stops_early,
+)
+from skestim.core.estimator import Estimator
+from skestim.heads.log_link import LogLink
+from skestim.heads.unlabelled import Unlabelled
+from skestim.inputs.arrays import ArrayInput
+from skestim.inputs.examples import Examples
+from skestim.inputs.loading.rows import DatasetRows
+from skestim.inputs.loading.source import DatasetSource
+from skestim.inputs.nested import Key, Tree, leaves, map_leaves
+from skestim.inputs.parts import Part
+from skestim.inputs.source import DEFAULT_BATCH_SIZE, Source
+from skestim.inputs.sources import evaluation_source, is_stream
+from skestim.metrics.values import spread_over
+from skestim.model.inference import Inference
+from skestim.model.model import Model
+from skestim.model.modules import declared_members, members_of
+from skestim.optim.options import needs_no_schedule
+from skestim.recipe import recipe_of
+from skestim.runtime.randomness import Purpose, derive, resolve_seed
+from skestim.storage.checkpoint_files import class_to_continue
+
+SuitModule = Callable[[Estimator, Tree, Tree, Estimator | None], None]
+"""Changes a core's module, given X, how X is encoded, and the core that it goes on from."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """All that a fit leaves behind.
+
+    Attributes
+    ----------
+    core : Estimator
+    inputs : tree of Input
+    encode : any
+        The argument that `inputs` were fitted with.
+    split_seed : int
+        It is kept, so that a warm fit validates on the rows that the first one held out.
+    batch_size : int
+    calibration : Calibration or None
+        The model's errors on rows that it has not trained on.
+    summary : Summary or None
+        Of the encoded table, if X was one, for `explain` to compare rows with.
+    """
+
+    core: Estimator
+    inputs: Tree
+    encode: Any
+    split_seed: int
+    batch_size: int = 1
+    calibration: Calibration | None = None
+    summary: Summary | None = None
+
+    @property
+    def layouts(self) -> Tree:
+        """The `Layout` of each input."""
+        return map_leaves(lambda fitted: fitted.layout, self.inputs)
+
+
+class Fit:
+    """One fit. It works on copies, so that the estimator named `owner` is unchanged on failure."""
+
+    result: Fitted
+
+    def __init__(
+        self,
+        owner: str,
+        settings: FitSettings,
+        core_params: dict[str, Any],
+        examples: Examples,
+        validation: Examples | None,
+        previous: Fitted | None,
+        partial: bool,
+        classes: Any,
+        resume: bool | str,
+        suit_module: SuitModule,
+    ) -> None:
+        trained = None if previous is None else previous.core
+        resumed_dir = core_params["model_dir"] if resume is True else None
+        self._builds = class_to_continue(
+            core_params["module"], trained and trained.module_, resumed_dir
+        )
+        self._suit_module = suit_module
+        self._settings, self._previous, self._partial = settings, previous, partial
+        self._examples, self._validation = examples, validation
+        self._owner = owner
+        self.recipe = recipe_of(self._builds)
+        self._core = self._make_core(core_params, classes)
+        self._first_step = 0 if previous is None else previous.core.global_step_
+        self.goes_on = previous is not None
+        if previous is not None:
+            self.result = previous
+
+    @property
+    def has_stepped(self) -> bool:
+        return getattr(self._core, "global_step_", 0) > self._first_step
+
+    def run(
+        self,
+        hooks: list[Any],
+        *,
+        batch_size: int | None,
+        steps: int | None = None,
+        resume: bool | str = False,
+        given: tuple[Any, Any, Any] = (None, None, None),
+    ) -> None:
+        """Train. `given` has X, y and the groups as the user gave them, to split by."""
+        X, y, groups = given
+        if groups is not None:
+            groups = Groups.read(groups, len(leaves(self._examples.features)[0]))
+        settings, previous = self._settings, self._previous
+        split_seed = self._split_seed() if previous is None else previous.split_seed
+        training, validation = self._examples, self._validation
+        may_split = self._may_hold_out() and self._has_rows_to_spare()
+        stops = stops_early(
+            settings,
+            self.recipe,
+            count_rows(training, self.recipe) if may_split else 0,
+            has_validation=validation is not None,
+            partial=self._partial,
+            steps=steps,
+        )
+        if stops and validation is None:
+            training, validation = self._split(split_seed, X, y, groups)
+
+        inputs = self._inputs(training)
+        training = self._encoded(training, inputs)
+        if not len(training) and steps is None and self._has_auto_schedule:
+            self._core.schedule, self._core.schedule_params = "constant", None  # No end is known.
+        if self._validation is not None:
+            validation = self._encoded(self._validation, inputs, "X_val")
+        elif validation is not None:
+            validation = replace(validation, features=training.features)
+        source = self._training_source(training, len(training), batch_size)
+        source.encoding = [fitted.encoder._summary() for fitted in leaves(inputs) if fitted.encoder]
+        size = source.rows_per_batch(len(training))
+        self.result = self._result(inputs, training, split_seed, size)
+        held_out = None if validation is None else evaluation_source(validation, size)
+        arguments = self.train_arguments(held_out, len(training), stops=stops, steps=steps)
+        if isinstance(training, DatasetRows) and arguments["epochs"] != 1:
+            training.items.loader.rewind()  # Each epoch is to start from its own seed.
+        self._core.train(source, **arguments, hooks=hooks, resume=resume)
+        if not self._partial:
+            match_totals(self._core, replace(training, rows=self._examples.rows), size)
+        if validation is not None and not is_stream(validation):  # A stream may be used up.
+            self._calibrate(training, validation)
+
+    def _calibrate(self, training: Examples, validation: Examples) -> None:
+        is_split = self._validation is None
+        model, size = self._core._placed_model(), self.result.batch_size
+        with self._core._fork_rng(0):  # A module may draw numbers.
+            calibration = Calibration.measure(model, validation, size, training)
+        if calibration is not None and is_split and self._previous is not None:
+            # An earlier fit may have trained on these rows, unless it held out the very same.
+            before = self._previous.calibration
+            calibration = calibration if before and before.digest == calibration.digest else None
+        self.result = replace(self.result, calibration=calibration)
+
+    def initialize(self) -> Source:
+        """Build the model, with no training. Return the examples as a source."""
+        inputs = self._inputs(self._examples)
+        examples = self._encoded(self._examples, inputs)
+        source = self._training_source(examples, len(examples), None)
+        size = source.rows_per_batch(len(examples))
+        self.result = self._result(inputs, examples, self._split_seed(), size)
+        self._core._initialize(source)
+        return source
+
+    def prepare_for_blocks(self, n_rows: int) -> tuple[Examples, Callable[[Examples], Examples]]:
+        """Treat the examples as a sample of `n_rows` rows. Return it encoded, and an encoder."""
+        inputs = self._inputs(self._examples)
+        sample = self._encoded(self._examples, inputs)
+        size = self._training_source(sample, n_rows, None).rows_per_batch(n_rows)
+        self.result = self._result(inputs, sample, self._split_seed(), size)
+        return sample, lambda block: self._encoded(block, inputs)
+
+    def train_arguments(
+        self, validation: Source | None, n_rows: int, *, stops: bool, steps: int | None = None
+    ) -> dict[str, Any]:
+        """Return the arguments of the core's ``train``, with early stopping if it `stops`."""
+        settings = self._settings
+        # On one member's few rows, a metric such as F1 is too coarse to pick an epoch by.
+        by_loss = settings.scoring is None or (validation is not None and validation.by_member)
+        return {
+            "epochs": self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
+            "steps": steps,
+            "eval_input_fn": validation,
+            "patience": unless_auto(settings.patience, self.recipe.patience) if stops else None,
+            "monitor": unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
+        }
+
+    def _result(self, inputs: Tree, examples: Examples, split_seed: int, size: int) -> Fitted:
+        summary = self._previous.summary if self._previous and self._partial else None
+        if not isinstance(self._core.head, Unlabelled):  # All rows count, also those held out.
+            summary = summarise(replace(examples, rows=self._examples.rows), inputs, summary)
+        return Fitted(self._core, inputs, self._settings.encode, split_seed, size, summary=summary)
+
+    def _encoded(self, examples: Examples, inputs: Tree, name: str = "X") -> Examples:
+        return encoded(examples, inputs, self._owner, name)
+
+    def _may_hold_out(self) -> bool:
+        """Tell whether early stopping is to take validation rows of its own accord."""
+        core = self._core
+        if is_stream(self._examples):
+            return False
+        # With no labels, the loss may mean nothing without the user's own step or views.
+        needs_training = core.batch_transform or (
+            core.train_step and not getattr(core.head, "loss", None)
+        )
+        return not (isinstance(core.head, Unlabelled) and needs_training)
+
+    def _make_core(self, params: dict[str, Any], classes: Any) -> Estimator:
+        class_weight, scale_target = self._settings.class_weight, self._settings.scale_target
+        if self._partial and isinstance(class_weight, str):
+            raise ValueError(
+                f"class_weight={class_weight!r} needs all the data, and partial_fit sees a part. "
+                f"Give a dict, such as sklearn.utils.class_weight.compute_class_weight finds."
+            )
+        params["head"] = configured_head(params["head"], class_weight, scale_target, classes)
+        self._has_auto_schedule = is_auto(params["schedule"]) and not params["schedule_params"]
+        is_planned = not self._partial and not needs_no_schedule(params["optimizer"])
+        if is_planned and is_auto(params["schedule"]):
+            shape = {"warmup": self.recipe.warmup, **(params["schedule_params"] or {})}
+            params.update(schedule="cosine", schedule_params=shape)
+        if self._previous is None:
+            return Estimator(**params)
+        core = copy.copy(self._previous.core)
+        core.__dict__.update(params)
+        if not self._partial:
+            progress = replace(core._state.progress, schedule={}, mean_weights={})
+            core._state = replace(core._state, progress=progress)
+        return core
+
+    def _split_seed(self) -> int:
+        random_state = self._core.random_state
+        if random_state is None and (self._core.model_dir is not None or self._core.distributed):
+            # A resumed fit, or another process, must find the same split before it learns the seed.
+            random_state = 0
+        return derive(resolve_seed(random_state), Purpose.SPLIT)
+
+    def _has_rows_to_spare(self) -> bool:
+        """Tell whether the classes are large enough to hold rows out of."""
+        classes = classes_to_stratify(self._core.head, self._examples.labels)
+        if classes is None:
+            return True
+        rows = self._examples.row_numbers()
+        return len(rows) > len(np.unique(classes[rows])) * self.recipe.class_rows_to_validate
+
+    def _split(self, seed: int, X: Any, y: Any, groups: Groups | None) -> tuple[Examples, Examples]:
+        examples = self._examples
+        if is_stream(examples):
+            raise ValueError(
+                "X is an IterableDataset, which has no length or index to hold rows out by. Give "
+                "another dataset as X_val, or leave early stopping and its settings unset."
+            )
+        fraction = unless_auto(self._settings.validation_fraction, self.recipe.validation_fraction)
+        classes = classes_to_stratify(self._core.head, examples.labels)
+        n_members = self._count_members()
+        rows, n_rows = examples.row_numbers(), len(leaves(examples.features)[0])
+        if is_splitter(fraction):
+            # A splitter may read a column of dates, but cannot count the rows of nested data.
+            X = X if isinstance(examples.features, Part) else np.arange(n_rows)
+            y = classes if classes is not None else y if isinstance(examples.labels, Part) else None
+            in_use = np.isin(np.arange(n_rows), rows)
+            split = split_with(fraction, X, y, groups, in_use, seed, n_members)
+        elif groups is None:
+            split = split_rows(rows, fraction, seed, classes, n_members)
+        else:
+            split = split_groups(rows, fraction, seed, classes, n_members, groups)
+        examples = replace(examples, groups=None if groups is None else groups.codes)
+        return examples.subset(split.training), examples.subset(split.validation)
+
+    def _count_members(self) -> int:
+        """Return the size of the ensemble. A module whose arguments do not tell is built once."""
+        if self._previous is not None:
+            return members_of(self._previous.core.module_)
+        if (declared := declared_members(self._builds, self._core.module_params)) is not None:
+            return declared
+        trial = copy.copy(self)
+        trial._core = copy.copy(self._core)
+        with warnings.catch_warnings(action="ignore"):  # The real fit gives them.
+            trial.initialize()
+        return members_of(trial._core.module_)
+
+    def _inputs(self, training: Examples) -> Tree:
+        """Settle how X is encoded, and with that what depends on the encoding in the module."""
+        core, previous, encode = self._core, self._previous, self._settings.encode
+        if previous is None:
+            inputs = fit_inputs(training, encode, core, self.recipe, partial=self._partial)
+        elif is_same(encode, previous.encode):
+            inputs = previous.inputs
+        else:
+            raise ValueError("encode has changed, and a trained model cannot follow. Fit afresh.")
+        trained = None if previous is None else previous.core
+        self._suit_module(core, training.features, inputs, trained)
+        return inputs
+
+    def _training_source(
+        self, training: Examples, n_rows: int, batch_size: int | None
+    ) -> ArrayInput | DatasetSource:
+        settings = self._settings
+        shuffle = check_choice("shuffle", settings.shuffle, [True, False])
+        if isinstance(training, DatasetRows):
+            return DatasetSource(training, self._dataset_batch_size(n_rows, batch_size), shuffle)
+        if batch_size is not None:
+            return ArrayInput(training, batch_size, shuffle=shuffle)
+        steps = settings.steps_per_epoch
+        default = self.recipe.batch_size(n_rows) if steps is None else None
+        return ArrayInput(training, unless_auto(settings.batch_size, default), steps, shuffle)
+
+    def _dataset_batch_size(self, n_rows: int, batch_size: int | None) -> int:
+        """Return the batch size. `n_rows` is zero for a dataset that does not tell its length."""
+        settings = self._settings
+        if batch_size is None and settings.steps_per_epoch is not None:
+            if not n_rows or not is_auto(settings.batch_size):
+                raise ValueError(
+                    "steps_per_epoch sets the batch size from the length of the dataset. Give "
+                    "batch_size instead and, for an endless dataset, fit(X, steps=...)."
+                )
+            return math.ceil(n_rows / check_count("steps_per_epoch", settings.steps_per_epoch))
+        default = self.recipe.batch_size(n_rows) if n_rows else DEFAULT_BATCH_SIZE
+        size = unless_auto(settings.batch_size, default) if batch_size is None else batch_size
+        return check_count("batch_size", size)
+
+    def _n_epochs(self, n_rows: int, batch_size: int) -> int:
+        if self._partial:
+            return 1
+        recipe = self.recipe
+        default = (
+            recipe.n_epochs(n_rows, math.ceil(n_rows / batch_size)) if n_rows else recipe.epochs
+        )
+        return check_count("max_epochs", unless_auto(self._settings.max_epochs, default))
+
+
+def match_totals(core: Estimator, examples: Examples, batch_size: int) -> None:
+    """Give each target with a log link the factor that makes its weighted total right."""
+    heads = {
+        key: head
+        for key, head in core.head_.output_heads().items()
+        # With scale_target=False, the module's output is to mean just what it says.
+        if isinstance(head, LogLink) and (head.scale or head._scale_is_auto)
+    }
+    if not heads or not len(examples):  # A dataset with no length may have no end.
+        return
+    model, seed = core._placed_model(), derive(core._state.progress.seed, Purpose.VALIDATION)
+    with closing(evaluation_source(examples, batch_size)) as source, core._fork_rng(seed):
+        totals = _totals(model, heads, source)
+    for key, (actual, predicted) in totals.items():
+        factors = (actual / predicted).numpy()
+        # No factor helps a target of zeros, or an output that `predict` will refuse.
+        heads[key]._multiply(np.where(np.isfinite(factors) & (factors > 0), factors, 1))
+
+
+@torch.no_grad()
+def _totals(model: Model, heads: Mapping[Key, LogLink], source: Source) -> dict[Key, Tensor]:
+    """Return, by output, the weighted sums of each target's labels and of its predictions."""
+    inference, totals = Inference(model), dict[Key, Tensor]()
+    with closing(source.open(model.format(), training=False).batches(0)) as batches:
+        for batch in (batch.gathered() for batch in batches if batch.size):
+            outputs, (labels, weights) = inference.outputs(batch), batch.host_labels
+            for key, head in heads.items():
+                actual = labels[key].cpu()
+                predicted = head.response(outputs[key], "predict").cpu().reshape(actual.shape)
+                values = torch.stack([actual, predicted])
+                if key in weights:
+                    by_value = spread_over(weights[key].cpu(), actual.shape)
+                    values = torch.where(by_value > 0, values * by_value, 0)
+                sums = values.reshape(2, -1, *head._targets_shape).sum(dim=1)
+                totals[key] = totals.get(key, 0) + sums
+    return totals

@@ -1,1 +1,0 @@
-"""One call of `fit`: which rows validate, how X is encoded, and which module is trained."""

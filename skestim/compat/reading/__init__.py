@@ -1,1 +1,0 @@
-"""Read X, y and the weights as scikit-learn users give them."""

@@ -1,1 +1,0 @@
-"""Turn a table, as people load it, into a matrix of numbers."""

@@ -1,1 +1,0 @@
-"""Turn a column of texts into n-grams or tokens."""

@@ -1,1 +1,0 @@
-"""Conformal prediction: intervals and sets, from a model's errors on rows that were held out."""

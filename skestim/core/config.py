@@ -1,0 +1,160 @@
+"""All the arguments of one call of ``train``, checked once and then frozen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from skestim.checks import check_choice, check_count, check_number, is_auto, unless_auto
+from skestim.heads import Head
+from skestim.hooks.protocol import as_list, interfering
+from skestim.objects.references import ATOMS, holds_foreign_code
+from skestim.recipe import ModuleArgument, Recipe, recipe_of
+from skestim.runtime.accelerator import has_tested_replay
+from skestim.runtime.devices import resolve_precision
+from skestim.runtime.randomness import is_seeded
+
+STEP_SETTINGS = (
+    *("optimizer", "optimizer_params", "lr", "weight_decay", "param_groups", "schedule"),
+    *("schedule_params", "clip_norm", "accumulate_steps", "average_decay", "freeze"),
+    *("batch_transform", "train_step"),
+)
+"""The arguments that shape each step. A run can be resumed only with the same."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The arguments of `Estimator` and of its ``train``, under the same names.
+
+    `builds` is `module`, or the earlier design of it that an old model or checkpoint has.
+    `call_hooks` are the ``hooks`` of ``train``, and `reads_users_data` says whether its inputs run
+    code of the user's. "auto" is resolved in `schedule` and `clip_norm`, and in `optimizer` and
+    `average_decay` unless the recipe has something special for them.
+    """
+
+    module: Any
+    head: Head
+    module_params: Any
+    input_dtypes: Any
+    label_shapes: Any
+    optimizer: Any
+    optimizer_params: Any
+    lr: Any
+    weight_decay: Any
+    param_groups: Any
+    schedule: Any
+    schedule_params: Any
+    clip_norm: Any
+    accumulate_steps: int
+    average_decay: Any
+    freeze: Any
+    batch_transform: Any
+    train_step: Any
+    warm_start_from: Any
+    warm_start_skip: str | None
+    max_time: float | None
+    metrics: Any
+    hooks: Any
+    model_dir: Any
+    checkpoint_steps: int | None
+    keep_checkpoints: int
+    device: Any
+    distributed: bool
+    precision: Any
+    compile: bool | str
+    verbose: bool
+    random_state: Any
+
+    builds: ModuleArgument
+    epochs: int | None = None
+    steps: int | None = None
+    max_steps: int | None = None
+    patience: int | None = None
+    monitor: Any = "loss"
+    call_hooks: Any = None
+    resume: bool | str = False
+    reads_users_data: bool = False
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.max_steps is not None:
+            raise ValueError("Give steps, which adds, or max_steps, which is a total; not both.")
+        resolved = {
+            name: check_count(name, value, minimum=0 if name == "max_steps" else 1)
+            for name, value in self.budget.items()
+            if value is not None
+        }
+        resolved["schedule"] = unless_auto(self.schedule, "constant")
+        resolved["clip_norm"] = unless_auto(self.clip_norm, self.recipe.clip_norm)
+        # A recipe's update rules need not have AdamW's options, which these three may set.
+        is_steered = self.optimizer_params or self.train_step or isinstance(self.schedule, type)
+        if is_steered or not self.recipe.update_rules:
+            resolved["optimizer"] = unless_auto(self.optimizer, "adamw")
+        if (
+            self.recipe.averaged_share is None
+            or unless_auto(self.schedule, "constant") == "constant"
+        ):
+            resolved["average_decay"] = unless_auto(self.average_decay, None)
+        vars(self).update(resolved)
+
+        check_choice("resume", self.resume, [True, False, "auto"])
+        check_choice("compile", self.compile, ["auto", "replay", True, False])
+        check_choice("distributed", self.distributed, [True, False])
+        check_count("accumulate_steps", self.accumulate_steps)
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, above=True)
+        if self.average_decay is not None and not is_auto(self.average_decay):
+            check_number("average_decay", self.average_decay, high=1)
+        for name in ("batch_transform", "train_step"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(f"{name} must be a function, got {value!r}.")
+        if self.model_dir is None and (self.resume or self.checkpoint_steps is not None):
+            raise ValueError("resume and checkpoint_steps need a model_dir for the checkpoints.")
+        if self.warm_start_from is None and self.warm_start_skip is not None:
+            raise ValueError("warm_start_skip would be ignored: there is no warm_start_from.")
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The defaults for the kind of module."""
+        return recipe_of(self.builds)
+
+    @property
+    def budget(self) -> dict[str, Any]:
+        """The limits of the call. Whichever is reached first ends it."""
+        return {"epochs": self.epochs, "steps": self.steps, "max_steps": self.max_steps}
+
+    @cached_property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype of the forward pass, if it is not that of the weights."""
+        return resolve_precision(self.precision).compute
+
+    @property
+    def uses_torch_compile(self) -> bool:
+        return bool(self.compile) and not isinstance(self.compile, str)
+
+    def replays_on(self, device: torch.device) -> bool:
+        """Tell whether a step that is proved safe is to be replayed."""
+        return self.compile == "replay" or (is_auto(self.compile) and has_tested_replay(device))
+
+    @cached_property
+    def seeds_python(self) -> bool:
+        """Whether the global generators of Python and numpy are seeded, for the user's code."""
+        if not is_seeded(self.random_state, self.distributed, self.device):
+            return False
+        hooks = interfering([*as_list(self.hooks), *as_list(self.call_hooks)])
+        names = ("module", "module_params", "head", "metrics", "monitor", *STEP_SETTINGS)
+        arguments = (getattr(self, name) for name in names)
+        return (
+            self.reads_users_data
+            or bool(hooks)
+            or any(holds_foreign_code(value) for value in arguments if type(value) not in ATOMS)
+        )
+
+    def decay_of_average(self, n_steps: int | None) -> float | None:
+        """Return `average_decay` for a call of this length."""
+        span = (n_steps or 0) * (self.recipe.averaged_share or 0)
+        return unless_auto(self.average_decay, 1 - 1 / span if span > 1 else None)  # type: ignore[no-any-return]
+
+    def n_steps(self, first_step: int) -> int | None:
+        """Return how many steps may follow `first_step`, if steps are limited."""
+        return self.steps if self.max_steps is None else max(self.max_steps - first_step, 0)

@@ -1,0 +1,147 @@
+"""Measure a model on labelled data."""
+
+import math
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skestim.core.replicas import Replicas
+from skestim.core.scorecard import Scorecard
+from skestim.heads.forward import Forward
+from skestim.heads.goals import Goal, Watched
+from skestim.heads.objective import weighted_total
+from skestim.inputs.batch import Batch, HostLabels
+from skestim.inputs.nested import Key, map_leaves
+from skestim.inputs.source import Feed
+from skestim.metrics.values import spread_over
+from skestim.model.inference import Inference, check_finite, check_rows
+from skestim.runtime.interrupts import interruptibly
+from skestim.runtime.modes import differentiable_rnns
+from skestim.runtime.transfer import Backlog
+
+
+def evaluate(
+    inference: Inference, feed: Feed, metrics: Watched, *, loss: bool = True
+) -> dict[str, Any]:
+    """Return the loss and the metrics of one pass."""
+    evaluation = Evaluation(inference, metrics, loss=loss, strict=True)
+    backlog = Backlog(inference.model.device)
+    evaluation.run(feed, backlog)
+    backlog.drain()
+    return evaluation.results(Replicas())[0]
+
+
+class Evaluation:
+    """One pass over data. The device computes outputs and losses, and the host adds them up.
+
+    With a `member_goal`, each member of an ensemble is run on its own rows, and scored. `strict`
+    is as for a `Scorecard`.
+    """
+
+    def __init__(
+        self,
+        inference: Inference,
+        metrics: Watched,
+        member_goal: Goal | None = None,
+        *,
+        loss: bool = True,
+        strict: bool = False,
+    ) -> None:
+        model = inference.model
+        self._inference, self._goal, self._has_loss = inference, member_goal, loss
+        self._heads = model.head.output_heads()
+        self._scorecard, self._by_member = Scorecard(model.head, metrics, strict=strict), []
+        if member_goal is not None:
+            n_members = model.n_members
+            self._by_member = [
+                Scorecard(model.head, member_goal.metrics, warns=False) for _ in range(n_members)
+            ]
+
+    @torch.no_grad()
+    def run(self, feed: Feed, backlog: Backlog) -> None:
+        """Make the pass. Its `results` are there once the backlog has been drained."""
+        with closing(feed.batches(0)) as batches:
+            for batch in (batch.gathered() for batch in interruptibly(batches) if batch.size):
+                outputs, losses = self._outputs_and_losses(batch)
+                tensors = [*(outputs[key] for key in self._heads), *losses]
+                backlog.add(tensors, partial(self._add, batch.host_labels))
+
+    def results(self, replicas: Replicas) -> tuple[dict[str, Any], list[float]]:
+        """Return the results of all rows, and each member's score."""
+        whole, *members = (local.pooled(replicas) for local in (self._scorecard, *self._by_member))
+        results = (whole.losses() if self._has_loss else {}) | whole.metric_values()
+        if self._goal is None:
+            return results, []
+        scores = [self._goal.score(m.losses() | m.metric_values()) for m in members]
+        if any(map(math.isnan, scores)):  # Such as an AUC on rows of one class.
+            scores = [self._goal.score(results)] * len(members)
+        return results, scores
+
+    def _outputs_and_losses(self, batch: Batch) -> tuple[dict[Key, Tensor], list[Tensor]]:
+        model = self._inference.model
+        name = "forward" if self._goal is None else "forward_members"
+        if not self._has_loss:
+            return self._inference.outputs(batch, name), []
+        outputs = None
+        if model.call.label_argument is not None:  # Metrics are of what it predicts unaided.
+            outputs = self._inference.outputs(batch.copy(), name)
+        method = model.module if self._goal is None else model.training_method
+        returned = self._inference.run(model.bind(method, batch))
+        if outputs is None and any(head.response_methods for head in self._heads.values()):
+            check_rows(model.head.pick_outputs(returned), batch)
+        # A loss that has the module may differentiate it, for a penalty on its slopes.
+        has_module = any("module" in head.prepared_loss.takes for head in self._heads.values())
+        rnns = differentiable_rnns(model.device) if has_module else nullcontext()
+        with torch.set_grad_enabled(has_module), rnns:
+            forward = Forward(model, batch, returned)
+            losses = [self._by_row(forward, batch, key).detach() for key in self._heads]
+        return outputs or forward.outputs, losses
+
+    def _by_row(self, forward: Forward, batch: Batch, key: Key) -> Tensor:
+        """Return an output's losses. One number for a batch counts for each of its labels."""
+        losses, shape = forward.losses(key), batch.labels[key].shape
+        if losses.ndim or not self._by_member:
+            return losses if losses.ndim else losses.expand(shape)
+        size = batch.size // len(self._by_member)
+        blocks = (forward.of_rows(start, start + size) for start in range(0, batch.size, size))
+        return torch.cat([block.losses(key).expand(size, *shape[1:]) for block in blocks])
+
+    def _add(self, host_labels: HostLabels, tensors: list[Tensor]) -> None:
+        outputs = dict(zip(self._heads, tensors, strict=False))
+        check_finite(outputs, self._heads)
+        labels, weights = map_leaves(lambda x: x.to(tensors[0].device), host_labels)
+        losses = {
+            key: (loss.double(), head.weights_in_loss(labels[key], weights.get(key)))
+            for (key, head), loss in zip(self._heads.items(), tensors[len(outputs) :], strict=False)
+        }
+        rows = (outputs, losses, (labels, weights))
+        _add_rows(self._scorecard, *rows)
+        for member, scorecard in enumerate(self._by_member):
+            size = len(tensors[0]) // len(self._by_member)
+            block = slice(member * size, (member + 1) * size)
+            _add_rows(scorecard, *map_leaves(lambda tensor, block=block: tensor[block], rows))
+
+
+def _add_rows(
+    scorecard: Scorecard,
+    outputs: dict[Key, Tensor],
+    losses: dict[Key, tuple[Tensor, Tensor | None]],
+    labels: HostLabels,
+) -> None:
+    for key, (loss, weights) in losses.items():
+        head = scorecard.head.output_heads()[key]
+        adds_up = head.prepared_loss.adds_up and not head.prepared_loss.is_scalar
+        if weights is None:
+            total = loss.sum() if adds_up else loss.mean() * len(loss)
+            scorecard.add_loss(key, total.item(), len(loss))
+        else:
+            # A label that training did not see has an infinite loss, and padding may have NaN.
+            if loss.shape[: weights.ndim] == weights.shape:
+                loss = torch.where(spread_over(weights, loss.shape) > 0, loss, 0)
+            total = weighted_total(loss, weights, adds_up=adds_up)
+            scorecard.add_loss(key, total.item(), head.total_weight(labels[0][key], weights).item())
+    scorecard.add_outputs(labels, [outputs[key] for key in scorecard.scored_outputs])
+    scorecard.flush()

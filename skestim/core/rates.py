@@ -1,0 +1,115 @@
+"""Set the learning rate of each step, by a schedule of skestim's or a scheduler of torch's."""
+
+import time
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+from skestim.core.config import STEP_SETTINGS, TrainConfig
+from skestim.core.identity import described
+from skestim.core.plan import Plan
+from skestim.core.progress import Progress
+from skestim.optim.optimizers import Optimizer
+from skestim.optim.schedules import Schedule
+from skestim.optim.torch_scheduler import SchedulerArguments, TorchScheduler, is_torch_scheduler
+from skestim.runtime.randomness import Purpose, derive, fork_rng
+
+# The first steps are slow. For this share of `max_time` the clock is ignored, so that a limit
+# with room to spare leaves the fit as it would be without.
+_GRACE = 0.03
+_BY_EPOCH = (
+    " This scheduler is stepped once an epoch, so its settings count epochs, and not steps. For a "
+    "rate that changes in every step, give as schedule a function of the share that is done."
+)
+
+
+class Rates:
+    """The learning rates of one call of ``train``, which has `n_steps` if that is known.
+
+    Attributes
+    ----------
+    scheduler : TorchScheduler or None
+    is_constant : bool
+        Whether nothing is planned to lower the rate.
+    calls_user_each_step : bool
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        plan: Plan,
+        progress: Progress,
+        device: torch.device,
+        n_steps: int | None,
+    ) -> None:
+        self._progress, self._replicas = progress, plan.replicas
+        fork = self._fork_rng = partial(fork_rng, device, python=config.seeds_python)
+        schedule, params, state = config.schedule, config.schedule_params, progress.schedule
+        self.scheduler: TorchScheduler | None = None
+        self.is_constant = schedule in ("constant", "plateau")
+        self.calls_user_each_step = callable(schedule)
+        # With checkpoints, `max_time` is a pause, after which the same fit is to go on.
+        follows_clock = plan.checkpoints is None and not self.is_constant
+        if is_torch_scheduler(schedule):
+            goal = {name: m.greater_is_better for name, (_, m) in plan.goal.metrics.items()}
+            arguments = SchedulerArguments(schedule, params, n_steps, goal)
+            self.scheduler = TorchScheduler(
+                arguments,
+                described([getattr(config, name) for name in STEP_SETTINGS]),
+                state,
+                progress.call["step"],
+                lambda n: fork(derive(progress.seed, Purpose.STEPS, n)),
+            )
+            self.is_constant, follows_clock = arguments.keeps_rate, False
+            self.calls_user_each_step = arguments.per_step and arguments.has_users_code
+            schedule, params, state = "constant", None, {}  # It sets rates, and not a factor.
+        self._schedule = Schedule(schedule, params, n_steps, state)
+        self._n_steps, self._start = n_steps or 1, time.monotonic()
+        self._epoch_factor: float | None = None  # This epoch's first that is not zero, or else 0.
+        self._has_warned = False
+        self._seconds = config.max_time if follows_clock else None
+
+    def restore(self, optimizer: Optimizer) -> None:
+        """Give a new optimizer the rate of the latest step."""
+        latest = max(self._progress.step - self._progress.call["step"] - 1, 0)
+        with self._fork_rng(0) if self.calls_user_each_step else nullcontext():
+            optimizer.lr_factor = self._schedule.factor(latest)
+
+    def set_next(self, optimizer: Optimizer) -> None:
+        """Set the rate of the next step. If time is running out, the schedule hurries."""
+        step = self._progress.step - self._progress.call["step"]
+        if self._seconds is not None:
+            share = ((time.monotonic() - self._start) / self._seconds - _GRACE) / (1 - _GRACE)
+            due = min(max(int(share * self._n_steps), 0), self._n_steps - 1)
+            step = max(step, self._replicas.add([0 if self._replicas.rank else due])[0])
+        optimizer.lr_factor = self._schedule.factor(step)
+        if self.scheduler is not None and self.scheduler.arguments.per_step:
+            self.scheduler.begin_step(self._progress.step)
+            optimizer.follow(self.scheduler)
+        if not self._epoch_factor:
+            self._epoch_factor = optimizer.lr_factor * self._schedulers_share()
+
+    def _schedulers_share(self) -> float:
+        """Return the largest share of its first rate that the scheduler leaves any group."""
+        groups = [] if self.scheduler is None else self.scheduler.groups
+        shares = [g["lr"] / first for g in groups if (first := g.get("initial_lr"))]
+        return float(max(shares, default=1))
+
+    def end_epoch(self, score: float | None) -> None:
+        """Take note of a whole epoch, and of its score, for which greater is better."""
+        if self._epoch_factor == 0 and not self._has_warned:
+            self._has_warned = True
+            is_by_epoch = self.scheduler is not None and not self.scheduler.arguments.per_step
+            warnings.warn(
+                f"The schedule has kept the learning rate at zero for all of epoch "
+                f"{self._progress.epoch + 1}, so nothing was learnt in it."
+                + (_BY_EPOCH if is_by_epoch else ""),
+                stacklevel=2,
+            )
+        self._epoch_factor = None
+        if score is not None:
+            self._schedule.observe(score)
+        if self.scheduler is not None:
+            self.scheduler.end_epoch(score)

@@ -1,0 +1,156 @@
+"""What a trained `Estimator` holds, and how a call of ``train`` gets it ready."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from skestim.checks import is_auto, is_same
+from skestim.core.building import adapt_module, new_model, suit_heads_to_module
+from skestim.core.config import TrainConfig
+from skestim.core.faults import check_loss_is_separate
+from skestim.core.hook_links import (
+    copy_hooks,
+    copy_with_hooks,
+    keep_linked_losses,
+    share_losses,
+    warn_of_original,
+)
+from skestim.core.progress import Progress
+from skestim.core.replicas import Replicas
+from skestim.heads.base import Survey, losses_in
+from skestim.hooks.protocol import as_list
+from skestim.inputs.source import Source
+from skestim.model.model import Model
+from skestim.model.other_state import Donor, copy_other_state, make_room_for_buffers
+from skestim.model.placement import suited_device
+from skestim.model.warm_start import core_of, load_weights
+from skestim.runtime.accelerator import has_float64
+from skestim.runtime.devices import resolve_precision
+from skestim.runtime.randomness import fork_rng, resolve_seed
+
+
+@dataclass
+class TrainedState:
+    """Each call of ``train`` works on a new one, so that the last stays as it was.
+
+    Attributes
+    ----------
+    model : Model
+    progress : Progress
+    built_from : dict
+        The latest call's `lasting_arguments`, by which the next call detects changes.
+    hooks, warm_start_report, checkpoint_dir, step_report
+        The estimator's fitted attributes of these names.
+    """
+
+    model: Model
+    progress: Progress
+    built_from: dict[str, Any]
+    hooks: list[Any]
+    warm_start_report: dict[str, list[str]] | None = None
+    checkpoint_dir: Path | None = None
+    step_report: str | None = None
+
+
+def lasting_arguments(config: TrainConfig) -> dict[str, Any]:
+    """Return what `TrainedState.built_from` is to hold after a call."""
+    return {
+        "module": config.module,
+        "module_params": dict(config.module_params or {}),
+        "warm_start_from": config.warm_start_from,
+        "hooks": as_list(config.hooks),
+        "losses": losses_in(config.head) if config.hooks else None,
+        "random_state": config.random_state,
+    }
+
+
+def changed_arguments(config: TrainConfig, state: TrainedState) -> set[str]:
+    """Return which of the `lasting_arguments` have changed. Raise if one must not change."""
+    now = lasting_arguments(config)
+    changed = {name for name in now if not is_same(now[name], state.built_from.get(name))}
+    fixed = ["module", "module_params"] + ["warm_start_from"] * (now["warm_start_from"] is not None)
+    for name in changed.intersection(fixed):
+        raise ValueError(
+            f"{name} has changed, and a module that is already trained cannot follow. Fit afresh, "
+            f"from its weights if you like."
+        )
+    return changed
+
+
+def next_state(
+    config: TrainConfig,
+    last: TrainedState | None,
+    source: Source,
+    device: torch.device,
+    replicas: Replicas,
+) -> TrainedState:
+    """Build the model or bring it up to date, and make a `Progress` for this call."""
+    dtype, arguments = resolve_precision(config.precision).weights, lasting_arguments(config)
+    changed = set(arguments) if last is None else changed_arguments(config, last)
+    progress = Progress(seed=0) if last is None else last.progress.copy()
+    if "random_state" in changed:
+        progress.seed = replicas.first(resolve_seed(config.random_state))
+    progress.begin_call(whole_epochs=config.epochs is not None)
+    source.set_epoch(progress.epoch)
+    with fork_rng(device, progress.order_seed(), python=config.seeds_python):
+        shapes = source.label_shapes if config.label_shapes is None else config.label_shapes
+        survey = Survey(source.sample(), source.complete, shapes, source.all_labels())
+
+    if last is None:
+        model = new_model(config, survey, device, progress.seed)
+        state = TrainedState(model, progress, arguments, [])
+    else:
+        head = config.head.fit_labels(survey.of_labels(), last.model.head)
+        module, hooks = copy_with_hooks(last.model, last.hooks)
+        model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
+        state = replace(last, model=model, progress=progress, built_from=arguments, hooks=hooks)
+    if dtype is not None:
+        if dtype == torch.float64 and not has_float64(model.device):
+            model.module.cpu()
+        model.module.to(dtype)
+    is_warm = last is not None or config.warm_start_from is not None
+    if last is None and is_warm:
+        state.warm_start_report = _warm_start(config, model, survey, device)
+    elif is_warm:
+        adapt_module(config, model, survey)
+    is_chosen = replicas.size > 1 or not is_auto(config.device)
+    model.module.to(suited_device(model, device, is_chosen=is_chosen))
+    if model.trainable is not model.module:
+        check_loss_is_separate(config.head, config.module)
+        model.trainable.losses.to(model.device, model.dtype)
+    if last is None and model.device.type != "meta":
+        suit_heads_to_module(config, model, survey, state.warm_start_report)
+    if "hooks" in changed:
+        warn_of_original(arguments["hooks"], config.module)
+        state.hooks = copy_hooks(arguments["hooks"], model.head)
+    elif last is not None and "losses" not in changed:
+        keep_linked_losses(state.hooks, model.head, last.model.head)
+    share_losses([*state.hooks, *as_list(config.call_hooks)], model.head, config.head)
+    state.model = replace(model)  # Its losses may be other objects now.
+    return state
+
+
+def _warm_start(
+    config: TrainConfig, model: Model, survey: Survey, device: torch.device
+) -> dict[str, list[str]]:
+    """Give a new module the weights of `warm_start_from`, and all else if that is an estimator."""
+    if (core := core_of(config.warm_start_from)) is not None:
+        make_room_for_buffers(model.module, core.module_)
+    report = load_weights(model.module, config.warm_start_from, config.warm_start_skip)
+    adapt_module(config, model, survey)
+    if core is None:
+        return report
+    theirs = {name: core._trained().built_from[name] for name in ("module", "module_params")}
+    ours, untrained = lasting_arguments(config), None
+    if not all(is_same(ours[name], value) for name, value in theirs.items()):
+        untrained = core.module_  # If they do not suit these rows, all that differs is kept.
+        with suppress(ValueError), fork_rng(device, 0, python=config.seeds_python):
+            untrained = Model.build(
+                theirs["module"], theirs["module_params"], config.head, survey, config.input_dtypes
+            ).module.to(model.dtype)
+    donor = Donor(core.module_, untrained, not isinstance(theirs["module"], torch.nn.Module))
+    copy_other_state(model.module, donor, report["missing"] + report["reshaped"])
+    return report

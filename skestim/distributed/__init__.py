@@ -1,1 +1,0 @@
-"""Train one model in several processes, each on its share of every batch."""

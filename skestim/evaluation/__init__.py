@@ -1,1 +1,0 @@
-"""The loss and the metrics over a stream of batches."""

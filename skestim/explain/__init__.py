@@ -1,1 +1,0 @@
-"""Shapley values of a function of a matrix, for groups of its columns."""

@@ -1,0 +1,222 @@
+"""One labelled pass through the module, and its losses."""
+
+import copy
+from collections.abc import MutableMapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from skestim.heads.base import Head
+from skestim.heads.losses import check_per_row, loss_in
+from skestim.heads.outputs import with_row_axis
+from skestim.heads.regression import Regression
+from skestim.heads.unlabelled import Unlabelled
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Key, Tree, children, map_leaves
+
+
+class Network(Protocol):
+    """A module with its head: what a loss needs to know of a model."""
+
+    @property
+    def module(self) -> nn.Module: ...
+
+    @property
+    def head(self) -> Head: ...
+
+    @property
+    def schema(self) -> Tree: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def n_members(self) -> int: ...
+
+    def has_plain_losses(self, returned: object) -> bool: ...
+
+
+class Forward:
+    """What the module has returned for a batch.
+
+    As a rule, each head brings its tensor and its labels into shape for its loss. A loss that
+    needs more than that tensor (all outputs, a distribution, or no labels) is called from here.
+
+    Attributes
+    ----------
+    returned : any
+    outputs : dict of tensors
+        Each head's tensor.
+    """
+
+    def __init__(self, model: Network, batch: Batch, returned: Any) -> None:
+        self._model, self._batch, self.returned = model, batch, returned
+        self.outputs = model.head.pick_outputs(returned)
+        if batch.size == 1:
+            self.outputs = {key: with_row_axis(x, batch) for key, x in self.outputs.items()}
+        self._heads, self._as_given = model.head.output_heads(), dict[Key, Tensor]()
+        for key, head in self._heads.items():
+            if head.adds_weights or key in batch.weights:
+                head.prepared_loss.ask_for_rows(len(getattr(head, "classes_", ())))
+        self._whole = {} if model.has_plain_losses(returned) else self._whole_losses()
+
+    def losses(self, key: Key, weights: Tensor | None = None) -> Tensor:
+        """Return an output's loss: for each row or value, or else their mean over the batch."""
+        head, given = self._with_arguments(self._heads[key]), self._batch.weights.get(key)
+        output, labels, losses = self.outputs[key], self._batch.labels[key], self._whole.get(key)
+        if losses is None and not head.prepared_loss.is_scalar:
+            output = output if weights is None else head._masked(output, weights)
+            losses = head._losses(output, labels)
+            # The first call has shown that it is a scalar, and was made with padding unmarked.
+            if not losses.ndim and (given is not None or head.adds_weights):
+                losses = None
+        if losses is None or not losses.ndim:
+            head._check_unweighted(given)
+        if losses is None:
+            losses = head._scalar_loss(output, labels, given)
+        is_total = not losses.ndim and head.prepared_loss.reduction == "sum"
+        return losses / self._batch.size if is_total else losses
+
+    def mean_loss(self, key: Key) -> Tensor:
+        """Return the mean of `losses`, in fewer kernels where that can be done."""
+        if key in self._whole:
+            return self._whole[key].mean()
+        head = self._with_arguments(self._heads[key])
+        return head._mean_loss(self.outputs[key], self._batch.labels[key])  # type: ignore[no-any-return]
+
+    def of_rows(self, start: int, end: int) -> "Forward":
+        """Return the same pass for some of the batch's rows."""
+        trees = map_leaves(lambda x: x[start:end], (self._batch.tensors, self.returned))
+        return Forward(self._model, Batch(end - start, *trees[0]), trees[1])
+
+    def _with_arguments(self, head: Any) -> Any:
+        loss = head.prepared_loss
+        if loss.takes == ["output", "target"] or loss.means_first_output:
+            return head
+        more = {"features": self._batch.features, "module": self._model.module}
+        if not isinstance(self.returned, Tensor):
+            more["outputs"] = self.returned
+        return head._with_loss_arguments(more)
+
+    def _whole_losses(self) -> dict[Key, Tensor]:
+        """Return the losses that are not left to the heads."""
+        result, head = dict[Key, Tensor](), self._model.head
+        targets = head.targets_of(self._batch, self._model.dtype)
+        if isinstance(head, Unlabelled):
+            return {None: self._unlabelled_losses(targets)}
+        parts = head._split(self.returned)
+        self._as_given = children(targets)
+        targets = {key: _like(x, self.outputs[key]) for key, x in self._as_given.items()}
+        if head.has_joint_loss:
+            first = next(iter(self._heads))
+            if (losses := self._of_all_outputs(first, head.join_outputs(targets))) is not None:
+                if head.loss_weights is not None:
+                    raise ValueError("loss_weights would be ignored: one loss covers all outputs.")
+                return dict.fromkeys(self._heads, losses / len(self._heads))
+            for other in self._heads.values():
+                other.prepared_loss.means_first_output = True
+        for key, single in self._heads.items():
+            loss, losses = single.prepared_loss, None
+            if "output" not in loss.takes:
+                losses = self._of_all_outputs(key, targets[key])
+            elif isinstance(parts[key], Distribution):
+                losses = self._of_distribution(key, parts[key], targets[key])
+            result |= {} if losses is None else {key: losses}
+        return result
+
+    def _call_loss(self, key: Key, output: Any, target: Any) -> Tensor:
+        values = {"output": output, "outputs": self.returned, "target": target}
+        values |= {"features": self._batch.features, "module": self._model.module}
+        like = self.outputs[key]
+        like = like if like.is_floating_point() else like.new_empty(0, dtype=self._model.dtype)
+        head = self._model.head
+        as_given = (
+            head.join_outputs(self._as_given) if head.has_joint_loss else self._as_given.get(key)
+        )
+        return self._heads[key].prepared_loss.call(values, like, as_given)  # type: ignore[no-any-return]
+
+    def _of_all_outputs(self, key: Key, target: Any) -> Tensor | None:
+        """Call a loss that does not take ``output``. Return `None` if the head is to call it."""
+        loss = self._heads[key].prepared_loss
+        if loss.means_first_output or (loss.means_first_output is None and self._is_one_tensor):
+            return None
+        try:
+            losses = self._call_loss(key, None, target)
+        except Exception:
+            if loss.means_first_output is not None or not self._works_on_first_output(key):
+                raise
+            return None
+        loss.means_first_output = False
+        check_per_row(losses, self.outputs[key], self._batch.labels[key])
+        return losses
+
+    @property
+    def _is_one_tensor(self) -> bool:
+        return isinstance(self.returned, Tensor)
+
+    def _works_on_first_output(self, key: Key) -> bool:
+        """Tell whether ``loss(outputs, target)`` was written to get the first output alone."""
+        head = self._heads[key]
+        try:
+            head._losses(self.outputs[key], self._batch.labels[key])
+        except Exception:
+            return False
+        head.prepared_loss.means_first_output = True
+        return True
+
+    def _of_distribution(self, key: Key, output: Distribution, target: Tensor) -> Tensor | None:
+        """Return the negative log-likelihood, or a function's loss. Other losses take the mean."""
+        head, mean, labels = self._heads[key], self.outputs[key], self._batch.labels[key]
+        if head.prepared_loss.is_users_own:
+            losses = self._call_loss(key, output, target)
+        elif isinstance(head, Regression) and head.loss is None:
+            losses = -output.log_prob(head._like_output(head._scaled(labels, mean), mean))
+        else:
+            return None
+        check_per_row(losses, mean, labels)
+        return losses.reshape(labels.shape) if losses.numel() == labels.numel() else losses
+
+    def _unlabelled_losses(self, target: Any) -> Tensor:
+        head, loss = self._heads[None], self._heads[None].prepared_loss
+        if head.loss is None and (returned := loss_in(self.returned)) is not None:
+            return returned
+        takes_first = loss.name is not None or "output" in loss.takes
+        output = head._split(self.returned)[None] if takes_first else None
+        if head.loss is None and isinstance(output, Distribution):
+            losses = -output.log_prob(target)
+        elif loss.name is not None:
+            losses = head.row_losses(head._tensor_of(output), target)
+        else:
+            is_torchs = loss.torch_name is not None and isinstance(output, Tensor)
+            losses = self._call_loss(None, output, _like(target, output) if is_torchs else target)
+        if not losses.ndim or len(losses) == self._batch.size:
+            return losses
+        # A contrastive loss has a row for each view.
+        if loss.adds_up:
+            loss.is_scalar = True
+            return loss.reduced(losses)  # type: ignore[no-any-return]
+        return losses.mean()
+
+
+def _like(target: Any, output: Any) -> Any:
+    """Give numbers the shape of an output with as many, so that nothing is broadcast."""
+    if not isinstance(target, Tensor) or not target.is_floating_point():
+        return target
+    sizes = [[size for size in x.shape if size > 1] for x in (target, output)]
+    is_flat = min(map(len, sizes)) <= 2 and target.numel() == output.numel()
+    return target.reshape(output.shape) if is_flat or sizes[0] == sizes[1] else target
+
+
+def in_float32(returned: Any) -> Any:
+    """Widen the 16-bit tensors among what a module has returned under autocast."""
+    if isinstance(returned, Tensor):
+        return returned.float() if returned.dtype in (torch.float16, torch.bfloat16) else returned
+    if isinstance(returned, tuple | list):
+        return getattr(type(returned), "_make", type(returned))(map(in_float32, returned))
+    if isinstance(returned, MutableMapping):
+        returned = copy.copy(returned)
+        for name in list(returned):
+            returned[name] = in_float32(returned[name])
+    return returned

@@ -1,0 +1,286 @@
+"""`TableEncoder`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from skestim.checks import check_choice, check_count, listing
+from skestim.inputs.examples import Examples
+from skestim.inputs.parts import Dense
+from skestim.inputs.reading import read_table
+from skestim.inputs.schema import Encoded, Ids
+from skestim.storage import Stored
+from skestim.tables.blocks import Block, Numbers, OneHot, Places, fit_numbers
+from skestim.tables.columns import Column, Number
+from skestim.tables.kinds import KINDS, Reading
+from skestim.tables.layout import Layout
+from skestim.tables.numbers import exceeds_float64
+from skestim.tables.open_ended import OpenEndedBlock
+from skestim.tables.table import Table, check_columns_were_split, check_totals
+
+_LARGE = 1 << 24
+
+
+class TableEncoder(Stored, TransformerMixin, BaseEstimator):
+    """Turn a table, as it was loaded, into a matrix that a network can learn from.
+
+    Numbers are scaled robustly, also where they are held as text among blanks, ``?`` or ``n/a``.
+    A missing number becomes the median, and is flagged. Dates, also as text, become their time,
+    day of the year, day of the week and time of day. Categories are matched by value, whatever
+    their case, padding or dtype, and are one-hot encoded. Empty and constant columns are left out,
+    and so are row ids and free text, with a warning. `report_` shows how each column was read.
+
+    The result has the numbers first, then the flags, then the categories. The encoder of a default
+    model adds ids of levels and of repeated numbers, and features of text.
+
+    Parameters
+    ----------
+    kinds : dict, optional
+        ``"number"``, ``"category"``, ``"date"`` or ``"ignore"`` for the columns whose kind should
+        not be inferred. In a column that is named here, what cannot be read counts as missing.
+    max_categories : int, default=100
+        The most frequent levels that are kept of each column. Other levels, and those first seen
+        later, are all zeros. The default model tells the other levels apart by their ids.
+    dayfirst : bool, optional
+        Whether 01/02/2024 is in February. By default the values must show it. With `False`,
+        20-01-18 is in 2020.
+    decimal : {".", ","}, optional
+        The decimal mark of numbers held as text. By default a comma that could be one is an error.
+    keep_constant : bool, default=False
+        Keep columns that are constant in the rows of `fit`, for when later rows will vary.
+    dtype : numpy dtype, default=numpy.float32
+
+    Attributes
+    ----------
+    report_ : pandas.DataFrame
+        A row for each column: the ``kind`` that it is read as, and a ``note``.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skestim import TableEncoder
+    >>> table = pd.DataFrame({"age": ["31", "?", "45"], "city": ["Oslo", " oslo", "Rome"]})
+    >>> TableEncoder().fit(table).get_feature_names_out().tolist()
+    ['age', 'age is missing', 'city=oslo', 'city=rome']
+    """
+
+    _unsaved = ("_numbers", "_blocks", "_unused", "_ids")
+    _missing_shares: np.ndarray | None = None  # 0.1.0 did not record them.
+    _repeated: Mapping[int, np.ndarray] = MappingProxyType({})
+
+    def __init__(
+        self,
+        *,
+        kinds: dict[Any, str] | None = None,
+        max_categories: int = 100,
+        dayfirst: bool | None = None,
+        decimal: str | None = None,
+        keep_constant: bool = False,
+        dtype: Any = np.float32,
+    ) -> None:
+        self.kinds = kinds
+        self.max_categories = max_categories
+        self.dayfirst = dayfirst
+        self.decimal = decimal
+        self.keep_constant = keep_constant
+        self.dtype = dtype
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn how to read and scale each column.
+
+        Parameters
+        ----------
+        X : frame or array of shape (n_rows, n_columns)
+        y : ignored
+        sample_weight : array of shape (n_rows,), optional
+            Rows of weight zero take no part.
+
+        Returns
+        -------
+        self
+        """
+        table = _table(X)
+        examples = Examples.read(table, sample_weight=sample_weight)
+        examples.check_some_weight()
+        if examples.weights is not None and examples.weights.shape:
+            raise ValueError("sample_weight must have one value per row.")
+        return self._fit(table, examples.row_weights())
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> np.ndarray:
+        """Fit, and encode the same table without parsing it again."""
+        table = _table(X)
+        return np.asarray(self.fit(table, y, **fit_params)._encode(table).values)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Encode a table with the same columns. Named ones may come in any order.
+
+        Named columns that the result does not depend on may be absent.
+
+        Parameters
+        ----------
+        X : frame or array of shape (n_rows, n_columns)
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_features_out)
+        """
+        check_is_fitted(self)
+        table = _table(X)
+        places = self._layout.places(table, type(self).__name__, self._unused)
+        return np.asarray(self._encode(table, places).values)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the names of the result's columns."""
+        check_is_fitted(self)
+        titles = self._layout.feature_names(input_features)
+        names = [name for block in self._blocks for name in block.names(titles)]
+        return np.array(names or ["nothing"], dtype=object)
+
+    @property
+    def report_(self) -> pd.DataFrame:
+        rows = [(column.kind, column.describe()) for column in self._columns]
+        for index, column in enumerate(self._columns):
+            if column.n_numbers and index in self._unused:
+                rows[index] = ("ignore", "constant or empty")
+            elif column.n_numbers and not self._numbers.has_values(index):
+                rows[index] = (column.kind, "only whether it is missing")
+        return pd.DataFrame(rows, index=self._layout.columns, columns=["kind", "note"])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.categorical = True
+        tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
+        return tags
+
+    def _fit(self, table: Table, weights: np.ndarray | None, *, rich: bool = False) -> Self:
+        """Fit; if `rich`, with the ids and the features of text that the default network takes."""
+        rows = np.arange(len(table)) if weights is None else np.flatnonzero(weights)
+        layout = Layout.of(table)
+        columns = self._choose_columns(
+            table, slice(None) if len(rows) == len(table) else rows, rich
+        )
+        self._varying, self._flagged, self._scaling, self._missing_shares, self._repeated = (
+            fit_numbers(table, columns, rows, weights, keep_constant=self.keep_constant, rich=rich)
+        )
+        self._layout, self._columns = layout, columns
+        layout.annotate(self)
+        for name in self._unsaved:  # Worked out now, so that `transform` changes nothing.
+            self.__dict__.pop(name, None)
+            getattr(self, name)
+        return self
+
+    def _choose_columns(self, table: Table, rows: np.ndarray | slice, rich: bool) -> list[Column]:
+        reading = Reading(
+            check_count("max_categories", self.max_categories),
+            check_choice("dayfirst", self.dayfirst, [None, True, False]),
+            check_choice("decimal", self.decimal, [None, ".", ","]),
+            self.keep_constant,
+            rich,
+        )
+        # Integers that are too long for a float must be looked at column by column.
+        has_int64 = table.is_matrix and table.values.dtype in (np.int64, np.uint64)
+        if table.is_matrix and not self.kinds and not (has_int64 and exceeds_float64(table.values)):
+            return [Number(self.decimal or ".", unit="")] * table.row_size
+        titles, kinds = [raw.title for raw in table.raw], self.kinds or {}
+        if unknown := [name for name in kinds if name not in titles]:
+            raise ValueError(
+                f"kinds names {listing(unknown)}, but the columns are {listing(titles, 20)}."
+            )
+        for name, kind in kinds.items():
+            check_choice(f"kinds[{name!r}]", kind, KINDS)
+        if not kinds:
+            check_columns_were_split(table.as_frame(), table.name)
+        check_totals(table)
+        columns = []
+        for raw in table.raw:
+            columns.append(column := reading.choose(raw, rows, kinds.get(raw.title)))
+            raw.read(column, keep=True)  # At once, so that only one column's texts are held.
+        return columns
+
+    @cached_property
+    def _numbers(self) -> Numbers:
+        return Numbers(
+            self._columns,
+            self._varying,
+            self._flagged,
+            self._scaling,
+            self._missing_shares,
+            dict(self._repeated),
+        )
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        """The blocks of the result, from left to right."""
+        blocks: list[Block] = [self._numbers, OneHot(self._columns), OpenEndedBlock(self._columns)]
+        return [block for block in blocks if block.width]
+
+    @cached_property
+    def _ids(self) -> tuple[Ids, ...]:
+        """The features that are ids."""
+        starts = accumulate((block.width for block in self._blocks), initial=0)
+        pairs = zip(self._blocks, starts, strict=False)
+        return tuple(group for block, start in pairs for group in block.groups(start))
+
+    @cached_property
+    def _unused(self) -> set[int]:
+        """The columns that the result does not depend on."""
+        return set(range(len(self._columns))).difference(*(b.sources for b in self._blocks))
+
+    def _origins(self) -> np.ndarray:
+        """Return the column that each feature is made from. With no block, one is all zeros."""
+        return np.concatenate([block.origins() for block in self._blocks] or [np.zeros(1, int)])
+
+    def _summary(self) -> list[Any]:
+        return [self._columns, self._scaling.centre, self._scaling.scale]
+
+    def _encode(
+        self, table: Table, places: Places | None = None, *, lazily: bool = False
+    ) -> Encoded:
+        """Encode a table; `lazily`, a large array only as its rows are asked for."""
+        if lazily and table.is_matrix and table.values.size > _LARGE:
+            return Encoded(
+                table.name, _EncodedOnDemand(self, table), knots=self._scaling.knots, ids=self._ids
+            )
+        width, start = sum(block.width for block in self._blocks), 0
+        result = np.zeros((len(table), max(width, 1)), self.dtype)
+        for block in self._blocks:
+            out = result[:, start : (start := start + block.width)]
+            block.write(out, table, places or range(len(self._columns)))
+        return Encoded(table.name, result, knots=self._scaling.knots, ids=self._ids)
+
+
+class _EncodedOnDemand:
+    """Stands in for an encoded array, so that a large or memory-mapped one is never held twice."""
+
+    def __init__(self, encoder: TableEncoder, table: Table) -> None:
+        self._encoder, self._table = encoder, table
+        first = self[:1]
+        self.shape, self.dtype = (len(table), first.shape[1]), first.dtype
+        self.nbytes = len(table) * first.nbytes
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        batch = Table(self._table.name, self._table.values[rows], is_batch=True)
+        return np.asarray(self._encoder._encode(batch).values)
+
+
+def _table(X: Any) -> Table:
+    if sparse.issparse(X):
+        raise TypeError("TableEncoder takes dense tables, and X is sparse.")
+    table = read_table(X, "X")
+    Layout.check_matrix(table)
+    if not isinstance(table, Dense) or len(table.shape) != 1:
+        raise ValueError(f"TableEncoder takes a table, and each row of X has shape {table.shape}.")
+    return Table.of(table)

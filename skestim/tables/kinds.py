@@ -1,0 +1,328 @@
+"""Infer the kind of each column, or raise if it is ambiguous."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skestim.checks import listing
+from skestim.tables import alerts, dates
+from skestim.tables.cells import Cells, category_key, synonyms, verbatim
+from skestim.tables.columns import Category, Column, Date, Ignored, Number
+from skestim.tables.grams import WORD, Grams
+from skestim.tables.numbers import (
+    CLOCK,
+    MEASURES,
+    YES_NO,
+    exceeds_float64,
+    is_duration,
+    is_symbol,
+    native_numbers,
+    parse_quantities,
+    parse_quantity,
+)
+from skestim.tables.open_ended import OpenEnded
+from skestim.tables.table import RawColumn
+
+KINDS = ("number", "category", "date", "ignore")
+
+# A text column is read as numbers or dates if this share of its distinct values parse as such.
+_MOSTLY = 0.9
+_SAMPLED_TEXTS = 1000
+# With no more levels than this, even those that occur once are kept.
+_FEW_LEVELS = 12
+# For the default network: the most levels that get an id, the share of the rows at which one of
+# many is also one-hot, and the share of values seen once at which a column is also read as text.
+_MAX_LEVELS, _COMMON, _DIRTY = 30_000, 0.01, 0.02
+_PADDED = re.compile(r"0\d{2,}|0\d\d\.\d+")
+_MIN_ROWS_TO_TELL_IDS = 20
+_ID_NAME = re.compile(
+    r"(?i:(.*[_ .-])?(id|idx|index|key|uid)|row[_ .]?(names?|num(ber)?|id)|unnamed: 0)|.*[a-z]I[dD]"
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The encoder's options that bear on single columns."""
+
+    max_categories: int
+    dayfirst: bool | None
+    decimal: str | None
+    keep_constant: bool
+    rich: bool
+
+    def choose(self, raw: RawColumn, rows: np.ndarray | slice, kind: str | None) -> Column:
+        """Return a column's reader, judged by `rows`. `kind` is the user's choice, if any."""
+        array, forced = raw.array, kind is not None
+        if kind == "ignore":
+            return Ignored("as asked")
+        if kind in (None, "date") and dates.is_native_date(array):
+            return Date(self.dayfirst, str(dates.as_datetimes(array).tz or "UTC"))
+        if kind in (None, "number") and (numbers := native_numbers(array)) is not None:
+            unit = CLOCK if is_duration(array) else ""
+            number = Number(self.decimal or ".", lenient=forced, unit=unit)
+            return self._as_labels(raw, rows, numbers[rows], forced) or number
+        if kind == "category" or (not forced and isinstance(array, pd.Categorical)):
+            return self._category(raw, rows)
+
+        cells = raw.cells()
+        texts = [text for text in cells.tally(rows) if text is not None]
+        kind = kind or _kind_of_text(texts, len(cells.codes[rows]))
+        if kind == "number":
+            return self._number(raw, rows, texts, forced)
+        if kind == "date":
+            dayfirst, yearfirst = dates.date_order(texts, raw, self.dayfirst)
+            parsed = (dates.parse_dates([text], dayfirst, yearfirst)[0] for text in texts)
+            if texts and all(map(np.isnan, parsed)):
+                raise _nothing_parsed(raw, "date", texts)
+            return Date(dayfirst, lenient=forced, yearfirst=yearfirst)
+        return self._category(raw, rows)
+
+    def _number(
+        self, raw: RawColumn, rows: np.ndarray | slice, texts: list[str], forced: bool
+    ) -> Column:
+        cells, mark = raw.cells(), self.decimal or _decimal_mark(texts, raw)
+        numbers, units = cells.quantities(mark)
+        if labels := self._as_labels(raw, rows, numbers[cells.codes[rows]], forced):
+            return labels
+        is_number = (cells.counts(rows) > 0) & ~np.isnan(numbers)
+        if texts and not is_number.any():
+            raise _nothing_parsed(raw, "number", texts)
+        unit_of = {cells.texts[i]: units[i] for i in np.flatnonzero(is_number).tolist()}
+        unit = (
+            YES_NO if texts and {"0", "1"}.issuperset(texts) else _unit(Counter(unit_of.values()))
+        )
+        if unit == CLOCK:
+            _check_clocks([str(text) for text in unit_of], raw)
+        return Number(mark, from_text=True, lenient=forced, unit=unit)
+
+    def _as_labels(
+        self, raw: RawColumn, rows: np.ndarray | slice, numbers: np.ndarray, forced: bool
+    ) -> Column | None:
+        """Return the reader for numbers that are ids or long codes, or `None` for amounts."""
+        if _are_too_long(raw, rows, numbers):
+            if forced:
+                raise ValueError(
+                    f"The numbers in {raw} have too many digits for a float64 to tell them apart. "
+                    f"Subtract an offset, or give the column the kind 'category'."
+                )
+            return self._category(raw, rows)
+        is_id = not forced and _has_id_name(raw.title) and _are_ids(numbers)
+        return _dropped(raw, "a row id") if is_id else None
+
+    def _category(self, raw: RawColumn, rows: np.ndarray | slice) -> Column:
+        cells = raw.cells()
+        by_value = cells.counts(rows)
+        keys = [category_key(text) for text in cells.texts]
+        exact = _exact_levels(raw, keys, by_value)
+        counts: Counter[str | None] = Counter()
+        for index, (key, count) in enumerate(zip(keys, by_value.tolist(), strict=True)):
+            if count:
+                level = exact.get(index, key)
+                counts[level] = counts.get(level, 0) + count
+        if not isinstance(raw.array, pd.Categorical):
+            for form, level in synonyms(counts).items():
+                if form != level and form in counts:
+                    counts[level] += counts.pop(form)
+
+        if len(counts) == 1 and not self.keep_constant:
+            spellings = {verbatim(cells.values[index]) for index in np.flatnonzero(by_value)}
+            if len(spellings) > 1 and None not in counts:
+                return _dropped(raw, "one value in several spellings")
+            return Ignored("empty" if None in counts else "constant")
+        # A level that occurs once could only be memorised.
+        common = [
+            level for level, count in counts.items() if count > 1 or len(counts) <= _FEW_LEVELS
+        ]
+        common.sort(key=lambda level: (-counts[level], level or ""))
+        n_rows, n_missing = counts.total(), counts[None]
+
+        def category(levels: list[str | None]) -> Category:
+            n_known = sum(counts[level] for level in levels if level is not None)
+            rare_share = 1 - n_known / (n_rows - n_missing) if n_rows > n_missing else 0.0
+            kept_exact = tuple(sorted(set(exact.values()).intersection(levels)))
+            n_rare = len(counts) - len(levels)
+            return Category(tuple(levels), n_rare, kept_exact, rare_share, n_missing / n_rows)
+
+        is_cut_off, n_once = len(common) > self.max_categories, len(counts) - len(common)
+        grams = None
+        if self.rich and (is_cut_off or n_once > max(_FEW_LEVELS, _DIRTY * n_rows)):
+            tally = cells.tally(rows)
+            grams = Grams.fit(tally) if _are_words(tally, raw.title) else None
+        is_open = grams is not None or (self.rich and is_cut_off)
+        kept = common[: _MAX_LEVELS if is_open else self.max_categories]
+        column = category(kept if is_open else sorted(kept, key=lambda level: level or ""))
+        if grams is None and not kept:
+            return _dropped(raw, "no value occurs twice, as with a row id or free text")
+        if grams is None and (column.rare_share or 0) > 0.5:
+            alerts.warn_of_rare(raw, is_cut_off=is_cut_off and not is_open)
+        if not is_open:
+            return column
+        sizes = np.array([counts[level] for level in kept], np.int64)
+        n_hot = min(int((sizes >= _COMMON * n_rows).sum()), self.max_categories)
+        return OpenEnded(column, n_hot, sizes, grams)
+
+
+def _are_words(tally: Counter[str | None], title: Any) -> bool:
+    """Tell names and sentences, whose spelling means something, from serial numbers."""
+    texts = sorted(text for text in tally if text)
+    sample = "".join(texts[:: max(1, len(texts) // _SAMPLED_TEXTS)])
+    n_letters = sum(not sign.isdigit() for word in WORD.findall(sample) for sign in word)
+    if _has_id_name(title) or 2 * n_letters <= len(sample):
+        return False
+    has_repeats = any(tally[text] > 1 for text in texts)
+    # Chinese and Japanese are written without spaces.
+    return has_repeats or " " in sample or not sample.isascii()
+
+
+def _dropped(raw: RawColumn, reason: str) -> Ignored:
+    alerts.warn_of_dropped(raw, reason)
+    return Ignored(reason)
+
+
+def _nothing_parsed(raw: RawColumn, kind: str, texts: list[str]) -> ValueError:
+    return ValueError(
+        f"No cell of {raw} can be read as a {kind}: it has {listing(texts, limit=4)}. Convert it, "
+        f"or give it another kind."
+    )
+
+
+def _exact_levels(raw: RawColumn, keys: list[str | None], counts: np.ndarray) -> dict[int, str]:
+    """Return, by position, the values that would share a key and are two all the same.
+
+    These are declared categories, and codes such as ``"038.1"`` and ``"038.10"``.
+    """
+    cells, spellings = raw.cells(), defaultdict[str | None, set[str | None]](set)
+    used = np.flatnonzero(counts).tolist()
+    if isinstance(raw.array, pd.Categorical):
+        declared = Cells(raw.array.categories.array, raw)
+        for value, text in zip(declared.values, declared.texts, strict=True):
+            if value is not None:
+                spellings[category_key(text)].add(verbatim(value))
+        if any(cells.values[index] is None for index in used):
+            spellings[None].add(None)  # A declared "None" is not a missing value.
+        used = [index for index in used if cells.values[index] is not None]
+    else:
+        used = [i for i in used if isinstance(cells.values[i], str) and _is_code(keys[i])]
+        for index in used:
+            spellings[keys[index]].add(verbatim(cells.values[index]))
+    texts = {i: verbatim(cells.values[i]) for i in used if len(spellings[keys[i]]) > 1}
+    return {index: text for index, text in texts.items() if text}
+
+
+def _is_code(key: str | None) -> bool:
+    return key is not None and "." in key and key.replace(".", "", 1).isdigit()
+
+
+def _has_id_name(name: Any) -> bool:
+    return isinstance(name, str) and bool(_ID_NAME.fullmatch(name.strip()))
+
+
+def _are_ids(numbers: np.ndarray) -> bool:
+    """Tell whether there are many numbers, all whole and all different."""
+    numbers = numbers.astype(np.float64, copy=False)
+    whole = len(numbers) >= _MIN_ROWS_TO_TELL_IDS and bool((numbers == np.round(numbers)).all())
+    return whole and len(np.unique(numbers)) == len(numbers)
+
+
+def _are_too_long(raw: RawColumn, rows: np.ndarray | slice, numbers: np.ndarray) -> bool:
+    """Tell whether many different values become equal as floats. Instants in nanoseconds do not."""
+    if not exceeds_float64(numbers):
+        return False
+    keys = {category_key(text) for text in raw.cells().tally(rows) if text}
+    n_whole = sum(str(key).lstrip("-").isdigit() for key in keys)
+    return len(np.unique(numbers.astype(np.float64))) < _MOSTLY * n_whole
+
+
+def _kind_of_text(texts: list[str], n_rows: int) -> str:
+    sample = sorted(texts)[:: max(1, len(texts) // _SAMPLED_TEXTS)]
+    if not sample:
+        return "number"  # An empty column is one of missing numbers, as `read_csv` has it.
+    enough = _MOSTLY * len(sample)
+    quantities = {}
+    for text in sample:
+        readings = (parse_quantity(text, mark) for mark in ".,"[: 1 + ("," in text)])
+        if reading := next((r for r in readings if not np.isnan(r[0]) and r[1] != YES_NO), None):
+            quantities[text] = reading
+    units = Counter(unit for _, unit in quantities.values())
+    if _n_plain(units) >= enough:
+        return "category" if _are_codes(texts, list(quantities)) else "number"
+    if units[CLOCK] >= enough:
+        return "number"
+    if len(quantities) - units[CLOCK] >= enough and _are_measures(quantities, n_rows):
+        return "number"
+    likely = [text for text in sample if dates.looks_like_date(text)]
+    if len(likely) >= enough:
+        n_valid = 0
+        for order in [(True, False), (False, False), (False, True)]:
+            failed = np.isnan(dates.parse_dates(likely, *order))
+            n_valid += np.sum(~failed)
+            likely = [text for text, has_failed in zip(likely, failed, strict=True) if has_failed]
+        if n_valid >= enough:
+            return "date"
+    return "category"
+
+
+def _are_codes(texts: list[str], sample: list[str]) -> bool:
+    """Tell postcodes such as ``00184`` from amounts, which nobody fills up with zeros."""
+    padded = list(filter(_PADDED.fullmatch, texts))
+    if not padded:
+        return False
+    widths = [len(text.partition(".")[0]) for text in (padded[0], *sample)]
+    return min(widths) == widths[0] or len(padded) > (1 - _MOSTLY) * len(texts) / 2
+
+
+def _n_plain(units: Counter[str]) -> int:
+    return sum(count for unit, count in units.items() if not unit or is_symbol(unit))
+
+
+def _are_measures(quantities: dict[str, tuple[float, str]], n_rows: int) -> bool:
+    """Tell measures such as ``12 kg`` from names such as ``12C`` or ``2.0 TDI``."""
+    units = {unit for _, unit in quantities.values() if unit}
+    if len(units) > 1 and not units <= MEASURES:
+        return False
+    if any(number % 1 for number, _ in quantities.values()):
+        return True
+    # "36 months" and "60 months", again and again, are a choice among a few.
+    return len(quantities) > min(_FEW_LEVELS, n_rows // 2)
+
+
+def _unit(units: Counter[str]) -> str:
+    """Return the most common unit. Among plain numbers, a few with words after them are strays."""
+    words_count = _n_plain(units) < _MOSTLY * units.total()
+    ranked = sorted(units, key=lambda unit: (-units[unit], unit))
+    return next((unit for unit in ranked if unit and (words_count or is_symbol(unit))), "")
+
+
+def _check_clocks(texts: list[str], name: object) -> None:
+    """Refuse ``59:30`` beside ``1:02:10``, where the first would be taken for hours."""
+    short = [t for t in texts if t.count(":") == 1 and parse_quantity(t, ".")[0] > 24 * 3600]
+    if short and any(text.count(":") == 2 for text in texts):
+        raise ValueError(
+            f"The times in {name} mix hours with minutes, such as {listing(short, limit=3)}. "
+            f"Write them all as h:mm:ss, or convert them to numbers."
+        )
+
+
+def _decimal_mark(texts: list[str], name: object) -> str:
+    """Return ".", or raise if commas may be decimal marks."""
+    texts = [text for text in texts if "," in text]
+    # "1,234,567" and "1,234.5" can only be grouped thousands, and then so is "1,234".
+    as_decimals = ~np.isnan(parse_quantities(texts, ",").numbers)
+    with_comma = [text for text, fits in zip(texts, as_decimals, strict=True) if fits]
+    decimals = [text for text in with_comma if np.isnan(parse_quantity(text, ".")[0])]
+    grouped = any(
+        not fits and (text.count(",") > 1 or "." in text)
+        for text, fits in zip(texts, as_decimals, strict=True)
+    )
+    if decimals or (with_comma and not grouped):
+        cause = "decimal commas" if decimals else "commas that may mark decimals or thousands"
+        raise ValueError(
+            f"The numbers in {name} have {cause}: {listing(decimals or with_comma, limit=3)}. Read "
+            f"the file with decimal=',' or thousands=',', or set encode=TableEncoder(decimal=',') "
+            f"or decimal='.'. If they are categories, say so in its kinds."
+        )
+    return "."

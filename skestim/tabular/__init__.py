@@ -1,0 +1,1 @@
+"""The default model: its networks, their recipes, and constraints on them."""

@@ -1,1 +1,0 @@
-"""The training loop, its step, and the config that both follow."""
