@@ -15,7 +15,7 @@ from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Ragged, Sparse
 from skestim.inputs.resident import AnyBatch
-from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, InputFn
+from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Identity, RowSource
 
 _LARGE_BATCH_ROWS = 4096
 _LARGE_BATCH_VALUES = 1 << 22
@@ -75,15 +75,13 @@ def array_input_fn(
     return DatasetInput(X, size, shuffle, random_state)
 
 
-class ArrayInput(InputFn):
+class ArrayInput(RowSource):
     """The source behind `array_input_fn`.
 
     With `enlarge`, batches outside training are made larger than `batch_size`.
     """
 
     complete = True
-    encoding: Any = None
-    """A summary of the encoders, since different raw data may encode to the same numbers."""
 
     def __init__(
         self,
@@ -116,7 +114,7 @@ class ArrayInput(InputFn):
     def sample(self) -> Examples:
         return self.examples
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         return {
             "data": self.examples.digest(),
             "batch_size": self.batch_size,
@@ -124,7 +122,7 @@ class ArrayInput(InputFn):
             "shuffle": bool(self.shuffle),
         }
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Identity:
         return {**self.identity(), "data before encoding": self.encoding}
 
     def open(self, format: Format, *, training: bool) -> Feed:

@@ -71,6 +71,8 @@ class Schema:
     magnitudes : ndarray or None
         For a sparse matrix, two rows: each column's largest absolute value, and its root mean
         square.
+    keyword : str or None
+        The name that a model's only input had in the items of a dataset.
     """
 
     shape: Shape
@@ -83,6 +85,7 @@ class Schema:
     dtype: str | None = field(default=None, repr=False)
     ids: tuple[Ids, ...] = field(default=(), repr=False, compare=False)
     magnitudes: np.ndarray | None = field(default=None, repr=False, compare=False)
+    keyword: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def n_features(self) -> int | None:

@@ -1,19 +1,23 @@
-"""The `input_fn` as the training loop sees it."""
+"""The interface between data and the loops that train, evaluate and predict."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import Tree, children, from_children
+from skestim.inputs.nested import Key, Tree, children, from_children
+from skestim.inputs.parts import Part
 from skestim.inputs.resident import AnyBatch
 
 DEFAULT_BATCH_SIZE = 32
+
+DeclaredShapes = tuple[int, ...] | dict[Key, tuple[int, ...]] | None
+Identity = dict[str, object]
+"""Plain values by name, which are stored with checkpoints. ``"data"`` is `None` if unknown."""
 
 
 @dataclass(frozen=True)
@@ -48,24 +52,35 @@ class Feed:
 
 
 class Source(ABC):
-    """An `input_fn` that can be told the device, the dtypes and the seed of each pass."""
+    """Data that is read in batches, once for each pass, in the `Format` that a model asks for.
 
-    complete = False
-    """Whether `sample` returns all the data, and not just its first rows."""
+    A subclass has `sample`, `open` and `identity`, and sets those attributes that differ.
 
-    by_member = False
-    """Whether each member of an ensemble has rows of its own."""
+    Attributes
+    ----------
+    complete : bool
+        Whether `sample` returns all the data, and not just its first rows.
+    by_member : bool
+        Whether each member of an ensemble has rows of its own.
+    runs_users_code : bool
+        Whether reading it runs code of the user's, which may draw from any global generator.
+    label_shapes : shape, or dict of shapes, or None
+        The shapes that were declared for the labels.
+    encoding : list or None
+        A summary of the encoders that made the rows, since different tables may encode alike.
+    origin : object or None
+        The user's function or dataset that makes the rows, of which `identity` sees only some.
+    epoch : int or None
+        What `set_epoch` was told. It is called only for training.
+    """
 
+    complete: bool = False
+    by_member: bool = False
+    runs_users_code: bool = False
+    label_shapes: DeclaredShapes = None
+    encoding: list[object] | None = None
+    origin: object = None
     epoch: int | None = None
-    """What `set_epoch` was told. It is called only for training."""
-
-    runs_users_code = False
-    """Whether reading it runs code of the user's, which may draw from any global generator."""
-
-    @property
-    def label_shapes(self) -> Any:
-        """The shapes that were declared for the labels, if any."""
-        return None
 
     def set_epoch(self, epoch: int) -> None:
         """Tell a sampler how many epochs come before the next pass that is begun."""
@@ -84,10 +99,10 @@ class Source(ABC):
         """Prepare passes over the data."""
 
     @abstractmethod
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         """Describe the data and its batching, to tell whether a checkpoint belongs to them."""
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Identity:
         """Describe the data, to tell whether several processes have been given the same."""
         return self.identity()
 
@@ -124,7 +139,18 @@ class InputFn(Source):
             yield _as_tuple(batch.gathered(), template, format.dtype)
 
 
-def _numeric_labels(labels: Tree) -> Any:
+class RowSource(InputFn):
+    """Batches of `Examples`, whose rows are in memory or in a dataset."""
+
+    @abstractmethod
+    def rows_per_batch(self, n_rows: int) -> int:
+        """Return the size of a batch of training, if there were this many rows."""
+
+    def rewind(self) -> None:
+        """Have the first pass start anew, and not go on from the rows that were looked at."""
+
+
+def _numeric_labels(labels: Tree) -> dict[Key, Part]:
     if not all(part.is_numeric for part in children(labels).values()):
         raise ValueError("Labels that are not numbers need a head: pass this to an Estimator.")
     return children(labels)

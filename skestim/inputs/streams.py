@@ -51,7 +51,7 @@ class Stream(Source):
     runs_users_code = True
 
     def __init__(self, input_fn: Callable[[], Iterable[Any]]) -> None:
-        self.input_fn = input_fn
+        self.input_fn = self.origin = input_fn
         self._n_batches: int | None = None
         self._first: Any = _END
         self._rest: Iterator[Any] | None = None

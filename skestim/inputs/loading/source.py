@@ -22,7 +22,7 @@ from skestim.inputs.loading.rows import DatasetRows, first_batch
 from skestim.inputs.loading.workers import StreamWatch
 from skestim.inputs.nested import Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense
-from skestim.inputs.source import Feed, Source
+from skestim.inputs.source import Feed, RowSource
 from skestim.inputs.streams import merge_single_rows
 from skestim.inputs.weights import weights_by_output
 from skestim.runtime.transfer import to_device
@@ -31,20 +31,22 @@ from skestim.runtime.transfer import to_device
 _RUN_BATCHES, _RUN_VALUES = 32, 1 << 20
 
 
-class DatasetSource(Source):
+class DatasetSource(RowSource):
     """Batches of `DatasetRows`, in the order that the same rows would have as arrays."""
 
-    encoding: Any = None
-
     def __init__(self, examples: DatasetRows, batch_size: int, shuffle: bool) -> None:
-        self.examples, self.batch_size, self.shuffle = examples, batch_size, shuffle
+        super().__init__(shuffle, None)
+        self.examples, self.batch_size = examples, batch_size
         self._loader = loader = examples.items.loader
-        self.input_fn = (loader.dataset, loader.batching)  # Compared when a fit is resumed.
+        self.input_fn = self.origin = (loader.dataset, loader.batching)
         self.runs_users_code = loader.runs_users_code
         self._matches_rows = examples.labels_from == "y" or examples.weights is not None
 
     def rows_per_batch(self, n_rows: int) -> int:
         return self.batch_size
+
+    def rewind(self) -> None:
+        self._loader.rewind()
 
     @cached_property
     def _first(self) -> tuple[Any, np.ndarray]:

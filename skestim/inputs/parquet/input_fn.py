@@ -16,7 +16,7 @@ from skestim.inputs.parquet.blocks import BUFFER_ROWS, BlockInput
 from skestim.inputs.parquet.files import ParquetFiles, read_column
 from skestim.inputs.parts import Dense, Part, Ragged
 from skestim.inputs.reading import check_finite, check_numeric
-from skestim.inputs.source import DEFAULT_BATCH_SIZE
+from skestim.inputs.source import DEFAULT_BATCH_SIZE, Identity
 from skestim.inputs.weights import read_weights
 
 _Columns = str | Sequence[str]
@@ -188,17 +188,15 @@ class ParquetInput(BlockInput):
 
     convert: _Converter
 
-    @property
-    def label_shapes(self) -> Any:
-        shapes = self.convert.shapes
-        return (
-            shapes.get(self.convert.labels[0]) if len(self.convert.labels) == 1 else shapes or None
-        )
+    def __init__(self, files: ParquetFiles, convert: _Converter, *batching: Any) -> None:
+        super().__init__(files, convert, *batching)
+        shapes, labels = convert.shapes, convert.labels
+        self.label_shapes = shapes.get(labels[0]) if len(labels) == 1 else shapes or None
 
     def sample(self) -> Examples:
         return self.convert.sample
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         sizes = [path.stat().st_size for path in self.files.paths]
         return {
             "data": [self.convert.sample.digest(), self.files.n_rows, sizes],
