@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import nn
 
@@ -125,6 +125,14 @@ class Hook:
     modules, and its own copy of what it has made. Any other object that the hook was
     given, such as a tracker or a file, is shared.
 
+    Attributes
+    ----------
+    only_observes : bool, default=False
+        Set it in a class that changes nothing and draws no random numbers. Such a hook is no part
+        of what ``resume="auto"`` compares. A subclass must set it again.
+    rank_zero_only : bool, default=False
+        Whether, of several processes, only the first calls the hook, as suits a logger.
+
     Examples
     --------
     >>> from skestim.hooks import Hook
@@ -134,8 +142,8 @@ class Hook:
     ...             run.stop()
     """
 
-    _only_looks = False  # True for built-in hooks, which change no module and draw nothing.
-    _reports = False  # Of several processes, only the first calls such a hook.
+    only_observes: ClassVar[bool] = False
+    rank_zero_only: ClassVar[bool] = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Note the arguments, which copies of the hook are to share."""
@@ -207,8 +215,15 @@ def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:
 
 
 def interfering(hooks: Iterable[Any]) -> list[Any]:
-    """Return the hooks that may change the module. `_only_looks` is not inherited."""
-    return [hook for hook in hooks if not vars(type(hook)).get("_only_looks")]
+    """Return the hooks that may change the fit. `only_observes` is not inherited."""
+    flags = ("only_observes", "_only_looks")
+    return [hook for hook in hooks if not any(map(vars(type(hook)).get, flags))]
+
+
+def called_by_rank(hooks: Iterable[Any], rank: int) -> list[Any]:
+    """Return the hooks that one of several processes calls."""
+    flags = ("rank_zero_only", "_reports")
+    return [hook for hook in hooks if not (rank and any(getattr(hook, f, False) for f in flags))]
 
 
 def setting_up(hooks: Iterable[Any]) -> list[Hook]:
@@ -220,7 +235,7 @@ def setting_up(hooks: Iterable[Any]) -> list[Hook]:
 class TimeLimit(Hook):
     """Stops training at the first step that ends after `seconds`."""
 
-    _only_looks = True
+    only_observes = True
 
     def __init__(self, seconds: float) -> None:
         self._deadline = time.monotonic() + check_number("max_time", seconds, above=True)
