@@ -3,25 +3,29 @@ VENV ?= .venv
 NEWER := $(VENV)/python3.12
 NEWEST := $(VENV)/python3.14
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist=loadgroup
+PYTEST := $(BIN)/python -m pytest
+# A file's tests share fits and imports, so they stay in one process. The smallest files come last.
+BY_FILE := -n 2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-engines test-newer-python gpu lint docs bench
+.PHONY: demo test simulate-cuda simulate-mps test-slow test-engines test-newer-python gpu lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow and not engines"
-	$(PYTEST) -m "gpu and not slow" --simulate=cuda
-	$(PYTEST) -m "gpu and not slow" --simulate=mps
+	$(PYTEST) $(BY_FILE) -m "not slow and not engines"
+	$(MAKE) --jobs=2 --output-sync simulate-cuda simulate-mps
+
+simulate-cuda simulate-mps: simulate-%: $(VENV)/.dev
+	$(PYTEST) -m "gpu and not slow" --simulate=$*
 
 # scikit-learn's checks with the default training budget, the examples, and the manual's code.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow
+	$(PYTEST) -n 2 -m slow
 
 # Spark and Dask, on loopback. This needs Java 17 or later.
 test-engines: $(VENV)/.engines
-	$(BIN)/python -m pytest -n 0 -m engines
+	$(PYTEST) tests/engines
 
 # What depends most on Python's version, on newer ones. PyPI has only CUDA builds of torch for
 # them, which take gigabytes, so this needs micromamba.

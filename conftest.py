@@ -1,5 +1,6 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Some images turn this off, and then every process compiles the package and the tests again.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Imports make a million objects that live to the end. See `pytest_collection_finish`.
+gc.disable()
 
 
 def pytest_addoption(parser):
@@ -36,6 +42,13 @@ def pytest_ignore_collect(collection_path, config):
     if not any(b"mark.gpu" in file.read_bytes() for file in files):
         return True
     return None
+
+
+def pytest_collection_finish():
+    """Collect garbage from here on, without looking through all that has been imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests import simulator
+from tests import forks, simulator
 
 ROOT = Path(__file__).parents[1]
 GPU = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cuda")).type
@@ -121,17 +121,30 @@ def weights_differ(first, second):
     return any(not torch.equal(first[name], second[name]) for name in first)
 
 
-def start_python(code, *args, **options):
-    """Start a new Python process that can import this file."""
+def _environment(more):
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = {**os.environ, "PYTHONPATH": paths, **options.pop("env", {})}
+    return {**os.environ, "PYTHONPATH": paths, **(more or {})}
+
+
+def start_python(code, *args, env=None, **options):
+    """Start a new Python process that can import this file."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    return subprocess.Popen(command, env=env, text=True, **pipes)
+    return subprocess.Popen(command, env=_environment(env), text=True, **pipes)
 
 
-def run_python(code, *args, timeout=300, **options):
-    process = start_python(code, *args, **options)
-    out, err = process.communicate(timeout=timeout)
-    assert process.returncode == 0, err
+def run_python(code, *args, timeout=300, cwd=None, env=None, bare=False):
+    """Run `code` in a new process, and return what it has printed.
+
+    That process has imported torch, pandas and scikit-learn already, which saves seconds, unless it
+    is `bare` or has an `env` of its own.
+    """
+    if bare or env or simulator.kind() or not forks.IS_AVAILABLE:
+        process = start_python(code, *args, cwd=cwd, env=env)
+        out, err = process.communicate(timeout=timeout)
+        status = process.returncode
+    else:
+        script, args = textwrap.dedent(code), list(map(str, args))
+        status, out, err = forks.run(script, args, cwd, _environment(None), timeout)
+    assert status == 0, err
     return out

@@ -21,6 +21,15 @@ from skestim.core.worker import Outcome, agreed, inheritance, loopback_interface
 _POLL_SECONDS = 0.02
 # After one process has failed, the others get this long to say why.
 _GRACE_SECONDS = 3
+# Collecting garbage finds nothing while torch is imported, and takes a third of that time.
+_WORKER_CODE = """
+import gc
+gc.disable()
+from skestim.core.worker import main
+gc.freeze()
+gc.enable()
+main()
+"""
 
 
 def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.device]) -> Outcome:
@@ -66,11 +75,10 @@ def _start(rank: int, devices: list[torch.device], folder: str) -> subprocess.Po
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(devices), 1)),
         "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
     }
-    code = "from skestim.core.worker import main; main()"
     arguments = [folder, rank, len(devices), devices[rank]]
     # In a new session, the worker gets Ctrl-C only from its parent, and not from the terminal too.
     return subprocess.Popen(
-        [sys.executable, "-c", code, *map(str, arguments)],
+        [sys.executable, "-c", _WORKER_CODE, *map(str, arguments)],
         stdin=subprocess.PIPE,
         env=environment,
         start_new_session=True,

@@ -9,14 +9,14 @@ import psutil
 import pytest
 
 from tests.core.cases import WEIGHTS, X, Y, classifier
-from tests.support import Net, assert_same_weights, run_python, start_python, weights_of
+from tests.support import Net, assert_same_weights, start_python, weights_of
 
 TWO = ["cpu", "cpu"]
 
 
 def workers(parent=None):
     children = psutil.Process(parent).children(recursive=True)
-    return [child for child in children if "distributed.worker" in " ".join(child.cmdline())]
+    return [child for child in children if "core.worker" in " ".join(child.cmdline())]
 
 
 def test_a_module_of_a_notebook_trains_as_in_one_process_and_trains_on():
@@ -69,9 +69,17 @@ def test_the_error_of_one_process_is_raised_and_changes_nothing():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_script_and_ctrl_c_keeps_the_steps(number):
+    """The script also stands for Windows, whose network interfaces have other names."""
     code = """
+        import os, socket
         from tests.core.cases import X, Y, classifier
-        hook = lambda run: (run.epoch, run.rank) == (2, 0) and print("training", flush=True)
+        socket.if_nameindex = lambda: [(1, "loopback_0"), (2, "ethernet_32768")]
+
+        def hook(run):
+            assert "GLOO_SOCKET_IFNAME" not in os.environ and os.read(0, 1) == b""
+            if (run.epoch, run.rank) == (2, 0):
+                print("training", flush=True)
+
         model = classifier(device=["cpu", "cpu"], max_epochs=10**6, hooks=hook)
         try:
             model.fit(X, Y)
@@ -87,21 +95,6 @@ def test_no_process_outlives_the_script_and_ctrl_c_keeps_the_steps(number):
     assert number == signal.SIGKILL or int(out) >= 14
     _, alive = psutil.wait_procs(children, timeout=5)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
-
-
-def test_a_machine_that_names_its_interfaces_as_windows_does():
-    code = """
-        import socket
-        from tests.core.cases import X, Y, classifier
-        socket.if_nameindex = lambda: [(1, "loopback_0"), (2, "ethernet_32768")]
-
-        def check(run):
-            import os
-            assert "GLOO_SOCKET_IFNAME" not in os.environ and os.read(0, 1) == b""
-
-        print(len(classifier(device=["cpu", "cpu"], max_epochs=1, hooks=check).fit(X, Y).history_))
-    """
-    assert run_python(code) == "1\n"
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_raw_table_is_served_without_torch(tmp_path):
         classes = session.get_modelmeta().custom_metadata_map["probabilities_classes"]
         print(json.dumps([*(values.tolist() for values in results), json.loads(classes)]))
     """
-    labels, probabilities, classes = json.loads(run_python(code, cwd=tmp_path))
+    labels, probabilities, classes = json.loads(run_python(code, cwd=tmp_path, bare=True))
     assert (labels, classes) == (model.predict(new).tolist(), ["ant", "bee", "cat"])
     np.testing.assert_allclose(probabilities, model.predict_proba(new), atol=1e-5)
     assert b"skestim/" not in (tmp_path / "model.onnx").read_bytes()

@@ -103,22 +103,30 @@ def test_a_module_with_its_own_autocast_sees_its_new_weights():
 
 
 def test_the_default_dtype_comes_back_when_the_last_thread_has_finished():
-    rows, seen = array_input_fn(X, Y), []
+    seen, actions = [], []
     inside, go_on = threading.Event(), threading.Event()
 
-    def wait(run):
+    class Acting(Net):
+        def forward(self, x):
+            if actions:
+                actions.pop(0)()
+            return super().forward(x)
+
+    def start():
+        thread.start()
+        assert inside.wait(60)
+
+    def wait():
         inside.set()
-        go_on.wait(60)
+        assert go_on.wait(60)
         seen.append(torch.get_default_dtype())
 
-    thread = threading.Thread(target=lambda: core(hooks=wait).train(rows))
-
-    def start(run):
-        thread.start()
-        inside.wait(60)
-
+    first, second = (TorchRegressor(Acting, max_epochs=1).fit(X, Y) for _ in "12")
+    first.predict(X), second.predict(X)  # Only a model's first batch waits for other threads.
+    thread = threading.Thread(target=second.predict, args=(X,))
+    actions += [start, wait]
     with STATES["float64"]():
-        core(hooks=start).train(rows)
+        first.predict(X)
         go_on.set()
         thread.join()
         assert [*seen, torch.get_default_dtype()] == [torch.float32, torch.float64]

@@ -65,19 +65,22 @@ def serve(run):
 
 
 @pytest.mark.parametrize("training", TRAININGS)
-@pytest.mark.parametrize("kind", REQUESTS)
-def test_another_thread_sees_the_model_as_it_was_and_does_not_disturb_its_training(kind, training):
+def test_another_thread_sees_the_model_as_it_was_and_does_not_disturb_its_training(training):
     class Serves(Hook):
         on_batch_end = staticmethod(serve)
 
     alone, model = (classifier(**NOISY, max_epochs=1, hooks=Serves()).fit(X, Y) for _ in "12")
-    before, answers = REQUESTS[kind](model), []
-    SERVED.update(request=lambda: REQUESTS[kind](model), answers=answers)
+
+    def ask_all():
+        return {kind: np.asarray(request(model)).tolist() for kind, request in REQUESTS.items()}
+
+    before, answers = ask_all(), []
+    SERVED.update(request=ask_all, answers=answers)
     try:
         TRAININGS[training](model)
     finally:
         SERVED.clear()
-    np.testing.assert_array_equal(answers, [before] * 2)
+    assert answers == [before] * 2
     assert_same_weights(model, TRAININGS[training](alone))
 
 
