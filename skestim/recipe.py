@@ -98,6 +98,9 @@ class Recipe:
     takes_ids : bool, default=False
         Whether the encoder may give ids for categories of many levels. The module must take
         ``schema``, whose ``ids`` say which columns those are.
+    takes_texts : bool, default=False
+        Whether X of raw texts is turned into sparse rows of n-grams. A class whose
+        ``accepts_sparse`` is true gets them anyway.
 
     Examples
     --------
@@ -131,6 +134,7 @@ class Recipe:
     class_rows_to_validate: int = 1
     encode: bool = False
     takes_ids: bool = False
+    takes_texts: bool = False
 
     def learning_rate(self, module: nn.Module, *, constant: bool) -> float:
         """Return the rate for a built module. It is `constant` if no schedule lowers it."""

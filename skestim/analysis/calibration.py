@@ -1,25 +1,21 @@
 """Measure a trained model's errors on held-out rows, and make intervals and sets of them."""
 
 import hashlib
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from skestim.analysis.conformal import Band, Rows, Scores, class_scores, class_sets
-from skestim.heads import Classification, Quantile
-from skestim.heads.regression import Numeric
+from skestim.heads import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, leaves, map_leaves
 from skestim.inputs.source import Source
 from skestim.inputs.sources import evaluation_source, is_stream
-from skestim.model.inference import INFERENCE_REMEDY, Inference, check_finite
+from skestim.model.inference import Inference, check_finite, over_source
 from skestim.model.model import Model
-from skestim.runtime.devices import device_advice
 from skestim.tensors import to_numpy
 
 
@@ -46,7 +42,6 @@ class Observed(NamedTuple):
         return np.column_stack([self.responses[key][:, 0, target], self.features])
 
 
-@torch.no_grad()
 def observe(
     model: Model,
     source: Source,
@@ -74,7 +69,7 @@ def observe(
         tables = [matrix(x) for x in leaves(batch.features) if with_features and x.ndim == 2]
         outputs = inference.outputs(batch, "forward_members" if by_member else "forward")
         check_finite(outputs, heads)
-        responses = {key: blocks(_response(heads[key], outputs[key])) for key in keys}
+        responses = {key: blocks(heads[key].point_estimate(outputs[key])) for key in keys}
         targets, given = batch.host_labels
         labels = {key: matrix(targets[key]) for key in keys if labelled}
         weights = {
@@ -84,24 +79,13 @@ def observe(
         features = np.concatenate([np.empty((*shape, 0)), *tables], axis=-1, dtype=np.float32)
         return responses, features, labels, weights, batch.positions
 
-    feed = source.open(model.format(labelled=labelled, by_member=by_member), training=False)
-    with closing(source), closing(feed.batches(0)) as batches, device_advice(INFERENCE_REMEDY):
-        pieces = [observed(batch.gathered()) for batch in batches if batch.size]
+    format = model.format(labelled=labelled, by_member=by_member)
+    pieces = list(over_source(source, format, observed))
     if not pieces:
         raise ValueError("X has no rows.")
     *joined, positions = map_leaves(lambda *arrays: np.concatenate(arrays), *pieces)
     order = slice(None) if positions is None else np.argsort(positions)
     return Observed(*map_leaves(lambda values: values[order], tuple(joined)))
-
-
-def _response(head: Any, output: Tensor) -> np.ndarray:
-    method = "predict_proba" if isinstance(head, Classification) else "predict"
-    values = to_numpy(head.response(output, method))
-    if not isinstance(head, Quantile):
-        return values
-    # The median, or what comes nearest to it.
-    shares = [np.interp(0.5, head.levels_, unit) for unit in np.eye(len(head.levels_))]
-    return np.asarray(values.reshape(len(values), -1, len(shares)) @ shares)
 
 
 MAX_TARGETS = 100
@@ -111,12 +95,9 @@ _FEW_ROWS = 2000  # With fewer held out, training rows help to show where the no
 _FEW_TARGETS, _FEW_FEATURES = 8, 2000
 
 
-def can_be_scored(head: Any) -> bool:
+def can_be_scored(head: SingleHead) -> bool:
     """Tell whether an output is one class for each row, or not too many numbers."""
-    if isinstance(head, Classification):
-        return head.predicts_labels_ and not head.label_shape_
-    is_numeric = isinstance(head, Numeric) and head.predicts_labels_ and not head.is_ragged
-    return is_numeric and head.label_size <= MAX_TARGETS
+    return head.has_conformal_scores and head.label_size <= MAX_TARGETS
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,16 +147,13 @@ class Calibration:
         for key, head in heads.items():
             labels, weights = seen.labels[key], seen.weights[key]
             digest.update(labels.tobytes())
-            if isinstance(head, Numeric) and weights.any(axis=0).all():
-                bands[key] = [
-                    Band.fit(
-                        _rows(seen, key, target), groups, learnt and _rows(learnt, key, target)
-                    )
-                    for target in range(labels.shape[1])
-                ]
-            elif isinstance(head, Classification) and (weights := weights * (labels >= 0)).any():
-                probabilities = seen.responses[key][:, 0]
-                scores[key] = class_scores(probabilities, labels[:, 0], weights[:, 0], groups)
+            responses = seen.responses[key][:, 0]
+            if head.picks_one_class and (weights := weights * (labels >= 0)).any():
+                classes = labels[:, 0].astype(np.int64)
+                scores[key] = class_scores(responses, classes, weights[:, 0], groups)
+            # A head of the user's may predict something other than its labels.
+            elif responses.shape == labels.shape and weights.any(axis=0).all():
+                bands[key] = _bands(head, key, seen, learnt, groups)
         return cls(bands, scores, reads, digest.hexdigest())
 
     def intervals(self, model: Model, source: Source, coverage: float) -> dict[Key, np.ndarray]:
@@ -190,7 +168,8 @@ class Calibration:
                 band.around(seen.table(key, target), spreads[target], coverage)
                 for target, band in enumerate(bands)
             ]
-            result[key] = np.stack(ends, axis=1).reshape(-1, *heads[key].label_shape_, 2)
+            by_end = np.stack(ends, axis=-1).swapaxes(0, 1).reshape(2, -1, *heads[key].label_shape_)
+            result[key] = np.sort(np.stack(list(map(heads[key].decode, by_end)), axis=-1), axis=-1)
         return result
 
     def sets(self, model: Model, source: Source, coverage: float) -> dict[Key, np.ndarray]:
@@ -206,11 +185,11 @@ def _is_by_member(examples: Examples) -> bool:
     return examples.row_numbers().ndim == 2
 
 
-def _reads_features(examples: Examples, heads: dict[Key, Any]) -> bool:
+def _reads_features(examples: Examples, heads: dict[Key, SingleHead]) -> bool:
     parts = leaves(examples.features)
     return (
         examples.is_dense
-        and 0 < sum(h.label_size for h in heads.values() if isinstance(h, Numeric)) <= _FEW_TARGETS
+        and 0 < sum(h.label_size for h in heads.values() if not h.picks_one_class) <= _FEW_TARGETS
         and sum(part.row_size for part in parts if len(part.shape) == 1) <= _FEW_FEATURES
     )
 
@@ -234,5 +213,25 @@ def _predicted(
     return seen, np.arange(len(seen.features)) if is_stream(examples) else rows
 
 
-def _rows(seen: Observed, key: Key, target: int) -> Rows:
-    return Rows(seen.table(key, target), seen.labels[key][:, target], seen.weights[key][:, target])
+def _bands(
+    head: SingleHead, key: Key, held_out: Observed, trained: Observed | None, groups: np.ndarray
+) -> list[Band]:
+    """Fit a band to the residuals of each target."""
+
+    def by_target(seen: Observed) -> list[Rows]:
+        labels, predictions = seen.labels[key], seen.responses[key][:, 0]
+        shape: Any = (len(labels), *head.label_shape_)
+        residuals = head.residuals(labels.reshape(shape), predictions.reshape(shape))
+        errors = np.abs(residuals).reshape(labels.shape)
+        return [
+            Rows(seen.table(key, target), errors[:, target], seen.weights[key][:, target])
+            for target in range(labels.shape[1])
+        ]
+
+    labels = np.vstack([seen.labels[key] for seen in (held_out, trained) if seen is not None])
+    is_nonnegative = [head.keeps_sign and bool(low >= 0) for low in labels.min(axis=0)]
+    others = None if trained is None else by_target(trained)
+    return [
+        Band.fit(rows, groups, others[i] if others else None, is_nonnegative=is_nonnegative[i])
+        for i, rows in enumerate(by_target(held_out))
+    ]

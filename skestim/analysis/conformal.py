@@ -48,7 +48,7 @@ class Scores:
         if level > 1:
             n_rows = round(self.n_rows)
             worth = f", which by their weights and groups are worth {n_rows}"
-            worth *= n_rows != len(self.values)
+            worth = "" if n_rows == len(self.values) else worth
             raise ValueError(
                 f"coverage={coverage} needs {math.ceil(coverage / (1 - coverage) - 1e-6)} held-out "
                 f"rows, and the model had {len(self.values)}{worth}. Ask for at most "
@@ -150,19 +150,15 @@ def _lasso(x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) ->
 
 _N_FOLDS = 4
 # Members share their data and so their mistakes. They are further off than they are apart.
-_DOUBT = 1.5
+_SPREAD_FACTOR = 1.5
 
 
 class Rows(NamedTuple):
     """Labelled rows. `table` has the prediction, and then any features."""
 
     table: np.ndarray
-    targets: np.ndarray
+    errors: np.ndarray
     weights: np.ndarray
-
-    @property
-    def errors(self) -> np.ndarray:
-        return np.asarray(np.abs(self.targets - self.table[:, 0]))
 
     @property
     def mean_error(self) -> float:
@@ -186,7 +182,9 @@ class Band:
     is_nonnegative: bool
 
     @classmethod
-    def fit(cls, held_out: Rows, groups: np.ndarray, trained: Rows | None) -> Self:
+    def fit(
+        cls, held_out: Rows, groups: np.ndarray, trained: Rows | None, *, is_nonnegative: bool
+    ) -> Self:
         """Score the held-out rows. Some `trained` rows may help to show where the noise is."""
         table, errors, weights = held_out.table, held_out.errors, held_out.weights
         folds = np.unique(groups, return_inverse=True)[1] % _N_FOLDS
@@ -197,12 +195,14 @@ class Band:
             folds = np.append(folds, np.full(len(trained.table), -1))
         noise, sizes = Noise.fit(table, errors, weights, folds)
         scores = Scores.of((errors / sizes)[folds >= 0], held_out.weights, groups)
-        return cls(noise, scores, all((x.targets >= 0).all() for x in (held_out, trained) if x))
+        return cls(noise, scores, is_nonnegative)
 
     def around(self, table: np.ndarray, spread: np.ndarray, coverage: float) -> np.ndarray:
         """Return the lower and upper ends. `spread` is the deviation of an ensemble's members."""
         predicted, bound = table[:, 0], self.scores.bound(coverage)
-        reach = np.maximum(bound * self.noise(table), _DOUBT * ndtri((1 + coverage) / 2) * spread)
+        reach = np.maximum(
+            bound * self.noise(table), _SPREAD_FACTOR * ndtri((1 + coverage) / 2) * spread
+        )
         lowest = np.minimum(predicted, 0) if self.is_nonnegative else -np.inf
         return np.column_stack([np.maximum(predicted - reach, lowest), predicted + reach])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from skestim.analysis.function import Function
 from skestim.checks import listing
-from skestim.heads import Classification, Quantile, SingleHead
+from skestim.heads import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves, map_leaves
 from skestim.model.inference import Inference, check_finite
@@ -87,12 +87,12 @@ class Predictions:
         # Among the classes or the quantiles of one target, there is one that goes without saying.
         if len({names[place][:-1] for place in places}) == 1 == len({id(heads[i]) for i in places}):
             head = heads[places[0]]
-            if isinstance(head, Classification) and len(places) == 2:
+            if head.picks_one_class and len(places) == 2:
                 return np.full(len(rows), places[1])
-            if isinstance(head, Classification):
+            if head.picks_one_class:
                 return np.asarray(places[0] + self.function(rows)[:, places].argmax(axis=1))
-            if isinstance(head, Quantile) and np.ndim(head.quantiles) and 0.5 in head.levels_:
-                return np.full(len(rows), places[head.levels_.tolist().index(0.5)])
+            if 0.5 in (levels := head.response_names or []):
+                return np.full(len(rows), places[levels.index(0.5)])
         if names == [()]:
             raise ValueError(f"output={output!r} would be ignored: the model predicts one number.")
         choices = listing(name if name[1:] else name[0] for name in names)
@@ -103,10 +103,8 @@ class Predictions:
 
 
 def _response(head: SingleHead, output: Tensor) -> Tensor:
-    if "predict_proba" in head.response_methods:
-        return head.response(output, "predict_proba")
-    values = head.response(output, "predict")
-    if type(head).decode is SingleHead.decode:
+    values = head.expectation(output)
+    if "predict_proba" in head.response_methods or type(head).decode is SingleHead.decode:
         return values
     return torch.tensor(np.asarray(head.decode(to_numpy(values)), np.float64))
 
@@ -116,8 +114,6 @@ def _axes(head: SingleHead, key: Any, shape: tuple[int, ...]) -> list[list[Any]]
     axes: list[list[Any]] = [list(range(size)) for size in shape]
     if shape and len(head.label_columns_ or ()) == shape[0]:
         axes[0] = list(head.label_columns_ or ())
-    if isinstance(head, Classification):
-        axes[-1] = list(head.classes_.tolist())
-    elif isinstance(head, Quantile) and np.ndim(head.quantiles):
-        axes[-1] = head.levels_.tolist()
-    return [[key]] * (key is not None) + axes
+    if head.response_names is not None and shape[-1:] == (len(head.response_names),):
+        axes[-1] = head.response_names
+    return axes if key is None else [[key], *axes]

@@ -16,7 +16,7 @@ from skestim.checks import check_count, is_auto
 from skestim.compat.features import prepared, read_features
 from skestim.compat.predictor import Predictor, on_one_model
 from skestim.compat.reader import takes_dataset
-from skestim.core.estimator import Estimator
+from skestim.core.estimator import Estimator, trained_state
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, children, leaves
 
@@ -31,7 +31,7 @@ _importances: WeakKeyDictionary[Estimator, tuple[int, np.ndarray]] = WeakKeyDict
 
 
 def _predicts(estimator: Predictor) -> bool:
-    return all(head.response_methods for head in estimator._head().output_heads().values())
+    return estimator._head().is_supervised
 
 
 class Explainer(Predictor):
@@ -94,9 +94,8 @@ class Explainer(Predictor):
         # scikit-learn's reads every attribute, and so would work out the importances.
         is_listed = self.__sklearn_is_fitted__() and self._fitted.summary is not None
         names = [name for name in object.__dir__(self) if name != "feature_importances_"]
-        return [name for name in names if hasattr(self, name)] + is_listed * [
-            "feature_importances_"
-        ]
+        names = [name for name in names if hasattr(self, name)]
+        return [*names, "feature_importances_"] if is_listed else names
 
     @on_one_model
     def _find_importances(self) -> np.ndarray:
@@ -112,7 +111,7 @@ class Explainer(Predictor):
     def _obstacle(self) -> str | None:
         """Say why this model's predictions cannot be explained, if they cannot."""
         fitted = self._fit_result()
-        model = fitted.core._state.model
+        model = trained_state(fitted.core).model
         if not _predicts(self):
             return f"A {type(self).__name__} makes no predictions to explain."
         if any(head.per_step_ for head in model.head.output_heads().values()):

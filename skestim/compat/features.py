@@ -61,8 +61,8 @@ def fit_inputs(
     if not is_custom:
         check_choice("encode", encode, ["auto", True, False])
     features = training.features
-    takes_sparse = getattr(unwrapped(core.module), "accepts_sparse", False)
-    if takes_sparse and encode in ("auto", True) and holds_texts(features):
+    takes_texts = recipe.takes_texts or getattr(unwrapped(core.module), "accepts_sparse", False)
+    if takes_texts and encode in ("auto", True) and holds_texts(features):
         texts = TextInput.of(features, training.row_weights(), expects_more=partial)
         return _as_in_warm_start(texts, core)
     has_table = any(isinstance(part, Dense) for part in leaves(features))
@@ -86,7 +86,13 @@ def _gets_schema(core: Estimator) -> bool:
     if isinstance(core.module, torch.nn.Module):
         return False
     given = {**getattr(core.module, "keywords", {}), **(core.module_params or {})}
-    return "schema" in signature_of(core.module).parameters and "schema" not in given
+    takes_schema = "schema" in signature_of(core.module).parameters
+    if not (takes_schema or isinstance(unwrapped(core.module), type)):
+        raise TypeError(
+            "The factory's recipe has takes_ids=True, so the module needs to know what its columns "
+            "are. Give the factory an argument named schema, and pass that on."
+        )
+    return takes_schema and "schema" not in given
 
 
 def _as_in_warm_start(inputs: Tree, core: Estimator) -> Tree:

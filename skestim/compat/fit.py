@@ -1,27 +1,19 @@
-"""One call of `fit` or `partial_fit`: from X and y to a trained core.
-
-A generalised linear model at its optimum nearly does so by itself. A network does not: it is
-stopped early, its weights decay, and an ensemble averages logarithms.
-"""
+"""One call of `fit` or `partial_fit`: from X and y to a trained core."""
 
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from skestim.analysis.background import summarise
 from skestim.analysis.calibration import Calibration
 from skestim.analysis.summary import Summary
 from skestim.checks import check_choice, check_count, is_auto, is_same, unless_auto
 from skestim.compat.features import fit_inputs
-from skestim.compat.labels import classes_to_stratify, configured_head
 from skestim.compat.reader import encoded
 from skestim.compat.splitting import (
     FitSettings,
@@ -33,9 +25,16 @@ from skestim.compat.splitting import (
     split_with,
     stops_early,
 )
-from skestim.core.estimator import Estimator
-from skestim.heads.log_link import LogLink
-from skestim.heads.unlabelled import Unlabelled
+from skestim.core.estimator import (
+    Estimator,
+    continued,
+    forked_rng,
+    initialize,
+    placed_model,
+    trained_state,
+)
+from skestim.heads.base import LabelledOutput
+from skestim.heads.choosing import configured_head
 from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.loading.rows import DatasetRows
@@ -44,9 +43,7 @@ from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Part
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Source
 from skestim.inputs.sources import evaluation_source, is_stream
-from skestim.metrics.values import spread_over
-from skestim.model.inference import Inference
-from skestim.model.model import Model
+from skestim.model.inference import labelled_outputs
 from skestim.model.modules import declared_members, members_of
 from skestim.optim.options import needs_no_schedule
 from skestim.recipe import recipe_of
@@ -173,15 +170,26 @@ class Fit:
         if isinstance(training, DatasetRows) and arguments["epochs"] != 1:
             training.items.loader.rewind()  # Each epoch is to start from its own seed.
         self._core.train(source, **arguments, hooks=hooks, resume=resume)
-        if not self._partial:
-            match_totals(self._core, replace(training, rows=self._examples.rows), size)
+        if not self._partial and len(training):  # A dataset with no length may have no end.
+            self._finish(replace(training, rows=self._examples.rows))
         if validation is not None and not is_stream(validation):  # A stream may be used up.
             self._calibrate(training, validation)
 
+    def _finish(self, examples: Examples) -> None:
+        """Let the head see the trained module's outputs for all rows, if it asks for them."""
+        core, model = self._core, placed_model(self._core)
+
+        def rows_of(key: Key) -> Generator[LabelledOutput, None, None]:
+            source = evaluation_source(examples, self.result.batch_size)
+            with forked_rng(core, derive(trained_state(core).progress.seed, Purpose.VALIDATION)):
+                yield from labelled_outputs(model, source, key)
+
+        model.head.finish_fit(rows_of)
+
     def _calibrate(self, training: Examples, validation: Examples) -> None:
         is_split = self._validation is None
-        model, size = self._core._placed_model(), self.result.batch_size
-        with self._core._fork_rng(0):  # A module may draw numbers.
+        model, size = placed_model(self._core), self.result.batch_size
+        with forked_rng(self._core, 0):  # A module may draw numbers.
             calibration = Calibration.measure(model, validation, size, training)
         if calibration is not None and is_split and self._previous is not None:
             # An earlier fit may have trained on these rows, unless it held out the very same.
@@ -196,7 +204,7 @@ class Fit:
         source = self._training_source(examples, len(examples), None)
         size = source.rows_per_batch(len(examples))
         self.result = self._result(inputs, examples, self._split_seed(), size)
-        self._core._initialize(source)
+        initialize(self._core, source)
         return source
 
     def prepare_for_blocks(self, n_rows: int) -> tuple[Examples, Callable[[Examples], Examples]]:
@@ -224,7 +232,7 @@ class Fit:
 
     def _result(self, inputs: Tree, examples: Examples, split_seed: int, size: int) -> Fitted:
         summary = self._previous.summary if self._previous and self._partial else None
-        if not isinstance(self._core.head, Unlabelled):  # All rows count, also those held out.
+        if self._core.head.is_supervised:  # All rows count, also those held out.
             summary = summarise(replace(examples, rows=self._examples.rows), inputs, summary)
         return Fitted(self._core, inputs, self._settings.encode, split_seed, size, summary=summary)
 
@@ -240,7 +248,7 @@ class Fit:
         needs_training = core.batch_transform or (
             core.train_step and not getattr(core.head, "loss", None)
         )
-        return not (isinstance(core.head, Unlabelled) and needs_training)
+        return bool(core.head.is_supervised or not needs_training)
 
     def _make_core(self, params: dict[str, Any], classes: Any) -> Estimator:
         class_weight, scale_target = self._settings.class_weight, self._settings.scale_target
@@ -257,12 +265,7 @@ class Fit:
             params.update(schedule="cosine", schedule_params=shape)
         if self._previous is None:
             return Estimator(**params)
-        core = copy.copy(self._previous.core)
-        core.__dict__.update(params)
-        if not self._partial:
-            progress = replace(core._state.progress, schedule={}, mean_weights={})
-            core._state = replace(core._state, progress=progress)
-        return core
+        return continued(self._previous.core, params, restarts=not self._partial)
 
     def _split_seed(self) -> int:
         random_state = self._core.random_state
@@ -273,7 +276,7 @@ class Fit:
 
     def _has_rows_to_spare(self) -> bool:
         """Tell whether the classes are large enough to hold rows out of."""
-        classes = classes_to_stratify(self._core.head, self._examples.labels)
+        classes = self._core.head.strata_of(self._examples.labels)
         if classes is None:
             return True
         rows = self._examples.row_numbers()
@@ -287,7 +290,7 @@ class Fit:
                 "another dataset as X_val, or leave early stopping and its settings unset."
             )
         fraction = unless_auto(self._settings.validation_fraction, self.recipe.validation_fraction)
-        classes = classes_to_stratify(self._core.head, examples.labels)
+        classes = self._core.head.strata_of(examples.labels)
         n_members = self._count_members()
         rows, n_rows = examples.row_numbers(), len(leaves(examples.features)[0])
         if is_splitter(fraction):
@@ -363,41 +366,3 @@ class Fit:
             recipe.n_epochs(n_rows, math.ceil(n_rows / batch_size)) if n_rows else recipe.epochs
         )
         return check_count("max_epochs", unless_auto(self._settings.max_epochs, default))
-
-
-def match_totals(core: Estimator, examples: Examples, batch_size: int) -> None:
-    """Give each target with a log link the factor that makes its weighted total right."""
-    heads = {
-        key: head
-        for key, head in core.head_.output_heads().items()
-        # With scale_target=False, the module's output is to mean just what it says.
-        if isinstance(head, LogLink) and (head.scale or head._scale_is_auto)
-    }
-    if not heads or not len(examples):  # A dataset with no length may have no end.
-        return
-    model, seed = core._placed_model(), derive(core._state.progress.seed, Purpose.VALIDATION)
-    with closing(evaluation_source(examples, batch_size)) as source, core._fork_rng(seed):
-        totals = _totals(model, heads, source)
-    for key, (actual, predicted) in totals.items():
-        factors = (actual / predicted).numpy()
-        # No factor helps a target of zeros, or an output that `predict` will refuse.
-        heads[key]._multiply(np.where(np.isfinite(factors) & (factors > 0), factors, 1))
-
-
-@torch.no_grad()
-def _totals(model: Model, heads: Mapping[Key, LogLink], source: Source) -> dict[Key, Tensor]:
-    """Return, by output, the weighted sums of each target's labels and of its predictions."""
-    inference, totals = Inference(model), dict[Key, Tensor]()
-    with closing(source.open(model.format(), training=False).batches(0)) as batches:
-        for batch in (batch.gathered() for batch in batches if batch.size):
-            outputs, (labels, weights) = inference.outputs(batch), batch.host_labels
-            for key, head in heads.items():
-                actual = labels[key].cpu()
-                predicted = head.response(outputs[key], "predict").cpu().reshape(actual.shape)
-                values = torch.stack([actual, predicted])
-                if key in weights:
-                    by_value = spread_over(weights[key].cpu(), actual.shape)
-                    values = torch.where(by_value > 0, values * by_value, 0)
-                sums = values.reshape(2, -1, *head._targets_shape).sum(dim=1)
-                totals[key] = totals.get(key, 0) + sums
-    return totals

@@ -4,32 +4,24 @@ import inspect
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from skestim import heads
 from skestim.arguments import parameters_of
-from skestim.checks import check_choice, listing
+from skestim.checks import listing
 from skestim.compat.default_model import default_module
 from skestim.compat.fit import Fitted
 from skestim.compat.skcompat import SKCompat
 from skestim.core import docstrings
 from skestim.core.estimator import Estimator
-from skestim.heads.losses import OF_MODULE, ON_CLASSES
+from skestim.heads.choosing import classifier_head, regressor_head
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
-from skestim.inputs.parts import Dense, Part, Ragged, Sparse
+from skestim.inputs.parts import Dense, Part
 from skestim.nn import TabularNet
 from skestim.recipe import ModuleArgument
 from skestim.tabular.constraints import constrain
-from skestim.tensors import to_numpy
 
 _CORE_PARAMS = [name for name in inspect.signature(Estimator).parameters if name != "head"]
-_HEADS_BY_LOSS: dict[str, type[heads.Head]] = {
-    "poisson": heads.Poisson,
-    "tweedie": heads.Tweedie,
-    "gamma": heads.Gamma,
-    "quantile": heads.Quantile,
-}
 _SHARED_DOCS = {
     "module": docstrings.MODULE
     + "\n    By default it is `nn.TabularNet` for tables, `nn.SparseNet` for texts and sparse X,"
@@ -239,39 +231,7 @@ class TorchClassifier(Flat):
         return tags
 
     def _single_head(self, loss: Any, labels: Any, previous: Any) -> heads.Head:
-        if isinstance(labels, Dense) and len(labels.shape) == 1 and _are_shares(labels):
-            raise ValueError(
-                f"Unknown label type: continuous. {labels.name} has a probability for each class. "
-                f"Give the classes as labels, and mix or smooth them in batch_transform."
-            )
-        multilabel = (
-            _is_multilabel(labels, loss)
-            if previous is None
-            else isinstance(previous, heads.Multilabel)
-        )
-        return heads.Multilabel(loss=loss) if multilabel else heads.Classification(loss=loss)
-
-
-def _are_shares(labels: Dense) -> bool:
-    first = to_numpy(labels.values[:64])
-    is_soft = first.dtype.kind == "f" and bool(((first > 0) & (first < 1)).any())
-    return is_soft and np.allclose(first.sum(axis=1), 1, atol=1e-3)
-
-
-def _is_multilabel(labels: Any, loss: Any) -> bool:
-    if not isinstance(labels, Part) or not labels.is_numeric or labels.row_size < 2:
-        return False
-    if isinstance(labels, Sparse):
-        return True
-    values = to_numpy(labels.values)
-    if len(labels.shape) != 1 + isinstance(labels, Ragged) or not np.isin(values, (0, 1)).all():
-        return False
-    # Under a loss of one class among several, zeros and ones are the classes of steps. One-hot
-    # rows are left to the multilabel head, which says what to do with them.
-    is_on_classes = (
-        callable(loss) and heads.Classification(loss=loss).prepared_loss.torch_name in ON_CLASSES
-    )
-    return not is_on_classes or bool((values.sum(axis=-1) == 1).all())
+        return classifier_head(loss, labels, previous)
 
 
 @docstrings.documented(scale_target=docstrings.SCALE_TARGET, **_SHARED_DOCS)
@@ -374,10 +334,4 @@ class TorchRegressor(Flat):
         return super()._given_loss()
 
     def _single_head(self, loss: Any, labels: Any, previous: Any) -> heads.Head:
-        if isinstance(loss, str):
-            check_choice(
-                "loss", loss, [*heads.Regression._named_losses, *_HEADS_BY_LOSS, OF_MODULE]
-            )
-            if loss in _HEADS_BY_LOSS:
-                return _HEADS_BY_LOSS[loss]()
-        return heads.Regression(loss=loss)
+        return regressor_head(loss)

@@ -1,25 +1,20 @@
-"""Read y as scikit-learn users give it, and set a head up for it."""
+"""Read y as scikit-learn users give it."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.exceptions import DataConversionWarning
 
-from skestim.checks import check_choice, is_auto, listing
-from skestim.heads import Classification, Head, Multi, SingleHead
-from skestim.heads.classification import class_numbers, distinct_labels
-from skestim.heads.regression import Numeric
+from skestim.checks import listing
+from skestim.heads import Head
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves
 from skestim.inputs.parts import Dense, Part, Ragged
 from skestim.inputs.reading import read_part, read_tree
 from skestim.tables.cells import Cells, category_key, folded
 from skestim.tables.numbers import CLOCK, YES_NO, is_symbol
-from skestim.tensors import to_numpy
 
 
 def read_labels(y: Any, name: str, features: Tree, owner: str) -> Tree:
@@ -102,38 +97,6 @@ def _check_spellings(cells: Cells, name: str) -> None:
         )
 
 
-def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:
-    """Return a copy of `head` with these arguments of `SKCompat` set on its outputs."""
-    outputs = {key: clone(output) for key, output in head.output_heads().items()}
-    classifiers = {key: h for key, h in outputs.items() if isinstance(h, Classification)}
-    regressors = [h for h in outputs.values() if isinstance(h, Numeric)]
-
-    for name, value in {"class_weight": class_weight, "classes": classes}.items():
-        if value is None or (
-            name == "classes" and not classifiers and head.estimator_type == "classifier"
-        ):
-            continue
-        by_output = isinstance(head, Multi) and isinstance(value, dict)
-        given = value if by_output else dict.fromkeys(classifiers, value)
-        if not given or not given.keys() <= classifiers.keys():
-            raise ValueError(
-                f"{name} would be ignored: it is for outputs with one class per row or step"
-                + (f", which here are {list(classifiers)}." if by_output else ".")
-            )
-        for key, setting in given.items():
-            setattr(classifiers[key], name, setting)
-
-    check_choice("scale_target", scale_target, ["auto", True, False])
-    if not is_auto(scale_target) and scale_target and not regressors:
-        raise ValueError("scale_target would be ignored: there is no regression output.")
-    for h in regressors:
-        h._scale_is_auto = is_auto(scale_target) and (h._scale_is_auto or not h.scale)
-        h.scale = h.scale or h._is_unitless if is_auto(scale_target) else bool(scale_target)
-    if isinstance(head, Multi):
-        return Multi(head.join_outputs(outputs), loss_weights=head.loss_weights)
-    return outputs[None]  # type: ignore[no-any-return]
-
-
 def without_weightless_rows(examples: Examples) -> Examples:
     """Leave out the rows of weight zero, so that not even batch statistics see them."""
     examples.check_some_weight()
@@ -143,57 +106,3 @@ def without_weightless_rows(examples: Examples) -> Examples:
         if weights is None or weights.all()
         else replace(examples, rows=np.flatnonzero(weights))
     )
-
-
-def classes_to_stratify(head: Head, labels: Tree) -> np.ndarray | None:
-    """Number each row's class, if there is one class per row."""
-    if isinstance(head, Classification) and isinstance(labels, Dense) and labels.row_size == 1:
-        values = to_numpy(labels.values).ravel()
-        return class_numbers(values, distinct_labels(values, labels.name))
-    return None
-
-
-_GIVE_LABELS = "Give some, as in initialize(X, y=y)."
-
-
-def implied_labels(
-    n_rows: int,
-    head: Head,
-    classes: Any,
-    donor: Head | None,
-    first_output: Callable[[np.ndarray, Any], np.ndarray],
-) -> tuple[np.ndarray, Any]:
-    """Return a label for each row, and the classes.
-
-    They are those of the `donor`, if there is one. If not, they suit the module's `first_output`,
-    which takes a guess at both.
-    """
-    if isinstance(head, Multi) or isinstance(donor, Multi):
-        raise ValueError(f"With several outputs, initialize needs labels. {_GIVE_LABELS}")
-    is_classifier = isinstance(head, Classification)
-    if isinstance(donor, SingleHead):
-        shape = [size or 1 for size in donor.label_shape_]
-        if is_classifier and isinstance(donor, Classification):
-            classes = donor.classes_ if classes is None else classes
-            return np.full((n_rows, *shape), classes[0]), classes
-        return np.ones((n_rows, *shape)), classes
-    if classes is None and is_classifier:
-        classes = head.classes if head.n_classes is None else np.arange(head.n_classes)
-    guess = [0, 1] if is_classifier and classes is None else classes
-    output = first_output(np.full(n_rows, guess[0] if is_classifier else 1.0), guess)
-    if not is_classifier:
-        n_levels = np.size(getattr(head, "quantiles", 1))
-        is_single = output[0].size == n_levels
-        return np.ones(n_rows if is_single else (n_rows, *output.shape[1:])), classes
-    if output.ndim > 2:
-        raise ValueError(f"The module has classes for each step, and needs labels. {_GIVE_LABELS}")
-    n_classes = max(output[0].size, 2)
-    classes = np.arange(n_classes) if classes is None else classes
-    if len(classes) != n_classes:
-        raise ValueError(f"There are {len(classes)} classes, but the module has {n_classes}.")
-    if list(classes) != sorted(classes):
-        raise ValueError(
-            f"The module's outputs stand for the classes in sorted order, and {list(classes)} is "
-            f"not sorted. Leave classes out, and look the predicted numbers up in your list."
-        )
-    return np.full(n_rows, classes[0]), classes

@@ -13,7 +13,7 @@ from skestim.checks import unless_auto
 from skestim.compat.features import read_features
 from skestim.compat.fit import Fitted
 from skestim.compat.reader import Reader, encoded, takes_dataset
-from skestim.core.estimator import Estimator
+from skestim.core.estimator import Estimator, measure, placed_model, report
 from skestim.core.params import Parametrised
 from skestim.heads import Head, goals
 from skestim.heads.base import checked_head
@@ -136,7 +136,7 @@ class Predictor(Parametrised):
             core.head_, self.scoring, goals.recorded_metrics(core.head_, core.metrics)
         )
         source = self._labelled_source(X, y, sample_weight)
-        return goal.score(core._evaluate(source, goal.metrics, loss=not goal.metrics))
+        return goal.score(measure(core, source, goal.metrics, loss=not goal.metrics))
 
     @on_one_model
     def evaluate(
@@ -147,7 +147,7 @@ class Predictor(Parametrised):
         head = core.head_
         scored = goals.Goal.of(head, self.scoring, goals.recorded_metrics(head, core.metrics))
         source = self._labelled_source(X, y, sample_weight)
-        return core._report(source, scored.metrics | goals.watched(head, metrics))
+        return report(core, source, scored.metrics | goals.watched(head, metrics))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
@@ -196,7 +196,7 @@ class Predictor(Parametrised):
         return core
 
     def _model(self) -> Model:
-        return self._current_core()._placed_model()
+        return placed_model(self._current_core())
 
     def _source(self, X: Any) -> Source:
         return self._as_source(self._reader(self._fit_result()).unlabelled(X))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from sklearn.utils import ClassifierTags, RegressorTags, TransformerTags
+from sklearn.utils import TransformerTags
 from sklearn.utils.metaestimators import available_if
 from torch.utils.data import IterableDataset
 
@@ -15,13 +15,14 @@ from skestim.compat.callbacks import CallbackBridge, CallbackSupportMixin, with_
 from skestim.compat.datasets import check_same_numbering, warn_of_frozen_fold
 from skestim.compat.explainer import Explainer
 from skestim.compat.fit import Fit, Fitted
-from skestim.compat.labels import implied_labels, warn_of_column
+from skestim.compat.labels import warn_of_column
 from skestim.compat.predictor import offers_embeddings
 from skestim.compat.splitting import FitSettings
 from skestim.compat.uncertainty import UncertaintyMixin
 from skestim.core import docstrings
-from skestim.core.estimator import Estimator
-from skestim.heads import Classification, Head, Multi, Multilabel
+from skestim.core.estimator import Estimator, placed_model
+from skestim.heads import Head
+from skestim.heads.choosing import implied_labels
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.model import inference
@@ -254,7 +255,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
 
         def first_output(labels: Any, classes: Any) -> Any:
             fit = template._begin(X, labels, None, partial=False, classes=classes, tries=True)
-            return inference.first_output(fit.initialize(), fit.result.core._placed_model())
+            return inference.first_output(fit.initialize(), placed_model(fit.result.core))
 
         head = self._declared_head()
         labels, classes = implied_labels(
@@ -282,19 +283,13 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Any:
-        tags, head = super().__sklearn_tags__(), self._head()
-        tags.estimator_type = head.estimator_type
-        tags.target_tags.required = tags.input_tags.sparse = True
-        tags.target_tags.multi_output = not isinstance(head, Classification)
-        tags.target_tags.single_output = not isinstance(head, Multi | Multilabel)
+        tags = super().__sklearn_tags__()
+        self._head().set_tags(tags)
+        tags.input_tags.sparse = True
         encodes = (
             recipe_of(self._core_params()["module"]).encode if is_auto(self.encode) else self.encode
         )
         tags.input_tags.allow_nan = encodes is not False
-        if tags.estimator_type == "classifier":
-            tags.classifier_tags = ClassifierTags(multi_label=isinstance(head, Multilabel))
-        elif tags.estimator_type == "regressor":
-            tags.regressor_tags = RegressorTags()
         if offers_embeddings(self):
             tags.transformer_tags = TransformerTags(preserves_dtype=[])
         return tags
@@ -331,7 +326,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         head, balances = self._declared_head(), isinstance(getattr(self, "class_weight", 0), str)
         if previous is not None or balances:
             return balances
-        if head.estimator_type is None and not isinstance(head, Multi):
+        if not head.is_supervised:
             return False
         if head.estimator_type == "regressor":
             return getattr(self, "scale_target", None) is not False

@@ -10,6 +10,7 @@ from skestim.analysis.calibration import MAX_TARGETS, Calibration, can_be_scored
 from skestim.checks import check_count, check_number
 from skestim.compat.predictor import Predictor, on_one_model
 from skestim.compat.reader import encoded
+from skestim.core.estimator import forked_rng, trained_state
 from skestim.model.inference import sampled_responses
 from skestim.runtime.randomness import resolve_seed
 from skestim.runtime.torch_settings import with_torch_defaults
@@ -87,7 +88,7 @@ class UncertaintyMixin(Predictor):
         self._check_outputs("regressor", "classifier")
         examples = self._reader(fitted).labelled(X, y, sample_weight)
         examples = encoded(examples, fitted.inputs, type(self).__name__)
-        with fitted.core._fork_rng(0):  # A module may draw numbers.
+        with forked_rng(fitted.core, 0):  # A module may draw numbers.
             calibration = Calibration.measure(model, examples, fitted.batch_size)
         self._fitted = replace(fitted, calibration=calibration)
         return self
@@ -111,7 +112,9 @@ class UncertaintyMixin(Predictor):
             Each is as `predict_proba` returns it or, for a regressor, `predict`.
         """
         model, n_samples = self._model(), check_count("n_samples", n_samples)
-        seed = self.estimator_._state.progress.seed if random_state is None else random_state
+        seed = (
+            trained_state(self.estimator_).progress.seed if random_state is None else random_state
+        )
         method = "predict_proba" if model.head.estimator_type == "classifier" else "predict"
         is_seeded = random_state is not None or self.estimator_.random_state is not None
         return sampled_responses(
@@ -124,7 +127,7 @@ class UncertaintyMixin(Predictor):
             raise ValueError(
                 f"Intervals are for a module that predicts up to {MAX_TARGETS} numbers for each "
                 f"row, and sets for one class for each row. They are not for sequences of labels, "
-                f"several labels per row, heads of your own, or outputs that are no predictions."
+                f"several labels per row, or outputs that are no predictions."
             )
 
     def _calibration(self, kind: str) -> Calibration:
@@ -134,6 +137,11 @@ class UncertaintyMixin(Predictor):
                 "This model knows its errors on no rows that it did not train on: it had no "
                 "validation rows, or has trained on other rows since. Fit it with "
                 "early_stopping=True or with X_val, or give such rows to conformalize(X, y)."
+            )
+        if kind == "regressor" and not calibration.bands:
+            raise ValueError(
+                "There are no intervals: the predictions do not have the shape of the labels, or a "
+                "target had no weight in the held-out rows."
             )
         return calibration
 

@@ -6,14 +6,12 @@ import torch
 from torch import nn
 
 from skestim.core.config import TrainConfig
-from skestim.heads.base import Survey
-from skestim.heads.unlabelled import Unlabelled
+from skestim.heads.base import Origin, Survey
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Dense
 from skestim.model.model import Model
 from skestim.model.patterns import frozen
-from skestim.model.probe import Probe, learn_class_axes
-from skestim.model.target_scaling import BUILT, GIVEN, LOADED, choose_scaling
+from skestim.model.probe import Probe
 from skestim.model.warm_start import head_of
 from skestim.recipe import TrainingData, carried_recipe
 from skestim.runtime.randomness import Purpose, derive, fork_rng
@@ -57,18 +55,12 @@ def suit_heads_to_module(
     config: TrainConfig, model: Model, survey: Survey, report: dict[str, list[str]] | None
 ) -> None:
     """Let the heads learn what depends on the module, with the weights that it starts from."""
-    origin = GIVEN if isinstance(config.module, torch.nn.Module) else BUILT
+    origin = Origin.GIVEN if isinstance(config.module, nn.Module) else Origin.BUILT
     if report is not None:
-        origin = GIVEN if report["missing"] or report["reshaped"] else LOADED
-    probe = Probe(model, survey.examples)
+        origin = Origin.GIVEN if report["missing"] or report["reshaped"] else Origin.LOADED
     with (
         fork_rng(model.device, 0, python=config.seeds_python),
         frozen(model.trainable, config.freeze),
     ):
-        # A step of the user's may train for the module's own sake, as a GAN's does.
-        needs_embed = config.train_step is None or hasattr(model.module, "embed")
-        if isinstance(model.head, Unlabelled) and needs_embed:
-            model.head.n_embedded_ = probe.embedding_width()
-        learn_class_axes(probe)
-        fixed = {name for name, p in model.module.named_parameters() if not p.requires_grad}
-        choose_scaling(probe, fixed, origin, has_own_step=config.train_step is not None)
+        has_own_step = config.train_step is not None
+        model.head.suit_module(Probe(model, survey.examples, origin, has_own_step=has_own_step))

@@ -1,5 +1,6 @@
 """The core estimator, which takes all its data from an `input_fn`."""
 
+import copy
 import inspect
 import threading
 import warnings
@@ -55,7 +56,7 @@ _TRAINING_REMEDY = (
 )
 
 
-class _Job(NamedTuple):
+class _Call(NamedTuple):
     """One call of ``train``. `last_folder` is where the call before it wrote checkpoints."""
 
     config: TrainConfig
@@ -285,13 +286,13 @@ class Estimator(Parametrised):
         if self.__sklearn_is_fitted__() and config.n_steps(self.global_step_) == 0:
             return self
 
-        job = _Job(config, source, validation, getattr(self, "_last_folder", None))
+        call = _Call(config, source, validation, getattr(self, "_last_folder", None))
         if config.distributed:
-            self._train_here(job, resolve_device(self.device, local_rank()), shared=True)
+            self._train_here(call, resolve_device(self.device, local_rank()), shared=True)
         elif len(devices := resolve_devices(self.device)) > 1:
-            self._train_in_new_processes(job, devices)
+            self._train_in_new_processes(call, devices)
         else:
-            self._train_here(job, devices[0], shared=False)
+            self._train_here(call, devices[0], shared=False)
         return self
 
     def evaluate(self, input_fn: Any, *, metrics: Any = None) -> dict[str, Any]:
@@ -307,7 +308,7 @@ class Estimator(Parametrised):
         -------
         results : dict
         """
-        return self._report(input_fn, goals.watched(self.head_, metrics))
+        return report(self, input_fn, goals.watched(self.head_, metrics))
 
     def predict(self, input_fn: Any) -> Iterator[dict[str, Any]]:
         """Yield results lazily, batch by batch, in the order of the rows.
@@ -324,7 +325,7 @@ class Estimator(Parametrised):
             step are lists of arrays, each as long as its input.
         """
         with TorchDefaults():
-            source, model = _started(input_fn), self._placed_model()
+            source, model = _started(input_fn), placed_model(self)
         batches = inference.responses(model, source, list(inference.RESULT_NAMES), lazily=True)
         # Between batches the caller's code runs, with the caller's settings.
         results = iter(with_torch_defaults(partial(next, batches, None)), None)
@@ -342,65 +343,21 @@ class Estimator(Parametrised):
         own = {name: getattr(self, name) for name in _ARGUMENTS}
         return TrainConfig(**own, builds=builds, **arguments)
 
-    def _fork_rng(self, seed: int) -> AbstractContextManager[None]:
-        """Return the context for a pass of the trained module that may draw random numbers."""
-        return fork_rng(self._placed_model().device, seed, python=self._config().seeds_python)
-
-    def _initialize(self, source: Source) -> None:
-        """Build the model for this input, with its starting weights, and make no step."""
-        device = resolve_devices(self.device)[0]
-        config = self._config(reads_users_data=source.runs_users_code)
-        state = next_state(config, None, source, device, Replicas())
-        state.model.trainable.eval()
-        self._keep(state)
-
     def _trained(self) -> TrainedState:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Estimator is not trained yet. Call train first.")
         state: TrainedState = self._visible_attributes()["_state"]
         return state
 
-    def _report(self, input_fn: Any, metrics: goals.Watched) -> dict[str, Any]:
-        metrics = goals.recorded_metrics(self.head_, self.metrics) | metrics
-        results = self._evaluate(input_fn, goals.with_defaults(self.head_, metrics), loss=True)
-        return {**results, "global_step": self.global_step_}
-
-    @with_torch_defaults
-    def _evaluate(self, input_fn: Any, metrics: goals.Watched, *, loss: bool) -> dict[str, Any]:
-        model = self._placed_model()
-        with closing(_started(input_fn)) as source:
-            known = source.sample() if source.complete else source.all_labels()
-            if known is not None and known.labels is not None:
-                model = model.covering(known.labels)
-            format = model.format() if loss else replace(model.format(), allow_larger=True)
-            feed = source.open(format, training=False)
-            with device_advice(inference.INFERENCE_REMEDY):
-                return evaluate(inference.Inference(model), feed, metrics, loss=loss)
-
     def _placed_model(self) -> Model:
-        """Return the model, on the device that is asked for now."""
-        model = self._trained().model
-        if self._visible_attributes().get("_placed_for") != self.device:
-            with _MOVING, TorchDefaults():
-                try:
-                    device = resolve_devices(self.device)[0]
-                except DeviceAbsentError as error:
-                    if hasattr(self, "_placed_for"):
-                        raise
-                    device = torch.device("cpu")  # The model was loaded on another machine.
-                    warnings.warn(f"{error} Predicting on the CPU.", stacklevel=3)
-                device = suited_device(model, device, is_chosen=not is_auto(self.device))
-                model.trainable.to(device)
-                recompute_weights(model.module)
-                self._placed_for = self.device
-        return model
+        return placed_model(self)
 
-    def _train_here(self, job: _Job, device: torch.device, *, shared: bool) -> None:
+    def _train_here(self, call: _Call, device: torch.device, *, shared: bool) -> None:
         """Run the loop in this process. If `shared`, it is one of several that make the fit.
 
         It trains a new state, which is kept only at the end, or after Ctrl-C if it has stepped.
         """
-        config, source, validation, last_folder = job
+        config, source, validation, last_folder = call
         last = getattr(self, "_state", None)
         with (
             interrupts.delayed(),
@@ -431,13 +388,13 @@ class Estimator(Parametrised):
             self._last_folder = state.checkpoint_dir
         self._state, self._placed_for = state, self.device
 
-    def _train_in_new_processes(self, job: _Job, devices: list[torch.device]) -> None:
+    def _train_in_new_processes(self, call: _Call, devices: list[torch.device]) -> None:
         if self.__sklearn_is_fitted__():
-            changed_arguments(job.config, self._state)
-        outcome = run_everywhere(partial(_train_replica, self, job), devices)
+            changed_arguments(call.config, self._state)
+        outcome = run_everywhere(partial(_train_replica, self, call), devices)
         if outcome.value is not None:
             state = load(outcome.value)
-            state.built_from = lasting_arguments(job.config)
+            state.built_from = lasting_arguments(call.config)
             state.model.trainable.to(devices[0])
             self._keep(state)
         if outcome.was_interrupted:
@@ -452,6 +409,71 @@ def trained_state(core: Estimator) -> TrainedState:
     return core._trained()
 
 
+def placed_model(core: Estimator) -> Model:
+    """Return a trained estimator's model, on the device that is asked for now."""
+    model = core._trained().model
+    if core._visible_attributes().get("_placed_for") != core.device:
+        with _MOVING, TorchDefaults():
+            try:
+                device = resolve_devices(core.device)[0]
+            except DeviceAbsentError as error:
+                if hasattr(core, "_placed_for"):
+                    raise
+                device = torch.device("cpu")  # The model was loaded on another machine.
+                warnings.warn(f"{error} Predicting on the CPU.", stacklevel=3)
+            device = suited_device(model, device, is_chosen=not is_auto(core.device))
+            model.trainable.to(device)
+            recompute_weights(model.module)
+            core._placed_for = core.device
+    return model
+
+
+def forked_rng(core: Estimator, seed: int) -> AbstractContextManager[None]:
+    """Return the context for a pass of the trained module that may draw random numbers."""
+    return fork_rng(placed_model(core).device, seed, python=core._config().seeds_python)
+
+
+def initialize(core: Estimator, source: Source) -> None:
+    """Build an estimator's model for this input, with its starting weights, and make no step."""
+    config = core._config(reads_users_data=source.runs_users_code)
+    state = next_state(config, None, source, resolve_devices(core.device)[0], Replicas())
+    state.model.trainable.eval()
+    core._keep(state)
+
+
+def continued(core: Estimator, params: dict[str, Any], *, restarts: bool) -> Estimator:
+    """Return a twin with new arguments, to train on. If it `restarts`, it plans its rates anew."""
+    twin = copy.copy(core)
+    twin.__dict__.update(params)
+    if restarts:
+        progress = replace(twin._state.progress, schedule={}, mean_weights={})
+        twin._state = replace(twin._state, progress=progress)
+    return twin
+
+
+def report(core: Estimator, input_fn: Any, metrics: goals.Watched) -> dict[str, Any]:
+    """Return the loss, the step, these metrics, and those that the estimator always records."""
+    metrics = goals.recorded_metrics(core.head_, core.metrics) | metrics
+    results = measure(core, input_fn, goals.with_defaults(core.head_, metrics), loss=True)
+    return {**results, "global_step": core.global_step_}
+
+
+@with_torch_defaults
+def measure(
+    core: Estimator, input_fn: Any, metrics: goals.Watched, *, loss: bool
+) -> dict[str, Any]:
+    """Return just these metrics over one pass, and the loss if it is asked for."""
+    model = placed_model(core)
+    with closing(_started(input_fn)) as source:
+        known = source.sample() if source.complete else source.all_labels()
+        if known is not None and known.labels is not None:
+            model = model.covering(known.labels)
+        format = model.format() if loss else replace(model.format(), allow_larger=True)
+        feed = source.open(format, training=False)
+        with device_advice(inference.INFERENCE_REMEDY):
+            return evaluate(inference.Inference(model), feed, metrics, loss=loss)
+
+
 def _started(input_fn: Any) -> Source:
     """Begin a pass outside training. A ``DataLoader`` draws a seed then, even if it is in order."""
     source = as_source(input_fn, training=False)
@@ -461,10 +483,10 @@ def _started(input_fn: Any) -> Source:
     return source
 
 
-def _train_replica(estimator: Estimator, job: _Job, device: torch.device) -> Any:
+def _train_replica(estimator: Estimator, call: _Call, device: torch.device) -> Any:
     """Do one process's part, and return the stored form of what it has trained."""
     with suppress(KeyboardInterrupt):  # The parent knows, and raises it again.
         # Use the unpickled estimator's own arguments, since its state is compared with those.
-        config = replace(job.config, **{name: getattr(estimator, name) for name in _ARGUMENTS})
-        estimator._train_here(job._replace(config=config), device, shared=True)
+        config = replace(call.config, **{name: getattr(estimator, name) for name in _ARGUMENTS})
+        estimator._train_here(call._replace(config=config), device, shared=True)
     return dump(estimator._state) if estimator.__sklearn_is_fitted__() else None

@@ -1,7 +1,7 @@
 """Measure a model on labelled data."""
 
 import math
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,7 @@ from skestim.inputs.batch import Batch, HostLabels
 from skestim.inputs.nested import Key, map_leaves
 from skestim.inputs.source import Feed
 from skestim.metrics.values import spread_over
-from skestim.model.inference import Inference, check_finite, check_rows
-from skestim.runtime.interrupts import interruptibly
+from skestim.model.inference import Inference, check_finite, check_rows, over_feed
 from skestim.runtime.modes import differentiable_rnns
 from skestim.runtime.transfer import Backlog
 
@@ -60,14 +59,16 @@ class Evaluation:
                 Scorecard(model.head, member_goal.metrics, warns=False) for _ in range(n_members)
             ]
 
-    @torch.no_grad()
     def run(self, feed: Feed, backlog: Backlog) -> None:
         """Make the pass. Its `results` are there once the backlog has been drained."""
-        with closing(feed.batches(0)) as batches:
-            for batch in (batch.gathered() for batch in interruptibly(batches) if batch.size):
-                outputs, losses = self._outputs_and_losses(batch)
-                tensors = [*(outputs[key] for key in self._heads), *losses]
-                backlog.add(tensors, partial(self._add, batch.host_labels))
+
+        def queue(batch: Batch) -> None:
+            outputs, losses = self._outputs_and_losses(batch)
+            tensors = [*(outputs[key] for key in self._heads), *losses]
+            backlog.add(tensors, partial(self._add, batch.host_labels))
+
+        for _ in over_feed(feed, queue):
+            pass
 
     def results(self, replicas: Replicas) -> tuple[dict[str, Any], list[float]]:
         """Return the results of all rows, and each member's score."""

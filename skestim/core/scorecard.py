@@ -76,8 +76,8 @@ class Scorecard:
         for key, buffer in self._buffers.items():
             head = self.head.output_heads()[key]
             for _, batches in groupby(buffer, key=_layout):
-                columns = zip(*batches, strict=True)
-                joined = [None if column[0] is None else torch.cat(column) for column in columns]
+                outputs, targets, weights = zip(*batches, strict=True)
+                joined = torch.cat(outputs), torch.cat(targets), _joined_weights(weights)
                 arguments = {}
                 for name, (output, metric) in self.metrics.items():
                     if output != key:
@@ -159,3 +159,7 @@ class Scorecard:
 
 def _layout(tensors: tuple[Tensor | None, ...]) -> list[Any]:
     return [None if x is None else (x.shape[1:], x.dtype, x.device) for x in tensors]
+
+
+def _joined_weights(weights: tuple[Any, ...]) -> Tensor | None:
+    return None if weights[0] is None else torch.cat(weights)

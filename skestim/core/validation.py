@@ -1,6 +1,7 @@
 """Score a fit's weights on its validation rows."""
 
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from skestim.core.replicas import check_same_pass
 from skestim.core.stopping import EarlyStopping
 from skestim.heads.goals import with_defaults
 from skestim.inputs.source import Feed
-from skestim.model.inference import Inference, predictions_of
+from skestim.model.inference import Inference, over_feed, predictions_of
 from skestim.model.model import Model
 from skestim.runtime.randomness import Purpose, derive, fork_rng
 from skestim.runtime.transfer import Backlog
@@ -55,8 +56,9 @@ class Validation:
         return results, scores or [self._plan.goal.score(results)]
 
     def _first_predictions(self) -> list[Tensor]:
-        with self._fork_rng(), closing(self._feed.batches(0)) as batches:
-            return predictions_of(self._model, next(batches).gathered())
+        batches = over_feed(self._feed, partial(predictions_of, self._model))
+        with self._fork_rng(), closing(batches):
+            return next(batches, [])
 
     def _fork_rng(self) -> AbstractContextManager[None]:
         return fork_rng(self._model.device, self._seed, python=self._config.seeds_python)

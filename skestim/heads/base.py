@@ -1,22 +1,31 @@
 """What the estimator asks of any head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from torch import Tensor
+from torch.distributions import Distribution
 
-from skestim.checks import listing
 from skestim.heads.losses import is_class
 from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, describe
 from skestim.inputs.parts import Part
 from skestim.storage import Stored
+
+if TYPE_CHECKING:
+    from skestim.heads.single import SingleHead
+
+LabelledOutput = tuple[Tensor, Tensor, Tensor | None]
+"""A batch's output, its encoded labels and their weights, if it has any."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,59 @@ class Survey:
         return self if self.all_labels is None else Survey(self.all_labels, True, self.label_shapes)
 
 
+class Origin(Enum):
+    """Where the weights of a new module come from."""
+
+    BUILT = "a class or a factory"
+    GIVEN = "an instance, or partly a warm start"
+    LOADED = "a warm start"
+
+
+class ModuleProbe(Protocol):
+    """A new module, which a head may try out before training.
+
+    Attributes
+    ----------
+    origin : Origin
+    trained : list of str
+        The names of the weights that are not frozen.
+    is_plain : bool
+        Whether it is a built-in module, and so ends in a linear layer, with nothing frozen.
+    has_own_step : bool
+        Whether the user's ``train_step`` is to train it.
+    """
+
+    origin: Origin
+    trained: list[str]
+    is_plain: bool
+    has_own_step: bool
+
+    @property
+    def batches(self) -> list[Batch]:
+        """Labelled rows from all over the training data."""
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters."""
+
+    def returned(self, batch: Batch) -> dict[Key, Tensor | Distribution]:
+        """Return what the module returns for each head."""
+
+    def outputs(self, batch: Batch, weights: dict[str, Tensor] | None = None) -> dict[Key, Tensor]:
+        """Return each head's tensor, with `weights` in place of some of the module's."""
+
+    def embedding_width(self) -> int | None:
+        """Return how many values the module's ``embed`` gives for a row."""
+
+
 class Head(Stored, BaseEstimator, ABC):
-    """Base class of the heads. To write one of your own, subclass `SingleHead`."""
+    """What the estimators ask of a task. To write a head of your own, subclass `SingleHead`.
+
+    The methods here are about all outputs together. Those about one are `SingleHead`'s.
+    """
+
+    is_supervised = True
+    """False if the module learns from its input alone, and makes no predictions."""
 
     def __sklearn_clone__(self) -> Self:
         if isinstance(vars(self).get("loss"), torch.jit.ScriptFunction):
@@ -73,7 +133,7 @@ class Head(Stored, BaseEstimator, ABC):
         """Return a copy fitted to the labels. It keeps what `previous` has learnt about them."""
 
     @abstractmethod
-    def output_heads(self) -> dict[Key, Any]:
+    def output_heads(self) -> dict[Key, "SingleHead"]:
         """Return the head of each output. A lone output has the key `None`."""
 
     @abstractmethod
@@ -85,8 +145,43 @@ class Head(Stored, BaseEstimator, ABC):
         """Take each head's tensor from whatever the module returned."""
 
     @abstractmethod
-    def _split(self, output: Any) -> dict[Key, Any]:
+    def split_outputs(self, output: Any) -> dict[Key, Any]:
         """Do as `pick_outputs` does, but leave a distribution as it is."""
+
+    @property
+    def has_several_outputs(self) -> bool:
+        return None not in self.output_heads()
+
+    @property
+    def takes_labels(self) -> bool:
+        """Whether training needs y."""
+        return True
+
+    def strata_of(self, labels: Tree) -> np.ndarray | None:
+        """Number the group of each row, if a validation split is to keep the groups' shares."""
+        return None
+
+    def set_tags(self, tags: Tags) -> None:
+        """Tell scikit-learn what kind of estimator this head makes, and which y it takes."""
+        tags.estimator_type = self.estimator_type
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.target_tags.single_output = not self.has_several_outputs
+        if self.estimator_type == "classifier":
+            tags.classifier_tags = ClassifierTags()
+        elif self.estimator_type == "regressor":
+            tags.regressor_tags = RegressorTags()
+
+    def suit_module(self, probe: ModuleProbe) -> None:
+        """Learn what depends on a new module, with the weights that it starts from."""
+        for key, head in self.output_heads().items():
+            head._suit_output(probe, key)
+
+    def finish_fit(self, rows_of: Callable[[Key], Generator[LabelledOutput, None, None]]) -> None:
+        """Call each output's `SingleHead.finish`. `rows_of` begins a pass over the fit's rows."""
+        for key, head in self.output_heads().items():
+            with closing(rows_of(key)) as batches:
+                head.finish(batches)
+            head.device_constants.clear()
 
     def join_outputs(self, by_output: dict[Key, Any]) -> Tree:
         """Give results the structure of the labels."""
@@ -138,14 +233,7 @@ class Head(Stored, BaseEstimator, ABC):
                 or other.n_outputs_ != head.n_outputs_
             ):
                 continue
-            for name in ("classes_", "label_columns_"):
-                new, old = (np.ravel(getattr(h, name, [])).tolist() for h in (head, other))
-                if any(label in old and old.index(label) != i for i, label in enumerate(new)):
-                    raise ValueError(
-                        f"The outputs of warm_start_from stand for {listing(old)}, and here "
-                        f"they would stand for {listing(new)}. Put them in its order, or start "
-                        f"from a state dict without the last layer."
-                    )
+            head._check_order(other)
             head._take_units_of(other)
 
     def scalings(self) -> dict[str, str]:

@@ -1,7 +1,7 @@
-"""Catch a loss that compares every row's output with every row's target."""
+"""Keep a loss from comparing every row's output with every row's target."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from enum import Flag, auto
 from typing import Any
 
 import torch
@@ -12,40 +12,78 @@ from skestim.runtime.modes import all_keywords
 from skestim.tensors import tensors_in
 
 
-class NoBroadcast(TorchFunctionMode):
-    """Raises where an output meets as many targets in another shape, as (n, 1) meets (n,).
+class _From(Flag):
+    """What a tensor has been computed from."""
 
-    A final ``mean()`` would hide that. Losses that pair rows on purpose compare outputs with
-    outputs and targets with targets, and pass.
+    NEITHER = 0
+    OUTPUT = auto()
+    TARGET = auto()
+
+
+class RowByRow(TorchFunctionMode):
+    """Watches a loss for targets that meet as many values in another shape, as (n,) meets (n, 1).
+
+    If skestim has given the target `added_axes`, or taken some away, it is reshaped back there.
+    Any other such broadcast is an error, which a final ``mean()`` would hide. A loss that pairs
+    rows on purpose compares outputs with outputs and targets with targets, and passes.
     """
 
-    def __init__(self, targets: list[Tensor]) -> None:
+    def __init__(
+        self, outputs: Iterable[Tensor], targets: Iterable[Tensor], added_axes: int
+    ) -> None:
         super().__init__()
-        self._of_target = {id(target): target for target in targets}
+        self._added_axes, self.has_reshaped = added_axes, False
+        # The tensors are kept, so that no other gets their ids.
+        self._origins = {id(x): (x, _From.OUTPUT) for x in outputs}
+        self._origins |= {id(x): (x, _From.TARGET) for x in targets}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        operands = tensors_in([args, list((kwargs or {}).values())])
-        marks = [id(operand) in self._of_target for operand in operands]
-        size = _broadcast_size(*operands[:2]) if sorted(marks[:2]) == [False, True] else None
-        if size and getattr(function, "__name__", "").endswith("prepared_loss"):
+        operands, origin = tensors_in([args, list((kwargs or {}).values())]), _From.NEITHER
+        for operand in operands:
+            origin |= self._origin(operand)
+        if _From.TARGET in origin and self._added_axes:
+            others = [x for x in operands if self._origin(x) != _From.TARGET]
+            args = [self._reshaped_back(arg, others) for arg in args]
+            kwargs = {name: self._reshaped_back(x, others) for name, x in (kwargs or {}).items()}
+            operands = tensors_in([args, list(kwargs.values())])
+        size = self._broadcast_size(*operands[:2]) if operands[1:] else None
+        if size and getattr(function, "__name__", "").endswith("_loss"):
             raise _error(*operands[:2])
         result = function(*args, **all_keywords(function, kwargs))
         results = tensors_in(result)
         if size and results and results[0].numel() == size:
             raise _error(*operands[:2])
-        self._of_target |= {id(tensor): tensor for tensor in results if any(marks)}
+        self._origins |= {id(x): (x, origin) for x in results if origin}
         return result
 
+    def _origin(self, tensor: Tensor) -> _From:
+        return self._origins.get(id(tensor), (None, _From.NEITHER))[1]
 
-def _broadcast_size(first: Tensor, second: Tensor) -> int | None:
-    """Return the size of their broadcast, if both have one size and that is larger."""
-    if first.numel() == second.numel() and first.ndim != second.ndim:
-        with suppress(RuntimeError):
+    def _reshaped_back(self, value: Any, others: list[Tensor]) -> Any:
+        if not isinstance(value, Tensor) or self._origin(value) != _From.TARGET:
+            return value
+        for other in others:
+            has_same_rows = (other.shape[:1], other.numel()) == (value.shape[:1], value.numel())
+            if has_same_rows and (value.ndim - other.ndim) * self._added_axes > 0:
+                self.has_reshaped, value = True, value.reshape(other.shape)
+                self._origins[id(value)] = (value, _From.TARGET)
+                break
+        return value
+
+    def _broadcast_size(self, first: Tensor, second: Tensor) -> int | None:
+        """Return the size of their broadcast, if that would pair targets with other rows."""
+        origins = self._origin(first), self._origin(second)
+        if origins[0] == origins[1] or _From.TARGET not in origins[0] | origins[1]:
+            return None
+        if first.numel() != second.numel() or first.ndim == second.ndim:
+            return None
+        try:
             size: int = torch.broadcast_shapes(first.shape, second.shape).numel()
-            return size if size > first.numel() else None
-    return None
+        except RuntimeError:
+            return None
+        return size if size > first.numel() else None
 
 
 def _error(first: Tensor, second: Tensor) -> ValueError:

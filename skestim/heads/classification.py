@@ -1,21 +1,26 @@
 """One class for each row, or for each step of a sequence."""
 
 import copy
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils import Tags
 from torch import Tensor
 from torch.nn import functional as F
 
 from skestim.checks import MAX_CLASSES, check_count, listing
+from skestim.heads.base import ModuleProbe
 from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING, finite_log_odds
 from skestim.heads.single import SingleHead
-from skestim.inputs.nested import Tree
-from skestim.inputs.parts import Part
+from skestim.inputs.batch import Batch
+from skestim.inputs.nested import Key, Tree, leaves, map_leaves
+from skestim.inputs.parts import Dense, Part
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.runtime.accelerator import widest_float
+from skestim.tensors import to_numpy
 
 
 def distinct_labels(values: np.ndarray, name: str) -> np.ndarray:
@@ -115,6 +120,7 @@ class Classification(SingleHead):
 
     estimator_type = "classifier"
     default_metric = "accuracy"
+    keeps_order = True
     _named_losses: ClassVar = {"cross_entropy": F.cross_entropy}
     response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
     class_axis_ = -1
@@ -143,6 +149,15 @@ class Classification(SingleHead):
     @property
     def n_outputs_(self) -> int:
         return len(self.classes_)
+
+    def set_tags(self, tags: Tags) -> None:
+        super().set_tags(tags)
+        tags.target_tags.multi_output = False
+
+    def strata_of(self, labels: Tree) -> np.ndarray | None:
+        if isinstance(labels, Dense) and labels.row_size == 1:
+            distinct_labels(to_numpy(labels.values), labels.name)  # It refuses what is no class.
+        return super().strata_of(labels)
 
     def baseline(self, y: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
         if y.shape[1] > 1:
@@ -313,6 +328,26 @@ class Classification(SingleHead):
         if logits.shape[-1] == 1 and n_classes == 2:
             return F.pad(logits, (1, 0))
         return logits if logits.shape[-1] == n_classes else None
+
+    @torch.no_grad()
+    def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
+        """Learn which axis has the classes, if there is a label for each step."""
+        if not self.per_step_ or probe.is_plain:
+            return
+        try:
+            batch = max(probe.batches, key=lambda batch: batch.labels[key].shape[1])
+            output = probe.outputs(batch)[key]
+        except Exception:  # The first step meets the same fault, and reports it.
+            return
+        axes = self._class_axes(output, batch.labels[key]) or [-1]
+        axis = axes[0] if len(axes) == 1 else _unchanged_axis(probe, batch, key, output.shape[1])
+        if axis is None and (name := self.prepared_loss.torch_name) is not None:
+            raise ValueError(
+                f"{self._output_name.capitalize()} has shape {tuple(output.shape)}, so the classes "
+                f"could be on axis 1, as {name} takes them, or on the last axis. Leave loss unset "
+                f"and return them on the last axis, if need be with movedim(1, -1)."
+            )
+        self.class_axis_ = axis or -1
 
     def _class_axes(self, output: Tensor, target: Tensor) -> list[int]:
         """Return the axes that could have the classes, as far as shapes tell."""
@@ -485,6 +520,27 @@ class Classification(SingleHead):
         pred = Coded(response, labels) if method == "predict" else response
         is_mask = weights is None or weights.dtype == torch.bool
         return Coded(target, labels, are_columns=True), pred, None if is_mask else weights
+
+
+def _unchanged_axis(probe: ModuleProbe, batch: Batch, key: Key, size: int) -> int | None:
+    """Give the module a step more or less. The axis of the classes then keeps its `size`."""
+    for axis in range(1, max(x.ndim for x in leaves(batch.features))):
+        for new_size in (size + 1, size - 1):
+            with suppress(Exception):  # This axis has channels, or the module takes one size only.
+                shape = probe.outputs(_resized(batch, axis, size, new_size))[key].shape
+                if (shape[1] == size) != (shape[-1] == size):
+                    return 1 if shape[1] == size else -1
+    return None
+
+
+def _resized(batch: Batch, axis: int, size: int, new_size: int) -> Batch:
+    def resize(x: Tensor) -> Tensor:
+        if x.shape[axis : axis + 1] != (size,):
+            return x
+        return torch.cat([x, x], axis).narrow(axis, 0, new_size).contiguous()
+
+    lengths = map_leaves(lambda n: torch.where(n == size, new_size, n), batch.lengths)
+    return batch._replace(features=map_leaves(resize, batch.features), lengths=lengths)
 
 
 def _softmax(logits: Tensor) -> Tensor:

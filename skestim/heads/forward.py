@@ -12,7 +12,7 @@ from skestim.heads.base import Head
 from skestim.heads.losses import check_per_row, loss_in
 from skestim.heads.outputs import with_row_axis
 from skestim.heads.regression import Regression
-from skestim.heads.unlabelled import Unlabelled
+from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, children, map_leaves
 
@@ -34,8 +34,6 @@ class Network(Protocol):
 
     @property
     def n_members(self) -> int: ...
-
-    def has_plain_losses(self, returned: object) -> bool: ...
 
 
 class Forward:
@@ -60,7 +58,7 @@ class Forward:
         for key, head in self._heads.items():
             if head.adds_weights or key in batch.weights:
                 head.prepared_loss.ask_for_rows(len(getattr(head, "classes_", ())))
-        self._whole = {} if model.has_plain_losses(returned) else self._whole_losses()
+        self._whole = {} if self._has_plain_losses() else self._whole_losses()
 
     def losses(self, key: Key, weights: Tensor | None = None) -> Tensor:
         """Return an output's loss: for each row or value, or else their mean over the batch."""
@@ -84,16 +82,29 @@ class Forward:
         if key in self._whole:
             return self._whole[key].mean()
         head = self._with_arguments(self._heads[key])
-        return head._mean_loss(self.outputs[key], self._batch.labels[key])  # type: ignore[no-any-return]
+        return head._mean_loss(self.outputs[key], self._batch.labels[key])
 
     def of_rows(self, start: int, end: int) -> "Forward":
         """Return the same pass for some of the batch's rows."""
         trees = map_leaves(lambda x: x[start:end], (self._batch.tensors, self.returned))
         return Forward(self._model, Batch(end - start, *trees[0]), trees[1])
 
-    def _with_arguments(self, head: Any) -> Any:
+    def _has_plain_losses(self) -> bool:
+        """Tell whether each head's tensor, with its labels, is enough to call its loss."""
+        head, heads = self._model.head, self._heads.values()
+        if not head.is_supervised or not all(map(self._takes_own_output, heads)):
+            return False
+        parts = () if type(self.returned) is Tensor else head.split_outputs(self.returned).values()
+        return not any(isinstance(part, Distribution) for part in parts)
+
+    def _takes_own_output(self, head: SingleHead) -> bool:
+        takes = head.prepared_loss.takes
+        is_lone = isinstance(self.returned, Tensor)
+        return "output" in takes or (is_lone and takes == ["outputs", "target"])
+
+    def _with_arguments(self, head: SingleHead) -> SingleHead:
         loss = head.prepared_loss
-        if loss.takes == ["output", "target"] or loss.means_first_output:
+        if loss.takes == ["output", "target"]:
             return head
         more = {"features": self._batch.features, "module": self._model.module}
         if not isinstance(self.returned, Tensor):
@@ -104,26 +115,24 @@ class Forward:
         """Return the losses that are not left to the heads."""
         result, head = dict[Key, Tensor](), self._model.head
         targets = head.targets_of(self._batch, self._model.dtype)
-        if isinstance(head, Unlabelled):
+        if not head.is_supervised:
             return {None: self._unlabelled_losses(targets)}
-        parts = head._split(self.returned)
+        parts = head.split_outputs(self.returned)
         self._as_given = children(targets)
         targets = {key: _like(x, self.outputs[key]) for key, x in self._as_given.items()}
         if head.has_joint_loss:
-            first = next(iter(self._heads))
-            if (losses := self._of_all_outputs(first, head.join_outputs(targets))) is not None:
-                if head.loss_weights is not None:
-                    raise ValueError("loss_weights would be ignored: one loss covers all outputs.")
-                return dict.fromkeys(self._heads, losses / len(self._heads))
-            for other in self._heads.values():
-                other.prepared_loss.means_first_output = True
+            if head.loss_weights is not None:
+                raise ValueError("loss_weights would be ignored: one loss covers all outputs.")
+            joint = self._of_all_outputs(next(iter(self._heads)), head.join_outputs(targets))
+            return dict.fromkeys(self._heads, joint / len(self._heads))
         for key, single in self._heads.items():
-            loss, losses = single.prepared_loss, None
-            if "output" not in loss.takes:
+            losses = None
+            if not self._takes_own_output(single):
                 losses = self._of_all_outputs(key, targets[key])
             elif isinstance(parts[key], Distribution):
                 losses = self._of_distribution(key, parts[key], targets[key])
-            result |= {} if losses is None else {key: losses}
+            if losses is not None:
+                result[key] = losses
         return result
 
     def _call_loss(self, key: Key, output: Any, target: Any) -> Tensor:
@@ -135,36 +144,13 @@ class Forward:
         as_given = (
             head.join_outputs(self._as_given) if head.has_joint_loss else self._as_given.get(key)
         )
-        return self._heads[key].prepared_loss.call(values, like, as_given)  # type: ignore[no-any-return]
+        return self._heads[key].prepared_loss.call(values, like, as_given)
 
-    def _of_all_outputs(self, key: Key, target: Any) -> Tensor | None:
-        """Call a loss that does not take ``output``. Return `None` if the head is to call it."""
-        loss = self._heads[key].prepared_loss
-        if loss.means_first_output or (loss.means_first_output is None and self._is_one_tensor):
-            return None
-        try:
-            losses = self._call_loss(key, None, target)
-        except Exception:
-            if loss.means_first_output is not None or not self._works_on_first_output(key):
-                raise
-            return None
-        loss.means_first_output = False
+    def _of_all_outputs(self, key: Key, target: Any) -> Tensor:
+        """Call a loss that does not take ``output``."""
+        losses = self._call_loss(key, None, target)
         check_per_row(losses, self.outputs[key], self._batch.labels[key])
         return losses
-
-    @property
-    def _is_one_tensor(self) -> bool:
-        return isinstance(self.returned, Tensor)
-
-    def _works_on_first_output(self, key: Key) -> bool:
-        """Tell whether ``loss(outputs, target)`` was written to get the first output alone."""
-        head = self._heads[key]
-        try:
-            head._losses(self.outputs[key], self._batch.labels[key])
-        except Exception:
-            return False
-        head.prepared_loss.means_first_output = True
-        return True
 
     def _of_distribution(self, key: Key, output: Distribution, target: Tensor) -> Tensor | None:
         """Return the negative log-likelihood, or a function's loss. Other losses take the mean."""
@@ -183,7 +169,7 @@ class Forward:
         if head.loss is None and (returned := loss_in(self.returned)) is not None:
             return returned
         takes_first = loss.name is not None or "output" in loss.takes
-        output = head._split(self.returned)[None] if takes_first else None
+        output = head.split_outputs(self.returned)[None] if takes_first else None
         if head.loss is None and isinstance(output, Distribution):
             losses = -output.log_prob(target)
         elif loss.name is not None:
@@ -196,7 +182,7 @@ class Forward:
         # A contrastive loss has a row for each view.
         if loss.adds_up:
             loss.is_scalar = True
-            return loss.reduced(losses)  # type: ignore[no-any-return]
+            return loss.reduced(losses)
         return losses.mean()
 
 

@@ -1,16 +1,27 @@
 """Heads for counts and amounts. The module returns the logarithm of what is predicted."""
 
+from collections.abc import Iterator
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skestim.heads.base import LabelledOutput, Origin
 from skestim.heads.regression import Numeric
+from skestim.heads.scaling import (
+    Choice,
+    Trial,
+    predicts_standardised,
+    predicts_unscaled,
+    warning_of_units,
+)
 from skestim.inputs.parts import Part
 from skestim.metrics.deviance import best_likelihood
+from skestim.metrics.values import spread_over
 from skestim.runtime.accelerator import as_float64
 
 # In a loss, the exponential goes on in a straight line from here, so that float32 cannot overflow.
@@ -80,6 +91,52 @@ class LogLink(Numeric):
             largest = np.where(np.isinf(self.largest_), 0, self.largest_)
             self.largest_ = np.asarray(np.maximum(largest, donor.largest_))
 
+    def _inverse_link(self, output: Tensor) -> Tensor:
+        return output.exp()
+
+    def _choose_among_all(
+        self, trial: Trial, offset: np.ndarray, scale: np.ndarray, *, is_constant: bool
+    ) -> Choice:
+        """Divide targets by their mean, which is a shift of the output, or leave them."""
+        trial.unit = np.where(trial.deviation > 0, trial.unit, np.maximum(trial.unit, scale))
+        is_fresh = is_constant and trial.probe.origin is Origin.BUILT
+        if not predicts_standardised(trial, offset, scale):
+            if not is_fresh and predicts_unscaled(trial, offset, scale):
+                return Choice("none")
+            if trial.shift_gain(trial.probe.trained) is None:
+                self._start_near(scale, trial)
+                return Choice("none")
+        return Choice("standardised", warning_of_units(trial, offset, scale))
+
+    def _start_near(self, means: np.ndarray, trial: Trial) -> None:
+        """Multiply the predictions of a module that starts far from the mean, to bring it there."""
+        with np.errstate(all="ignore"):
+            factors = means / trial.predictions.mean(axis=0).reshape(means.shape)
+            distance = np.abs(np.log(factors))
+        self._multiply(np.where(np.isfinite(distance) & (distance > np.log(10)), factors, 1))
+
+    def finish(self, batches: Iterator[LabelledOutput]) -> None:
+        """Multiply each target's predictions so that their weighted total is that of the labels.
+
+        A generalised linear model at its optimum nearly has that by itself. A network does not: it
+        is stopped early, its weights decay, and an ensemble averages logarithms.
+        """
+        if not (self.scale or self._scale_is_auto):  # The output is to mean just what it says.
+            return
+        totals = torch.zeros(2, *self._targets_shape, dtype=torch.float64, device="cpu")
+        for output, target, weights in batches:
+            actual = target.cpu()
+            values = torch.stack(
+                [actual, self.response(output, "predict").cpu().reshape_as(actual)]
+            )
+            if weights is not None:
+                by_value = spread_over(weights.cpu(), actual.shape)
+                values = torch.where(by_value > 0, values * by_value, 0)
+            totals += values.reshape(2, -1, *self._targets_shape).sum(dim=1)
+        factors = (totals[0] / totals[1]).numpy()
+        # No factor helps a target of zeros, or an output that `predict` will refuse.
+        self._multiply(np.where(np.isfinite(factors) & (factors > 0), factors, 1))
+
     def _multiply(self, factors: np.ndarray) -> None:
         """Multiply all predictions from now on, by a factor for each target."""
         before = 0 if self.log_factor_ is None else self.log_factor_
@@ -144,6 +201,9 @@ class Poisson(LogLink):
 
     power = 1
     _named_losses: ClassVar = {"poisson": partial(F.poisson_nll_loss, log_input=True)}
+
+    def _start_near(self, means: np.ndarray, trial: Trial) -> None:
+        """Leave the module as it is. It may add the logarithm of an exposure."""
 
     def _value_losses(self, log_means: Tensor, target: Tensor) -> Tensor:
         return self.prepared_loss(log_means, target)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from skestim.arguments import Arguments, parameters_of
 from skestim.checks import check_choice
-from skestim.heads.broadcasts import NoBroadcast
+from skestim.heads.broadcasts import RowByRow
+from skestim.heads.outputs import tensor_tree
 from skestim.inputs.nested import leaves
 from skestim.objects.copying import deep_copy
 from skestim.runtime.modes import MixingDevices
@@ -63,8 +64,6 @@ class Loss:
         Whether it has parameters to train. `fn` is then the module that holds them.
     is_scalar : bool
         Whether it has been seen to return one number for a whole batch.
-    means_first_output : bool or None
-        Whether its argument ``outputs`` stands for ``output``, or `None` if that is still open.
     """
 
     def __init__(
@@ -74,8 +73,7 @@ class Loss:
         self.ignore_index: int | None = None
         self.takes = ["output", "target"]
         self.learns = self.is_scalar = self.divides_by_weights = self._is_shared = False
-        self.means_first_output: bool | None = False
-        self._takes_as_given: bool | None = None
+        self._is_watched = True  # Until a batch has shown that it needs no `RowByRow`.
         self.reduction: Any = None
         self._placed: dict[Any, nn.Module] = {}
         self._is_unreduced = self._has_been_asked = self._is_trial_due = False
@@ -104,8 +102,6 @@ class Loss:
         self.learns = is_copy or bool(trained_parameters(loss))
         self._arguments = Arguments(loss, "The loss", ARGUMENTS, ["output", "target"])
         self.takes = self._arguments.names
-        if self.takes == ["outputs", "target"]:
-            self.means_first_output = None
         # With a weight for each value, these are no mean over the rows.
         weighs_values = self.torch_name in UNITLESS and _settings(loss).get("weight") is not None
         is_known = self.divides_by_weights or (self.torch_name and not weighs_values)
@@ -213,24 +209,33 @@ class Loss:
     def call(self, values: Mapping[str, Any], like: Tensor, as_given: Any = None) -> Tensor:
         """Call a loss of the user's or of torch's, on the device of `like`.
 
-        A target that has been shaped like the output comes with the target `as_given`. A function
-        that was written for that, and so fails or broadcasts on the first batch, gets it instead.
+        A target that has been shaped like the output comes with the target `as_given`.
         """
-        plain = values if as_given is None else {**values, "target": as_given}
-        if self._takes_as_given is not None or self.torch_name or like.shape[:1] == (1,):
-            return self._call(plain if self._takes_as_given else values, like)
-        failure: Exception | None = None
-        for tried in [values] if as_given is None else [values, plain]:
-            try:
-                with NoBroadcast(tensors_in(leaves(tried["target"]))):
-                    losses = self._call(tried, like)
-            except Exception as error:
-                failure = failure or error
-            else:
-                self._takes_as_given = tried is not values
-                return losses
-        assert failure is not None
-        raise failure
+        if self.torch_name or not self._is_watched:
+            return self._call(values, like)
+        targets, given = (tensors_in(leaves(x)) for x in (values["target"], as_given))
+        added_axes = sum(new.ndim - old.ndim for new, old in zip(targets, given, strict=False))
+        outputs = tensors_in(leaves(tensor_tree((values["output"], values["outputs"]))))
+        try:
+            with RowByRow(outputs, targets, added_axes) as rows:
+                losses = self._call(values, like)
+        except Exception as error:
+            self._explain_arguments(error, values["outputs"], is_reshaped=bool(added_axes))
+            raise
+        self._is_watched = rows.has_reshaped or like.shape[:1] == (1,)
+        return losses
+
+    def _explain_arguments(self, error: Exception, outputs: object, *, is_reshaped: bool) -> None:
+        if "output" not in self.takes and not isinstance(outputs, Tensor):
+            error.add_note(
+                f"The loss names its argument outputs, and so gets the {type(outputs).__name__} "
+                f"that the module has returned. Name it output to get the first alone."
+            )
+        if is_reshaped:
+            error.add_note(
+                "The loss gets its target in the shape of the output. To get it as it is in y, "
+                "give its shape as label_shapes."
+            )
 
     def _call(self, values: Mapping[str, Any], like: Tensor) -> Tensor:
         if self._is_trial_due and not like.is_meta:

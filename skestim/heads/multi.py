@@ -56,7 +56,7 @@ class Multi(Head):
             {key: head.n_outputs_ for key, head in self.output_heads().items()}
         )
 
-    def output_heads(self) -> dict[Key, Any]:
+    def output_heads(self) -> dict[Key, SingleHead]:
         return _by_key(self.heads)
 
     def join_outputs(self, by_output: dict[Key, Any]) -> Tree:
@@ -70,8 +70,7 @@ class Multi(Head):
     @property
     def has_joint_loss(self) -> bool:
         first, *others = self.output_heads().values()
-        loss = first.prepared_loss
-        takes_all = "output" not in loss.takes and not loss.means_first_output
+        takes_all = "output" not in first.prepared_loss.takes
         return takes_all and all(is_same(head.loss, first.loss) for head in others)
 
     def fit_labels(self, survey: Survey, previous: Head | None) -> Self:
@@ -135,9 +134,11 @@ class Multi(Head):
 
     def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
         heads = self.output_heads()
-        return {key: heads[key]._tensor_of(value) for key, value in self._split(output).items()}
+        return {
+            key: heads[key]._tensor_of(value) for key, value in self.split_outputs(output).items()
+        }
 
-    def _split(self, output: Any) -> dict[Key, Any]:
+    def split_outputs(self, output: Any) -> dict[Key, Any]:
         if hasattr(output, "_asdict") and isinstance(self.heads, Mapping):
             output = output._asdict()
         by_key = _by_key(output) if isinstance(output, Mapping | tuple | list) else {}

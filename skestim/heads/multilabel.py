@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from sklearn.utils import Tags
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -37,6 +38,7 @@ class Multilabel(SingleHead):
 
     estimator_type = "classifier"
     default_metric = "accuracy"
+    keeps_order = True
     _named_losses: ClassVar = {"binary_cross_entropy": F.binary_cross_entropy_with_logits}
     response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
 
@@ -56,11 +58,12 @@ class Multilabel(SingleHead):
         return 2 * self.n_outputs_
 
     @property
-    def has_one_class_per_row(self) -> bool:
+    def picks_one_class(self) -> bool:
         return False
 
-    def strata(self, y: np.ndarray) -> None:
-        return None
+    def set_tags(self, tags: Tags) -> None:
+        super().set_tags(tags)
+        tags.target_tags.single_output, tags.classifier_tags.multi_label = False, True
 
     def _shaped(self, labels: Part) -> Part:
         if isinstance(labels, Sparse) and labels.shape == self.label_shape_:

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skestim.checks import first_line, is_auto
+from skestim.heads.base import ModuleProbe, Origin
 from skestim.heads.losses import ON_CLASSES, ON_LOG_RATES, ON_ONE_LOGIT, UNITLESS, WITH_THRESHOLD
+from skestim.heads.scaling import Choice, Trial, choose_scaling, unscaled
 from skestim.heads.single import SingleHead
+from skestim.inputs.nested import Key
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
@@ -33,13 +37,14 @@ class Numeric(SingleHead):
         predicted for it. `None` if all have varied.
     """
 
+    keeps_order = keeps_sign = True
     scale: bool = False
     constant_targets_: np.ndarray | None = None
-    # Whether the module decides, in `choose_scaling`. `scale` then says what it usually decides.
+    # Whether the module decides. `scale` then says what it usually decides.
     _scale_is_auto = False
     _scaling: str | None = None  # What it has decided, in a model that has just been built.
-    _doubt: str | None = None  # The warning that goes with the decision.
-    _unsaved = (*SingleHead._unsaved, "_standard", "_scaling", "_doubt")
+    _warning: str | None = None  # The warning that goes with the decision.
+    _unsaved = (*SingleHead._unsaved, "_standard", "_scaling", "_warning")
 
     @property
     def _is_unitless(self) -> bool:
@@ -126,6 +131,14 @@ class Numeric(SingleHead):
     def _scaling_name(self) -> str | None:
         return self._scaling
 
+    def _set_scale_target(self, scale_target: bool | str) -> None:
+        """Take the estimator's argument of this name."""
+        if is_auto(scale_target):
+            self._scale_is_auto = self._scale_is_auto or not self.scale
+            self.scale = self.scale or self._is_unitless
+        else:
+            self._scale_is_auto, self.scale = False, bool(scale_target)
+
     def _use_scaling(self, name: str | None) -> None:
         """Have targets "standardised", "divided" by their size, or with "none" left as they are."""
         offset, scale, constants = self._standard
@@ -134,14 +147,52 @@ class Numeric(SingleHead):
             offset = scale = constants = None
         elif name == "divided":
             offset, scale = np.zeros_like(offset), np.asarray(np.hypot(offset, scale))
-        if name != self._scaling:
-            self._doubt = None
+        if name != self._scaling:  # A checkpoint has overruled the choice.
+            self._warning = None
         self.offset_, self.scale_, self.constant_targets_ = offset, scale, constants
         self._scaling, self.device_constants = name, {}
 
-    def _rescale(self, offset: np.ndarray | None, scale: np.ndarray | None) -> None:
-        is_standard = scale is self._standard[1]
-        self._use_scaling("none" if scale is None else "standardised" if is_standard else "divided")
+    def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
+        """Choose the scaling of targets, if that is left to the module."""
+        if not self._scale_is_auto:
+            return
+        is_usual = probe.is_plain and probe.origin is Origin.BUILT and not probe.has_own_step
+        try:
+            choice = Choice("standardised") if is_usual and self.scale else self._choose(probe, key)
+        except Exception as error:  # If the first step fails too, it reports the fault instead.
+            choice = Choice("none")
+            if self.scale and not probe.has_own_step:
+                choice = Choice(
+                    "standardised",
+                    f"could not try the module in evaluation mode ({first_line(error)}), to see "
+                    f"whether its targets may be standardised. Set scale_target to True or False",
+                )
+        self._use_scaling(choice.scaling)
+        if choice.warning is not None:
+            self._warning = f'For {self.label_name_}, scale_target="auto" {choice.warning}.'
+
+    def _choose(self, probe: ModuleProbe, key: Key) -> Choice:
+        offset, scale, constants = self._standard
+        trial = Trial(probe, key, 1 if scale is None else scale.size, self._inverse_link)
+        if probe.has_own_step:
+            return unscaled(trial, "train_step is your own", can_be_scaled=False)
+        if offset is None or scale is None:
+            return unscaled(trial, "the loss function is your own", can_be_scaled=False)
+        if trial.is_distribution:
+            return unscaled(trial, "the module returns a distribution")
+        if not trial.suits_labels:  # The first step says what is wrong.
+            return Choice("standardised")
+        return self._choose_among_all(trial, offset, scale, is_constant=constants is not None)
+
+    def _choose_among_all(
+        self, trial: Trial, offset: np.ndarray, scale: np.ndarray, *, is_constant: bool
+    ) -> Choice:
+        return choose_scaling(
+            trial, offset, scale, prefers_scaling=bool(self.scale), is_constant=is_constant
+        )
+
+    def _inverse_link(self, output: Tensor) -> Tensor:
+        return output
 
     def _take_units_of(self, donor: Self) -> None:
         if self.scale_ is None or donor.scale_ is None:
@@ -153,9 +204,9 @@ class Numeric(SingleHead):
 
     def _inspect(self, output: Tensor, target: Tensor) -> None:
         super()._inspect(output, target)
-        if self._doubt is not None:
-            doubt, self._doubt = self._doubt, None
-            warnings.warn(doubt, stacklevel=2)
+        if self._warning is not None:
+            warning, self._warning = self._warning, None
+            warnings.warn(warning, stacklevel=2)
 
     def _numbers(self, labels: Part) -> Part:
         check_numeric(labels, "Use a classifier to predict categories.")
@@ -359,6 +410,16 @@ class Quantile(Numeric):
         if self.label_shape_ == (1,):
             values = values[:, 0]
         return values if np.ndim(self.quantiles) else values.reshape(ordered.shape[:-1])
+
+    @property
+    def response_names(self) -> list[float] | None:
+        return self.levels_.tolist() if np.ndim(self.quantiles) else None
+
+    def point_estimate(self, output: Tensor) -> np.ndarray:
+        """Return the median, or what comes nearest to it."""
+        values, n_levels = super().point_estimate(output), len(self.levels_)
+        shares = [np.interp(0.5, self.levels_, unit) for unit in np.eye(n_levels)]
+        return np.asarray(values.reshape(len(values), -1, n_levels) @ shares)
 
     def make_metric(self, metric: Any) -> Metric:
         if isinstance(metric, str) and metric == "pinball":

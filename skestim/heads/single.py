@@ -3,18 +3,20 @@
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from skestim.heads.base import Head, Survey
+from skestim.checks import listing
+from skestim.heads.base import Head, LabelledOutput, ModuleProbe, Survey
 from skestim.heads.losses import Loss, check_logits, check_per_row
 from skestim.heads.outputs import first_output, mean_of
 from skestim.inputs.label_shapes import shapes_by_label
@@ -39,9 +41,10 @@ class SingleHead(Head):
     A *label* is what the user gave, a *target* is a batch of labels as a tensor, and a *response*
     is what ``predict``, ``predict_proba`` or ``decision_function`` makes of the module's output.
 
-    A subclass must define `row_losses`. The other public methods and attributes have defaults that
-    suit a regressor. Like a scikit-learn estimator, it keeps each argument of ``__init__`` under
-    the argument's name, and what it learns in attributes that end in an underscore.
+    A subclass must define `row_losses`. It may override `learn_labels`, `encode_labels`, `decode`,
+    `response`, `strata`, `baseline`, `residuals` and `finish`, whose defaults suit a regressor.
+    Like a scikit-learn estimator, it keeps each argument of ``__init__`` under the argument's name,
+    and what it learns in attributes that end in an underscore.
 
     Attributes
     ----------
@@ -51,6 +54,8 @@ class SingleHead(Head):
         What ``score`` returns.
     response_methods : list of str
         The methods that `response` answers.
+    keeps_order : bool
+        Whether a greater output always gives a greater prediction, as ``monotonic_cst`` needs.
     n_outputs_ : int
         The width of the module's last layer. By default, the number of values in a label.
     label_shape_ : tuple
@@ -76,6 +81,8 @@ class SingleHead(Head):
     estimator_type = "regressor"
     response_methods: ClassVar[list[str]] = ["predict"]
     default_metric: Any = "r2"
+    keeps_order = False
+    keeps_sign = False  # Whether intervals end at zero if no label is negative.
 
     @property
     def n_outputs_(self) -> int:
@@ -128,9 +135,8 @@ class SingleHead(Head):
         It gets the labels as they were given, before `learn_labels`. By default, a classifier with
         one label for each row has its classes, and any other head has `None`.
         """
-        if self.estimator_type != "classifier" or y.size != len(y):
-            return None
-        return y.ravel()
+        is_soft = y.dtype.kind == "f" and (y != y.round()).any()
+        return y.ravel() if self.picks_one_class and y.size == len(y) and not is_soft else None
 
     def baseline(self, y: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
         """Return the ``n_outputs_`` outputs that are best if nothing is known of a row.
@@ -140,16 +146,23 @@ class SingleHead(Head):
         """
         return np.zeros(self.n_outputs_)
 
-    def limit_growth(self, y: np.ndarray) -> None:
-        """Take note that the module carries trends on beyond these encoded labels."""
+    def residuals(self, y: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        """Return how far each encoded label lies from the `response` of "predict".
 
-    @property
-    def has_one_class_per_row(self) -> bool:
-        return self.estimator_type == "classifier" and not self.label_shape_
+        ``predict_interval`` reaches that far to both sides of a prediction for the share of rows
+        that is asked for, and then calls `decode`. By default, it is their difference.
+        """
+        return np.asarray(y - predictions)
 
-    @property
-    def has_long_tail(self) -> bool:
-        return False
+    def finish(self, batches: Iterator[LabelledOutput]) -> None:
+        """Learn from the trained module, as ``fit`` ends. By default, nothing.
+
+        Parameters
+        ----------
+        batches : iterator of (output, target, weights)
+            All the rows of the fit, those held out too. `weights` may be `None`. The module is
+            run only as far as this is read.
+        """
 
     def constant(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return the attribute `name` as a tensor on the device of `like`, and in its dtype.
@@ -162,6 +175,74 @@ class SingleHead(Head):
                 getattr(self, name), device=key[1], dtype=key[2]
             )
         return self.device_constants[key]
+
+    # What the rest of skestim asks. The answers follow from the methods above.
+
+    @property
+    def picks_one_class(self) -> bool:
+        """Whether the last axis of ``predict_proba`` holds classes that exclude each other."""
+        return self.estimator_type == "classifier"
+
+    @property
+    def has_one_class_per_row(self) -> bool:
+        return self.picks_one_class and not self.label_shape_
+
+    @property
+    def has_long_tail(self) -> bool:
+        """Whether a few labels are expected to be many times as large as the rest."""
+        return False
+
+    @property
+    def has_conformal_scores(self) -> bool:
+        """Whether each row's prediction can be compared with its label, for intervals or sets."""
+        if not self.predicts_labels_ or self.is_ragged:
+            return False
+        if self.estimator_type == "classifier":
+            return self.has_one_class_per_row and "predict_proba" in self.response_methods
+        return "predict" in self.response_methods
+
+    @property
+    def response_names(self) -> list[Any] | None:
+        """What the entries along the last axis of `expectation` stand for, if not for targets."""
+        classes = getattr(self, "classes_", None) if self.picks_one_class else None
+        return None if classes is None else list(np.asarray(classes).tolist())
+
+    def expectation(self, output: Tensor) -> Tensor:
+        """Return the probabilities, or else the predicted numbers."""
+        has_probabilities = "predict_proba" in self.response_methods
+        return self.response(output, "predict_proba" if has_probabilities else "predict")
+
+    def point_estimate(self, output: Tensor) -> np.ndarray:
+        """Return the probabilities, or else one number for each value of a label."""
+        return to_numpy(self.expectation(output))
+
+    def strata_of(self, labels: Tree) -> np.ndarray | None:
+        strata = self.strata(to_numpy(labels.values)) if isinstance(labels, Dense) else None
+        if strata is None:
+            return None
+        if np.shape(strata) != (len(labels),):
+            raise ValueError(
+                f"{type(self).__name__}.strata must return one value for each of the "
+                f"{len(labels)} rows, and has returned shape {np.shape(strata)}."
+            )
+        return np.asarray(pd.factorize(np.asarray(strata), sort=True, use_na_sentinel=False)[0])
+
+    def limit_growth(self, y: np.ndarray) -> None:
+        """Take note that the module carries trends on beyond these encoded labels."""
+
+    def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
+        """Learn what depends on the module's output of this key."""
+
+    def _check_order(self, donor: Self) -> None:
+        """Raise if the outputs stand for the same things as those of `donor`, in another order."""
+        for name in ("classes_", "label_columns_"):
+            new, old = (np.ravel(getattr(head, name, [])).tolist() for head in (self, donor))
+            if any(label in old and old.index(label) != i for i, label in enumerate(new)):
+                raise ValueError(
+                    f"The outputs of warm_start_from stand for {listing(old)}, and here they would "
+                    f"stand for {listing(new)}. Put them in its order, or start from a state dict "
+                    f"without the last layer."
+                )
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         """Learn from the labels' values, or keep what `previous` has learnt."""
@@ -247,6 +328,9 @@ class SingleHead(Head):
     def _scaling_name(self) -> str | None:
         """Name the scaling of targets, if it was left to be chosen for this new model."""
         return None
+
+    def _use_scaling(self, name: str | None) -> None:
+        """Scale the targets in the way of this name, or else as is usual for the loss."""
 
     def _take_units_of(self, donor: Self) -> None:
         """Make the output mean what that of `donor` means, for a warm start from its weights."""
@@ -394,7 +478,7 @@ class SingleHead(Head):
     def _output_name(self) -> str:
         return "the module's output" + ("" if self.key_ is None else f" {self.key_!r}")
 
-    def output_heads(self) -> dict[Key, Any]:
+    def output_heads(self) -> dict[Key, "SingleHead"]:
         return {None: self}
 
     def labels_by_output(self, labels: Tree) -> dict[Key, Part]:
@@ -403,9 +487,9 @@ class SingleHead(Head):
     def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
         if type(output) is Tensor:
             return {None: output}
-        return {None: self._tensor_of(self._split(output)[None])}
+        return {None: self._tensor_of(self.split_outputs(output)[None])}
 
-    def _split(self, output: Any) -> dict[Key, Any]:
+    def split_outputs(self, output: Any) -> dict[Key, Any]:
         return {None: first_output(output, self.prepared_loss.takes)}
 
     def _tensor_of(self, output: Any) -> Tensor:

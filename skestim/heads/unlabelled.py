@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from skestim.arguments import parameters_of
+from skestim.heads.base import ModuleProbe
 from skestim.heads.outputs import first_output, tensor_tree
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
@@ -33,7 +34,7 @@ class Unlabelled(SingleHead):
 
     estimator_type = None  # type: ignore[assignment]
     response_methods: ClassVar[list[str]] = []
-    predicts_labels_ = False
+    is_supervised = predicts_labels_ = False
     _unsaved = (*SingleHead._unsaved, "takes_labels")
     n_embedded_: int | None = None
     _named_losses: ClassVar = {"mse": F.mse_loss, "mae": F.l1_loss}
@@ -53,6 +54,9 @@ class Unlabelled(SingleHead):
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         self.n_embedded_ = previous and previous.n_embedded_
 
+    def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
+        self.n_embedded_ = probe.embedding_width()
+
     def row_losses(self, output: Tensor, target: Any) -> Tensor:
         if not isinstance(target, Tensor) or target.numel() != output.numel():
             got = tuple(target.shape) if isinstance(target, Tensor) else "several inputs"
@@ -63,7 +67,7 @@ class Unlabelled(SingleHead):
             )
         return self.prepared_loss(output, target.reshape(output.shape).to(output.dtype))
 
-    def _split(self, output: Any) -> dict[Key, Any]:
+    def split_outputs(self, output: Any) -> dict[Key, Any]:
         return {None: first_output(output, ["outputs"])}
 
     def pick_outputs(self, output: Any) -> dict[Key, Tensor]:

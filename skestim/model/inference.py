@@ -1,30 +1,36 @@
-"""Run a trained module over an input, and put the results in the order of its rows."""
+"""Run a trained module over an input: the one loop over rows outside training."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skestim.heads import SingleHead
+from skestim.heads.base import LabelledOutput
 from skestim.heads.outputs import tensor_tree, with_row_axis
-from skestim.inputs.batch import Batch
+from skestim.inputs.batch import Batch, Format
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
-from skestim.inputs.source import Source
+from skestim.inputs.source import Feed, Source
 from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model
 from skestim.model.modules import copy_module
 from skestim.objects.references import holds_foreign_code
+from skestim.runtime.accelerator import has_float64
 from skestim.runtime.devices import device_advice
+from skestim.runtime.interrupts import interruptibly
 from skestim.runtime.randomness import fork_rng
 from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
+
+_Result = TypeVar("_Result")
 
 RESULT_NAMES = {
     "predict": "predictions",
@@ -63,12 +69,9 @@ class Inference:
         return {key: with_row_axis(output, batch) for key, output in outputs.items()}
 
 
-@torch.no_grad()
 def predictions_of(model: Model, batch: Batch) -> list[Tensor]:
     """Return the tensors that a batch's predictions, or else its embeddings, are made from."""
-    if not batch.size:
-        return []
-    if any(head.response_methods for head in model.head.output_heads().values()):
+    if model.head.is_supervised:
         return list(Inference(model).outputs(batch).values())
     return [Inference(model)(batch, "embed")] if hasattr(model.module, "embed") else []
 
@@ -82,7 +85,7 @@ def check_rows(outputs: dict[Key, Tensor], batch: Batch) -> None:
             )
 
 
-def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
+def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, SingleHead]) -> None:
     """Raise if an output has NaN or infinity, from which no prediction can be made."""
     for key, output in outputs.items():
         # Minus infinity is a valid logit.
@@ -92,6 +95,41 @@ def check_finite(outputs: dict[Key, Tensor], heads: dict[Key, Any]) -> None:
                 "The module's output has NaN or infinity. Either X has such values, or values "
                 "too large for the module's dtype, or training diverged."
             )
+
+
+def over_feed(feed: Feed, compute: Callable[[Batch], _Result]) -> Generator[_Result, None, None]:
+    """Yield what `compute` makes of each batch that has rows, without gradients."""
+    with closing(feed.batches(0)) as batches:
+        for batch in interruptibly(batches):
+            if batch.size:
+                with torch.no_grad():
+                    result = compute(batch.gathered())
+                yield result
+
+
+def over_source(
+    source: Source, format: Format, compute: Callable[[Batch], _Result]
+) -> Generator[_Result, None, None]:
+    """Open a source, do as `over_feed` does, and close it."""
+    with closing(source), device_advice(INFERENCE_REMEDY):
+        yield from over_feed(source.open(format, training=False), compute)
+
+
+def labelled_outputs(
+    model: Model, source: Source, key: Key
+) -> Generator[LabelledOutput, None, None]:
+    """Yield each batch's output of this key, with its labels and weights on the same device."""
+    inference = Inference(model)
+
+    def compute(batch: Batch) -> LabelledOutput:
+        labels, weights = batch.host_labels
+        output = inference.outputs(batch)[key]
+        # Labels in float64 stay on the host, if the device has none.
+        output = output if has_float64(output.device) else output.cpu()
+        weight = weights[key].to(output.device) if key in weights else None
+        return output, labels[key].to(output.device), weight
+
+    return over_source(source, model.format(), compute)
 
 
 class _Piece(NamedTuple):
@@ -105,16 +143,14 @@ class _Piece(NamedTuple):
 def _pieces(
     model: Model, source: Source, compute: Callable[[Batch], Tree]
 ) -> Generator[_Piece, None, None]:
-    feed = source.open(model.format(labelled=False), training=False)
-    with closing(source), closing(feed.batches(0)) as batches:
-        for batch in (batch.gathered() for batch in batches):
-            tag_lengths = map_leaves(
-                lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
-            )
-            lengths = next(map(to_numpy, leaves((tag_lengths, batch.lengths))), None)
-            with torch.no_grad(), device_advice(INFERENCE_REMEDY):
-                values = map_leaves(to_numpy, compute(batch))
-            yield _Piece(values, lengths, batch.positions)
+    def piece(batch: Batch) -> _Piece:
+        tag_lengths = map_leaves(
+            lambda n, part: n if part.labels_per_step else None, batch.lengths, model.schema
+        )
+        lengths = next(map(to_numpy, leaves((tag_lengths, batch.lengths))), None)
+        return _Piece(map_leaves(to_numpy, compute(batch)), lengths, batch.positions)
+
+    return over_source(source, model.format(labelled=False), piece)
 
 
 def _joined(pieces: list[_Piece], per_step: Tree) -> Tree:

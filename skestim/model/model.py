@@ -10,12 +10,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _BatchNorm  # The only common base of the batch norms.
 
 from skestim.heads import Head
 from skestim.heads.base import Survey, checked_head
-from skestim.heads.unlabelled import Unlabelled
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.collated import Collated
 from skestim.inputs.gathering import Gatherer
@@ -142,26 +140,10 @@ class Model:
         return Trainable(self.module, losses) if losses else self.module
 
     @cached_property
-    def _loss_arguments(self) -> list[list[str]]:
-        return [head.prepared_loss.takes for head in self.head.output_heads().values()]
-
-    @cached_property
-    def _losses_take_output(self) -> bool:
-        is_labelled = not isinstance(self.head, Unlabelled)
-        return is_labelled and all("output" in names for names in self._loss_arguments)
-
-    def has_plain_losses(self, returned: Any) -> bool:
-        """Tell whether each head's tensor, with its labels, is enough to call its loss."""
-        return self._losses_take_output and (
-            type(returned) is Tensor
-            or not any(isinstance(x, Distribution) for x in self.head._split(returned).values())
-        )
-
-    @cached_property
     def computes_loss(self) -> bool:
         """Whether the module is to see the labels, because no loss does."""
-        is_labelled = not isinstance(self.head, Unlabelled)
-        return is_labelled and not any("target" in names for names in self._loss_arguments)
+        losses = [head.prepared_loss for head in self.head.output_heads().values()]
+        return self.head.is_supervised and not any("target" in loss.takes for loss in losses)
 
     def _tensors(self) -> chain[Tensor]:
         return chain(self.module.parameters(), self.module.buffers())

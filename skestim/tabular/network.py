@@ -134,7 +134,7 @@ class TabularNet(nn.Module):
         self._id_groups = ids
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         upgrade_network(self)
 
     def start_from(self, sample: Sample, baseline: np.ndarray, rng: np.random.Generator) -> None:

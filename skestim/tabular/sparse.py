@@ -196,6 +196,7 @@ class SparseNet(nn.Module):
         # A class that has just lost one of its few rows looks worse with every epoch.
         class_rows_to_validate=5,
         encode=True,
+        takes_texts=True,
     )
 
     def __init__(

@@ -61,11 +61,6 @@ def sparse_hidden(outputs, target):
         (Net, lambda outputs, labels: scalar(outputs, labels), cross_entropy),
         (WithHidden, sparse_hidden, lambda net, x, y: sparse_hidden(net(x), y)),
         (
-            WithHidden,
-            lambda outputs, targets: F.cross_entropy(outputs, targets, reduction="none"),
-            lambda net, x, y: scalar(net(x)[0], y),
-        ),
-        (
             Named,
             lambda outputs, y: scalar(outputs["scores"], y) + outputs["hidden"].mean(),
             lambda net, x, y: scalar(net(x)["scores"], y) + net(x)["hidden"].mean(),
@@ -324,6 +319,10 @@ def test_a_classifier_takes_a_categorical():
         lambda output, target: (output - target.unsqueeze(1)).square().mean(),
         lambda output, target: (output[:, 0] - target).square(),
         lambda outputs, target: F.mse_loss(outputs.view(-1), target),
+        lambda output, target: F.l1_loss(input=output.squeeze(1), target=target),
+        lambda output, target: torch.where(target > 0, 2, 1) * (output[:, 0] - target).abs(),
+        lambda output, target: torch.where(target > 0, output[:, 0] - target, 0).square().sum(),
+        lambda output, target: -torch.dot(output.flatten().tanh(), target),
     ],
 )
 def test_a_loss_that_shapes_its_own_arguments_gets_the_target_as_it_is(loss):
@@ -335,7 +334,26 @@ def test_a_loss_that_shapes_its_own_arguments_gets_the_target_as_it_is(loss):
     assert pickle.loads(pickle.dumps(model)).evaluate(X, NUMBERS) == model.evaluate(X, NUMBERS)
 
 
-def test_so_does_a_loss_of_one_logit():
+@pytest.mark.parametrize("shaped", [lambda output: output, torch.flatten])
+def test_a_loss_is_called_once_for_each_batch(shaped):
+    sizes = []
+
+    def loss(output, target):
+        sizes.append(len(target))
+        return (shaped(output) - target).square().mean()
+
+    settings = {**PLAIN, "max_epochs": 1, "batch_size": len(X) - 1, "compile": False}
+    TorchRegressor(Net, loss=loss, **settings).fit(X / 4, NUMBERS)
+    assert sizes == [len(X) - 1, 1]
+
+
+def test_a_loss_that_names_outputs_gets_all_and_is_told_so():
+    model = TorchClassifier(WithHidden(4, 3), loss=lambda outputs, y: scalar(outputs, y))
+    with pytest.raises(TypeError, match="Name it output to get the first alone"):
+        model.fit(X, Y)
+
+
+def test_a_loss_of_one_logit_may_shape_its_own_arguments():
     def hinge(output, target):
         return (1 - (2 * target - 1) * output.view(-1)).relu().mean()
 

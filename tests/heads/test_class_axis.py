@@ -193,7 +193,7 @@ def test_minus_infinity_for_impossible_classes(is_multilabel):
     allowed = 1 - np.eye(3)[(y + 1) % 3]
     X, y = np.hstack([features, allowed]), np.eye(3)[y] if is_multilabel else y
     metric = "roc_auc" if is_multilabel else "top_k_accuracy"
-    model = TorchClassifier(Restricted(4, 3), metrics=metric, patience=3, **PLAIN)
+    model = TorchClassifier(Restricted(4, 3), metrics=metric, patience=3, random_state=0, **PLAIN)
     assert model.fit(X, y).score(X, y) > 0.9
     assert np.isfinite(list(model.history_[-1].values())).all()
     assert model.predict_proba(X)[allowed == 0].max() < 1e-30

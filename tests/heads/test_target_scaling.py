@@ -11,6 +11,7 @@ import torch
 from sklearn.metrics import r2_score
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import weight_norm
 
 from skestim import Estimator, TorchRegressor, array_input_fn, heads
 from tests.support import Net, assert_same_weights, blobs, built, plane
@@ -57,6 +58,51 @@ def test_a_fresh_instance_is_good_on_prices():
     assert model.score(X, PRICES) > 0.95
     assert model.step_report_ == "replayed"
     assert_same_weights(model, TorchRegressor(module, scale_target=True, **FIT).fit(X, PRICES))
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda o: o * 1,
+        lambda o: o + 0,
+        lambda o: -(-o / 1),
+        lambda o: torch.einsum("ij->ij", o) @ torch.eye(1),
+        lambda o: torch.where(o > 0, o, o),
+        lambda o: o.relu() - (-o).relu(),
+        lambda o: Doubled.apply(o) / 2,
+    ],
+)
+@pytest.mark.parametrize("y", [PRICES, 5 + Z])
+def test_equal_functions_get_equal_treatment(end, y):
+    plain = TorchRegressor(ending(lambda o, x: o), **NUDGE).fit(X, y)
+    model = TorchRegressor(ending(lambda o, x: end(o)), **NUDGE).fit(X, y)
+    np.testing.assert_allclose(model.predict(X), plain.predict(X), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"module": ending(lambda o, x: 3 * o + 1)},
+        {"module": ending(lambda o, x: 30 * o)},
+        {"module": Net, "freeze": "last"},
+        {"module": nn.Sequential(built(4, 8), nn.LayerNorm(8), weight_norm(nn.Linear(8, 1)))},
+    ],
+)
+def test_any_module_that_can_shift_its_output_fits_prices(arguments):
+    assert TorchRegressor(**arguments, **FIT).fit(X, PRICES).score(X, PRICES) > 0.9
+
+
+def test_an_exposure_of_zero_stays_a_prediction_of_zero():
+    features = np.column_stack([np.arange(len(X)) % 4, X[:, 1:]])
+    y = 1e5 * features[:, 0] * (3 + X[:, 1])
+    model = TorchRegressor(ending(lambda o, x: o * x[:, :1]), **FIT).fit(features, y)
+    assert model.score(features, y) > 0.9
+    assert not model.predict(features[::4]).any()
 
 
 @pytest.mark.parametrize("end", [F.softplus, torch.exp, torch.abs, lambda o: (o + o).relu()])
@@ -115,7 +161,6 @@ def with_bias_at(value):
         ({"module": ending(lambda o, x: o + x[:, :1])}, PRICES),
         ({"module": ending(lambda o, x: F.softplus(o))}, 2000 + 10 * Z),
         ({"module": ending(lambda o, x: F.softplus(o))}, -PRICES),
-        ({"module": Net, "freeze": "last"}, PRICES),
         ({"module": with_bias_at(300_000)}, PRICES),
         ({"module": Net, "loss": lambda o, t: (o - t) ** 2}, PRICES),
         ({"module": Net, "loss": lambda o, t: (o - t) ** 2}, PRICES / 1e9),

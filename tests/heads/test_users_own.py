@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import accuracy_score, brier_score_loss
 from sklearn.model_selection import GridSearchCV
 from torch.nn import functional as F
@@ -75,6 +76,104 @@ def test_a_classifiers_head_gives_the_built_in_ones_fit():
     loaded = pickle.loads(pickle.dumps(model)).partial_fit(*more)
     assert loaded.classes_.tolist() == ["ant", "bee", "cat"]
     assert_same_weights(loaded, expected.partial_fit(*more), atol=1e-5)
+
+
+def test_a_classifiers_head_gets_the_built_in_ones_split_and_sets():
+    settings = {**SETTINGS, "early_stopping": True, "validation_fraction": 0.3}
+    model = TorchClassifier(Net, loss=Softmax(), **settings).fit(X, NAMES)
+    expected = TorchClassifier(Net, **settings).fit(X, NAMES)
+    assert_same_weights(model, expected, atol=1e-5)
+    np.testing.assert_array_equal(model.predict_set(X), expected.predict_set(X))
+
+
+def test_a_split_keeps_the_shares_of_a_heads_strata():
+    class ByClaim(Centred):
+        def strata(self, y):
+            return y > 0
+
+        def learn_labels(self, y, sample_weight):
+            super().learn_labels(y, sample_weight)
+            self.n_claims_ = np.count_nonzero(y * sample_weight)
+
+    y = np.arange(len(X)) % 10 == 0
+    for seed in range(8):
+        model = TorchRegressor(Net, loss=ByClaim(), validation_fraction=0.25, max_epochs=1)
+        model.set_params(random_state=seed).fit(X, y * 1.0)
+        assert model.estimator_.head_.n_claims_ == 0.75 * y.sum()
+
+
+class Angle(heads.SingleHead):
+    n_outputs_ = 2
+
+    def row_losses(self, output, target):
+        return (output - torch.stack([target.sin(), target.cos()], dim=1)).square().sum(dim=1)
+
+    def response(self, output, method):
+        return torch.atan2(output[:, 0], output[:, 1]) % (2 * np.pi)
+
+    def residuals(self, y, predictions):
+        return (y - predictions + np.pi) % (2 * np.pi) - np.pi
+
+
+class Logarithm(heads.SingleHead):
+    def encode_labels(self, y):
+        return np.log(y)
+
+    def decode(self, predictions):
+        return np.exp(predictions)
+
+    def row_losses(self, output, target):
+        return (output[:, 0] - target).square()
+
+
+def noisy_line():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(4000, 2))
+    return features, 0.5 * features[:, 0] + 0.1 * rng.normal(size=4000)
+
+
+def test_intervals_go_by_a_heads_residuals():
+    features, angles = noisy_line()
+    model = TorchRegressor(Net, loss=Angle(), validation_fraction=0.4, max_epochs=10, lr=0.02)
+    model.set_params(random_state=0).fit(features[:2000], angles[:2000] % (2 * np.pi))
+    low, high = model.predict_interval(features[2000:]).T
+    assert np.mean((angles[2000:] - low) % (2 * np.pi) <= high - low) == pytest.approx(
+        0.9, abs=0.03
+    )
+    assert np.mean(high - low) == pytest.approx(2 * 1.645 * 0.1, rel=0.25)
+
+
+def test_intervals_are_decoded():
+    features, logs = noisy_line()
+    model = TorchRegressor(Net, loss=Logarithm(), validation_fraction=0.4, max_epochs=10, lr=0.02)
+    model.set_params(random_state=0).fit(features[:2000], np.exp(logs[:2000]))
+    low, high = np.log(model.predict_interval(features[2000:]).T)
+    assert np.mean((low <= logs[2000:]) & (logs[2000:] <= high)) == pytest.approx(0.9, abs=0.03)
+    np.testing.assert_allclose(np.exp((low + high) / 2), model.predict(features[2000:]), rtol=1e-5)
+
+
+def test_a_head_that_predicts_something_else_fits_and_has_no_intervals():
+    class WithDeviation(heads.SingleHead):
+        n_outputs_ = 2
+        default_metric = metrics.custom(lambda y, pred: -np.abs(y - pred[:, 0]).mean())
+
+        def row_losses(self, output, target):
+            return F.gaussian_nll_loss(output[:, 0], target, output[:, 1].exp(), reduction="none")
+
+    model = TorchRegressor(Net, loss=WithDeviation(), patience=2, **SETTINGS).fit(*plane())
+    with pytest.raises(ValueError, match="do not have the shape of the labels"):
+        model.predict_interval(X)
+
+
+def test_a_head_learns_from_the_trained_module():
+    class Unbiased(Centred):
+        def finish(self, batches):
+            errors = [target - self.response(output, "predict") for output, target, _ in batches]
+            self.mean_ += torch.cat(errors).mean().item()
+
+    features, y = plane()
+    model = TorchRegressor(Net, loss=Unbiased(power=1), patience=2, **SETTINGS).fit(features, y**2)
+    assert model.predict(features).mean() == pytest.approx((y**2).mean(), rel=1e-5)
 
 
 def test_each_fit_of_a_stack_keeps_what_its_head_has_learnt():

@@ -1,0 +1,149 @@
+"""Choose a head from an estimator's arguments and labels, and set it up by them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from skestim.checks import check_choice, is_auto
+from skestim.heads.base import Head
+from skestim.heads.classification import Classification
+from skestim.heads.log_link import Gamma, Poisson, Tweedie
+from skestim.heads.losses import OF_MODULE, ON_CLASSES
+from skestim.heads.multi import Multi
+from skestim.heads.multilabel import Multilabel
+from skestim.heads.regression import Numeric, Quantile, Regression
+from skestim.heads.single import SingleHead
+from skestim.inputs.nested import Key
+from skestim.inputs.parts import Dense, Part, Ragged, Sparse
+from skestim.tensors import to_numpy
+
+_HEADS_BY_LOSS: dict[str, type[Numeric]] = {
+    "poisson": Poisson,
+    "tweedie": Tweedie,
+    "gamma": Gamma,
+    "quantile": Quantile,
+}
+_GIVE_LABELS = "Give some, as in initialize(X, y=y)."
+
+
+def regressor_head(loss: Any) -> SingleHead:
+    """Return the head for a regressor's `loss`."""
+    if isinstance(loss, str):
+        check_choice("loss", loss, [*Regression._named_losses, *_HEADS_BY_LOSS, OF_MODULE])
+        if loss in _HEADS_BY_LOSS:
+            return _HEADS_BY_LOSS[loss]()
+    return Regression(loss=loss)
+
+
+def classifier_head(loss: Any, labels: Part | None, previous: Head | None) -> SingleHead:
+    """Return the head for a classifier's labels, or else of the kind of a `previous` fit's."""
+    if isinstance(labels, Dense) and len(labels.shape) == 1 and _are_shares(labels):
+        raise ValueError(
+            f"Unknown label type: continuous. {labels.name} has a probability for each class. "
+            f"Give the classes as labels, and mix or smooth them in batch_transform."
+        )
+    if previous is None:
+        is_multilabel = _is_multilabel(labels, loss)
+    else:
+        is_multilabel = isinstance(previous, Multilabel)
+    return Multilabel(loss=loss) if is_multilabel else Classification(loss=loss)
+
+
+def _are_shares(labels: Dense) -> bool:
+    first = to_numpy(labels.values[:64])
+    is_soft = first.dtype.kind == "f" and bool(((first > 0) & (first < 1)).any())
+    return is_soft and np.allclose(first.sum(axis=1), 1, atol=1e-3)
+
+
+def _is_multilabel(labels: Any, loss: Any) -> bool:
+    if not isinstance(labels, Part) or not labels.is_numeric or labels.row_size < 2:
+        return False
+    if isinstance(labels, Sparse):
+        return True
+    values = to_numpy(labels.values)
+    if len(labels.shape) != 1 + isinstance(labels, Ragged) or not np.isin(values, (0, 1)).all():
+        return False
+    # Under a loss of one class among several, zeros and ones are the classes of steps. One-hot
+    # rows are left to the multilabel head, which says what to do with them.
+    is_on_classes = (
+        callable(loss) and Classification(loss=loss).prepared_loss.torch_name in ON_CLASSES
+    )
+    return not is_on_classes or bool((values.sum(axis=-1) == 1).all())
+
+
+def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:
+    """Return a copy of `head` with these arguments of `SKCompat` set on its outputs."""
+    outputs: dict[Key, SingleHead] = {
+        key: clone(output) for key, output in head.output_heads().items()
+    }
+    classifiers = {key: h for key, h in outputs.items() if isinstance(h, Classification)}
+    regressors = [h for h in outputs.values() if isinstance(h, Numeric)]
+
+    for name, value in {"class_weight": class_weight, "classes": classes}.items():
+        if value is None or (
+            name == "classes" and not classifiers and head.estimator_type == "classifier"
+        ):
+            continue
+        by_output = isinstance(head, Multi) and isinstance(value, dict)
+        given = value if by_output else dict.fromkeys(classifiers, value)
+        if not given or not given.keys() <= classifiers.keys():
+            raise ValueError(
+                f"{name} would be ignored: it is for outputs with one class per row or step"
+                + (f", which here are {list(classifiers)}." if by_output else ".")
+            )
+        for key, setting in given.items():
+            setattr(classifiers[key], name, setting)
+
+    check_choice("scale_target", scale_target, ["auto", True, False])
+    if not is_auto(scale_target) and scale_target and not regressors:
+        raise ValueError("scale_target would be ignored: there is no regression output.")
+    for h in regressors:
+        h._set_scale_target(scale_target)
+    if isinstance(head, Multi):
+        return Multi(head.join_outputs(outputs), loss_weights=head.loss_weights)
+    return outputs[None]
+
+
+def implied_labels(
+    n_rows: int,
+    head: Head,
+    classes: Any,
+    donor: Head | None,
+    first_output: Callable[[np.ndarray, Any], np.ndarray],
+) -> tuple[np.ndarray, Any]:
+    """Return a label for each row, and the classes.
+
+    They are those of the `donor`, if there is one. If not, they suit the module's `first_output`,
+    which takes a guess at both.
+    """
+    if isinstance(head, Multi) or isinstance(donor, Multi):
+        raise ValueError(f"With several outputs, initialize needs labels. {_GIVE_LABELS}")
+    is_classifier = isinstance(head, Classification)
+    if isinstance(donor, SingleHead):
+        shape = [size or 1 for size in donor.label_shape_]
+        if is_classifier and isinstance(donor, Classification):
+            classes = donor.classes_ if classes is None else classes
+            return np.full((n_rows, *shape), classes[0]), classes
+        return np.ones((n_rows, *shape)), classes
+    if classes is None and is_classifier:
+        classes = head.classes if head.n_classes is None else np.arange(head.n_classes)
+    guess = [0, 1] if is_classifier and classes is None else classes
+    output = first_output(np.full(n_rows, guess[0] if is_classifier else 1.0), guess)
+    if not is_classifier:
+        n_levels = np.size(getattr(head, "quantiles", 1))
+        is_single = output[0].size == n_levels
+        return np.ones(n_rows if is_single else (n_rows, *output.shape[1:])), classes
+    if output.ndim > 2:
+        raise ValueError(f"The module has classes for each step, and needs labels. {_GIVE_LABELS}")
+    n_classes = max(output[0].size, 2)
+    classes = np.arange(n_classes) if classes is None else classes
+    if len(classes) != n_classes:
+        raise ValueError(f"There are {len(classes)} classes, but the module has {n_classes}.")
+    if list(classes) != sorted(classes):
+        raise ValueError(
+            f"The module's outputs stand for the classes in sorted order, and {list(classes)} is "
+            f"not sorted. Leave classes out, and look the predicted numbers up in your list."
+        )
+    return np.full(n_rows, classes[0]), classes
