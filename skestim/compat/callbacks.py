@@ -33,7 +33,7 @@ class CallbackBridge(Hook):
     `fitted` returns the attributes that would make `estimator` a fitted one at that moment.
     """
 
-    _reports = True
+    rank_zero_only = True
 
     def __init__(
         self, estimator: Any, data: dict[str, Any], fitted: Callable[[], dict[str, Any]]

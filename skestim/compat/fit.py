@@ -35,14 +35,11 @@ from skestim.core.estimator import (
 )
 from skestim.heads.base import LabelledOutput
 from skestim.heads.choosing import configured_head
-from skestim.inputs.arrays import ArrayInput
 from skestim.inputs.examples import Examples
-from skestim.inputs.loading.rows import DatasetRows
-from skestim.inputs.loading.source import DatasetSource
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Part
-from skestim.inputs.source import DEFAULT_BATCH_SIZE, Source
-from skestim.inputs.sources import evaluation_source, is_stream
+from skestim.inputs.source import RowSource, Source
+from skestim.inputs.sources import evaluation_source, is_stream, training_source
 from skestim.model.inference import labelled_outputs
 from skestim.model.modules import declared_members, members_of
 from skestim.optim.options import needs_no_schedule
@@ -110,11 +107,11 @@ class Fit:
         self._builds = class_to_continue(
             core_params["module"], trained and trained.module_, resumed_dir
         )
-        self._suit_module = suit_module
+        self._suit_module, self._resume = suit_module, resume
         self._settings, self._previous, self._partial = settings, previous, partial
         self._examples, self._validation = examples, validation
         self._owner = owner
-        self.recipe = recipe_of(self._builds)
+        self._recipe = recipe_of(self._builds)
         self._core = self._make_core(core_params, classes)
         self._first_step = 0 if previous is None else previous.core.global_step_
         self.goes_on = previous is not None
@@ -131,49 +128,47 @@ class Fit:
         *,
         batch_size: int | None,
         steps: int | None = None,
-        resume: bool | str = False,
         given: tuple[Any, Any, Any] = (None, None, None),
     ) -> None:
         """Train. `given` has X, y and the groups as the user gave them, to split by."""
-        X, y, groups = given
-        if groups is not None:
-            groups = Groups.read(groups, len(leaves(self._examples.features)[0]))
-        settings, previous = self._settings, self._previous
-        split_seed = self._split_seed() if previous is None else previous.split_seed
-        training, validation = self._examples, self._validation
-        may_split = self._may_hold_out() and self._has_rows_to_spare()
-        stops = stops_early(
-            settings,
-            self.recipe,
-            count_rows(training, self.recipe) if may_split else 0,
-            has_validation=validation is not None,
-            partial=self._partial,
-            steps=steps,
-        )
-        if stops and validation is None:
-            training, validation = self._split(split_seed, X, y, groups)
+        split_seed = self._split_seed() if self._previous is None else self._previous.split_seed
+        stops = self._stops_early(steps)
+        training, validation = self._split(split_seed, *given, stops=stops)
 
         inputs = self._inputs(training)
         training = self._encoded(training, inputs)
-        if not len(training) and steps is None and self._has_auto_schedule:
-            self._core.schedule, self._core.schedule_params = "constant", None  # No end is known.
         if self._validation is not None:
             validation = self._encoded(self._validation, inputs, "X_val")
         elif validation is not None:
             validation = replace(validation, features=training.features)
+
         source = self._training_source(training, len(training), batch_size)
         source.encoding = [fitted.encoder._summary() for fitted in leaves(inputs) if fitted.encoder]
         size = source.rows_per_batch(len(training))
         self.result = self._result(inputs, training, split_seed, size)
         held_out = None if validation is None else evaluation_source(validation, size)
         arguments = self.train_arguments(held_out, len(training), stops=stops, steps=steps)
-        if isinstance(training, DatasetRows) and arguments["epochs"] != 1:
-            training.items.loader.rewind()  # Each epoch is to start from its own seed.
-        self._core.train(source, **arguments, hooks=hooks, resume=resume)
+        if not len(training) and steps is None and self._has_auto_schedule:
+            self._core.schedule, self._core.schedule_params = "constant", None  # No end is known.
+        if arguments["epochs"] != 1:
+            source.rewind()  # Each epoch is to start from its own seed.
+        self._core.train(source, **arguments, hooks=hooks, resume=self._resume)
+
         if not self._partial and len(training):  # A dataset with no length may have no end.
             self._finish(replace(training, rows=self._examples.rows))
         if validation is not None and not is_stream(validation):  # A stream may be used up.
             self._calibrate(training, validation)
+
+    def _stops_early(self, steps: int | None) -> bool:
+        may_split = self._may_hold_out() and self._has_rows_to_spare()
+        return stops_early(
+            self._settings,
+            self._recipe,
+            count_rows(self._examples, self._recipe) if may_split else 0,
+            has_validation=self._validation is not None,
+            partial=self._partial,
+            steps=steps,
+        )
 
     def _finish(self, examples: Examples) -> None:
         """Let the head see the trained module's outputs for all rows, if it asks for them."""
@@ -226,7 +221,7 @@ class Fit:
             "epochs": self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
             "steps": steps,
             "eval_input_fn": validation,
-            "patience": unless_auto(settings.patience, self.recipe.patience) if stops else None,
+            "patience": unless_auto(settings.patience, self._recipe.patience) if stops else None,
             "monitor": unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
         }
 
@@ -261,7 +256,7 @@ class Fit:
         self._has_auto_schedule = is_auto(params["schedule"]) and not params["schedule_params"]
         is_planned = not self._partial and not needs_no_schedule(params["optimizer"])
         if is_planned and is_auto(params["schedule"]):
-            shape = {"warmup": self.recipe.warmup, **(params["schedule_params"] or {})}
+            shape = {"warmup": self._recipe.warmup, **(params["schedule_params"] or {})}
             params.update(schedule="cosine", schedule_params=shape)
         if self._previous is None:
             return Estimator(**params)
@@ -280,19 +275,25 @@ class Fit:
         if classes is None:
             return True
         rows = self._examples.row_numbers()
-        return len(rows) > len(np.unique(classes[rows])) * self.recipe.class_rows_to_validate
+        return len(rows) > len(np.unique(classes[rows])) * self._recipe.class_rows_to_validate
 
-    def _split(self, seed: int, X: Any, y: Any, groups: Groups | None) -> tuple[Examples, Examples]:
-        examples = self._examples
+    def _split(
+        self, seed: int, X: Any, y: Any, given_groups: Any, *, stops: bool
+    ) -> tuple[Examples, Examples | None]:
+        """Return the rows to train on, and those to validate on."""
+        examples, n_rows = self._examples, len(leaves(self._examples.features)[0])
+        groups = None if given_groups is None else Groups.read(given_groups, n_rows)
+        if not stops or self._validation is not None:
+            return examples, self._validation
         if is_stream(examples):
             raise ValueError(
                 "X is an IterableDataset, which has no length or index to hold rows out by. Give "
                 "another dataset as X_val, or leave early stopping and its settings unset."
             )
-        fraction = unless_auto(self._settings.validation_fraction, self.recipe.validation_fraction)
+        fraction = unless_auto(self._settings.validation_fraction, self._recipe.validation_fraction)
         classes = self._core.head.strata_of(examples.labels)
         n_members = self._count_members()
-        rows, n_rows = examples.row_numbers(), len(leaves(examples.features)[0])
+        rows = examples.row_numbers()
         if is_splitter(fraction):
             # A splitter may read a column of dates, but cannot count the rows of nested data.
             X = X if isinstance(examples.features, Part) else np.arange(n_rows)
@@ -322,7 +323,7 @@ class Fit:
         """Settle how X is encoded, and with that what depends on the encoding in the module."""
         core, previous, encode = self._core, self._previous, self._settings.encode
         if previous is None:
-            inputs = fit_inputs(training, encode, core, self.recipe, partial=self._partial)
+            inputs = fit_inputs(training, encode, core, self._recipe, partial=self._partial)
         elif is_same(encode, previous.encode):
             inputs = previous.inputs
         else:
@@ -333,35 +334,21 @@ class Fit:
 
     def _training_source(
         self, training: Examples, n_rows: int, batch_size: int | None
-    ) -> ArrayInput | DatasetSource:
+    ) -> RowSource:
+        """Return the batches. `n_rows` is zero for a dataset that does not tell its length."""
         settings = self._settings
         shuffle = check_choice("shuffle", settings.shuffle, [True, False])
-        if isinstance(training, DatasetRows):
-            return DatasetSource(training, self._dataset_batch_size(n_rows, batch_size), shuffle)
         if batch_size is not None:
-            return ArrayInput(training, batch_size, shuffle=shuffle)
+            return training_source(training, batch_size, None, shuffle=shuffle)
         steps = settings.steps_per_epoch
-        default = self.recipe.batch_size(n_rows) if steps is None else None
-        return ArrayInput(training, unless_auto(settings.batch_size, default), steps, shuffle)
-
-    def _dataset_batch_size(self, n_rows: int, batch_size: int | None) -> int:
-        """Return the batch size. `n_rows` is zero for a dataset that does not tell its length."""
-        settings = self._settings
-        if batch_size is None and settings.steps_per_epoch is not None:
-            if not n_rows or not is_auto(settings.batch_size):
-                raise ValueError(
-                    "steps_per_epoch sets the batch size from the length of the dataset. Give "
-                    "batch_size instead and, for an endless dataset, fit(X, steps=...)."
-                )
-            return math.ceil(n_rows / check_count("steps_per_epoch", settings.steps_per_epoch))
-        default = self.recipe.batch_size(n_rows) if n_rows else DEFAULT_BATCH_SIZE
-        size = unless_auto(settings.batch_size, default) if batch_size is None else batch_size
-        return check_count("batch_size", size)
+        default = self._recipe.batch_size(n_rows) if steps is None and n_rows else None
+        size = unless_auto(settings.batch_size, default)
+        return training_source(training, size, steps, shuffle=shuffle)
 
     def _n_epochs(self, n_rows: int, batch_size: int) -> int:
         if self._partial:
             return 1
-        recipe = self.recipe
+        recipe = self._recipe
         default = (
             recipe.n_epochs(n_rows, math.ceil(n_rows / batch_size)) if n_rows else recipe.epochs
         )

@@ -227,3 +227,23 @@ class Predictor(Parametrised):
     @on_one_model
     def _respond_all(self, X: Any, methods: list[str]) -> dict[str, Any]:
         return next(inference.responses(self._model(), self._source(X), methods, lazily=False))
+
+
+def core_settings(model: Predictor) -> Any:
+    """Return the object that has the core's arguments, such as ``device``, as attributes."""
+    return model._core_settings
+
+
+def core_arguments(model: Predictor) -> dict[str, Any]:
+    """Return the arguments that a fit's core would get, with the head for labels yet unseen."""
+    return {**model._core_params(), "head": model._head()}
+
+
+def fit_result(model: Predictor) -> Fitted:
+    """Return all that the fit has left behind, or raise if there has been none."""
+    return model._fit_result()
+
+
+def responses(model: Predictor, X: Any, methods: list[str]) -> dict[str, Any]:
+    """Return the results of several methods, such as ``predict``, from one pass over X."""
+    return model._respond_all(X, methods)

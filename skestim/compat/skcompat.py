@@ -25,6 +25,7 @@ from skestim.heads import Head
 from skestim.heads.choosing import implied_labels
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
+from skestim.inputs.source import Source
 from skestim.model import inference
 from skestim.model.warm_start import head_of
 from skestim.recipe import ModuleArgument, recipe_of
@@ -181,7 +182,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             resume=resume,
         )
         with self._keeping(fit, X, y, sample_weight) as hooks:
-            fit.run(hooks, batch_size=batch_size, steps=steps, resume=resume, given=(X, y, groups))
+            fit.run(hooks, batch_size=batch_size, steps=steps, given=(X, y, groups))
         return self
 
     @interrupts.with_ctrl_c_watched
@@ -310,7 +311,6 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         """Change the module of a core that is about to train, now that X's encoding is known."""
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> Examples:
-        """Read labelled data, with its tables not yet encoded."""
         return self._reader().labelled(X, y, sample_weight)
 
     def _initialize(self, X: Any, y: Any, classes: Any) -> Self:
@@ -408,3 +408,30 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         self._fitted = result
         is_nested = not isinstance(result.inputs, Input)
         (Layout((), None) if is_nested else result.inputs.layout).annotate(self)
+
+
+class BlockFit:
+    """A fit of `model` on `n_rows` rows that come block by block, of which X and y are a sample.
+
+    Attributes
+    ----------
+    sample : Examples
+        Encoded.
+    batch_size : int
+    """
+
+    def __init__(self, model: SKCompat, X: Any, y: Any, sample_weight: Any, n_rows: int) -> None:
+        self._model, self._n_rows = model, n_rows
+        self._fit = model._begin(X, y, sample_weight, partial=False)
+        self.sample, self._encode = self._fit.prepare_for_blocks(n_rows)
+        self.batch_size = self._fit.result.batch_size
+
+    def read(self, X: Any, y: Any, sample_weight: Any) -> Examples:
+        """Read and encode a block."""
+        return self._encode(self._model._reader().labelled(X, y, sample_weight))
+
+    def train(self, source: Source, validation: Source | None, *, stops_early: bool) -> None:
+        """Train, and leave the model fitted."""
+        arguments = self._fit.train_arguments(validation, self._n_rows, stops=stops_early)
+        self._fit.result.core.train(source, **arguments)
+        self._model._keep(self._fit.result)

@@ -155,7 +155,7 @@ def test_intervals_are_decoded():
 def test_a_head_that_predicts_something_else_fits_and_has_no_intervals():
     class WithDeviation(heads.SingleHead):
         n_outputs_ = 2
-        default_metric = metrics.custom(lambda y, pred: -np.abs(y - pred[:, 0]).mean())
+        default_metric = metrics.custom("spread", lambda y, pred: float(pred[:, 1].mean()))
 
         def row_losses(self, output, target):
             return F.gaussian_nll_loss(output[:, 0], target, output[:, 1].exp(), reduction="none")

@@ -36,7 +36,8 @@ def test_a_factory_with_the_recipe_gives_the_default_model(kind, loss, y, argume
     model = kind(carrying(TabularNet.recipe, factory), loss=loss, **QUICK).fit(TABLE, y)
     default = kind(module_params=arguments, loss=loss, **QUICK).fit(TABLE, y)
     assert model.history_ == default.history_
-    assert_same_weights(model.partial_fit(2 * TABLE, y), default.partial_fit(2 * TABLE, y))
+    wider = TABLE.assign(**{"0": 2 * X[:, 0]})
+    assert_same_weights(model.partial_fit(wider, y), default.partial_fit(wider, y))
     np.testing.assert_array_equal(model.predict(TABLE), default.predict(TABLE))
 
 
