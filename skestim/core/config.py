@@ -1,29 +1,33 @@
 """All the arguments of one call of ``train``, checked once and then frozen."""
 
-from dataclasses import dataclass
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from skestim.checks import check_choice, check_count, check_number, is_auto, unless_auto
 from skestim.heads import Head
-from skestim.hooks.protocol import as_list, interfering
+from skestim.hooks.protocol import Hook, Run, as_list, interfering
+from skestim.inputs.nested import Tree
 from skestim.objects.references import ATOMS, holds_foreign_code
+from skestim.optim.options import OptimizerArgument, Options
 from skestim.recipe import ModuleArgument, Recipe, recipe_of
 from skestim.runtime.accelerator import has_tested_replay
 from skestim.runtime.devices import resolve_precision
 from skestim.runtime.randomness import is_seeded
 
-STEP_SETTINGS = (
-    *("optimizer", "optimizer_params", "lr", "weight_decay", "param_groups", "schedule"),
-    *("schedule_params", "clip_norm", "accumulate_steps", "average_decay", "freeze"),
-    *("batch_transform", "train_step"),
-)
-"""The arguments that shape each step. A run can be resumed only with the same."""
+Auto = Literal["auto"]
+_OneHook = Hook | Callable[[Run], object]
+Hooks = _OneHook | list[_OneHook] | None
+_SHAPES_STEPS = {"shapes_steps": True}  # It makes an argument one of the `STEP_SETTINGS`.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """The arguments of `Estimator` and of its ``train``, under the same names.
 
@@ -33,38 +37,38 @@ class TrainConfig:
     `average_decay` unless the recipe has something special for them.
     """
 
-    module: Any
+    module: ModuleArgument
     head: Head
-    module_params: Any
-    input_dtypes: Any
-    label_shapes: Any
-    optimizer: Any
-    optimizer_params: Any
-    lr: Any
-    weight_decay: Any
-    param_groups: Any
-    schedule: Any
-    schedule_params: Any
-    clip_norm: Any
-    accumulate_steps: int
-    average_decay: Any
-    freeze: Any
-    batch_transform: Any
-    train_step: Any
-    warm_start_from: Any
+    module_params: dict[str, Any] | None
+    input_dtypes: Tree
+    label_shapes: Tree
+    optimizer: OptimizerArgument = field(metadata=_SHAPES_STEPS)
+    optimizer_params: Options | None = field(metadata=_SHAPES_STEPS)
+    lr: float | Auto = field(metadata=_SHAPES_STEPS)
+    weight_decay: float | Auto = field(metadata=_SHAPES_STEPS)
+    param_groups: Mapping[str, Options] | None = field(metadata=_SHAPES_STEPS)
+    schedule: str | Callable[..., Any] = field(metadata=_SHAPES_STEPS)
+    schedule_params: dict[str, Any] | None = field(metadata=_SHAPES_STEPS)
+    clip_norm: float | None = field(metadata=_SHAPES_STEPS)
+    accumulate_steps: int = field(metadata=_SHAPES_STEPS)
+    average_decay: float | Auto | None = field(metadata=_SHAPES_STEPS)
+    freeze: str | list[str] | None = field(metadata=_SHAPES_STEPS)
+    batch_transform: Callable[[Tree, Tree], Tree] | None = field(metadata=_SHAPES_STEPS)
+    train_step: Callable[..., torch.Tensor | float | None] | None = field(metadata=_SHAPES_STEPS)
+    warm_start_from: object
     warm_start_skip: str | None
     max_time: float | None
     metrics: Any
-    hooks: Any
-    model_dir: Any
+    hooks: Hooks
+    model_dir: str | os.PathLike[str] | None
     checkpoint_steps: int | None
     keep_checkpoints: int
-    device: Any
+    device: str | torch.device | list[str | torch.device]
     distributed: bool
-    precision: Any
-    compile: bool | str
+    precision: str | torch.dtype
+    compile: bool | Literal["auto", "replay"]
     verbose: bool
-    random_state: Any
+    random_state: int | np.random.RandomState | None
 
     builds: ModuleArgument
     epochs: int | None = None
@@ -72,14 +76,14 @@ class TrainConfig:
     max_steps: int | None = None
     patience: int | None = None
     monitor: Any = "loss"
-    call_hooks: Any = None
+    call_hooks: Hooks = None
     resume: bool | str = False
     reads_users_data: bool = False
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.max_steps is not None:
             raise ValueError("Give steps, which adds, or max_steps, which is a total; not both.")
-        resolved = {
+        resolved: dict[str, Any] = {
             name: check_count(name, value, minimum=0 if name == "max_steps" else 1)
             for name, value in self.budget.items()
             if value is not None
@@ -96,7 +100,9 @@ class TrainConfig:
         ):
             resolved["average_decay"] = unless_auto(self.average_decay, None)
         vars(self).update(resolved)
+        self._check()
 
+    def _check(self) -> None:
         check_choice("resume", self.resume, [True, False, "auto"])
         check_choice("compile", self.compile, ["auto", "replay", True, False])
         check_choice("distributed", self.distributed, [True, False])
@@ -119,7 +125,7 @@ class TrainConfig:
         return recipe_of(self.builds)
 
     @property
-    def budget(self) -> dict[str, Any]:
+    def budget(self) -> dict[str, int | None]:
         """The limits of the call. Whichever is reached first ends it."""
         return {"epochs": self.epochs, "steps": self.steps, "max_steps": self.max_steps}
 
@@ -158,3 +164,41 @@ class TrainConfig:
     def n_steps(self, first_step: int) -> int | None:
         """Return how many steps may follow `first_step`, if steps are limited."""
         return self.steps if self.max_steps is None else max(self.max_steps - first_step, 0)
+
+
+STEP_SETTINGS = tuple(x.name for x in fields(TrainConfig) if x.metadata)
+"""The arguments that shape each step. A run can be resumed only with the same."""
+
+
+class Budget(NamedTuple):
+    """Where a call of ``train`` ends at the latest. What is not known is `None`.
+
+    Attributes
+    ----------
+    step_limit : float
+        The step at which it is cut off, even within an epoch. It may be infinite.
+    last_step, last_epoch : int or None
+    n_steps, n_epochs : int or None
+        Those of this call alone.
+    """
+
+    step_limit: float
+    last_step: int | None
+    last_epoch: int | None
+    n_steps: int | None
+    n_epochs: int | None
+
+    @classmethod
+    def of(cls, config: TrainConfig, start: dict[str, int], n_batches: int | None) -> Self:
+        """Work it out from the step and epoch at the `start`, and the batches in an epoch."""
+        n_steps, n_epochs = config.n_steps(start["step"]), config.epochs
+        step_limit = math.inf if n_steps is None else start["step"] + n_steps
+        last_epoch = None if n_epochs is None else start["epoch"] + n_epochs
+        if n_batches is not None:
+            per_epoch = math.ceil(n_batches / config.accumulate_steps)
+            if n_epochs is not None and (n_steps is None or n_epochs * per_epoch < n_steps):
+                n_steps = n_epochs * per_epoch
+            if n_steps is not None and per_epoch:
+                n_epochs = math.ceil(n_steps / per_epoch)
+        last_step = None if n_steps is None else start["step"] + n_steps
+        return cls(step_limit, last_step, last_epoch, n_steps, n_epochs)

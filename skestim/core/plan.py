@@ -15,7 +15,7 @@ from skestim.core.resuming import fit_identity, open_checkpoints
 from skestim.core.state import TrainedState
 from skestim.heads import goals
 from skestim.hooks.checkpoints import Checkpoints
-from skestim.hooks.protocol import TimeLimit, as_list, listeners
+from skestim.hooks.protocol import TimeLimit, as_list, called_by_rank, listeners
 from skestim.hooks.reporting import ProgressBar
 from skestim.inputs.source import Feed, Source
 from skestim.model.ids import IdCheck
@@ -107,7 +107,7 @@ def open_plan(
             validates_members=validation is not None and validation.by_member,
             metrics=goals.add_watched(metrics, goal.metrics),
             goal=goal,
-            hooks=[h for h in hooks if not (replicas.rank and getattr(h, "_reports", False))],
+            hooks=called_by_rank(hooks, replicas.rank),
             frozen_layers=cleanup.enter_context(frozen(model.trainable, config.freeze)),
             checkpoints=checkpoints,
             replicas=replicas,

@@ -71,31 +71,34 @@ class Rates:
         self._has_warned = False
         self._seconds = config.max_time if follows_clock else None
 
-    def restore(self, optimizer: Optimizer) -> None:
-        """Give a new optimizer the rate of the latest step."""
-        latest = max(self._progress.step - self._progress.call["step"] - 1, 0)
-        with self._fork_rng(0) if self.calls_user_each_step else nullcontext():
-            optimizer.lr_factor = self._schedule.factor(latest)
+    def attach(self, optimizer: Optimizer) -> None:
+        """Drive this optimizer from now on."""
+        self._optimizer = optimizer
+        if self.scheduler is not None:
+            self.scheduler.attach(optimizer)
 
-    def set_next(self, optimizer: Optimizer) -> None:
-        """Set the rate of the next step. If time is running out, the schedule hurries."""
-        step = self._progress.step - self._progress.call["step"]
+    def restore(self) -> None:
+        """Give the optimizer the rate of this call's latest step, if there has been one."""
+        if n_steps := self._progress.step - self._progress.call["step"]:
+            with self._fork_rng(0) if self.calls_user_each_step else nullcontext():
+                self._optimizer.set_lr_factor(self._schedule.factor(n_steps - 1))
+
+    def begin_epoch(self) -> None:
+        if self.scheduler is not None:
+            self.scheduler.begin_epoch()
+
+    def begin_step(self) -> None:
+        """Set the rate of the next step. If time is running out, the schedule follows the clock."""
+        step, scheduler = self._progress.step - self._progress.call["step"], self.scheduler
         if self._seconds is not None:
             share = ((time.monotonic() - self._start) / self._seconds - _GRACE) / (1 - _GRACE)
             due = min(max(int(share * self._n_steps), 0), self._n_steps - 1)
             step = max(step, self._replicas.add([0 if self._replicas.rank else due])[0])
-        optimizer.lr_factor = self._schedule.factor(step)
-        if self.scheduler is not None and self.scheduler.arguments.per_step:
-            self.scheduler.begin_step(self._progress.step)
-            optimizer.follow(self.scheduler)
+        self._optimizer.set_lr_factor(factor := self._schedule.factor(step))
+        if scheduler is not None and scheduler.arguments.per_step:
+            scheduler.begin_step(self._progress.step)
         if not self._epoch_factor:
-            self._epoch_factor = optimizer.lr_factor * self._schedulers_share()
-
-    def _schedulers_share(self) -> float:
-        """Return the largest share of its first rate that the scheduler leaves any group."""
-        groups = [] if self.scheduler is None else self.scheduler.groups
-        shares = [g["lr"] / first for g in groups if (first := g.get("initial_lr"))]
-        return float(max(shares, default=1))
+            self._epoch_factor = factor if scheduler is None else scheduler.largest_share()
 
     def end_epoch(self, score: float | None) -> None:
         """Take note of a whole epoch, and of its score, for which greater is better."""

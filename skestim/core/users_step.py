@@ -1,5 +1,6 @@
 """A step that the user's `train_step` makes."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +13,7 @@ from skestim.arguments import Arguments
 from skestim.core.config import TrainConfig
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
-from skestim.core.step import Outputs, Step
+from skestim.core.step import OnGradients, Outputs, StepRunner, new_sums, objective_of
 from skestim.heads.forward import Forward, in_float32
 from skestim.heads.objective import Losses, Weights, add_losses, add_losses_on_cpu
 from skestim.inputs.batch import Batch
@@ -32,7 +33,7 @@ _ARGUMENTS = (
 )
 
 
-class UsersStep(Step):
+class UsersStep(StepRunner):
     """Hands each batch to a function, which makes the passes and the updates of a plain loop."""
 
     def __init__(
@@ -43,50 +44,78 @@ class UsersStep(Step):
         config: TrainConfig,
         plan: Plan,
     ) -> None:
-        super().__init__(model, optimizer, progress, config, plan)
+        assert config.train_step is not None
         _check_settings(model, config, plan)
-        self.captured.refusal = "it has a train_step"
+        self._model, self._optimizer, self._progress = model, optimizer, progress
+        self._device, self._dtype = model.device, config.autocast_dtype
+        self._seeds_python, self._has_metrics = config.seeds_python, bool(plan.metrics)
+        self._objective, self.sums = objective_of(model, progress), new_sums(model)
         self._function, self._weights_dtype = config.train_step, model.dtype
         self._arguments = Arguments(self._function, "train_step", _ARGUMENTS)
         self._first_seed = derive(progress.seed, Purpose.STEPS)
-        self._torch_optimizer = optimizer.for_user()
-        for each in leaves(self._torch_optimizer):
-            each.register_step_pre_hook(self._before_update)
-        self._has_updated, self._first_size = False, self._size_of_weights()
-        self._tidies = config.clip_norm is not None or bool(sparse_tables(model.module))
+        self._handles = [
+            each.register_step_pre_hook(self._before_update) for each in leaves(optimizer.for_user)
+        ]
+        self._clips = config.clip_norm is not None or bool(sparse_tables(model.module))
+        self._has_updated = False
+        self._first_size: Tensor | None = None
+        self._latest: Tensor | None = None
+        self._on_gradients: OnGradients = None
         self._calls: list[tuple[Tensor, Losses, Outputs]] = []
 
+    def begin_epoch(self, on_gradients: OnGradients) -> None:
+        self._on_gradients = on_gradients
+
     def __call__(self, batches: Sequence[AnyBatch]) -> Outputs:
-        model, objective, batch = self._model, self._objective, batches[0].gathered().copy()
+        model, batch = self._model, batches[0].gathered().copy()
+        if self._first_size is None:
+            self._check_weights_apply(batch)
+            self._first_size = self._size_of_weights()
+        values = self._values(batch)
+        if self._seeds_python:
+            seed_python_rngs(self._first_seed + self._progress.step)
+        is_checked = model.has_embeddings and is_accelerator(self._device)
+        lookups = CheckedLookups(model.module) if is_checked else nullcontext()
+        with autocast(self._device, self._dtype), lookups:
+            loss = self._arguments.call(self._function, values)
+        self._optimizer.refresh()
+        calls, self._calls = self._calls, []
+        self._count(loss, calls, batch.size)
+        return next((outputs for _, _, outputs in calls if outputs), ())
+
+    def _values(self, batch: Batch) -> dict[str, Any]:
+        """Count the batch's weights, and return all arguments that the function may name."""
+        model, objective = self._model, self._objective
         if weights := objective.weigh(batch):
             objective.count(objective.tally([batch], [weights]))
-        if self._is_first:
-            self._check_weights_apply(batch)
-        self._is_first, target = False, model.head.targets_of(batch, self._weights_dtype)
+        target = model.head.targets_of(batch, self._weights_dtype)
         by_output = {key: value.to(self._weights_dtype) for key, (value, _) in weights.items()}
-        values = {
+        return {
             "module": model.module,
             "features": batch.features,
             "target": target,
-            "optimizer": self._torch_optimizer,
+            "optimizer": self._optimizer.for_user,
             "loss_fn": partial(self._loss, batch, weights, target),
             "sample_weight": model.head.join_outputs(by_output) if by_output else None,
             "lengths": batch.lengths,
             "global_step": self._progress.step,
         }
-        if self._seeds_python:
-            seed_python_rngs(self._first_seed + self._progress.step)
-        is_checked = model.has_embeddings and is_accelerator(self._device)
-        lookups = CheckedLookups(model.module) if is_checked else nullcontext()
-        with self._optimizer.taking_changes(), autocast(self._device, self._dtype), lookups:
-            loss = self._arguments.call(self._function, values)
-        calls, self._calls = self._calls, []
-        self._count(loss, calls, batch.size)
-        return next((outputs for _, _, outputs in calls if outputs), ())
 
-    def check_progress(self) -> None:
+    def latest_loss(self) -> float:
+        return math.nan if self._latest is None else self._latest.item()
+
+    def close(self) -> None:
+        self._on_gradients = None
+        for handle in self._handles:
+            handle.remove()
+
+    @property
+    def report(self) -> str:
+        return "eager: it has a train_step"
+
+    def end_epoch(self) -> None:
         # One that counts steps may be accumulating gradients.
-        if self._is_first or self._has_updated or "global_step" in self._arguments.names:
+        if self._first_size is None or self._has_updated or "global_step" in self._arguments.names:
             return
         if torch.equal(self._size_of_weights(), self._first_size):
             raise ValueError(
@@ -140,11 +169,11 @@ class UsersStep(Step):
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._has_updated = True
-        if self.on_gradients is not None:
-            self.on_gradients()
-        if self._tidies:
+        if self._on_gradients is not None:
+            self._on_gradients()
+        if self._clips:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            self._optimizer.tidy_gradients(parameters)
+            self._optimizer.clip_gradients(parameters)
 
     def _check_weights_apply(self, batch: Batch) -> None:
         heads = self._model.head.output_heads().values()

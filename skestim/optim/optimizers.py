@@ -1,386 +1,342 @@
-"""Build the optimizer from its settings and from the state that earlier steps have left."""
+"""Update a module's parameters by torch's optimizers, or by kernels that step them quickly."""
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skestim.checks import is_auto, is_same, listing
-from skestim.model.modules import sparse_tables
-from skestim.model.patterns import fits
-from skestim.optim.closures import step_with_gradients, takes_closure
-from skestim.optim.fused import FusedGroup, can_fuse, rate_dtype
-from skestim.optim.lazy_adam import LazyAdam
-from skestim.optim.loss_scale import LossScale
-from skestim.optim.options import (
-    Choice,
-    by_pattern,
-    checked,
-    choose_optimizers,
-    given_options,
+from skestim.checks import is_same
+from skestim.optim.adapters import (
+    Combined,
+    LazyAdam,
     has_modes,
-    with_defaults,
+    placed,
+    share_states,
+    step_with_gradients,
+    takes_closure,
 )
-from skestim.optim.states import GroupState, placed, share_states
-from skestim.optim.torch_scheduler import TorchScheduler
-from skestim.recipe import Recipe
-from skestim.runtime.transfer import Failures, overwrite
-from skestim.tabular.muon import Muon
+from skestim.optim.fused import Kernels, State, can_fuse, default_options, has_kernel
+from skestim.optim.loss_scale import LossScale
+from skestim.optim.options import Choice, Group, Layout, Options
+from skestim.runtime.transfer import Failures
 
-_Group = dict[str, Any]
+TorchOptimizers = torch.optim.Optimizer | dict[str, torch.optim.Optimizer]
+"""What hooks and a ``train_step`` get: one optimizer, or several by their patterns."""
+
+_TAKE_SPARSE = (torch.optim.SparseAdam, torch.optim.Adagrad, LazyAdam)
 
 
 class Optimizer:
-    """Updates the trainable parameters of a module.
+    """Updates the trainable parameters of a module, in one call of ``train``.
 
-    It is built anew for each call of ``train``, so that changed settings take effect. Its state
-    is kept in `state` by parameter name, and updated in place. The keywords are the estimator's;
-    it is `for_user` if a ``train_step`` is to get torch's optimizers and make the updates.
+    The dicts of the groups and of the states are the only record. torch's optimizers are built
+    around those same dicts, and kernels read them. Building one imports ``torch._dynamo``, which
+    takes over a second, so it is put off until something needs the object.
+
+    Parameters
+    ----------
+    layout : Layout
+    state : dict
+        What earlier steps have left, as plain data. It is updated in place.
+    failures : list of str
+    clip_norm : float or None
+    scale : LossScale or None
+    fuses : bool
+        Whether kernels may be used. If not, the caller steps `for_user` itself.
 
     Attributes
     ----------
-    lr_factor : float
-        The schedule's factor on every group's learning rate for the next step.
-    is_fused : bool
-        Whether `step` runs only fused kernels, and so can be replayed.
-    is_torchs : bool
-        Whether all its classes are from ``torch.optim``.
-    orthogonal : list of str
-        The names of the parameters that Muon updates, where the others have fused kernels.
-    states, options : dict
-        Each trainable parameter's optimizer state and group options, by its name.
-    shared_options : dict or None
-        All options but the rate and the decay, if one fused kernel could update all parameters.
+    states : dict
+        Each trainable parameter's state, by its name.
+    lr, lr_factor : float
+        Their product is the rate that is reported. The factor is the schedule's.
+    scheduled : set of str
+        The options that a scheduler has set, and will set again in a resumed run.
+    is_replayable : bool
+        Whether `update` runs the same kernels in every step, and nothing else.
     """
 
     def __init__(
         self,
-        module: nn.Module,
-        recipe: Recipe,
+        layout: Layout,
         state: dict[str, Any],
         failures: Failures,
         *,
-        optimizer: Any,
-        optimizer_params: Any,
-        lr: Any,
-        weight_decay: Any,
-        param_groups: Any,
         clip_norm: float | None,
-        has_constant_lr: bool,
-        scheduler: TorchScheduler | None,
-        for_user: bool,
+        scale: LossScale | None,
+        fuses: bool,
     ) -> None:
-        given = given_options(optimizer_params, lr=lr, weight_decay=weight_decay)
-        default_lr = recipe.learning_rate(module, constant=has_constant_lr)
-        chosen = choose_optimizers(module, optimizer)
-        choices = {
-            name: Choice(kind, with_defaults(kind, options | given, recipe, default_lr), params)
-            for name, (kind, options, params) in chosen.items()
-        }
-        self._first = first = next(iter(choices.values()))
-        self.kind, self.lr, self.clip_norm = first.kind, first.options["lr"], clip_norm
-        self.is_torchs = all(c.kind.__module__.startswith("torch.optim") for c in choices.values())
-        kinds = ", ".join(choice.kind.__name__ for choice in choices.values())
-        self.orthogonal = [
-            name
-            for name, _ in module.named_parameters()
-            if is_auto(optimizer) and any(fits(name, pattern) for pattern in recipe.update_rules)
-        ]
-        kinds += ", Muon" * bool(self.orthogonal)
-        if state.get("kind") != kinds:
+        if state.get("kind") != layout.kind:
             state.clear()
-            state.update(kind=kinds, states={})
-        self._state, self._scheduler = state, scheduler
-        named: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self.parameters = list(named.values())
-        self._states = {p: placed(state["states"].setdefault(n, {}), p) for n, p in named.items()}
-        self.states = {name: self._states[parameter] for name, parameter in named.items()}
-
-        patterns = by_pattern(module, param_groups)
-        if scheduler is not None and not scheduler.groups:
-            sources = [given, *patterns, *(choice.options for choice in chosen.values())]
-            _build_scheduler(scheduler, choices, patterns, any("lr" in s for s in sources))
-        self._places = {
-            p: place for place, pattern in enumerate(patterns) for p in pattern["params"]
+            state.update(kind=layout.kind, states={})
+        self.layout, self._state, self._failures = layout, state, failures
+        self.clip_norm, self.scale, self._fuses = clip_norm, scale, fuses
+        self.lr, self.lr_factor, self.scheduled = layout.lr, 1.0, set[str]()
+        self.parameters = list(layout.trainable.values())
+        self.states: dict[str, State] = {
+            name: placed(state["states"].setdefault(name, {}), parameter)
+            for name, parameter in layout.trainable.items()
         }
-        self._exempt = {
+        self._states = dict(zip(self.parameters, self.states.values(), strict=True))
+        self.groups = list(layout.groups.values())
+        self._built: dict[Choice, torch.optim.Optimizer] = {}
+        self._handed_out: list[tuple[torch.optim.Optimizer, list[Options]]] = []
+        self._choices = list(dict.fromkeys(group.choice for group in self.groups))
+        for choice in self._choices:
+            self._fill_in_defaults(choice)
+        self._records = [_Record(group, state) for group in self.groups]
+        for record in self._records:
+            self.lr = record.base_lr if record.has_own_lr else self.lr
+        self._sparse = {
             parameter
-            for name, parameter in named.items()
-            if "weight_decay" not in patterns[self._places[parameter]]
-            and any(fits(name, pattern) for pattern in recipe.without_decay)
+            for group in self.groups
+            if group.choice.kind in _TAKE_SPARSE
+            for parameter in group.options["params"]
         }
-        self._names = {parameter: name for name, parameter in named.items()}
-        groups = {name: self._groups(choice, patterns) for name, choice in choices.items()}
-        by_parameter = {p: group for gs in groups.values() for group in gs for p in group["params"]}
-        self.options = {name: by_parameter[parameter] for name, parameter in named.items()}
+        self._choose_kernels()
+        self.is_replayable = not self._plain
 
-        self._fused: list[FusedGroup | Muon] = []
-        self._fused_groups: list[_Group] = []
-        self._mains: dict[str | None, torch.optim.Optimizer] = {}
-        self._for_tables: list[torch.optim.Optimizer] = []
-        self._sparse: set[Tensor] = {
-            parameter
-            for choice in choices.values()
-            if choice.kind in (torch.optim.SparseAdam, torch.optim.Adagrad)
-            for parameter in choice.parameters
-        }
-        if None in choices and not for_user:
-            groups[None] = self._without_tables(module, groups[None])
-            self._fuse(groups[None], failures)
-        for name, (kind, options, _) in choices.items() if not self._fused else ():
-            self._mains |= {name: kind(groups[name], **options)} if groups[name] else {}
-        self._note_optimizers()
-        self._group_states = [
-            GroupState(group, state.setdefault("groups", {}).setdefault(self._key(group), {}))
-            for main in (() if self.is_torchs else self._mains.values())
-            for group in main.param_groups
-        ]
-        self._view: torch.optim.Optimizer | None = None
-        self._shown: list[_Group] | None = None
-        self.lr_factor = self._applied_factor = 1.0
-        others = [
-            {k: group[k] for k in sorted(group.keys() - {"params", "lr", "weight_decay"})}
-            for group in self._fused_groups
-        ]
-        is_uniform = self.is_fused and all(other == others[0] for other in others)
-        self.shared_options = others[0] if is_uniform else None
-        if scheduler is not None:
-            self.follow(scheduler)
+    def _groups_of(self, choice: Choice) -> list[Group]:
+        return [group for group in self.groups if group.choice is choice]
 
-    def _key(self, group: _Group) -> str:
-        return self._names[group["params"][0]]
+    def _fill_in_defaults(self, choice: Choice) -> None:
+        groups = self._groups_of(choice)
+        if has_kernel(choice.kind):
+            for group in groups:
+                group.options.update(default_options(choice.kind) | group.options)
+            return
+        built = self._torch(choice).param_groups
+        if [id(options) for options in built] != [id(group.options) for group in groups]:
+            # It has sorted the parameters into groups of its own.
+            self.groups = [group for group in self.groups if group not in groups]
+            names = {parameter: name for name, parameter in self.layout.trainable.items()}
+            for options in built:
+                members = [names[p] for p in options["params"] if p in names]
+                place = next((g.place for g in groups if set(members) & set(g.names)), 0)
+                self.groups.append(Group(choice, options, members, place))
 
-    def _groups(self, choice: Choice, patterns: list[_Group]) -> list[_Group]:
-        """Sort an optimizer's parameters into groups. With no scheduler, equal ones are merged."""
-        groups: dict[Any, _Group] = {}
-        for parameter in choice.parameters:
-            place = self._places[parameter]
-            is_exempt = parameter in self._exempt and "weight_decay" in choice.options
-            no_decay = {"weight_decay": 0.0} if is_exempt else {}
-            merged = {**choice.options, **no_decay, **patterns[place]}
-            del merged["params"]
-            is_orthogonal = self._names[parameter] in self.orthogonal
-            key = (place, is_exempt) if self._scheduler else repr(merged), is_orthogonal
-            if key not in groups:
-                groups[key] = {**checked(choice.kind, merged), "params": []}
-            groups[key]["params"].append(parameter)
-        for group in groups.values():
-            group.update(changed := self._state.get("changed", {}).get(self._key(group), {}))
-            self.lr = changed.get("lr", self.lr)
-        return list(groups.values())
-
-    def _without_tables(self, module: nn.Module, groups: list[_Group]) -> list[_Group]:
-        """Hand the weights with sparse gradients to SparseAdam, where Adam was asked for."""
-        if self.kind not in (torch.optim.AdamW, torch.optim.Adam):
-            return groups
-        self._sparse = sparse_tables(module)
-        if tables := _restricted(groups, self._sparse.__contains__):
-            lazy = [{k: g[k] for k in g.keys() & {"params", "lr", "betas", "eps"}} for g in tables]
-            # SparseAdam refuses to start from a rate of zero, though its groups may have one.
-            self._for_tables.append(LazyAdam(lazy, lr=1.0))
-        return _restricted(groups, lambda p: p not in self._sparse)
-
-    def _fuse(self, groups: list[_Group], failures: Failures) -> None:
-        """Make a fused kernel for each group, if all can have one."""
-        split = [(group.pop("params"), group) for group in map(dict, groups)]
-        device = self.parameters[0].device
-        if (self._scheduler is None or self._scheduler.moves_only_rates) and all(
-            can_fuse(self.kind, group, ps) and ps[0].device == device for ps, group in split
-        ):
-            # One tensor for all groups, which a schedule moves in one launch.
-            rates = [group["lr"] for _, group in split]
-            self._base_rates = torch.tensor(rates, dtype=rate_dtype(device), device=device)
-            self._rates, self._fused_groups = self._base_rates.clone(), groups
-            self._fused = [
-                Muon(group["weight_decay"], lr, ps, [self._states[p] for p in ps])
-                if self._names[ps[0]] in self.orthogonal
-                else FusedGroup(self.kind, group, lr, ps, [self._states[p] for p in ps], failures)
-                for (ps, group), lr in zip(split, self._rates.unbind(), strict=True)
-            ]
-
-    def _note_optimizers(self) -> None:
-        unfused = [*self._for_tables, *self._mains.values()]
-        for optimizer in unfused:
+    def _torch(self, choice: Choice) -> torch.optim.Optimizer:
+        if choice not in self._built:
+            groups = [group.options for group in self._groups_of(choice)]
+            self._built[choice] = optimizer = choice.kind(groups, **choice.options)
             share_states(optimizer, self._states)
-        self._base_lrs = [(g, g["lr"]) for optimizer in unfused for g in optimizer.param_groups]
-        self.is_fused = not unfused
-        self._without_closure = [main for main in self._mains.values() if not takes_closure(main)]
+        return self._built[choice]
+
+    def _choose_kernels(self) -> None:
+        """Step each optimizer by kernels if all its groups can have one, or else by ``step``."""
+        device, must_skip = self.parameters[0].device, self.scale is not None
+        fused: list[Group] = []
+        self._plain: list[tuple[torch.optim.Optimizer, bool]] = []
+        for choice in self._choices:
+            groups = self._groups_of(choice)
+            may_fuse = self._fuses and not self._has_step_hooks()
+            if may_fuse and all(can_fuse(group, device, must_skip=must_skip) for group in groups):
+                fused += [group for group in groups if group.options["params"]]
+                continue
+            optimizer = self._torch(choice)
+            if has_kernel(choice.kind):  # A kernel keeps its counters on the device.
+                own = [p for group in groups for p in group.options["params"]]
+                share_states(optimizer, {p: placed(self._states[p], p) for p in own})
+            self._plain.append((optimizer, takes_closure(optimizer)))
+        self._kernels = Kernels(fused, self._states, self._failures) if fused else None
+
+    def _has_step_hooks(self) -> bool:
+        return any(
+            optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+            for optimizer, _ in self._handed_out
+        )
+
+    @cached_property
+    def as_one(self) -> torch.optim.Optimizer:
+        """Torch's optimizer, or several combined. Call `refresh` when other code has used it."""
+        parts = [self._torch(choice) for choice in self._choices]
+        groups = [group.options for group in self.groups]
+        return self._hand_out(Combined(parts, groups) if parts[1:] else parts[0])
+
+    @cached_property
+    def for_user(self) -> TorchOptimizers:
+        """`as_one`, or a dict if the user has given one."""
+        if self._choices[0].pattern is None:
+            return self.as_one
+        return {str(c.pattern): self._hand_out(self._torch(c)) for c in self._choices}
+
+    def _hand_out(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        # Its ``step`` may never be called, and a scheduler would warn that it has come first.
+        vars(optimizer)["_opt_called"] = True
+        self._handed_out.append((optimizer, list(optimizer.param_groups)))
+        return optimizer
 
     @property
-    def current_lr(self) -> float:
-        return float(self.lr * self.lr_factor)
+    def is_handed_out(self) -> bool:
+        return bool(self._handed_out)
 
     @property
-    def has_fused_groups(self) -> bool:
-        return bool(self._fused)
+    def keeps_memory(self) -> bool:
+        """Whether it is known neither to replace the weights' memory nor to keep the gradients'."""
+        return all(_is_known(choice) for choice in self._choices)
 
     @property
     def averages_weights(self) -> bool:
         """Whether it is schedule-free, and so trains other weights than those that predict."""
-        return any(map(has_modes, self._mains.values()))
+        return any(map(has_modes, self._built.values()))
+
+    @property
+    def base_rates(self) -> list[float]:
+        """The rate of each group, without the schedule's factor."""
+        return [record.base_lr for record in self._records]
 
     def is_out_of_date(self, module: nn.Module) -> bool:
         """Tell whether other parameters are trainable now than when this was built."""
         return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
 
-    def apply_lr_factor(self) -> None:
-        """Set the learning rates of the next step, in place, so that a replay sees them."""
-        if self.lr_factor == self._applied_factor:
-            return
-        factor = self._applied_factor = self.lr_factor
-        if self._fused:
-            torch.mul(self._base_rates, factor, out=self._rates)
-        for group, lr in self._base_lrs:
-            group["lr"] = lr * factor
+    def hand_over(self, layout: Layout) -> None:
+        """Prepare for an `Optimizer` with another `layout` to go on from this one.
 
-    def follow(self, scheduler: TorchScheduler) -> None:
-        """Take over a scheduler's rates, in place, and the other options that it has changed."""
-        sources = scheduler.groups
-        self.lr = float(sources[-1]["lr"])
-        if self._fused:
-            places = [self._places[group["params"][0]] for group in self._fused_groups]
-            overwrite(self._rates, [float(sources[place]["lr"]) for place in places])
-        for group, _ in self._base_lrs:
-            first = group["params"][0]
-            for name in ("lr", *scheduler.moved):
-                if name != "weight_decay" or first not in self._exempt:
-                    group[name] = sources[self._places[first]][name]
-
-    def for_user(self) -> Any:
-        """Return torch's optimizer, or a dict of several by their patterns.
-
-        Fused kernels are shown as an optimizer that has their state and settings.
+        That gets the same dicts as its groups, so a hook's scheduler still reaches them.
         """
-        if self._fused and self._view is None:
-            self._view = self.kind(list(map(dict, self._fused_groups)), **self._first.options)
-            share_states(self._view, self._states)
-            # The kernels make its steps. Without this mark, a hook's scheduler would miss them.
-            self._view._opt_called = True
-            for group in self._view.param_groups:
-                self._base_lrs.append((group, group["lr"]))
-                group["lr"] *= self._applied_factor
-            if self._scheduler is not None:
-                self.follow(self._scheduler)
-        if self._shown is None:
-            self._shown = [dict(group) for group, _ in self._base_lrs]
-        if self._view is not None:
-            return self._view
-        return self._mains.get(None) or dict(self._mains) or self._for_tables[0]
+        self.save()
+        self._state["kind"] = layout.kind
+        for key, group in layout.groups.items() if not self.scheduled else ():
+            if key in self.layout.groups:
+                self.layout.groups[key].options.update(group.options)
+                group.options = self.layout.groups[key].options
+
+    def set_lr_factor(self, factor: float) -> None:
+        """Set the rate of each group to this multiple of its own."""
+        if factor != self.lr_factor:
+            self.lr_factor = factor
+            for record in self._records:
+                record.options["lr"] = record.lr = record.base_lr * factor
+
+    def refresh(self) -> None:
+        """Catch up with whatever the user's code has done to `for_user`."""
+        if not self._handed_out:
+            return
+        for optimizer, groups in self._handed_out:
+            self._reclaim(optimizer, groups)
+        if "lr" in self.scheduled and any(x.options["lr"] != x.lr for x in self._records):
+            raise ValueError(
+                "Your code sets the learning rate, and the scheduler would overwrite it. Set "
+                'schedule="constant", or leave the rate to the scheduler.'
+            )
+        self.read_options()
+        if self._kernels and (self._has_step_hooks() or not self._kernels.have_same_states()):
+            self.is_replayable = False
+            self._choose_kernels()
+
+    def read_options(self) -> None:
+        """Catch up with what has been set in the groups."""
+        for record in self._records:
+            if (lr := record.options["lr"]) is not record.lr and lr != record.lr:
+                record.options["lr"] = record.lr = float(lr)
+                self.lr = record.base_lr = record.lr / (self.lr_factor or 1)
+                record.has_own_lr = True
+        if self._kernels and not self._kernels.have_same_options():
+            self.is_replayable = False
+            if not self._kernels.take_their_options():
+                self._choose_kernels()
+
+    def _reclaim(self, optimizer: torch.optim.Optimizer, groups: list[Options]) -> None:
+        """Where ``load_state_dict`` has replaced our dicts, refill them and put them back."""
+        if self._fuses and len(optimizer.param_groups) != len(groups):
+            raise ValueError(
+                "A hook has changed the number of the optimizer's param_groups. Give the groups in "
+                "the argument param_groups. A parameter joins its own once it has requires_grad."
+            )
+        for index, (ours, theirs) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
+            if theirs is not ours:
+                ours.update(theirs, params=ours["params"])
+                optimizer.param_groups[index] = ours
+            for parameter in ours["params"]:
+                state, now = self._states.get(parameter), optimizer.state.get(parameter)
+                if state is not now and state is not None:
+                    state.clear()
+                    state.update(now or {})
+                    optimizer.state[parameter] = state
 
     @contextmanager
-    def taking_changes(self, *, undoes: bool = False) -> Iterator[None]:
-        """Let what the user's code sets in the groups hold for the rest of this call."""
-        if self._shown is not None:
-            self.apply_lr_factor()
-            self._shown = [dict(group) for group, _ in self._base_lrs]
+    def undone(self) -> Iterator[None]:
+        """After the block, put the options of the groups back."""
+        before = [dict(group.options) for group in self.groups]
         try:
             yield
-        except KeyboardInterrupt:  # A checkpoint follows.
-            self._take_changes(undoes=undoes)
-            raise
-        self._take_changes(undoes=undoes)
-
-    def _take_changes(self, *, undoes: bool) -> None:
-        for index, before in enumerate(self._shown or ()):
-            group = self._base_lrs[index][0]
-            if all(map(operator.is_, before.values(), group.values())):
-                continue
-            names = [n for n in before if n != "params" and not is_same(before[n], group[n])]
-            if undoes:  # The checkpoint has the values, but not that a fused kernel was given up.
-                group.update(before)
-                names = [name for name in names if name != "lr"]
-            if names:
-                self._take_change(index, group, {name: group[name] for name in names})
-
-    def _take_change(self, index: int, group: _Group, changed: _Group) -> None:
-        if "lr" in changed:
-            if self._scheduler is not None:
-                raise ValueError(
-                    "Your code sets the learning rate, and the scheduler would overwrite it. Set "
-                    'schedule="constant", or leave the rate to the scheduler.'
-                )
-            self.lr = changed["lr"] = float(group["lr"]) / (self._applied_factor or 1)
-            self._base_lrs[index] = (group, self.lr)
-        if self.is_torchs or "lr" in changed:  # Others write their own state there too.
-            kept = changed if self.is_torchs else {"lr": changed["lr"]}
-            self._state.setdefault("changed", {}).setdefault(self._key(group), {}).update(kept)
-        if not self._fused or self._view is None:
-            return
-        if changed.keys() == {"lr"}:
-            overwrite(self._base_rates, [lr for _, lr in self._base_lrs[-len(self._fused) :]])
-            torch.mul(self._base_rates, self._applied_factor, out=self._rates)
-        elif self.orthogonal:
-            raise ValueError(
-                f"Your code sets {listing(changed)}, but of the default network's own optimizer "
-                f'only the rate can change during a fit. Set optimizer="adamw".'
-            )
-        else:  # A fused kernel's other options are fixed.
-            for parameter in self.parameters:
-                placed(self._states[parameter], parameter)
-            share_states(self._view, self._states)
-            self._fused, self._mains, self.is_fused = [], {None: self._view}, False
+        finally:
+            for group, options in zip(self.groups, before, strict=True):
+                group.options.update(options)
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """Give the module a schedule-free optimizer's training weights for the block."""
-        with_modes: list[Any] = list(filter(has_modes, self._mains.values()))
-        for main in with_modes:
-            main.train()
+        with_modes: list[Any] = list(filter(has_modes, self._built.values()))
+        for optimizer in with_modes:
+            optimizer.train()
         try:
             yield
         finally:
-            for main in with_modes:
-                main.eval()
-            self.save_groups()
+            for optimizer in with_modes:
+                optimizer.eval()
+            self._save_groups()
 
-    def save_groups(self) -> None:
-        """Bring `state` up to date with what optimizers keep in their groups."""
-        for group_state in self._group_states:
-            group_state.save()
+    def save(self) -> None:
+        """Bring `state` up to date, for a checkpoint."""
+        self.refresh()
+        self._save_groups()
 
-    def step(
-        self,
-        differentiate: Callable[[], Tensor],
-        scale: LossScale | None,
-        on_gradients: Callable[[], None] | None = None,
-    ) -> None:
-        """Make one update. `differentiate` sets the gradients; L-BFGS calls it many times."""
-        overflows: list[Tensor] = []
+    def _save_groups(self) -> None:
+        for record in self._records if self._built else ():
+            record.save(self.scheduled)
 
-        def closure() -> Any:
-            with torch.enable_grad():
-                loss = differentiate()
-            if scale is not None:
-                overflows.append(
-                    scale.unscale([p.grad for p in self.parameters if p.grad is not None])
-                )
-            if on_gradients is not None:
-                on_gradients()
-            self.tidy_gradients(self.parameters)
-            return loss
-
-        loss = closure()
-        # Only a fused kernel can skip its step without a read from the device.
-        if not self.is_fused and overflows and not overflows[0].is_meta and overflows[0].item():
-            return
-        for main in self._mains.values():
-            if main in self._without_closure:
-                main.step()
-            else:
-                step_with_gradients(main, loss, closure)
-        for group in self._fused:
-            group.step(*overflows)
-        for optimizer in self._for_tables:
-            optimizer.step()
-
-    def clear_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def tidy_gradients(self, parameters: list[Tensor]) -> None:
+    def load_rates(self) -> None:
+        """Give the kernels the groups' rates. This comes before `update`, and is not replayed."""
+        if self._kernels:
+            self._kernels.load_rates()
+
+    def update(self) -> None:
+        """Update the parameters from their gradients, while `is_replayable`."""
+        assert self._kernels
+        overflow = self._unscale()
+        self.clip_gradients(self.parameters)
+        self._kernels.step(overflow)
+
+    def step(self, backward: Callable[[], Tensor], on_gradients: Callable[[], None] | None) -> None:
+        """Make one update. `backward` sets the gradients, and L-BFGS calls it many times."""
+        overflows: list[Tensor | None] = []
+
+        def closure() -> Tensor:
+            with torch.enable_grad():
+                loss = backward()
+            overflows.append(self._unscale())
+            if on_gradients is not None:
+                on_gradients()
+            self.clip_gradients(self.parameters)
+            return loss
+
+        loss, overflow = closure(), overflows[0]
+        # Only a kernel can skip its step without a read from the device.
+        if self._plain and overflow is not None and not overflow.is_meta and overflow.item():
+            return
+        for optimizer, has_closure in self._plain:
+            if has_closure and not isinstance(optimizer, LazyAdam):
+                step_with_gradients(optimizer, loss, closure)
+            else:
+                optimizer.step()
+        if self._kernels:
+            self._kernels.load_rates()
+            self._kernels.step(overflow)
+
+    def _unscale(self) -> Tensor | None:
+        if self.scale is None:
+            return None
+        return self.scale.unscale([p.grad for p in self.parameters if p.grad is not None])
+
+    def clip_gradients(self, parameters: list[Tensor]) -> None:
         """Make sparse gradients dense where the optimizer needs that, and clip."""
         values = []
         for parameter in parameters:
@@ -394,24 +350,60 @@ class Optimizer:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
 
 
-def _build_scheduler(
-    scheduler: TorchScheduler,
-    choices: dict[str | None, Choice],
-    patterns: list[_Group],
-    has_given_lr: bool,
-) -> None:
-    (kind, options, parameters), *others = choices.values()
-    if any(other.options["lr"] != options["lr"] for other in others):
-        raise ValueError(
-            "A scheduler of torch's takes its rates from lr and param_groups, and these optimizers "
-            "have rates of their own. Set lr, and give other rates in param_groups."
-        )
-    groups = [{**options, **pattern} for pattern in patterns]
-    scheduler.build(groups, kind(parameters, **options).defaults, has_given_lr=has_given_lr)
+def _is_known(choice: Choice) -> bool:
+    kind = choice.kind
+    return kind.__module__.startswith("torch.optim") or kind is LazyAdam or has_kernel(kind)
 
 
-def _restricted(
-    groups: list[dict[str, Any]], keep: Callable[[Tensor], bool]
-) -> list[dict[str, Any]]:
-    groups = [{**group, "params": list(filter(keep, group["params"]))} for group in groups]
-    return [group for group in groups if group["params"]]
+class _Record:
+    """Keeps what has been written into a group in `state`, and puts it back from there.
+
+    ``state["changed"]`` has what the user's code has set, which holds for one call.
+    ``state["groups"]`` has the numbers that an optimizer keeps there itself, as schedule-free ones
+    keep their counts. Both go by the name of one of the group's parameters.
+
+    Attributes
+    ----------
+    base_lr, lr : float
+        The rate without the schedule's factor, and with it.
+    has_own_lr : bool
+        Whether other code has set it.
+    """
+
+    def __init__(self, group: Group, state: dict[str, Any]) -> None:
+        self.options, self._group, self._state = group.options, group, state
+        self._at_first = dict(group.options)
+        for name, value in self._stored("groups").items():
+            is_tensor = isinstance(value, Tensor) and self.options["params"]
+            self.options[name] = value.to(self.options["params"][0].device) if is_tensor else value
+        self.options.update(changed := self._stored("changed"))
+        self.lr = self.base_lr = self.options["lr"]
+        self.has_own_lr = "lr" in changed
+
+    def _key(self, table: str) -> str:
+        stored, names = self._state.get(table, ()), self._group.names or [""]
+        return next((name for name in names if name in stored), names[0])
+
+    def _stored(self, table: str) -> Options:
+        return self._state[table].get(self._key(table), {}) if table in self._state else {}
+
+    def _store(self, table: str, values: Options) -> None:
+        if values:
+            self._state.setdefault(table, {}).setdefault(self._key(table), {}).update(values)
+
+    def save(self, scheduled: set[str]) -> None:
+        first, left_out = self._at_first, {"params", "lr", "initial_lr", *scheduled}
+        options = {name: x for name, x in self.options.items() if name not in left_out}
+        if self.has_own_lr and "lr" not in scheduled:
+            self._store("changed", {"lr": self.base_lr})
+        if _is_known(self._group.choice):
+            stored = self._stored("changed")
+            options = {name: x for name, x in options.items() if name in first}
+            changed = [k for k, x in options.items() if k in stored or not is_same(x, first[k])]
+            self._store("changed", {name: options[name] for name in changed})
+            return
+        stored = self._stored("groups")
+        for name, value in options.items():
+            is_written = name in stored or value is not first.get(name)
+            if isinstance(value, Tensor) or (isinstance(value, int | float) and is_written):
+                self._store("groups", {name: value})

@@ -1,6 +1,7 @@
-"""Read the arguments that choose the optimizers and their options."""
+"""Read the arguments that choose the optimizers, and sort the parameters into their groups."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,54 +10,205 @@ from torch import Tensor, nn
 
 from skestim.arguments import signature_of
 from skestim.checks import check_choice, check_number, is_auto, listing, unless_auto
-from skestim.model.patterns import matching
+from skestim.model.modules import sparse_tables
+from skestim.model.patterns import fits, matching
+from skestim.optim.adapters import LazyAdam, has_modes
 from skestim.recipe import Recipe
 
+OptimizerClass = type[torch.optim.Optimizer]
+OneOptimizer = str | Callable[..., torch.optim.Optimizer]
+OptimizerArgument = OneOptimizer | Mapping[str, OneOptimizer]
+"""A name, a class or a partial of one; or a dict of these by pattern of parameters."""
+Options = dict[str, Any]
+
 _NAMED = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_ADAMS = (torch.optim.AdamW, torch.optim.Adam)
 _SGD_LR = 0.05
 
 
-class Choice(NamedTuple):
-    """One optimizer: its class, the options that came with that, and what it is to train."""
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """An optimizer's class and arguments. One of several that the user gave has a `pattern`."""
 
-    kind: Any
-    options: dict[str, Any]
-    parameters: list[Tensor]
+    kind: OptimizerClass
+    options: Options
+    pattern: str | None = None
 
 
-def choose_optimizers(module: nn.Module, optimizer: Any) -> dict[str | None, Choice]:
-    """Read the `optimizer` argument. Several go by their patterns, and a lone one by `None`."""
-    rest: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-    if not rest:
+@dataclass(eq=False)
+class Group:
+    """One of an optimizer's ``param_groups``.
+
+    Attributes
+    ----------
+    choice : Choice
+    options : dict
+        The very dict that torch's optimizer has. Its ``"params"`` are the trainable ones.
+    names : list of str
+        Of its parameters, frozen or not.
+    place : int
+        The position of its pattern in the argument ``param_groups``. Other parameters come last.
+    """
+
+    choice: Choice
+    options: Options
+    names: list[str]
+    place: int
+
+
+class Layout(NamedTuple):
+    """How the parameters of a module are to be optimized.
+
+    Attributes
+    ----------
+    trainable : dict
+        The parameters that require gradients, by name.
+    groups : dict
+        By a key that a group keeps when parameters are frozen or unfrozen.
+    kind : str
+        The names of the classes. A stored state is used only with the same.
+    lr : float
+        The rate outside of any pattern.
+    has_given_lr : bool
+        Whether the user has set any rate.
+    n_places : int
+        The patterns in ``param_groups``, and one more if there are other parameters.
+    """
+
+    trainable: dict[str, Tensor]
+    groups: dict[Hashable, Group]
+    kind: str
+    lr: float
+    has_given_lr: bool
+    n_places: int
+
+
+def lay_out(
+    module: nn.Module,
+    recipe: Recipe,
+    optimizer: OptimizerArgument,
+    given: Options,
+    param_groups: Mapping[str, Options] | None,
+    *,
+    default_lr: float,
+    for_scheduler: bool,
+    for_train_step: bool,
+) -> Layout:
+    """Sort the parameters into groups. `given` is the result of `given_options`.
+
+    Groups with equal options are merged, and those with nothing to train are left out. But a
+    scheduler sees those of each pattern, in their order.
+    """
+    named: dict[str, Tensor] = dict(module.named_parameters())
+    trainable = {name: weight for name, weight in named.items() if weight.requires_grad}
+    if not trainable:
         raise ValueError("There is nothing to train: the module has no parameter that is free.")
-    if not isinstance(optimizer, Mapping):
-        return {None: Choice(*_class_and_options(optimizer), rest)}
-    named, choices = dict(module.named_parameters(remove_duplicate=False)), {}
-    for pattern, choice in optimizer.items():
-        matched = {named[name] for name in matching(pattern, named, "optimizer")}
-        if parameters := [p for p in rest if p in matched]:
-            choices[pattern] = Choice(*_class_and_options(choice), parameters)
-        rest = [p for p in rest if p not in matched]
-    if left := [name for name, p in named.items() if p in set(rest)]:
+    arguments = optimizer if isinstance(optimizer, Mapping) else {None: optimizer}
+    asked = {pattern: _class_and_options(argument) for pattern, argument in arguments.items()}
+    choices = [
+        Choice(kind, _with_defaults(kind, options | given, recipe, default_lr), pattern)
+        for pattern, (kind, options) in asked.items()
+    ]
+    chosen = _choices_by_parameter(module, choices)
+    used = [choice for choice in choices if any(chosen[p] is choice for p in trainable.values())]
+    main = used[0]
+    if main.pattern is None and main.kind in _ADAMS and not for_train_step:
+        # SparseAdam refuses to start from a rate of zero, though its groups may have one.
+        chosen |= dict.fromkeys(sparse_tables(module), Choice(LazyAdam, {"lr": 1.0}))
+    ruled = _ruled_parameters(named, recipe, main) if is_auto(optimizer) else {}
+    patterns, places = _patterns(module, param_groups)
+
+    groups: dict[Hashable, Group] = {}
+    for name, weight in (trainable | named).items():
+        if (choice := ruled.get(weight) or chosen.get(weight)) is None:
+            continue
+        place = places[weight]
+        is_exempt = any(fits(name, pattern) for pattern in recipe.without_decay)
+        options = _group_options(choice, main, patterns[place], is_exempt=is_exempt)
+        key = choice.kind, choice.pattern, repr(options), place if for_scheduler else None
+        if key not in groups:
+            groups[key] = Group(choice, {**_checked(choice.kind, options), "params": []}, [], place)
+        groups[key].names.append(name)
+        if weight.requires_grad:
+            groups[key].options["params"].append(weight)
+
+    kept = [key for key, group in groups.items() if for_scheduler or group.options["params"]]
+    kept.sort(key=lambda k: groups[k].place if for_scheduler else groups[k].choice.kind is LazyAdam)
+    kinds = ", ".join(c.kind.__name__ for c in [*used, *dict.fromkeys(ruled.values())])
+    has_lr = any("lr" in x for x in [given, *patterns, *(options for _, options in asked.values())])
+    groups = {key: groups[key] for key in kept}
+    return Layout(trainable, groups, kinds, main.options["lr"], has_lr, len(patterns))
+
+
+def _choices_by_parameter(module: nn.Module, choices: list[Choice]) -> dict[Tensor, Choice]:
+    if choices and choices[0].pattern is None:
+        return dict.fromkeys(module.parameters(), choices[0])
+    named = dict(module.named_parameters(remove_duplicate=False))
+    chosen: dict[Tensor, Choice] = {}
+    for choice in choices:
+        for name in matching(str(choice.pattern), named, "optimizer"):
+            chosen.setdefault(named[name], choice)
+    if left := [name for name, p in named.items() if p.requires_grad and p not in chosen]:
         raise ValueError(
             f"No pattern in optimizer matches {listing(left)}, which would not be trained. Add "
             f'one, such as "*" for all the rest, or freeze them.'
         )
-    return choices
+    return chosen
 
 
-def needs_no_schedule(optimizer: Any) -> bool:
+def _ruled_parameters(
+    named: dict[str, Tensor], recipe: Recipe, main: Choice
+) -> dict[Tensor, Choice]:
+    """Return the parameters that the recipe's `update_rules` take from the `main` optimizer."""
+    ruled: dict[Tensor, Choice] = {}
+    for pattern, rule in recipe.update_rules.items():
+        kind, options = _class_and_options(rule)
+        shared = {name: main.options[name] for name in ("lr", "weight_decay")}
+        choice = Choice(kind, _checked(kind, _accepted_of(kind, shared) | options))
+        for name, weight in named.items():
+            if fits(name, pattern):
+                ruled.setdefault(weight, choice)
+    return ruled
+
+
+def _patterns(
+    module: nn.Module, param_groups: Mapping[str, Options] | None
+) -> tuple[list[Options], dict[Tensor, int]]:
+    """Return the options of each place, and the place of each parameter. The first match wins."""
+    if not isinstance(param_groups or {}, Mapping):
+        raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
+    named = dict(module.named_parameters(remove_duplicate=False))
+    patterns: list[Options] = []
+    places: dict[Tensor, int] = {}
+    for pattern, options in (param_groups or {}).items():
+        for name in matching(pattern, named, "param_groups"):
+            places.setdefault(named[name], len(patterns))
+        patterns.append(options)
+    if rest := [weight for weight in named.values() if weight not in places]:
+        places |= dict.fromkeys(rest, len(patterns))
+        patterns.append({})
+    return patterns, places
+
+
+def _group_options(choice: Choice, main: Choice, pattern: Options, *, is_exempt: bool) -> Options:
+    if choice.kind is LazyAdam:
+        options = main.options | _checked(main.kind, pattern)
+        return {name: options[name] for name in ("lr", "betas", "eps") if name in options}
+    if choice is not main and choice.pattern is None:  # A rule takes the options that it has.
+        own = _accepted_of(choice.kind, pattern)
+        _checked(main.kind, {name: x for name, x in pattern.items() if name not in own})
+        pattern = own
+    no_decay = {"weight_decay": 0.0} if is_exempt and "weight_decay" in choice.options else {}
+    return {**choice.options, **no_decay, **pattern}
+
+
+def needs_no_schedule(optimizer: OptimizerArgument) -> bool:
     """Tell whether the `optimizer` argument is schedule-free, as one with modes is."""
     choices = optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]
     return any(has_modes(getattr(choice, "func", choice)) for choice in choices)
 
 
-def has_modes(optimizer: Any) -> bool:
-    """Tell whether an optimizer keeps other weights for training than for evaluation."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
-
-
-def _class_and_options(optimizer: Any) -> tuple[Any, dict[str, Any]]:
+def _class_and_options(optimizer: Any) -> tuple[OptimizerClass, Options]:
     if isinstance(optimizer, str):
         name = check_choice("optimizer", optimizer.lower(), ["auto", *_NAMED])
         return _NAMED[unless_auto(name, "adamw")], {}
@@ -71,7 +223,7 @@ def _class_and_options(optimizer: Any) -> tuple[Any, dict[str, Any]]:
     return kind, options
 
 
-def given_options(optimizer_params: Any, **arguments: Any) -> dict[str, Any]:
+def given_options(optimizer_params: Options | None, **arguments: float | str) -> Options:
     """Join `optimizer_params` and the estimator's arguments that are options of the optimizer."""
     options = dict(optimizer_params or {})
     for name, value in arguments.items():
@@ -82,12 +234,12 @@ def given_options(optimizer_params: Any, **arguments: Any) -> dict[str, Any]:
     return options
 
 
-def with_defaults(kind: Any, options: dict[str, Any], recipe: Recipe, lr: float) -> dict[str, Any]:
+def _with_defaults(kind: OptimizerClass, options: Options, recipe: Recipe, lr: float) -> Options:
     """Fill in the options that the user has left out."""
     accepted = signature_of(kind).parameters
-    if recipe.betas and kind in (torch.optim.AdamW, torch.optim.Adam):
+    if recipe.betas and kind in _ADAMS:
         options.setdefault("betas", recipe.betas)
-    if recipe.eps and kind in (torch.optim.AdamW, torch.optim.Adam):
+    if recipe.eps and kind in _ADAMS:
         options.setdefault("eps", recipe.eps)
     # A recipe's values are for the Adam family, and its decay is the decoupled kind.
     if kind in _NAMED.values():
@@ -97,35 +249,25 @@ def with_defaults(kind: Any, options: dict[str, Any], recipe: Recipe, lr: float)
         options["lr"] = accepted["lr"].default if "lr" in accepted else lr
     if options.get("weight_decay") == 0 and "weight_decay" not in accepted:
         del options["weight_decay"]
-    return checked(kind, options)
+    return _checked(kind, options)
 
 
-def checked(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Refuse options that this class of optimizer does not have."""
+def _accepted_of(kind: OptimizerClass, options: Options) -> Options:
+    """Return those of the options that this class of optimizer has."""
     accepted = signature_of(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    if not takes_any and (unknown := [name for name in options if name not in accepted]):
+    return {name: value for name, value in options.items() if takes_any or name in accepted}
+
+
+def _checked(kind: OptimizerClass, options: Options) -> Options:
+    """Refuse options that this class of optimizer does not have."""
+    accepted = _accepted_of(kind, options)
+    if unknown := [name for name in options if name not in accepted]:
         raise ValueError(
             f"{kind.__name__} has no setting {listing(unknown)}. It has "
-            f"{listing(list(accepted)[1:], limit=20)}."
+            f"{listing(list(signature_of(kind).parameters)[1:], limit=20)}."
         )
     rates = {
         name: check_number(name, options[name]) for name in options.keys() & {"lr", "weight_decay"}
     }
     return {**options, **rates}
-
-
-def by_pattern(module: nn.Module, param_groups: Any) -> list[dict[str, Any]]:
-    """Return each pattern's options and parameters, frozen or not, and then any other parameters.
-
-    The first matching pattern wins.
-    """
-    if not isinstance(param_groups or {}, Mapping):
-        raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
-    named = dict(module.named_parameters(remove_duplicate=False))
-    rest, groups = dict.fromkeys(module.parameters()), []
-    for pattern, options in (param_groups or {}).items():
-        matched = {named[name] for name in matching(pattern, named, "param_groups")}
-        groups.append({**options, "params": [p for p in rest if p in matched]})
-        rest = {p: None for p in rest if p not in matched}
-    return [*groups, {"params": list(rest)}] if rest else groups

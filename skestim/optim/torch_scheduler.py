@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-import torch
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import lr_scheduler
 
 from skestim.arguments import signature_of, unwrapped
-from skestim.checks import is_same, listing
+from skestim.checks import listing
+from skestim.optim.optimizers import Optimizer
 
 _LENGTHS = ("total_steps", "epochs", "steps_per_epoch")
+_BY_GROUP = ("max_lr", "base_lr", "min_lr", "swa_lr", "lr_lambda", "base_momentum", "max_momentum")
 _LEVEL = (lr_scheduler.ReduceLROnPlateau, lr_scheduler.ConstantLR, lr_scheduler.LinearLR)
 
 
@@ -73,7 +74,42 @@ class SchedulerArguments:
 
     def build(self, optimizer: Optimizer, length: int | None) -> Any:
         """Build the scheduler. `length` is that of a cycle for which the user has given none."""
-        kind, name, arguments = self.kind, self.kind.__name__, dict(self._given)
+        arguments = self._completed(self._for_groups(optimizer), optimizer, length)
+        scheduler = self.kind(optimizer.as_one, **arguments)
+        if self.mode and scheduler.mode != self.mode:
+            raise ValueError(
+                f"{self.kind.__name__} has mode={scheduler.mode!r}, but the monitor "
+                f"{self._monitor} needs {self.mode!r}. Leave mode out, or set monitor to the "
+                f"metric that you mean."
+            )
+        return scheduler
+
+    def _for_groups(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Spread lists by pattern over the groups, of which a pattern may have several."""
+        arguments, n_places = dict(self._given), optimizer.layout.n_places
+        if not self.is_subclass and isinstance(arguments.get("eta_min"), list | tuple):
+            raise ValueError(
+                f"{self.kind.__name__} takes one eta_min for all groups. For a floor in each, use "
+                f"LambdaLR."
+            )
+        for name in _BY_GROUP:
+            if not isinstance(values := arguments.get(name), list | tuple):
+                continue
+            if len(values) == n_places:
+                arguments[name] = [values[group.place] for group in optimizer.groups]
+            elif not self.is_subclass:
+                raise ValueError(
+                    f"{name} has {len(values)} values, and needs {n_places}. A list by group has "
+                    f"an entry for each pattern in param_groups, and then one for all other "
+                    f"parameters, frozen or not, if there are any."
+                )
+        return arguments
+
+    def _completed(
+        self, arguments: dict[str, Any], optimizer: Optimizer, length: int | None
+    ) -> dict[str, Any]:
+        """Check the arguments, and fill in those that the fit knows."""
+        kind, name = self.kind, self.kind.__name__
         parameters = list(signature_of(kind).parameters.values())[1:]
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -82,15 +118,11 @@ class SchedulerArguments:
                 f"{name} has no setting {listing(unknown)}. It has "
                 f"{listing(named, limit=20) or 'none'}."
             )
-        if not self.is_subclass and isinstance(arguments.get("eta_min"), list | tuple):
-            raise ValueError(
-                f"{name} takes one eta_min for all groups. For a floor in each, use LambdaLR."
-            )
         if self.mode and (takes_any or "mode" in named):
             arguments.setdefault("mode", self.mode)
         if issubclass(kind, lr_scheduler.OneCycleLR):
             if "max_lr" in named and named["max_lr"].default is inspect.Parameter.empty:
-                arguments.setdefault("max_lr", [group["lr"] for group in optimizer.param_groups])
+                arguments.setdefault("max_lr", optimizer.base_rates)
             defaults = {key: p.default for key, p in named.items() if p.default is not p.empty}
             has_length = any((defaults | arguments).get(key) is not None for key in _LENGTHS)
             if not has_length and (takes_any or "total_steps" in named):
@@ -102,46 +134,15 @@ class SchedulerArguments:
                 arguments["total_steps"] = length
         if missing := [k for k, p in named.items() if p.default is p.empty and k not in arguments]:
             raise ValueError(f"{name} needs {listing(missing)} in schedule_params.")
-        try:
-            scheduler = kind(optimizer, **arguments)
-        except ValueError as error:
-            if any(isinstance(value, list | tuple) for value in self._given.values()):
-                error.add_note(
-                    "A list by group has an entry for each pattern in param_groups, and then one "
-                    "for all other parameters, frozen or not, if there are any."
-                )
-            raise
-        if self.mode and scheduler.mode != self.mode:
-            raise ValueError(
-                f"{name} has mode={scheduler.mode!r}, but the monitor {self._monitor} needs "
-                f"{self.mode!r}. Leave mode out, or set monitor to the metric that you mean."
-            )
-        return scheduler
-
-
-_Group = dict[str, Any]
-
-
-class _StandIn(torch.optim.Optimizer):
-    """What a scheduler writes to. It outlasts the real optimizer, which may be a fused kernel."""
-
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        pass
+        return arguments
 
 
 class TorchScheduler:
-    """Steps a scheduler, whose `groups` the `Optimizer` then follows.
+    """Builds a scheduler on the optimizer, and steps it when that is due.
 
     `state` counts the scheduler's steps, so any scheduler can be restored by making them again.
     A snapshot saves that work, if it is plain data and the `settings` are still the same.
     `fork_rng` seeds the user's code by the number of the scheduler's step.
-
-    Attributes
-    ----------
-    groups : list of dict
-        One for each pattern in ``param_groups``, and one for any other parameters.
-    moved : list of str
-        The optimizer's options that the scheduler has changed so far, besides the rate.
     """
 
     def __init__(
@@ -161,52 +162,53 @@ class TorchScheduler:
             )
         if state["start"] == first_step:  # Later calls go on with the first one's cycle.
             state["length"] = arguments.n_steps
-        if state.get("settings") != [settings, state["length"]]:
-            state.update(settings=[settings, state["length"]], snapshot=None)
-        self.groups: list[_Group] = []
-        self.moved: list[str] = []
+        self._settings = [settings, state["length"]]
 
-    @property
-    def moves_only_rates(self) -> bool:
-        """Tell whether it is sure to change nothing else until the next epoch."""
-        may_move = self.arguments.is_subclass or getattr(self._scheduler, "cycle_momentum", False)
-        return not (self.moved or (self.arguments.per_step and may_move))
-
-    def build(self, groups: list[_Group], defaults: _Group, *, has_given_lr: bool) -> None:
-        """Build the scheduler, and bring it to where it was."""
-        state, optimizer = self._state, _StandIn(groups, defaults)
-        self.groups, rates = optimizer.param_groups, [group["lr"] for group in groups]
-        self._options = [{k: g[k] for k in defaults if k != "lr"} for g in self.groups]
+    def attach(self, optimizer: Optimizer) -> None:
+        """Build the scheduler on this optimizer, and bring it to where it was."""
+        state, self._optimizer = self._state, optimizer
+        self._groups, rates = optimizer.as_one.param_groups, optimizer.base_rates
+        settings = [*self._settings, [group.place for group in optimizer.groups]]
+        if state.get("settings") != settings:
+            state.update(settings=settings, snapshot=None)
+        optimizer.scheduled.add("lr")
+        self._done, before = 0, list(map(dict, self._groups))
         with self._fork_rng(0):
             scheduler = self._scheduler = self.arguments.build(optimizer, state["length"])
-        optimizer.step()  # Or torch would warn of the order.
-        if self.arguments.per_step and has_given_lr:
-            peaks = getattr(scheduler, "max_lrs", None) or [g["max_lr"] for g in self.groups]
-            if rates not in (peaks, scheduler.base_lrs):
-                warnings.warn(
-                    f"lr={listing(rates)} is ignored: {self.arguments.kind.__name__} takes its "
-                    f"rates from schedule_params. Give them only there.",
-                    stacklevel=2,
-                )
-        self._done = 0
+        if self.arguments.per_step and optimizer.layout.has_given_lr:
+            self._warn_if_ignored(rates)
         if state["snapshot"] is not None:
-            self._done, self.moved, saved, saved_groups = copy.deepcopy(state["snapshot"])
+            self._done, saved, saved_groups = copy.deepcopy(state["snapshot"])
             scheduler.load_state_dict(saved)
-            for group, saved_group in zip(self.groups, saved_groups, strict=True):
+            for group, saved_group in zip(self._groups, saved_groups, strict=True):
                 group.update(saved_group)
-        self._note_moved()
+        self._note_changes(before)
         self._check_length(self._first_step + (self.arguments.n_steps or 0))
         self._advance(state["done"])
+
+    def _warn_if_ignored(self, rates: list[float]) -> None:
+        peaks = getattr(self._scheduler, "max_lrs", None) or [g["max_lr"] for g in self._groups]
+        if rates not in (peaks, self._scheduler.base_lrs):
+            warnings.warn(
+                f"lr={listing(dict.fromkeys(rates))} is ignored: {self.arguments.kind.__name__} "
+                f"takes its rates from schedule_params. Give them only there.",
+                stacklevel=2,
+            )
+
+    def largest_share(self) -> float:
+        """Return the largest share of its first rate that any group has now."""
+        shares = [g["lr"] / first for g in self._groups if (first := g.get("initial_lr"))]
+        return float(max(shares, default=1))
 
     def begin_epoch(self) -> None:
         """Make the step that the last epoch has left due, and take a snapshot."""
         if not self.arguments.per_step:
             self._advance(self._state["epochs"])
-        saved = dict(self._scheduler.state_dict())
+        saved, names = dict(self._scheduler.state_dict()), self._optimizer.scheduled
         if self.arguments.kind is lr_scheduler.MultiStepLR:
             del saved["milestones"]  # A `Counter`, which never changes.
-        groups = [{k: v for k, v in g.items() if k != "params"} for g in self.groups]
-        snapshot = [self._done, self.moved, saved, groups]
+        groups = [{k: v for k, v in group.items() if k in names} for group in self._groups]
+        snapshot = [self._done, saved, groups]
         self._state["snapshot"] = copy.deepcopy(snapshot) if is_plain(snapshot) else None
 
     def begin_step(self, step: int) -> None:
@@ -225,17 +227,19 @@ class TorchScheduler:
     def _advance(self, due: int) -> None:
         while self._done < due:
             metric = [self._state["scores"][self._done]] if self.arguments.mode else []
+            before = list(map(dict, self._groups))
             with self._fork_rng(self._done + 1):
                 self._scheduler.step(*metric)
             self._done += 1
-            self._note_moved()
+            self._note_changes(before)
         self._state["done"] = self._done
 
-    def _note_moved(self) -> None:
-        for group, options in zip(self.groups, self._options, strict=True):
-            for name, value in options.items():
-                if not (group[name] is value or name in self.moved or is_same(group[name], value)):
-                    self.moved.append(name)
+    def _note_changes(self, before: list[dict[str, Any]]) -> None:
+        optimizer = self._optimizer
+        for group, earlier in zip(self._groups, before, strict=True):
+            optimizer.scheduled.update([k for k, x in group.items() if x is not earlier.get(k)])
+        optimizer.read_options()
+        optimizer.lr = float(self._groups[-1]["lr"])
 
     def _check_length(self, last_step: int) -> None:
         scheduler, needed = self._scheduler, last_step - self._state["start"]

@@ -59,7 +59,7 @@ class Captured:
     before_eager : callable, optional
         It is called before each eager call.
     replays : bool
-        If not, every call is eager, and a proof is made only after `hurry`, for a stack's sake.
+        If not, every call is eager, and a proof is made only after `prove_now`, for a stack's sake.
 
     Attributes
     ----------
@@ -83,7 +83,7 @@ class Captured:
         self.replays = self._proves = replays
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
-        self._n_hurried = 0
+        self._n_proved_at_once = 0
         self.proof: Proof | None = None
         self._shapes: dict[Hashable, _Shape] = {}
         self.doubt = "no shape of batch was common enough"
@@ -116,9 +116,9 @@ class Captured:
             if is_trusted and shape.proof is not None and not shape.proof.is_current():
                 return self._disown(shape, shape.proof.doubt)
 
-    def hurry(self) -> None:
+    def prove_now(self) -> None:
         """Begin a proof for each shape of the next calls, without waiting for it to recur."""
-        self._n_hurried, self._proves = _MAX_CALLS_OF_PROOF, True
+        self._n_proved_at_once, self._proves = _MAX_CALLS_OF_PROOF, True
         self._shapes.clear()
 
     def close(self) -> None:
@@ -139,7 +139,9 @@ class Captured:
         tensors = leaves(inputs)
         key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         if (shape := self._shapes.get(key)) is None:
-            shape = self._shapes[key] = _Shape(0 if self._n_hurried > 0 else _CALLS_BEFORE_PROOF)
+            shape = self._shapes[key] = _Shape(
+                0 if self._n_proved_at_once > 0 else _CALLS_BEFORE_PROOF
+            )
         if shape.checked_at != self.n_outside_runs:
             shape.checked_at = self.n_outside_runs
             if shape.proof is not None and shape.proof.holds and not shape.proof.is_current():
@@ -176,7 +178,7 @@ class Captured:
         if (shape := self._shapes.get(key)) is None:
             return call(_copies(inputs))
         shape.n_eager += 1
-        self._n_hurried -= 1
+        self._n_proved_at_once -= 1
         self._lead -= 1
         self.recheck()  # For other shapes, this call is outside code.
         if shape.n_eager <= shape.wait or self._count_replays() >= _MAX_REPLAYS:

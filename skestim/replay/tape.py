@@ -191,10 +191,6 @@ class Tape(TorchDispatchMode):
     def is_random(self) -> bool:
         return any(torch.Tag.nondeterministic_seeded in k.operator.tags for k in self.kernels)
 
-    def bytes_of(self, block: int) -> Tensor:
-        """Return an outside block as a tensor."""
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(self.outside[block])
-
     def writable(self) -> list[Tensor]:
         """Return the outside blocks that the call could change."""
         return [now for now, _ in self._originals.values()]

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from traceback import walk_stack
@@ -89,6 +89,11 @@ def no_collecting() -> Iterator[None]:
             gc.enable()
 
 
+def unexamined(function: Callable[[], None]) -> None:
+    """Call a function that a `Trace` is not to follow, since it is declared safe to replay."""
+    function()
+
+
 class Trace(TorchFunctionMode):
     """What one call has run. Given `allowed` lines, it stops the call before it runs any other.
 
@@ -145,9 +150,8 @@ class Trace(TorchFunctionMode):
         is_for_library = caller is not None and caller.f_trace is None
         # torch imports some of its parts when it first needs them. And from 2.13, some of its
         # kernels are Python code, which a tape records as it does any kernel.
-        if (is_for_library and module.startswith("importlib")) or module.startswith(
-            "torch._native"
-        ):
+        is_import = is_for_library and module.startswith("importlib")
+        if is_import or module.startswith("torch._native") or code is unexamined.__code__:
             self._is_paused = True
             return self._on_paused_frame
         if is_known_code(code, module) or (is_for_library and _is_helper(code, module)):

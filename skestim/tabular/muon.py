@@ -3,10 +3,13 @@
 `torch.optim.Muon` takes single matrices only, and computes in bfloat16, which most CPUs emulate.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from skestim.tensors import matrix_product
 
@@ -30,32 +33,54 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     return (x.mT if is_tall else x).reshape(matrices.shape)
 
 
-class Muon:
-    """Steps along the orthogonalized momentum. It is used as a `FusedGroup` is."""
+class Muon(torch.optim.Optimizer):
+    """Steps along the orthogonalized Nesterov momentum, with decoupled weight decay.
 
-    def __init__(
-        self,
-        weight_decay: float,
-        lr: Tensor,
-        parameters: list[Tensor],
-        states: list[dict[str, Any]],
-    ) -> None:
-        self._decay, self._lr, self._parameters = weight_decay, lr, parameters
-        self._momenta = [
-            state.setdefault("momentum_buffer", torch.zeros_like(parameter))
-            for parameter, state in zip(parameters, states, strict=True)
-        ]
+    Parameters
+    ----------
+    params : iterable of tensors or of groups
+        Matrices, or stacks of them in the last two axes.
+    lr : float, default=0.001
+        It moves a weight about as far as Adam's does.
+    weight_decay : float, default=0.0
+    """
 
-    @torch.no_grad()
-    def step(self, skip: Tensor | None = None) -> None:
-        """Update the parameters, unless `skip` is 1."""
-        lr = self._lr if skip is None else self._lr * (1 - skip.reshape(()))
-        for parameter, momentum in zip(self._parameters, self._momenta, strict=True):
-            if (gradient := parameter.grad) is None:
-                continue
-            if skip is not None:
-                gradient = torch.where(skip.bool(), momentum, gradient)
-            momentum.lerp_(gradient, 1 - _MOMENTUM)
-            size = _SIZE * max(parameter.shape[-2:]) ** 0.5
-            update = orthogonalized(gradient.lerp(momentum, _MOMENTUM))
-            parameter.addcmul_(update.add(parameter, alpha=self._decay / size), lr, value=-size)
+    stacks = True
+
+    def __init__(self, params: ParamsT, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            if parameters := group["params"]:
+                states = [self.state[parameter] for parameter in parameters]
+                self.kernel(group, states, parameters[0].new_full((), group["lr"]))(None)
+        return loss
+
+    @staticmethod
+    def kernel(
+        group: dict[str, Any], states: list[dict[str, Any]], lr: Tensor
+    ) -> Callable[[Tensor | None], None]:
+        """Return the update of one group, as `skestim.optim.fused.HasKernel` describes it."""
+        for parameter, state in zip(group["params"], states, strict=True):
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+        return partial(_update, group, [state["momentum_buffer"] for state in states], lr)
+
+
+@torch.no_grad()
+def _update(group: dict[str, Any], momenta: list[Tensor], lr: Tensor, skip: Tensor | None) -> None:
+    lr = lr if skip is None else lr * (1 - skip.reshape(()))
+    for parameter, momentum in zip(group["params"], momenta, strict=True):
+        if (gradient := parameter.grad) is None:
+            continue
+        if skip is not None:
+            gradient = torch.where(skip.bool(), momentum, gradient)
+        momentum.lerp_(gradient, 1 - _MOMENTUM)
+        size = _SIZE * max(parameter.shape[-2:]) ** 0.5
+        update = orthogonalized(gradient.lerp(momentum, _MOMENTUM))
+        decay = group["weight_decay"] / size
+        parameter.addcmul_(update.add(parameter, alpha=decay), lr, value=-size)

@@ -318,7 +318,7 @@ def test_a_hook_sets_options_and_gradients_as_in_a_plain_loop(kind, option, tmp_
     assert_same_weights(resumed(model, tmp_path, X, Y), model, atol=1e-4)
 
 
-def test_a_hook_sets_only_the_rate_of_the_default_networks_optimizer():
+def test_a_hook_sets_the_options_of_the_default_networks_optimizer():
     def set_all(name, run):
         for group in run.optimizer.param_groups:
             group[name] = 0.0
@@ -327,8 +327,9 @@ def test_a_hook_sets_only_the_rate_of_the_default_networks_optimizer():
     model.set_params(early_stopping=False, max_epochs=1)
     halted = clone(model).set_params(max_epochs=3, hooks=partial(set_all, "lr")).fit(X, Y)
     assert_same_weights(halted, model.fit(X, Y))
-    with pytest.raises(ValueError, match='optimizer="adamw"'):
-        model.set_params(hooks=partial(set_all, "weight_decay")).fit(X, Y)
+    undecayed = clone(model).set_params(weight_decay=0.0).fit(X, Y)
+    hook = type("Undecay", (Hook,), {"on_train_begin": lambda _, run: set_all("weight_decay", run)})
+    assert_same_weights(model.set_params(hooks=hook()).fit(X, Y), undecayed)
 
 
 def test_a_hook_steps_a_scheduler_after_each_batch():

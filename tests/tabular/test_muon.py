@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from skestim import BatchedGridSearchCV, TorchRegressor
-from skestim.tabular.muon import MuonGroup
+from skestim.tabular.muon import Muon
 from tests.support import assert_same_weights, plane
 
 TINY = {"module_params": {"n_members": 2, "hidden": 4}, "max_epochs": 6, "random_state": 0}
@@ -14,7 +14,7 @@ def test_each_matrix_of_a_stack_moves_as_under_torchs_muon(shape):
     torch.manual_seed(0)
     ours = torch.nn.Parameter(torch.randn(3, *shape))
     theirs = [torch.nn.Parameter(matrix.clone()) for matrix in ours.detach()]
-    group = MuonGroup(0.3, torch.tensor(0.1), [ours], [{}])
+    optimizer = Muon([ours], lr=0.1, weight_decay=0.3)
     # Our steps are half as long again, with the same decay.
     reference = torch.optim.Muon(
         theirs, 0.15, 0.2, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw"
@@ -23,7 +23,7 @@ def test_each_matrix_of_a_stack_moves_as_under_torchs_muon(shape):
         ours.grad = torch.randn_like(ours)
         for matrix, gradient in zip(theirs, ours.grad, strict=True):
             matrix.grad = gradient.clone()
-        group.step()
+        optimizer.step()
         reference.step()
     torch.testing.assert_close(ours, torch.stack(theirs), atol=0.01, rtol=0)  # It uses bfloat16.
 
@@ -31,7 +31,8 @@ def test_each_matrix_of_a_stack_moves_as_under_torchs_muon(shape):
 def test_a_skipped_step_leaves_no_trace():
     weight, state = torch.nn.Parameter(torch.ones(2, 3, 3)), {}
     weight.grad = torch.full_like(weight, torch.inf)
-    MuonGroup(0.1, torch.tensor(0.1), [weight], [state]).step(torch.ones(1))
+    group = {"params": [weight], "weight_decay": 0.1}
+    Muon.kernel(group, [state], torch.tensor(0.1))(torch.ones(1))
     assert (weight == 1).all()
     assert not state["momentum_buffer"].any()
 

@@ -3,7 +3,10 @@
 import math
 
 from skestim.core.loop import Loop
+from skestim.core.step import Step
 from skestim.objects.references import gradient_hooks
+from skestim.optim.fused import can_stack
+from skestim.optim.optimizers import Optimizer
 from skestim.replay.tape import Tape
 
 # On a CPU, a stack gains only while the arithmetic is not most of a step.
@@ -16,6 +19,8 @@ _MIN_STEPS = 30
 def obstacle(loop: Loop) -> str | None:
     """Say why a fit cannot be stacked, if its settings show that."""
     plan, config = loop.plan, loop.config
+    if not isinstance(loop.step, Step):
+        return "it has a train_step"
     obstacles = {
         "it has hooks, callbacks, verbose or max_time": plan.hooks,
         "it is distributed": plan.replicas.size > 1,
@@ -24,19 +29,22 @@ def obstacle(loop: Loop) -> str | None:
         "it goes on from an earlier fit": loop.progress.step,
         "it accumulates gradients": config.accumulate_steps > 1,
         "its schedule is a scheduler of torch's": loop.rates.scheduler is not None,
-        "its optimizer is not plain AdamW, Adam or SGD": loop.optimizer.shared_options is None,
+        "its optimizer is not plain AdamW, Adam or SGD": not _stacks(loop.optimizer),
         "its weights have hooks": any(map(gradient_hooks, loop.model.module.parameters())),
         "its loss takes the module": any(
             "module" in head.prepared_loss.takes for head in loop.model.head.output_heads().values()
         ),
         "its loss has parameters": loop.model.trainable is not loop.model.module,
         "it has a batch_transform": config.batch_transform is not None,
-        "it has a train_step": config.train_step is not None,
         "it trains in 16 bits": config.autocast_dtype is not None,
         "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
         _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,
     }
     return next((text for text, holds in obstacles.items() if holds), loop.step.captured.refusal)
+
+
+def _stacks(optimizer: Optimizer) -> bool:
+    return optimizer.is_replayable and all(can_stack(g.choice.kind) for g in optimizer.groups)
 
 
 def obstacle_in(tape: Tape) -> str | None:

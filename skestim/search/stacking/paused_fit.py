@@ -1,25 +1,68 @@
 """A fit whose training loop is paused at each step, so that a stack can make the step for it."""
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from skestim.core.loop import Loop, Request, resume
-from skestim.core.step import Outputs, users_objects
+from skestim.core.loop import Loop, Request
+from skestim.core.step import OnGradients, Outputs, Step, StepRunner, users_objects
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import leaves
+from skestim.inputs.resident import AnyBatch
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import reason_of
 from skestim.replay.footprint import Footprint
 from skestim.replay.rules import CannotCaptureError
 from skestim.runtime.randomness import get_rng_states, set_rng_states
-from skestim.runtime.transfer import Backlog
+from skestim.runtime.transfer import Backlog, Failures
 from skestim.search.stacking.structure import Structure, structure_key
 
 _MAX_STEPS_ALONE = 12
+
+
+class StackedStep(StepRunner):
+    """A fit's place in a stack, which makes each step while the fit's loop is paused before it.
+
+    Attributes
+    ----------
+    own : Step
+        It makes the steps that no stack has made.
+    outputs : Outputs or None
+        Those of a step that has been made, for the loop to collect.
+    stack_report : str or None
+        The report of the stack that the fit has been in.
+    """
+
+    def __init__(self, own: Step, failures: Failures) -> None:
+        self.own, self.sums, self._failures = own, own.sums, failures
+        self.outputs: Outputs | None = None
+        self.stack_report: str | None = None
+
+    def begin_epoch(self, on_gradients: OnGradients) -> None:
+        self.own.begin_epoch(on_gradients)
+
+    def __call__(self, batches: Sequence[AnyBatch]) -> Outputs:
+        outputs, self.outputs = self.outputs, None
+        if outputs is None:
+            return self.own(batches)
+        self.own.after_step()
+        return outputs
+
+    def end_epoch(self) -> None:
+        self.own.end_epoch()
+
+    def latest_loss(self) -> float:
+        return self.own.latest_loss()  # Only hooks ask, and a fit that has any is never stacked.
+
+    def close(self) -> None:
+        self.own.close()
+
+    @property
+    def report(self) -> str:
+        return self.own.report if self._failures else self.stack_report or self.own.report
 
 
 class PausedFit:
@@ -33,14 +76,16 @@ class PausedFit:
         The exception that ended the fit, if any.
     seconds : float
         Its share of the time spent on training.
+    step : StackedStep
+        It is set by `begin`, as are the rest.
     structure : Structure
-        It is set by `begin`, as are the next two.
     footprint : Footprint
         The Python state that its step reads.
     batch : Batch
         One of the batches that it has stepped on alone.
     """
 
+    step: StackedStep
     structure: Structure
     footprint: Footprint
     batch: Batch
@@ -55,9 +100,10 @@ class PausedFit:
         self._generators: dict[str, Tensor] | None = None
 
     def advance(self, outputs: Outputs | None = None) -> None:
-        """Answer the loop's request, and let it run on to the next."""
+        """Let the loop run on to its next request, with the `outputs` of a step that is made."""
+        self.step.outputs = outputs
         try:
-            self.request = resume(self._requests, outputs)
+            self.request = next(self._requests, None)
         except Exception as error:
             self.request, self.error = None, error
 
@@ -66,7 +112,9 @@ class PausedFit:
 
         A fit that is like one of the `known` needs no proof of its own. Otherwise it is added.
         """
-        captured, structure = self.loop.step.captured, None
+        assert isinstance(self.loop.step, Step)
+        self.loop.step = self.step = StackedStep(self.loop.step, self.loop.plan.failures)
+        captured, structure = self.step.own.captured, None
         with self._running_alone():
             self._advance_to_step(None)
             while isinstance(self.request, list):
@@ -89,7 +137,7 @@ class PausedFit:
 
     def check_state(self) -> None:
         """Raise if what its step reads has changed since `begin`: a stack would not follow."""
-        if self._checked_at != (now := self.loop.step.captured.n_outside_runs):
+        if self._checked_at != (now := self.step.own.captured.n_outside_runs):
             self._checked_at = now
             if (change := self.footprint.change()) is not None:
                 raise CannotCaptureError(change.between_steps)
@@ -97,11 +145,11 @@ class PausedFit:
     def gradients_alone(self) -> list[Tensor]:
         """Return the gradients of a dry run of `batch`, with no randomness."""
         if self.structure.tape.is_random:
-            return leaves(self.loop.step.tape(self.batch).outputs[-1])
+            return leaves(self.step.own.tape(self.batch).outputs[-1])
         # This is ten times as quick as a tape.
         tensors = self.tensors()
         before = {name: tensors[name].clone() for name in self.structure.written}
-        gradients = leaves(self.loop.step.gradients(self.batch))
+        gradients = leaves(self.step.own.gradients(self.batch))
         for name, values in before.items():
             tensors[name].detach().copy_(values)
         return gradients
@@ -110,7 +158,7 @@ class PausedFit:
         if self.request is not None or not begun:
             with self._running_alone():
                 try:
-                    self.loop.run(self._requests, self.request)
+                    self.loop.run(self._requests)
                 except Exception as error:
                     self.error = error
                 self.request = None
@@ -137,7 +185,7 @@ class PausedFit:
 
     def _step(self) -> Outputs | None:
         try:
-            return self.loop.step(self.request) if isinstance(self.request, list) else None
+            return self.step.own(self.request) if isinstance(self.request, list) else None
         except Exception as error:
             self.request, self.error = None, error
             self.close()
@@ -146,14 +194,14 @@ class PausedFit:
     def _find_structure(self, known: dict[Hashable, Structure], n_steps: int) -> Structure | None:
         """After a step, return the fit's structure if that is clear by now."""
         loop, tensors = self.loop, self.tensors()
-        captured = loop.step.captured
+        captured = self.step.own.captured
         if n_steps == 1:  # That step is no part of a proof: in it, torch imports and sets up much.
             for trace in {frozenset(x.trace.lines): x.trace for x in known.values()}.values():
                 self.footprint = Footprint(users_objects(loop.model), trace)
                 key = structure_key(loop, self.batch, tensors, self.footprint)
                 if key in known and self.footprint.objection is None:
                     return known[key]
-            captured.hurry()
+            captured.prove_now()
         if (proof := captured.proof) is None or not proof.holds:
             if n_steps >= _MAX_STEPS_ALONE:
                 raise CannotCaptureError(captured.doubt)
@@ -163,7 +211,8 @@ class PausedFit:
             raise CannotCaptureError(f"it keeps a tensor in {proof.footprint.stashes[0][1]}")
         key = structure_key(loop, self.batch, tensors, self.footprint)
         if key not in known or known[key].n_steps != n_steps:
-            known[key] = Structure.of(loop, self.batch, tensors, proof.trace)
+            tape = self.step.own.tape(self.batch)
+            known[key] = Structure.of(loop, tape, self.batch, tensors, proof.trace)
         return known[key]
 
     @contextmanager

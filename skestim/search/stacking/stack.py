@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import groupby, islice
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from skestim.core.step import report_of, users_objects
+from skestim.core.step import Outputs, report_of, users_objects
 from skestim.heads.objective import add_losses
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
@@ -60,17 +59,17 @@ class Stack:
             fit.footprint.accept_moves()
         self._tensors = tensors
         self._gradients = StackedGradients(leader.loop.model, tensors, trained, written)
-        roots, replays = users_objects(self._gradients.model), leader.loop.step.captured.replays
+        roots, replays = users_objects(self._gradients.model), leader.step.own.captured.replays
         self._captured = Captured(self._device, None, roots, replays=replays)
         if replays:
-            self._captured.hurry()
+            self._captured.prove_now()
         self._checked_sizes = {leader.batch.size}
         if check:
             check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
         optimizers = [fit.loop.optimizer for fit in fits]
         weights = {name: tensors[name] for name in trained}
         self._optimizer = StackedOptimizer(optimizers, weights, self._stack_views, self._failures)
-        sums = [fit.loop.step.sums for fit in fits]
+        sums = [fit.step.sums for fit in fits]
         self._sums = self._stack_views(sums, torch.stack(sums))
         resident = [batch.data for batch in self._batches() if isinstance(batch, Selection)]
         self._data = ResidentData.stacked(resident) if len(resident) == len(fits) else None
@@ -145,7 +144,7 @@ class Stack:
 
     def _advance(self, outputs: Tree) -> None:
         """Run each loop on to its next step. Their reads from the device share one transfer."""
-        answers: list[Any] = [None] * len(self._fits)
+        answers: list[Outputs] = [()] * len(self._fits)
         if any(self._fits[index].loop.plan.metrics for index in self.active):
             answers = [
                 (dict(zip(run, fit_outputs, strict=True)),)
@@ -168,8 +167,8 @@ class Stack:
             self._optimizer.hand_back(self._fits[index].loop.optimizer)
         for tensor in self._views[index]:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
-        step = self._fits[index].loop.step
-        step.captured.recheck()
+        step = self._fits[index].step
+        step.own.captured.recheck()
         if self._optimizer is not None:
             step.stack_report = report_of(self._captured, self._failures)
 

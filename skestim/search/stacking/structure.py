@@ -15,6 +15,7 @@ from skestim.replay.footprint import Footprint
 from skestim.replay.rules import CannotCaptureError
 from skestim.replay.tape import Tape
 from skestim.replay.tracing import Trace
+from skestim.search.stacking.updates import update_rules
 from skestim.tensors import to_numpy
 
 # A step sees these arguments of a head only through what the head has made of them.
@@ -45,9 +46,10 @@ class Structure:
     n_steps: int
 
     @classmethod
-    def of(cls, loop: Loop, batch: Batch, tensors: dict[Any, Tensor], trace: Trace) -> "Structure":
-        """Record a dry run of `batch`, and raise if a stack could not do as that does."""
-        tape = loop.step.tape(batch)
+    def of(
+        cls, loop: Loop, tape: Tape, batch: Batch, tensors: dict[Any, Tensor], trace: Trace
+    ) -> "Structure":
+        """Read the `tape` of a dry run of `batch`. Raise if a stack could not do the same."""
         blocks = {name: tape.place(tensor).block for name, tensor in tensors.items()}
         inputs = [tape.place(tensor).block for tensor in leaves(batch.tensors)]
         # A kernel may have written the values that were there already, as a clamp may.
@@ -79,14 +81,11 @@ def structure_key(
             [_settings(part) for part in (head, *head.output_heads().values())],
             loop.model.call.padding,
             list(loop.optimizer.states),
-            loop.step.captured.replays,
-            loop.optimizer.kind,
-            loop.optimizer.orthogonal,
-            loop.optimizer.shared_options,
+            loop.config.replays_on(loop.model.device),
         ]
     )
     # Code is compared by value: a worker gets a script's classes anew with each fit.
-    return description, tuple(state.code)
+    return description, tuple(state.code), tuple(update_rules(loop.optimizer).items())
 
 
 def _checksum(tensor: Tensor) -> int:

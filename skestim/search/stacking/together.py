@@ -28,7 +28,8 @@ def train_together(fits: list[PausedFit], on_progress: Callable[[], None]) -> li
     report: list[dict[str, Any]] = []
 
     def train_alone(fit: PausedFit, reason: str, *, begun: bool = True) -> None:
-        fit.loop.step.stack_report = None  # Its stack may have failed on the way.
+        if begun:
+            fit.step.stack_report = None  # Its stack may have failed on the way.
         fit.finish_alone(begun=begun)
         report.append({"n_fits": 1, "note": reason})
         on_progress()

@@ -7,10 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skestim.optim.fused import FusedGroup, rate_dtype
+from skestim.optim.fused import Kernel, default_options, make_kernel, rates_on
 from skestim.optim.optimizers import Optimizer
+from skestim.optim.options import Group, OptimizerClass
 from skestim.runtime.transfer import Failures, overwrite
-from skestim.tabular.muon import Muon
+
+# These add the decay to the gradient. For all others it is a part of the update.
+_COUPLED = (torch.optim.Adam, torch.optim.SGD)
+
+
+def _groups(optimizer: Optimizer) -> dict[str, tuple[Group, float]]:
+    """Return the group of each parameter, and its rate without the schedule's factor."""
+    pairs = zip(optimizer.groups, optimizer.base_rates, strict=True)
+    by_name = {name: (group, lr) for group, lr in pairs for name in group.names}
+    return {name: by_name[name] for name in optimizer.states}
+
+
+def update_rules(optimizer: Optimizer) -> dict[str, tuple[OptimizerClass, str]]:
+    """Describe how each parameter is updated, but for the rate and decay. A stack has one way."""
+    rules = {}
+    for group in optimizer.groups:
+        kind = group.choice.kind
+        shared = sorted(default_options(kind).keys() - {"lr", "weight_decay"})
+        rules |= dict.fromkeys(group.names, (kind, repr([group.options[k] for k in shared])))
+    return {name: rules[name] for name in optimizer.states}
 
 
 class StackedOptimizer:
@@ -31,19 +51,16 @@ class StackedOptimizer:
     ) -> None:
         self._optimizers, self._weights = optimizers, list(weights.values())
         leader, template = optimizers[0], self._weights[0]
-        self._is_decoupled = leader.kind is torch.optim.AdamW
-
-        def table(option: str) -> Tensor:
-            return template.new_tensor(
-                [[o.options[name][option] for o in optimizers] for name in weights]
-            )
-
-        self._base_rates, decays = table("lr"), table("weight_decay")
+        groups = [[by_name[name] for name in weights] for by_name in map(_groups, optimizers)]
+        self._base_rates = template.new_tensor([[lr for _, lr in fit] for fit in groups]).T
+        decays = [[group.options.get("weight_decay", 0) for group, _ in fit] for fit in groups]
+        self._has_decay = any(map(any, decays))
+        self._are_coupled = [group.choice.kind in _COUPLED for group, _ in groups[0]]
+        signs = template.new_tensor([[1 if x else -1] for x in self._are_coupled])
+        self._decays = self._columns(signs * template.new_tensor(decays).T)
         self._rates, self._factors = self._base_rates.clone(), template.new_ones(len(optimizers))
         self._applied_factors = [1.0] * len(optimizers)
         self._rate_columns = self._columns(self._rates)
-        self._decays = self._columns(-decays if self._is_decoupled else decays)
-        self._has_decay = bool(decays.any())
         limits = [optimizer.clip_norm or math.inf for optimizer in optimizers]
         self._clip_norms = template.new_tensor(limits) if min(limits) < math.inf else None
 
@@ -56,17 +73,20 @@ class StackedOptimizer:
                 for slot, value in leader.states[name].items()
             }
         self._changes = [torch.zeros_like(weight) for weight in self._weights]
-        options = {**(leader.shared_options or {}), "lr": 1.0, "weight_decay": 0.0}
-        one = torch.ones((), dtype=rate_dtype(template.device), device=template.device)
-        changes = dict(zip(weights, self._changes, strict=True))
+        self._kernels = self._make_kernels(dict(zip(weights, self._changes, strict=True)), failures)
 
-        def share(*, orthogonal: bool) -> tuple[list[Tensor], list[dict[str, Any]]]:
-            names = [name for name in weights if (name in leader.orthogonal) == orthogonal]
-            return [changes[name] for name in names], [self._states[name] for name in names]
-
-        self._kernels: list[FusedGroup | Muon] = [Muon(0, one, *share(orthogonal=True))]
-        if (others := share(orthogonal=False))[0]:
-            self._kernels.append(FusedGroup(leader.kind, options, one, *others, failures))
+    def _make_kernels(self, changes: dict[str, Tensor], failures: Failures) -> list[Kernel]:
+        leader, kernels = self._optimizers[0], []
+        rules, groups = update_rules(leader), _groups(leader)
+        one = rates_on(self._weights[0].device, [1.0])[0]
+        for rule in dict.fromkeys(rules[name] for name in changes):
+            names = [name for name in changes if rules[name] == rule]
+            group, _ = groups[names[0]]
+            options = {**group.options, "lr": 1.0, "weight_decay": 0.0}
+            options["params"] = [changes[name] for name in names]
+            states = [self._states[name] for name in names]
+            kernels.append(make_kernel(group.choice.kind, options, states, one, failures))
+        return kernels
 
     def _columns(self, table: Tensor) -> list[Tensor]:
         """Return views of each row that broadcast against its weight."""
@@ -87,10 +107,10 @@ class StackedOptimizer:
         if self._clip_norms is not None:
             self._clip(gradients, self._clip_norms)
 
-        for weight, change, gradient, decay in zip(
-            self._weights, self._changes, gradients, self._decays, strict=True
+        for weight, change, gradient, decay, is_coupled in zip(
+            self._weights, self._changes, gradients, self._decays, self._are_coupled, strict=True
         ):
-            if self._has_decay and self._is_decoupled:
+            if self._has_decay and not is_coupled:
                 torch.mul(weight, decay, out=change)
             else:
                 change.zero_()
@@ -98,7 +118,7 @@ class StackedOptimizer:
                     gradient.addcmul_(weight, decay)
             change.grad = gradient
         for kernel in self._kernels:
-            kernel.step()
+            kernel(None)
         for weight, change, rate in zip(
             self._weights, self._changes, self._rate_columns, strict=True
         ):
