@@ -18,6 +18,7 @@ class BatchTransform:
     """Calls the function once for each batch, before the step, which can then still be replayed."""
 
     def __init__(self, model: Model, config: TrainConfig, plan: Plan) -> None:
+        assert config.batch_transform is not None
         self._model, self._function, self._replicas = model, config.batch_transform, plan.replicas
         self._check_ids = None if config.train_step else plan.check_ids
         self._device, self._dtype = model.device, model.dtype

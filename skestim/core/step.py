@@ -65,6 +65,7 @@ class StepRunner(Protocol):
 
     def expose_gradients(self) -> None:
         """Leave gradients in the parameters that a hook may keep."""
+        return
 
     @abstractmethod
     def close(self) -> None:

@@ -74,12 +74,12 @@ def default_options(kind: OptimizerClass) -> Options:
     return _signature_defaults(kind)
 
 
-def _signature_defaults(kind: OptimizerClass) -> Options:
+def _signature_defaults(kind: type) -> Options:
     arguments = signature_of(kind).parameters.values()
     return {x.name: x.default for x in arguments if x.default is not x.empty}
 
 
-_fused_defaults = cache(_signature_defaults)
+_fused_defaults: Callable[[type], Options] = cache(_signature_defaults)
 
 
 def takes_options(kind: OptimizerClass, group: Options) -> bool:
@@ -98,7 +98,8 @@ def takes_options(kind: OptimizerClass, group: Options) -> bool:
 
 def can_fuse(group: Group, device: torch.device, *, must_skip: bool) -> bool:
     """Tell whether a kernel would do exactly what the group's optimizer does."""
-    kind, parameters = group.choice.kind, group.options["params"]
+    kind: Any = group.choice.kind
+    parameters = group.options["params"]
     return (
         has_kernel(kind)
         and takes_options(kind, group.options)
@@ -111,7 +112,7 @@ def can_fuse(group: Group, device: torch.device, *, must_skip: bool) -> bool:
 
 
 @cache
-def _can_skip(kind: OptimizerClass, device: torch.device) -> bool:
+def _can_skip(kind: type, device: torch.device) -> bool:
     """The fused kernels of MPS have taken the argument that skips a step, and ignored it."""
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float32, device=device))
     weight.grad = torch.ones_like(weight)

@@ -1,6 +1,6 @@
 """Read the arguments that choose the optimizers, and sort the parameters into their groups."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -76,7 +76,7 @@ class Layout(NamedTuple):
     """
 
     trainable: dict[str, Tensor]
-    groups: dict[Hashable, Group]
+    groups: dict[object, Group]
     kind: str
     lr: float
     has_given_lr: bool
@@ -118,7 +118,7 @@ def lay_out(
     ruled = _ruled_parameters(named, recipe, main) if is_auto(optimizer) else {}
     patterns, places = _patterns(module, param_groups)
 
-    groups: dict[Hashable, Group] = {}
+    groups: dict[object, Group] = {}
     for name, weight in (trainable | named).items():
         if (choice := ruled.get(weight) or chosen.get(weight)) is None:
             continue

@@ -20,6 +20,7 @@ from skestim.tensors import to_numpy
 
 # A step sees these arguments of a head only through what the head has made of them.
 _HEAD_INPUTS = {"class_weight", "classes", "heads", "loss", "metrics"}
+_HEAD_TOOLS = {"device_constants", "prepared_loss"}  # These are stacked, or in the footprint.
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +95,9 @@ def _checksum(tensor: Tensor) -> int:
 
 def _settings(head: Any) -> list[Any]:
     """Describe a head. What reaches a step as a `constant` tensor is stacked, and may differ."""
-    constants = {name for name, *_ in vars(head).get("_constants", ())}
+    constants = {name for name, *_ in getattr(head, "device_constants", ())}
     return [type(head).__qualname__] + [
         (name, np.shape(value) if name in constants or isinstance(value, np.ndarray) else value)
         for name, value in sorted(vars(head).items())
-        if name not in _HEAD_INPUTS and not name.startswith("_")
+        if name not in _HEAD_INPUTS | _HEAD_TOOLS and not name.startswith("_")
     ]

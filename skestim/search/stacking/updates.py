@@ -1,7 +1,7 @@
 """One optimizer for stacked weights, with each fit's own learning rate, decay and clipping."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from skestim.optim.fused import Kernel, default_options, make_kernel, rates_on
 from skestim.optim.optimizers import Optimizer
-from skestim.optim.options import Group, OptimizerClass
+from skestim.optim.options import Group
 from skestim.runtime.transfer import Failures, overwrite
 
 # These add the decay to the gradient. For all others it is a part of the update.
@@ -23,11 +23,11 @@ def _groups(optimizer: Optimizer) -> dict[str, tuple[Group, float]]:
     return {name: by_name[name] for name in optimizer.states}
 
 
-def update_rules(optimizer: Optimizer) -> dict[str, tuple[OptimizerClass, str]]:
+def update_rules(optimizer: Optimizer) -> dict[str, tuple[Hashable, str]]:
     """Describe how each parameter is updated, but for the rate and decay. A stack has one way."""
-    rules = {}
+    rules: dict[str, tuple[Hashable, str]] = {}
     for group in optimizer.groups:
-        kind = group.choice.kind
+        kind: Any = group.choice.kind
         shared = sorted(default_options(kind).keys() - {"lr", "weight_decay"})
         rules |= dict.fromkeys(group.names, (kind, repr([group.options[k] for k in shared])))
     return {name: rules[name] for name in optimizer.states}
