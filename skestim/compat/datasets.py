@@ -10,39 +10,30 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from skestim.arguments import parameters_of, unwrapped
+from skestim import integrations
 from skestim.compat.labels import without_weightless_rows
-from skestim.inputs.collated import (
-    LABEL_NAMES,
-    Collated,
-    Fields,
-    is_graph,
-    is_text,
-)
+from skestim.inputs.collated import Collated, Fields, is_library_item, is_ragged
 from skestim.inputs.loading.lazy import LazyDataset
-from skestim.inputs.loading.loader import Job, Loader
+from skestim.inputs.loading.loader import Loaded, Loader, Seeding
 from skestim.inputs.loading.rows import (
+    SAMPLE_ROWS,
     SCAN_ROWS,
     DatasetRows,
     Items,
-    all_batches,
-    first_batch,
     joined,
-    read_labels_of,
+    n_nested_inputs,
     scan_labels,
     unread,
 )
-from skestim.inputs.loading.workers import digest_of
 from skestim.inputs.named import check_same_rows
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.reading import read_tree
 from skestim.inputs.weights import read_weights
-from skestim.model.calling import DICT_ARGUMENTS
-from skestim.model.modules import check_not_scripted
+from skestim.model.calling import Arity, arity_of
 from skestim.tensors import to_numpy
 
 
@@ -73,9 +64,9 @@ def _is_item(row: Any, expects_fields: bool, row_ndim: int | None) -> bool:
     if isinstance(row, Mapping):  # A table's record holds single values.
         return any(map(_is_array, row.values()))
     if not isinstance(row, tuple | list) or not row:
-        return is_graph(row)
+        return is_library_item(row)
     first = row[0]
-    if isinstance(first, Mapping) or is_graph(first):
+    if isinstance(first, Mapping) or is_library_item(first):
         return True
     if not isinstance(row, tuple) or not _is_array(first):
         return False
@@ -87,81 +78,88 @@ def _is_item(row: Any, expects_fields: bool, row_ndim: int | None) -> bool:
     return expects_fields or (len(row) == 1 and isinstance(first, Tensor))
 
 
-def takes_several_inputs(module: Any) -> bool:
-    """Tell whether ``forward`` must be given more than one input."""
-    return len(_positions(module)[0]) > 1
-
-
 def _is_array(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def items_of(loader: Loader, batch: Any, module: Any, inputs: Tree, *, holds_labels: bool) -> Items:
-    """Decide which fields are features: by a fitted model's `inputs`, or else by ``forward``."""
-    required, n_positions = _positions(module)
-    if inputs is not None:
-        n_inputs = len(inputs) if isinstance(inputs, tuple) else 1
-        return Items(loader, n_inputs, not isinstance(inputs, dict))
+def items_of(
+    loader: Loader, first: Loaded, y: Tree, arity: Arity | None, *, needs_label: bool
+) -> Items:
+    """Tell a new model's inputs from the label, in a dataset's first batch.
+
+    The last field of a tuple is the label, and a dict has it by name. All else is input. If the
+    model does not need that label, the last field is an input where ``forward`` requires it.
+    """
+    batch = first.batch
     n_fields = len(batch) if isinstance(batch, tuple | list) else 1
-    n_inputs = n_fields - 1 if 1 < n_fields - 1 <= n_positions else 1
-    if len(required) >= n_fields and not holds_labels:
-        n_inputs = n_fields
-    first = batch[0] if isinstance(batch, tuple | list) else batch
-    if isinstance(first, tuple | list) and len(first) == len(required):
-        n_inputs = len(first)
-    whole = isinstance(first, Mapping) and len(required) == 1 and required[0] not in first
-    if isinstance(first, dict) and not n_positions:  # A factory's module gets a lone input so.
-        whole = sum(key not in LABEL_NAMES and not is_text(x) for key, x in first.items()) == 1
-    elif isinstance(first, dict):
-        whole = whole and required[0] not in DICT_ARGUMENTS
-    return Items(loader, max(n_inputs, 1), whole)
+    n_inputs = max(n_fields - 1, 1)
+    if arity is not None and n_fields > 1:
+        n_given = n_nested_inputs(batch) or n_inputs
+        if not needs_label and _requires_last_field(arity, n_given, first, y):
+            n_inputs = n_fields
+        elif n_inputs > max(arity.n_positions, 1):
+            n_inputs = 1  # Reading the batch then says that it has too many fields.
+    items = Items(loader, n_inputs)
+    features = items.fields(batch).features
+    if isinstance(features, dict) and len(features) == 1:
+        ((name, values),) = features.items()
+        if not isinstance(values, Mapping | tuple):
+            return Items(loader, is_named=False, keyword=name)
+    return items
 
 
-def _positions(module: Any) -> tuple[list[str], int]:
-    """Return the inputs that ``forward`` must be given, and how many it can take by position."""
-    check_not_scripted(module := unwrapped(module))
-    cls = module if isinstance(module, type) else type(module)
-    if not issubclass(cls, nn.Module):
-        return [], 0
-    _, *parameters = parameters_of(cls.forward).values()
-    inputs = [
-        p
-        for p in parameters
-        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.name not in LABEL_NAMES
-    ]
-    padding = ("lengths", "mask")
-    required = [p.name for p in inputs if p.default is p.empty and not p.name.endswith(padding)]
-    return required, len(inputs)
-
-
-_TRIED_ROWS = 8
-
-
-def is_random(loader: Loader) -> bool:
-    """Tell whether the same rows give other items under another seed."""
-    if loader.is_iterable or loader.has_workers or not loader.runs_users_code:
+def _requires_last_field(arity: Arity, n_given: int, first: Loaded, y: Tree) -> bool:
+    """Tell whether ``forward`` requires more than the `n_given` inputs before the last field."""
+    batch, rows = first
+    if arity.n_required > n_given:
+        return True
+    # skestim can fill the next argument, such as ``mask``, and so could the last field.
+    if arity.n_required + len(arity.fillable) <= n_given or is_ragged(tuple(batch)):
         return False
-    jobs = [Job(loader.spread_rows(_TRIED_ROWS), seed) for seed in range(2)]
-    return len(set(map(digest_of, loader.batches_of_rows()(jobs)))) > 1
+    last = batch[-1]
+    if not isinstance(last, Tensor | np.ndarray) or not isinstance(y, Dense):
+        return False
+    if np.prod(last.shape[1:]) != y.row_size:
+        return True
+    if rows.max() < len(y) and not np.array_equal(*_flat(last, to_numpy(y.values)[rows])):
+        raise ValueError(
+            f"The last field of the items differs from {y.name}, so it may be another label or "
+            f"the argument {arity.fillable[0]!r} of forward. If it is an input, give items as "
+            f"((first, second),). If not, leave it out."
+        )
+    return False
+
+
+def _flat(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Flatten two arrays of labels, in one precision if both are floats."""
+    first, second = np.ravel(to_numpy(first)), np.ravel(to_numpy(second))
+    if first.dtype.kind == second.dtype.kind == "f":
+        return first.astype(np.float32), second.astype(np.float32)
+    return first, second
 
 
 def warn_of_frozen_fold(X: Any, *, is_seeded: bool) -> None:
     """Warn if X is the list that cross-validation has made of a dataset that augments."""
     if not isinstance(X, list):
         return
-    # The estimator is given only the list. The dataset is an argument of the function that calls.
+    # The estimator is given only the list, which shows nothing of where it came from. Without
+    # this look at the caller's argument, the augmentation would be lost in silence.
     for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__", "").startswith("sklearn.model_selection."):
             whole = frame.f_locals.get("X")
             if not isinstance(whole, Dataset) or isinstance(whole, LazyDataset):
                 return
-            if is_random(Loader(whole, {"collate_fn": list}, "X", is_seeded=is_seeded)):
+            if Loader(whole, {"collate_fn": list}, "X", _seeding(is_seeded)).is_random():
                 warnings.warn(
                     "The dataset's items are random, and scikit-learn has loaded them into a list, "
                     "so each epoch has the same ones. Pass it as skestim.LazyDataset(dataset).",
                     stacklevel=2,
                 )
             return
+
+
+def _seeding(is_seeded: bool) -> Seeding:
+    return Seeding.ALL if is_seeded else Seeding.TORCH
 
 
 def check_same_numbering(X: Any, X_val: Any) -> None:
@@ -179,23 +177,12 @@ def check_same_numbering(X: Any, X_val: Any) -> None:
 
 
 def _numbering(dataset: Any) -> Mapping[Any, int]:
-    """Return each class's label, as the datasets of torchvision and Hugging Face declare it."""
+    """Return each class's label, if the dataset lists its classes."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     if isinstance(dataset, ConcatDataset):
         return ChainMap(*map(dict, map(_numbering, dataset.datasets)))
-    if getattr(dataset, "target_transform", None) is not None:  # It may number them anew.
-        return {}
-    if isinstance(numbers := getattr(dataset, "class_to_idx", None), Mapping):
-        return numbers
-    names = getattr(dataset, "classes", None)
-    if isinstance(features := getattr(dataset, "features", None), Mapping):
-        names = next(
-            (getattr(features[n], "names", None) for n in LABEL_NAMES if n in features), None
-        )
-    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
-        return {}
-    return {name: number for number, name in enumerate(names)}
+    return integrations.class_numbers(dataset)
 
 
 @dataclass(frozen=True)
@@ -221,9 +208,9 @@ class DatasetReader:
     is_seeded: bool
 
     def for_prediction(self, X: Any) -> DatasetRows:
-        items = self._items(self._loader(X, "X"), None, has_y=True)
-        features = Collated("X", None, items.loader.n_rows or 0)
-        return DatasetRows(features, items=items, labels_from=None)
+        loader = self._loader(X, "X")
+        items = Items(loader) if self.inputs is None else self._fitted_items(loader)
+        return DatasetRows(Collated("X", None, loader.n_rows or 0), items=items, labels_from=None)
 
     def read(
         self,
@@ -236,18 +223,19 @@ class DatasetReader:
     ) -> DatasetRows:
         """Load a few items and, if it `scans` and has no y, the labels of all."""
         loader = self._loader(X, f"X{suffix}")
-        first = first_batch(loader, checks_order=read_y is not None or sample_weight is not None)
-        items = self._items(loader, first[0], has_y=read_y is not None)
+        matches_rows = read_y is not None or sample_weight is not None
+        first = loader.first_batch(SAMPLE_ROWS, checks_order=matches_rows)
+        labels, some_labels = None if read_y is None else read_y(None), None
+        items = self._items(loader, first, labels, has_y=read_y is not None)
         unlabelled = DatasetRows(None, items=items, labels_from=None, first=first)
-        features, n_rows = unlabelled.read(*first).features, loader.n_rows
-        labels = some_labels = None
+        features, n_rows = unlabelled.read_batch(*first).features, loader.n_rows
+        fields = items.fields(first.batch)
         if read_y is not None:
-            labels = read_y(None)
-            _warn_of_other_labels(labels, items.fields(first[0]).labels, first[1])
+            _warn_of_other_labels(labels, fields.labels, first.rows)
         elif not self.is_labelled:
-            _check_no_target(items.fields(first[0]))
+            _check_no_target(fields)
         else:
-            read_labels_of(loader, items.fields(first[0]), len(first[1]))  # Fail before a scan.
+            items.labels(fields, len(first.rows))  # Fail before a scan.
             if scans:
                 labels, some_labels, n_rows = scan_labels(items)
         if np.isscalar(sample_weight):
@@ -273,40 +261,45 @@ class DatasetReader:
                 "A sampler or drop_last would be ignored: for the table encoder, the dataset is "
                 "read into memory once. Give a module of your own, with encode=False."
             )
-        if self.inputs is None and is_random(loader):
+        if self.inputs is None and loader.is_random():
             warnings.warn(
                 f"The items of {loader.name} are random, and are read into memory only once for "
                 f"the table encoder. Augment with batch_transform, or give a module of your own.",
                 stacklevel=2,
             )
         features, labels, items = [], [], None
-        for batch, size in all_batches(loader, SCAN_ROWS):
-            items = items or self._items(loader, batch, has_y=has_y)
+        for batch, size in loader.all_batches(SCAN_ROWS):
+            items = items or self._items(loader, Loaded(batch, np.arange(size)), None, has_y=has_y)
             fields = items.fields(batch)
             features.append(read_tree(fields.features, loader.name))
             if self.is_labelled and not has_y:
-                labels.append(read_labels_of(loader, fields, size))
-        return map_leaves(joined, *features), map_leaves(joined, *labels) if labels else None
+                labels.append(items.labels(fields, size))
+        X = map_leaves(joined, *features)
+        X = replace(X, keyword=items.keyword) if items and items.keyword else X
+        return X, map_leaves(joined, *labels) if labels else None
 
     def _loader(self, X: Any, name: str) -> Loader:
         dataset = X.to_numpy() if isinstance(X, pd.Series) else X
-        return Loader(dataset, self.loader_params, name, is_seeded=self.is_seeded)
+        return Loader(dataset, self.loader_params, name, _seeding(self.is_seeded))
 
-    def _items(self, loader: Loader, batch: Any, *, has_y: bool) -> Items:
-        holds_labels = self.is_labelled and not has_y
-        return items_of(loader, batch, self.module, self.inputs, holds_labels=holds_labels)
+    def _items(self, loader: Loader, first: Loaded, y: Tree, *, has_y: bool) -> Items:
+        if self.inputs is not None:
+            return self._fitted_items(loader)
+        needs_label = self.is_labelled and not has_y
+        return items_of(loader, first, y, arity_of(self.module), needs_label=needs_label)
+
+    def _fitted_items(self, loader: Loader) -> Items:
+        n_inputs = len(self.inputs) if isinstance(self.inputs, tuple) else 1
+        return Items(loader, n_inputs, is_named=isinstance(self.inputs, dict))
 
 
 def _warn_of_other_labels(y: Tree, of_items: Any, rows: np.ndarray) -> None:
     """Warn if y has the labels of the items in another order. It may well recode them."""
-    if not isinstance(y, Dense) or not isinstance(of_items, Tensor | np.ndarray):
+    if not isinstance(y, Dense) or y.row_size != 1 or not isinstance(of_items, Tensor | np.ndarray):
         return
-    theirs = np.ravel(to_numpy(of_items))
-    if y.row_size != 1 or len(theirs) != len(rows) or rows.max() >= len(y):
+    theirs, all_ours = _flat(of_items, y.values)
+    if len(theirs) != len(rows) or rows.max() >= len(y):
         return
-    all_ours = np.ravel(to_numpy(y.values))
-    if theirs.dtype.kind == all_ours.dtype.kind == "f":
-        theirs, all_ours = theirs.astype(np.float32), all_ours.astype(np.float32)
     pairs = set(zip(theirs.tolist(), all_ours[rows].tolist(), strict=True))
     n_theirs = len(set(theirs.tolist()))
     is_recoded = len(pairs) == n_theirs and (theirs.dtype.kind != "f" or n_theirs < len(rows))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from skestim.compat.datasets import DatasetReader, is_dataset, takes_several_inputs
+from skestim.compat.datasets import DatasetReader, is_dataset
 from skestim.compat.features import prepared, read_features
 from skestim.compat.labels import read_labels, with_text_read, without_weightless_rows
 from skestim.heads import Head
@@ -13,7 +13,9 @@ from skestim.heads.unlabelled import Unlabelled
 from skestim.inputs.examples import Examples
 from skestim.inputs.loading.rows import DatasetRows
 from skestim.inputs.nested import Tree, leaves
+from skestim.inputs.parts import Part
 from skestim.inputs.source import DEFAULT_BATCH_SIZE
+from skestim.model.calling import arity_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class Reader:
 
         # A second field would be the missing label, the twin of y, or a second input.
         has_twin = getattr(y, "ndim", 0) > 1 and _is_last_field(X, y)
-        expects_fields = y is None or has_twin or takes_several_inputs(self.module)
+        arity = None if hasattr(X, "shape") else arity_of(self.module)
+        expects_fields = y is None or has_twin or (arity is not None and arity.n_required > 1)
         if takes_dataset(X, self.loader_params, self.layouts, expects_fields):
             if not self.encodes:
                 read = None if y is None else read_y
@@ -108,7 +111,10 @@ def _is_last_field(X: Any, y: Any) -> bool:
 def encoded(examples: Examples, inputs: Tree, owner: str, name: str = "X") -> Examples:
     """Check and encode the features. Those of a dataset reach the module as they are."""
     if not isinstance(examples, DatasetRows):
-        return replace(examples, features=prepared(examples.features, inputs, owner, name))
+        features = prepared(examples.features, inputs, owner, name)
+        if isinstance(examples.features, Part) and examples.features.keyword is not None:
+            features = replace(features, keyword=examples.features.keyword)
+        return replace(examples, features=features)
     if any(fitted.encoder is not None for fitted in leaves(inputs)):
         raise ValueError(f"{owner} encodes a table, so {name} must be a table, and not a dataset.")
     return examples

@@ -9,9 +9,9 @@ from torch.utils.data import Dataset
 from skestim.checks import check_count
 from skestim.inputs import ordering
 from skestim.inputs.batch import Format
-from skestim.inputs.datasets import DatasetInput
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
+from skestim.inputs.loading.source import DatasetInput
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Ragged, Sparse
 from skestim.inputs.resident import AnyBatch

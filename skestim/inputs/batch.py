@@ -1,13 +1,13 @@
 """A batch, and the format in which a model wants it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from skestim.inputs.nested import Key, Tree, map_leaves
+from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Part
 from skestim.runtime.transfer import Failures
 from skestim.tensors import cloned
@@ -67,6 +67,27 @@ class Batch(NamedTuple):
 
 EMPTY = Batch(0, None, {}, {})
 """The share of a process that gets no row of a batch."""
+
+
+def merge_single_rows(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Join each batch of a single row with the batch before it, if their shapes allow."""
+    held = next(batches)
+    for batch in batches:
+        pair = [(b.tensors, b.host_copy) for b in (held, batch)]
+        if batch.size == 1 and held.size and batch.lengths is None and _can_join(held, batch):
+            tensors, host_copy = map_leaves(lambda a, b: torch.cat([a, b]), *pair)
+            held = Batch(held.size + 1, *tensors)._replace(host_copy=host_copy)
+        else:
+            yield held
+            held = batch
+    yield held
+
+
+def _can_join(first: Batch, second: Batch) -> bool:
+    return all(
+        isinstance(a, torch.Tensor) and a.shape == (first.size, *b.shape[1:])
+        for a, b in zip(leaves(first.tensors), leaves(second.tensors), strict=False)
+    ) and len(leaves(first.tensors)) == len(leaves(second.tensors))
 
 
 class Shard(NamedTuple):

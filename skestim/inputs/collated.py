@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from skestim import integrations
+from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, child_name
 from skestim.inputs.parts import Part, Shape, to_tensor
+from skestim.integrations import LABEL_NAMES
 from skestim.tensors import to_numpy
-
-LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Collated(Part):
     def shape(self) -> Shape:
         if isinstance(self.values, Tensor):
             return tuple(self.values.shape[1:])
-        width = getattr(self.values, "num_node_features", None)  # A graph of PyTorch Geometric.
+        width = integrations.of(self.values).n_features(self.values)
         return (width,) if width else ()
 
     @property
@@ -63,6 +64,14 @@ def collate(items: list[Any]) -> Any:
     return collate_field(items)
 
 
+def collate_stream_rows(items: list[Any]) -> Any:
+    """Collate items as a stream would yield them: a tuple is never a row of numbers."""
+    if isinstance(items[0], tuple | list):
+        return collate_fields(items)
+    batch = collate_field(items)
+    return batch if isinstance(batch, dict) else (batch,)
+
+
 def collate_fields(items: list[Any]) -> tuple[Any, ...]:
     """Collate items that are tuples, place by place."""
     return tuple(collate_field(list(field)) for field in zip(*items, strict=True))
@@ -80,10 +89,8 @@ def collate_field(values: list[Any]) -> Any:
         return {key: collate_field([value[key] for value in values]) for key in first}
     if isinstance(first, tuple) and not all(map(np.isscalar, first)):
         return collate_fields(values)
-    if is_graph(first):
-        from torch_geometric.data import Batch
-
-        return Batch.from_data_list(values)
+    if (library := integrations.of(first)).is_item(first):
+        return library.collate(values)
     arrays = [np.asarray(to_numpy(value)) for value in values]
     if len({array.shape for array in arrays}) > 1:
         return np.fromiter(arrays, dtype=object)
@@ -91,9 +98,9 @@ def collate_field(values: list[Any]) -> Any:
     return torch.from_numpy(stacked) if stacked.dtype.kind in "bif" else stacked
 
 
-def is_graph(item: Any) -> bool:
-    """Tell whether an item or a batch is one of PyTorch Geometric's."""
-    return any(cls.__module__.startswith("torch_geometric.data") for cls in type(item).__mro__)
+def is_library_item(value: object) -> bool:
+    """Tell whether it is another library's item or batch, such as a graph."""
+    return integrations.of(value).is_item(value)
 
 
 class Fields(NamedTuple):
@@ -123,6 +130,38 @@ def split_fields(batch: Any, n_inputs: int) -> Fields:
     if len(rest) == 0 and n_inputs == 1 and isinstance(features, Mapping):
         return split_fields(features, 1)
     return Fields(features, *rest)
+
+
+def read_stream_batch(batch: Any) -> Examples:
+    """Read what an `input_fn` yields: ``(features, labels, weights)``, a dict or an object."""
+    if isinstance(batch, tuple) and len(batch) == 1 and is_library_item(batch[0]):
+        batch = batch[0]
+    if isinstance(batch, Mapping) or _is_object(batch):
+        batch = [field for field in split_fields(batch, 1) if field is not None]
+    if not isinstance(batch, tuple | list) or not 1 <= len(batch) <= 3:
+        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+        raise TypeError(
+            f"input_fn must yield (features, labels), (features, labels, weights) or, for "
+            f"prediction, (features,), but it gave a {type(batch).__name__}{size}."
+        )
+    features, *rest = batch
+    if _is_object(features):
+        n_rows = integrations.of(features).n_rows(features) or len(rest[0] if rest else features)
+        batch = [Collated("X", features, n_rows), *rest]
+    return Examples.read(*map(_with_tuples, batch))
+
+
+def _is_object(data: Any) -> bool:
+    """Tell whether it is a batch that moves itself to a device, and is passed on as it is."""
+    return hasattr(data, "to") and not hasattr(data, "shape") and not isinstance(data, Mapping)
+
+
+def _with_tuples(data: Any) -> Any:
+    """Read a list of tensors as a tuple of inputs: a ``DataLoader`` collates tuples to lists."""
+    if isinstance(data, Mapping) and not hasattr(data, "shape"):
+        return {key: _with_tuples(value) for key, value in data.items()}
+    is_tensors = isinstance(data, list) and data and isinstance(data[0], Tensor) and data[0].ndim
+    return tuple(data) if is_tensors and _are_inputs(data, len(data[0])) else data
 
 
 def read_collated(data: Any, name: str, n_rows: int, *, whole: bool = False) -> Tree:
@@ -166,7 +205,7 @@ def is_text(data: Any) -> bool:
 
 def arrays_in(data: Any) -> list[np.ndarray]:
     """Return the numbers of a batch, to tell it from others."""
-    data = data.to_dict() if is_graph(data) else data
+    data = integrations.of(data).attributes(data) or data
     if isinstance(data, Mapping):
         data = list(data.values())
     if isinstance(data, tuple | list) or is_ragged(data):

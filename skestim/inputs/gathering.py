@@ -133,6 +133,19 @@ class Gatherer:
             )
             yield from (next(batches) if len(span) else EMPTY for span in spans)
 
+    def as_one(self, *, training: bool, first_row: int) -> Iterator[Batch]:
+        """Yield rows that were read as one batch. Only sequences may have to be split up."""
+        if not self.is_collated:
+            batches = self.batches([len(self.rows)], None, training=training, first_row=first_row)
+            yield from (batch.gathered() for batch in batches)
+        elif self.format.shard is None:
+            yield self.gather(self.rows)
+        else:
+            raise ValueError(
+                "Batches that are objects cannot be shared among processes. Pass the dataset "
+                "in place of its loader, so that its items can be shared."
+            )
+
     def _dense_batches(self, order: np.ndarray, sizes: list[int]) -> Iterator[AnyBatch]:
         if self._resident is not None:
             return self._selections(self._resident, order, sizes)

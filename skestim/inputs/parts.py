@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -43,10 +43,13 @@ class Part(ABC):
         What the user calls it, such as ``X['ids']``.
     values : array or tensor
         Every stored value, with no padding. Dense features may be anything that indexes by row.
+    keyword : str or None
+        As in `Schema`.
     """
 
     name: str
     values: Any
+    keyword: str | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -121,6 +121,7 @@ def schema_of(
         labels_per_step,
         ids=ids,
         magnitudes=part.magnitudes(rows) if isinstance(part, Sparse) else None,
+        keyword=part.keyword,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from skestim.integrations import Integration
+from skestim.integrations import LABEL_NAMES, Integration
 
 # The usual rate would make a pretrained transformer forget what it has learnt.
 _FINE_TUNING_LR = 5e-5
@@ -25,6 +25,13 @@ class _HuggingFace(Integration):
         if "last_hidden_state" in outputs:
             return "Load it with a head, as AutoModelForSequenceClassification does."
         return None
+
+    def class_numbers(self, dataset: object) -> Mapping[object, int]:
+        features = getattr(dataset, "features", None)
+        if not isinstance(features, Mapping):
+            return {}
+        label = next((features[name] for name in LABEL_NAMES if name in features), None)
+        return {name: number for number, name in enumerate(getattr(label, "names", None) or ())}
 
 
 INTEGRATION = _HuggingFace()

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,7 +23,14 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from skestim import BatchedGridSearchCV, TorchClassifier, TorchRegressor, heads
+from skestim import (
+    BatchedGridSearchCV,
+    Estimator,
+    TorchClassifier,
+    TorchRegressor,
+    array_input_fn,
+    heads,
+)
 from skestim.hooks import Hook
 from tests.plain import PLAIN, batches_of, cross_entropy, plain_loop, resumed, seeded
 from tests.support import Net, Tagger, assert_same_weights, blobs, built, sequences, weights_differ
@@ -349,3 +357,130 @@ def test_tuples_of_like_tensors_beside_y_are_still_the_rows_of_a_matrix():
     rows = [tuple(torch.tensor(row).view(2, 2)) for row in X]
     model = TorchClassifier(nn.Sequential(nn.Flatten(), built(4, 3)), **PLAIN)
     assert_same_weights(clone(model).fit(rows, Y), model.fit(X.reshape(-1, 2, 2), Y))
+
+
+def module_with(arguments, expression):
+    """Return a linear module whose ``forward`` has these arguments, and reads X as `expression`."""
+
+    class Linear(nn.Module):
+        def __init__(self, n_outputs=3):
+            super().__init__()
+            self.layer = built(4, n_outputs)
+
+    namespace = {"cat": lambda *parts: torch.cat(parts, dim=1)}
+    Linear.forward = eval(f"lambda self, {arguments}: self.layer({expression})", namespace)
+    return Linear
+
+
+def side_by_side(x, y):
+    return x[:1], x[1:], y
+
+
+def named(x, y):
+    return {"a": x[:1], "b": x[1:], "label": y}
+
+
+def lone(x, y):
+    return {"image": x, "label": y, "path": "a.png"}
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments", "expression"),
+    [
+        (side_by_side, "a, b", "cat(a, b)"),
+        (side_by_side, "source, target", "cat(source, target)"),
+        (side_by_side, "x, mask", "cat(x, mask)"),
+        (lambda x, y: ((x[:1], x[1:]), y), "x, y", "cat(x, y)"),
+        (named, "b, a", "cat(a, b)"),
+        (named, "batch", "cat(batch['a'], batch['b'])"),
+        (named, "anything", "cat(anything.a, anything.b)"),
+        (lone, "x", "x"),
+        (lone, "inputs", "inputs"),
+        (lone, "text=None, image=None", "image"),
+        (lone, "text=None, **others", "others['image']"),
+        (lone, "batch", "batch['image']"),
+        (lone, "anything", "cat(*anything.values())"),
+    ],
+)
+def test_the_inputs_do_not_depend_on_names_or_on_how_the_module_is_given(
+    make, arguments, expression
+):
+    cls, settings = module_with(arguments, expression), {**PLAIN, "max_epochs": 1}
+    expected = TorchClassifier(built(4, 3), **settings).fit(X, Y).predict_proba(X)
+    for module, y in [(cls, None), (cls(), Y), (partial(cls, 3), None), (lambda: cls(), Y)]:
+        model = TorchClassifier(module, **settings).fit(Rows(make), y)
+        np.testing.assert_allclose(model.predict_proba(Rows(make)), expected, atol=1e-5)
+
+
+class ByName(Net):
+    def forward(self, other=None, image=None):
+        return super().forward(image)
+
+
+@pytest.mark.parametrize("encode", [False, True])
+def test_the_only_input_of_a_dict_is_sized_as_an_array_and_keeps_its_name(encode):
+    model = TorchClassifier(ByName, encode=encode, **PLAIN).fit(Rows(lone))
+    expected = TorchClassifier(Net, encode=encode, **PLAIN).fit(X, Y)
+    loaded = pickle.loads(pickle.dumps(model))
+    np.testing.assert_allclose(loaded.predict_proba(X), expected.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("second", ["b", "y", "mask"])
+def test_with_y_the_last_field_is_an_input_if_forward_requires_it(second):
+    cls, pairs = module_with(f"a, {second}", f"cat(a, {second})"), Rows(lambda x, y: (x[:1], x[1:]))
+    expected = TorchClassifier(built(4, 3), **PLAIN).fit(X, Y).predict_proba(X)
+    model = TorchClassifier(cls, **PLAIN).fit(pairs, Y)
+    np.testing.assert_allclose(model.predict_proba(pairs), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("module", "make", "message"),
+    [
+        (lambda: module_with("a, b", "a")(), lambda x, y: (x, x), r"as \(\(first, second\),\)"),
+        (module_with("x, lengths", "x"), lambda x, y: (x, 4), "may be another label or"),
+        (lambda: built(4, 3), lambda x, y: (x, y, 0.5), "weights as sample_weight"),
+        (None, lambda x, y: (x, y, 0.5), "weights as sample_weight"),
+        (built(4, 3), named, "has none of these names"),
+    ],
+)
+def test_items_that_are_ambiguous_get_the_remedy(module, make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        TorchClassifier(module, **PLAIN).fit(Rows(make), Y)
+
+
+@pytest.mark.parametrize("dataset", [Rows(), Rows(lambda x, y: {"x": x, "label": y}), Stream()])
+def test_the_core_reads_a_dataset_as_it_does_its_arrays(dataset):
+    def trained(*data):
+        core = Estimator(module_with("x", "x"), heads.Classification(3), optimizer="sgd", lr=0.05)
+        return core.train(array_input_fn(*data, batch_size=16), epochs=2)
+
+    assert_same_weights(trained(dataset), trained(X, Y), atol=1e-6)
+
+
+def test_the_core_sees_a_dataset_grow():
+    class Growing(Rows):
+        def __len__(self):
+            return self.size
+
+    dataset, core = Growing(), Estimator(Net, heads.Classification(3))
+    dataset.size = 20
+    input_fn = array_input_fn(dataset, batch_size=10)
+    core.train(input_fn)
+    dataset.size = 50
+    assert core.train(input_fn).global_step_ == 2 + 5
+
+
+def jittered(x, y):
+    return x + torch.randn(4), y
+
+
+class NoisyStream(IterableDataset):
+    def __iter__(self):
+        return (jittered(*Rows()[row]) for row in torch.randperm(len(X)).tolist())
+
+
+@pytest.mark.parametrize("dataset", [Rows(jittered), NoisyStream()])
+def test_the_core_goes_on_within_an_epoch_of_a_random_dataset(dataset):
+    whole, in_parts = (Estimator(Net, heads.Classification(3), random_state=0) for _ in range(2))
+    whole.train(dataset, steps=10)
+    assert_same_weights(in_parts.train(dataset, steps=6).train(dataset, steps=4), whole)

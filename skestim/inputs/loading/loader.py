@@ -4,7 +4,8 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 from skestim.checks import listing
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
-from skestim.inputs.collated import collate
+from skestim.inputs.collated import collate, collate_stream_rows
 from skestim.inputs.loading import samplers
 from skestim.inputs.loading.workers import digest_of, warn_of_copied_generator
 from skestim.runtime.randomness import fork_rng
@@ -24,9 +25,25 @@ _TRIED_ROWS, _MAX_DRAWS = 8, 100
 _CPU = torch.device("cpu")
 _OF_ESTIMATOR = {"batch_size": "batch_size", "shuffle": "shuffle", "generator": "random_state"}
 _OF_BATCHING = ("collate_fn", "sampler", "batch_sampler", "drop_last")
+_OWN_COLLATES = (collate, collate_stream_rows)
+
+Collate = Callable[[list[Any]], Any]
 
 
-class Job(NamedTuple):
+class Seeding(Enum):
+    """Which global generators get a seed of their own for each batch that is loaded."""
+
+    NONE = "none"  # The dataset draws from the generators of the loop that reads it.
+    TORCH = "torch"
+    ALL = "torch, numpy and Python"
+
+    def fork(self, seed: int) -> AbstractContextManager[None]:
+        if self is Seeding.NONE:
+            return nullcontext()
+        return fork_rng(_CPU, seed, python=self is Seeding.ALL)
+
+
+class BatchRequest(NamedTuple):
     """A batch to load. Its own seed makes it the same in any worker, and after a resume."""
 
     rows: np.ndarray
@@ -34,34 +51,39 @@ class Job(NamedTuple):
     checks_order: bool = False
 
 
+class Loaded(NamedTuple):
+    """A collated batch, and the numbers of its rows."""
+
+    batch: Any
+    rows: np.ndarray
+
+
 class Loader:
-    """A dataset, and how to load it.
+    """A dataset, and how to load it. `default` collates its items if `params` name no function.
 
     Attributes
     ----------
-    n_rows : int or None
     is_iterable : bool
         Whether it can only be read from start to end.
     batching : dict
         The parameters that decide what the batches hold.
     """
 
-    def __init__(self, dataset: Any, params: Any, name: str, *, is_seeded: bool) -> None:
+    def __init__(
+        self, dataset: Any, params: Any, name: str, seeding: Seeding, default: Collate = collate
+    ) -> None:
         self.dataset, self.name, params = dataset, name, _checked(params)
         self.batching = {key: params.pop(key) for key in _OF_BATCHING if key in params}
         self._params, self.n_workers = params, params.get("num_workers", 0)
         self.has_workers = bool(self.n_workers)
         self._begun: _Begun | None = None
-        self.collate = self.batching.get("collate_fn", collate)
+        self.collate = self.batching.get("collate_fn", default)
+        self.has_collate_fn = self.collate is not default
         self.is_iterable = isinstance(dataset, IterableDataset)
         self.has_sampler = not self.batching.keys().isdisjoint(["sampler", "batch_sampler"])
         is_plain = isinstance(dataset, list | np.ndarray) or type(dataset) is TensorDataset
-        self.runs_users_code = not is_plain or self.has_sampler or self.collate is not collate
-        self._seeds_python = is_seeded and self.runs_users_code
-        try:
-            self.n_rows: int | None = len(dataset)
-        except (TypeError, NotImplementedError):
-            self.n_rows = None
+        self.runs_users_code = not is_plain or self.has_sampler or self.has_collate_fn
+        self.seeding = seeding if self.runs_users_code else Seeding.NONE
         if self.n_rows is None and not self.is_iterable:
             raise TypeError(f"{name} has no length. Give {type(dataset).__name__} a __len__.")
         if self.n_rows == 0:
@@ -69,54 +91,83 @@ class Loader:
         if self.is_iterable and self.has_sampler:
             raise ValueError(f"{name} is an IterableDataset, which a sampler cannot index.")
 
-    def _fork_rng(self, seed: int) -> AbstractContextManager[None]:
-        return fork_rng(_CPU, seed, python=self._seeds_python)
+    @property
+    def n_rows(self) -> int | None:
+        try:
+            return len(self.dataset)
+        except (TypeError, NotImplementedError):
+            return None
 
-    def batches_of_rows(self) -> Callable[[list[Job]], Iterable[Any]]:
-        """Return a function that loads jobs. Persistent workers last as long as it does."""
-        batches, pending = _Batches(self.dataset, self.collate, self._seeds_python), list[Job]()
+    def batches_of_rows(self) -> Callable[[list[BatchRequest]], Iterable[Any]]:
+        """Return a function that loads requests. Persistent workers last as long as it does."""
+        batches, pending = _Batches(self.dataset, self.collate, self.seeding), list[BatchRequest]()
         if not self.has_workers:
-            return lambda jobs: map(batches.__getitem__, jobs)
+            return lambda requests: map(batches.__getitem__, requests)
         generator = torch.Generator()
         params = {**self._params, "in_order": True, "generator": generator}
         loader = DataLoader(batches, None, sampler=pending, collate_fn=_as_it_is, **params)  # type: ignore[arg-type,var-annotated]
 
-        def load(jobs: list[Job]) -> Iterable[Any]:
-            pending[:] = jobs
-            generator.manual_seed(jobs[-1].seed)  # For a `worker_init_fn` to go by.
+        def load(requests: list[BatchRequest]) -> Iterable[Any]:
+            pending[:] = requests
+            generator.manual_seed(requests[-1].seed)  # For a `worker_init_fn` to go by.
             return loader
 
         return load
 
-    def spread_rows(self, n_rows: int) -> np.ndarray:
+    def _spread_rows(self, n_rows: int) -> np.ndarray:
         """Return the numbers of a few rows from all over the dataset."""
         length = self.n_rows or 0
         return np.linspace(0, length - 1, min(length, n_rows), dtype=np.int64)
 
     def check_workers(self) -> None:
         """Warn if the workers copy a generator that the dataset draws from."""
-        n_workers, load = self.n_workers, self.batches_of_rows()
-        if not n_workers or not self.runs_users_code:
+        if not self.has_workers or not self.runs_users_code:
             return
-        job, nothing = Job(self.spread_rows(_TRIED_ROWS), 0), np.zeros(0, np.int64)
+        n_workers, load = self.n_workers, self.batches_of_rows()
+        request, nothing = BatchRequest(self._spread_rows(_TRIED_ROWS), 0), np.zeros(0, np.int64)
         # Under one seed, the first worker's two batches differ only by a generator of its own.
-        first, *others, second = map(digest_of, load([job] * (n_workers + 1)))
+        first, *others, second = map(digest_of, load([request] * (n_workers + 1)))
         if first != second:
-            in_next_epoch, _ = map(digest_of, load([job, Job(nothing, 1)]))
+            in_next_epoch, _ = map(digest_of, load([request, BatchRequest(nothing, 1)]))
             if first in (*others, in_next_epoch):
                 warn_of_copied_generator(self.name)
 
-    def peek(self, n_items: int, *, checks_order: bool) -> tuple[Any, int]:
+    def _peek(self, n_items: int, checks_order: bool) -> tuple[Any, int]:
         """Return an iterable's first batch, and its size. The next pass still has those items."""
-        with self._fork_rng(0):
+        with self.seeding.fork(0):
             rest = iter(self.dataset)
             items = list(islice(rest, n_items))
             if not items:
                 raise self._no_items()
             self._begun = _Begun(chain(items, rest))
             if checks_order:
-                _check_keeps_order(self.collate, items, self._seeds_python)
+                _check_keeps_order(self.collate, items, self.seeding)
             return self.collate(list(map(copy.copy, items))), len(items)
+
+    def first_batch(self, n_items: int, *, checks_order: bool = False) -> Loaded:
+        """Load a few items, from all over the dataset if it can be indexed."""
+        if self.is_iterable:
+            batch, size = self._peek(n_items, checks_order)
+            return Loaded(batch, np.arange(size))
+        rows = self._spread_rows(n_items)
+        (batch,) = self.batches_of_rows()([BatchRequest(rows, 0, checks_order)])
+        return Loaded(batch, rows)
+
+    def all_batches(self, batch_size: int) -> Iterator[tuple[Any, int]]:
+        """Yield every item once and in order, in batches, each with its size."""
+        if self.is_iterable:
+            return ((batch, n) for batch, _, n in self.stream(batch_size, 0, in_order=True))
+        sizes = ordering.batch_sizes(self.n_rows or 0, batch_size)
+        batches = ordering.cut(np.arange(sum(sizes)), sizes)
+        requests = [BatchRequest(rows, seed) for seed, rows in enumerate(batches)]
+        return zip(self.batches_of_rows()(requests), sizes, strict=True)
+
+    def is_random(self) -> bool:
+        """Tell whether the same rows give other items under another seed."""
+        if self.is_iterable or self.has_workers or not self.runs_users_code:
+            return False
+        requests = [BatchRequest(self._spread_rows(_TRIED_ROWS), seed) for seed in range(2)]
+        return len(set(map(digest_of, self.batches_of_rows()(requests)))) > 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_begun": None}
@@ -141,15 +192,15 @@ class Loader:
         loader = DataLoader(
             begun or self.dataset,
             batch_size,
-            collate_fn=_Share(self.collate, shard, in_order, self._seeds_python),
+            collate_fn=_Share(self.collate, shard, in_order, self.seeding),
             drop_last=bool(self.batching.get("drop_last")) and not in_order,
             generator=torch.Generator().manual_seed(seed),
             **params,
         )
-        with self._fork_rng(seed):
+        with self.seeding.fork(seed):
             batches = iter(loader)
         for number in count(1):
-            with self._fork_rng(seed + number):
+            with self.seeding.fork(seed + number):
                 batch = next(batches, None)
             if batch is None and number == 1:
                 raise self._no_items()
@@ -169,15 +220,15 @@ class Loader:
         is_batched = "batch_sampler" in self.batching
         sampler = self.batching["batch_sampler" if is_batched else "sampler"]
         if callable(sampler):
-            with self._fork_rng(0):
+            with self.seeding.fork(0):
                 sampler = sampler(self.dataset)
 
         def length_in(epoch: int) -> int:
-            with self._fork_rng(0):
+            with self.seeding.fork(0):
                 return len(samplers.for_pass(sampler, 0, epoch))
 
         def draw(seed: int, epoch: int) -> list[np.ndarray]:
-            with self._fork_rng(seed):
+            with self.seeding.fork(seed):
                 own = samplers.for_pass(sampler, seed, epoch)
                 drawn = list(islice(own, len(own)))
             batches = [np.array(x, np.int64) for x in (drawn if is_batched else [drawn])]
@@ -243,10 +294,8 @@ def _as_it_is(batch: Any) -> Any:
 class _Batches:
     """A dataset whose items are whole batches. To ``worker_init_fn`` it is the user's."""
 
-    def __init__(
-        self, dataset: Any, collate_fn: Callable[[list[Any]], Any], seeds_python: bool
-    ) -> None:
-        vars(self).update(_dataset=dataset, _collate=collate_fn, _seeds_python=seeds_python)
+    def __init__(self, dataset: Any, collate_fn: Collate, seeding: Seeding) -> None:
+        vars(self).update(_dataset=dataset, _collate=collate_fn, _seeding=seeding)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_dataset" not in vars(self):
@@ -259,19 +308,20 @@ class _Batches:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, job: Job) -> Any:
-        dataset, rows = self._dataset, job.rows.tolist()
+    def __getitem__(self, request: BatchRequest) -> Any:
+        dataset, rows = self._dataset, request.rows.tolist()
         if not rows:
             return None
-        if type(dataset) is TensorDataset and self._collate is collate:
-            return tuple(tensor[torch.tensor(rows)] for tensor in dataset.tensors)
+        is_tensors = type(dataset) is TensorDataset and self._collate in _OWN_COLLATES
+        if is_tensors and not any(tensor.is_sparse for tensor in dataset.tensors):
+            return dataset[torch.tensor(rows)]
         # A worker's generators are its own, and would start alike in every epoch.
-        python = self._seeds_python or get_worker_info() is not None
-        with fork_rng(_CPU, job.seed, python=python):
+        seeding = self._seeding if get_worker_info() is None else Seeding.ALL
+        with seeding.fork(request.seed):
             get_many = getattr(dataset, "__getitems__", None)
             items = get_many(rows) if get_many else [dataset[row] for row in rows]
-            if job.checks_order:
-                _check_keeps_order(self._collate, items, python)
+            if request.checks_order:
+                _check_keeps_order(self._collate, items, seeding)
             return self._collate(items)
 
 
@@ -289,27 +339,27 @@ class _Share:
     """Collates one process's share of an iterable's batch."""
 
     def __init__(
-        self, collate_fn: Any, shard: Shard | None, checks_order: bool, seeds_python: bool
+        self, collate_fn: Collate, shard: Shard | None, checks_order: bool, seeding: Seeding
     ) -> None:
-        self._seeds_python = seeds_python
+        self._seeding = seeding
         self._collate, self._shard, self._checks_order = collate_fn, shard, checks_order
 
     def __call__(self, items: list[Any]) -> tuple[Any, range, int]:
         if self._checks_order:
-            _check_keeps_order(self._collate, items, self._seeds_python)
+            _check_keeps_order(self._collate, items, self._seeding)
             self._checks_order = False
         span = range(len(items)) if self._shard is None else self._shard.span(len(items), 2)
         return self._collate([items[i] for i in span]) if span else None, span, len(items)
 
 
-def _check_keeps_order(collate_fn: Any, items: Any, seeds_python: bool) -> None:
+def _check_keeps_order(collate_fn: Collate, items: Any, seeding: Seeding) -> None:
     """Raise if the function sorts a batch, as many do by length. Its rows could not be matched."""
 
     def digest(*pair: Any) -> str:
-        with fork_rng(_CPU, 0, python=seeds_python):
+        with seeding.fork(0):
             return digest_of(collate_fn(list(map(copy.copy, pair))))
 
-    if collate_fn is collate or not isinstance(items, list):
+    if collate_fn in _OWN_COLLATES or not isinstance(items, list):
         return
     first, *others = items[:6]
     for other in others:

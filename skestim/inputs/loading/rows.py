@@ -1,13 +1,12 @@
 """The rows of a ``Dataset`` as examples, of which only a few are loaded."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
-from skestim.inputs import ordering
 from skestim.inputs.batch import Format
 from skestim.inputs.collated import (
     Fields,
@@ -18,13 +17,15 @@ from skestim.inputs.collated import (
     split_fields,
 )
 from skestim.inputs.examples import Examples
-from skestim.inputs.loading.loader import Job, Loader
+from skestim.inputs.loading.loader import Loaded, Loader
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, Shape, Sparse
 from skestim.inputs.reading import read_part, read_tree
 from skestim.tensors import to_numpy
 
-_SAMPLE_ROWS = 16
+SAMPLE_ROWS, SCAN_ROWS = 16, 64
+# Beyond this many values, a scan keeps only the labels that show a new class.
+_KEPT_VALUES = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,53 +47,61 @@ class Unread(Part):
 
 @dataclass(frozen=True)
 class Items:
-    """How to read a dataset's batches.
+    """A dataset, and which fields of its batches are the model's inputs.
 
     Attributes
     ----------
     loader : Loader
     n_inputs : int
-        How many fields of a tuple are features.
-    whole : bool
-        Whether the module takes one argument, under another name than a mapping has.
+        How many fields of a tuple are inputs. The one after them is the label.
+    is_named : bool
+        Whether the model takes a dict of inputs. If not, it takes a dict's only entry.
+    keyword : str or None
+        The name of that entry, for a model that is yet to be built.
     """
 
     loader: Loader
     n_inputs: int = 1
-    whole: bool = False
+    is_named: bool = True
+    keyword: str | None = None
 
     def fields(self, batch: Any) -> Fields:
+        """Take a batch apart. Text in a dict, such as the path of an image, is left out."""
         # Several inputs come side by side, or else as one tuple in the first place.
-        is_nested = isinstance(batch, tuple | list) and isinstance(batch[0], tuple | list)
-        is_nested = is_nested and len(batch[0]) == self.n_inputs and len(batch) <= 3
-        n_inputs = 1 if is_nested and len(batch) - self.n_inputs < 2 else self.n_inputs
-        fields = split_fields(batch, n_inputs)
-        if not self.whole or not isinstance(fields.features, Mapping):
-            return fields
-        if isinstance(batch, Mapping) and not isinstance(batch, dict):
-            return fields._replace(features=batch)
-        first, *others = [x for x in fields.features.values() if not is_text(x)] or [
-            fields.features
-        ]
-        return fields if others else fields._replace(features=first)
+        is_nested = self.n_inputs > 1 and n_nested_inputs(batch) == self.n_inputs
+        features, labels = split_fields(batch, 1 if is_nested else self.n_inputs)
+        if not isinstance(features, Mapping):
+            return Fields(features, labels)
+        inputs = {key: x for key, x in features.items() if not is_text(x)} or dict(features)
+        if len(inputs) == 1 and not self.is_named:
+            return Fields(next(iter(inputs.values())), labels)
+        # A stored model may take a mapping of the user's own class as its one input.
+        mapping = batch if isinstance(batch, Mapping) else features
+        return Fields(inputs if self.is_named or isinstance(mapping, dict) else mapping, labels)
+
+    def labels(self, fields: Fields, n_rows: int) -> Tree:
+        """Read the labels that a batch holds."""
+        name = self.loader.name
+        maker = "collate_fn" if self.loader.has_collate_fn else f"The dataset {name}"
+        if fields.labels is None:
+            raise ValueError(
+                f"{maker} gives no labels, and there is no y. Have it give (features, labels), or "
+                f'a dict with "labels", or an object with the attribute y; or else pass y.'
+            )
+        labels = read_tree(fields.labels, f"the labels of {name}")
+        for part in leaves(labels):
+            if len(part) != n_rows:
+                raise ValueError(
+                    f"{maker} has given {len(part)} labels for {n_rows} items. There must be one "
+                    f"for each item; those of a sequence go along a second axis."
+                )
+        return labels
 
 
-def first_batch(loader: Loader, *, checks_order: bool) -> tuple[Any, np.ndarray]:
-    """Load a few rows, from all over the dataset if it can be indexed. Return them, and which."""
-    if loader.is_iterable:
-        batch, size = loader.peek(_SAMPLE_ROWS, checks_order=checks_order)
-        return batch, np.arange(size)
-    rows = loader.spread_rows(_SAMPLE_ROWS)
-    return next(iter(loader.batches_of_rows()([Job(rows, 0, checks_order)]))), rows
-
-
-def all_batches(loader: Loader, batch_size: int) -> Iterator[tuple[Any, int]]:
-    """Yield every item once and in order, in batches, each with its size."""
-    if loader.is_iterable:
-        return ((batch, n) for batch, _, n in loader.stream(batch_size, 0, in_order=True))
-    sizes = ordering.batch_sizes(loader.n_rows or 0, batch_size)
-    jobs = [Job(rows, i) for i, rows in enumerate(ordering.cut(np.arange(sum(sizes)), sizes))]
-    return zip(loader.batches_of_rows()(jobs), sizes, strict=True)
+def n_nested_inputs(batch: Any) -> int | None:
+    """Count the inputs of a batch of the form ``((a, b), label)`` or ``((a, b),)``."""
+    is_short = isinstance(batch, tuple | list) and 0 < len(batch) <= 2
+    return len(batch[0]) if is_short and isinstance(batch[0], tuple | list) else None
 
 
 @dataclass(frozen=True)
@@ -104,30 +113,32 @@ class DatasetRows(Examples):
     items : Items
     labels_from : {"y", "items", None}
         Where a batch gets its labels. `None` gives each row a zero.
-    first : tuple or None
-        The `first_batch`, if it has been loaded.
+    first : Loaded or None
+        The loader's `first_batch`, if it has been loaded.
     some_labels : tree of Part, or None
         Labels that show all classes, where there are too many to keep one for each row.
     """
 
     items: Items = field(kw_only=True)
-    labels_from: str | None = field(kw_only=True)
-    first: tuple[Any, np.ndarray] | None = None
+    labels_from: Literal["y", "items"] | None = field(kw_only=True)
+    first: Loaded | None = None
     some_labels: Tree = None
 
-    def read(self, batch: Any, rows: np.ndarray, format: Format | None = None) -> Examples:  # type: ignore[override]
+    def read_batch(self, batch: Any, rows: np.ndarray, format: Format | None = None) -> Examples:
         """Read a batch, which holds the given rows, as examples."""
         fields, name = self.items.fields(batch), self.items.loader.name
-        if isinstance(fields.features, dict):  # Such as the path of an image.
-            kept = {key: x for key, x in fields.features.items() if not is_text(x)}
-            fields = fields._replace(features=kept or fields.features)
         labels = weights = None
         if format is None or format.encode_labels is not None:
             labels, weights = self._labels_and_weights(fields, rows)
         pads = is_ragged(fields.features) or any(isinstance(x, Ragged) for x in leaves(labels))
         if pads or (format is not None and any(None in x.shape for x in leaves(format.schema))):
-            return Examples(read_tree(fields.features, name), labels, weights)
-        features = read_collated(fields.features, name, len(rows), whole=self.items.whole)
+            features = read_tree(fields.features, name)
+        else:
+            features = read_collated(
+                fields.features, name, len(rows), whole=not self.items.is_named
+            )
+        if self.items.keyword is not None and isinstance(features, Part):
+            features = replace(features, keyword=self.items.keyword)
         return Examples(features, labels, weights)
 
     def _labels_and_weights(self, fields: Fields, rows: np.ndarray) -> tuple[Tree, Tree]:
@@ -136,29 +147,11 @@ class DatasetRows(Examples):
             return map_leaves(lambda part: _rows_of(part, rows), self.labels), weights
         if self.labels_from is None:
             return Dense("y", np.zeros(len(rows), np.float32)), weights
-        return read_labels_of(self.items.loader, fields, len(rows)), weights
+        return self.items.labels(fields, len(rows)), weights
 
     def shown_labels(self) -> Tree:
         assert self.first is not None
-        return self.labels or self.some_labels or self.read(*self.first).labels
-
-
-def read_labels_of(loader: Loader, fields: Fields, n_rows: int) -> Tree:
-    """Read the labels that a batch holds."""
-    maker = "collate_fn" if "collate_fn" in loader.batching else f"The dataset {loader.name}"
-    if fields.labels is None:
-        raise ValueError(
-            f"{maker} gives no labels, and there is no y. Have it give (features, labels), or a "
-            f'dict with "labels", or an object with the attribute y; or else pass y.'
-        )
-    labels = read_tree(fields.labels, f"the labels of {loader.name}")
-    for part in leaves(labels):
-        if len(part) != n_rows:
-            raise ValueError(
-                f"{maker} has given {len(part)} labels for {n_rows} items. There must be one for "
-                f"each item; those of a sequence go along a second axis."
-            )
-    return labels
+        return self.labels or self.some_labels or self.read_batch(*self.first).labels
 
 
 def _rows_of(part: Part, rows: np.ndarray) -> Part:
@@ -178,18 +171,13 @@ def unread(features: Tree, n_rows: int) -> Tree:
     return map_leaves(lambda part: Unread(part.name, part, n_rows), features)
 
 
-SCAN_ROWS = 64
-# Beyond this many values, a scan keeps only the labels that show a new class.
-_KEPT_VALUES = 1 << 24
-
-
 def scan_labels(items: Items) -> tuple[Tree, Tree, int]:
     """Load every item for its label. Return all labels or else some, and the number of rows."""
     kept: list[Tree] = []
     seen: set[Any] = set()
     n_values = n_rows = 0
-    for batch, size in all_batches(items.loader, SCAN_ROWS):
-        labels = read_labels_of(items.loader, items.fields(batch), size)
+    for batch, size in items.loader.all_batches(SCAN_ROWS):
+        labels = items.labels(items.fields(batch), size)
         n_rows, n_known = n_rows + size, len(seen)
         for place, part in enumerate(leaves(labels)):
             if part.is_integer:
@@ -199,7 +187,7 @@ def scan_labels(items: Items) -> tuple[Tree, Tree, int]:
             n_values += sum(to_numpy(part.values).size for part in leaves(labels))
     labels = map_leaves(joined, *kept)
     # A function that pads has made each batch as long as it needs.
-    is_padded = "collate_fn" in items.loader.batching and _has_ragged(leaves(labels))
+    is_padded = items.loader.has_collate_fn and _has_ragged(leaves(labels))
     if is_padded:
         return None, map_leaves(_in_shape_of, labels, kept[0]), n_rows
     return (labels, None, n_rows) if len(leaves(labels)[0]) == n_rows else (None, labels, n_rows)

@@ -1,7 +1,7 @@
 """A ``Dataset`` as a source. Its items are loaded batch by batch."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -11,31 +11,45 @@ import joblib
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from skestim.inputs import ordering
-from skestim.inputs.batch import EMPTY, Batch, Format, HostLabels
-from skestim.inputs.collated import Fields, arrays_in
+from skestim.inputs.batch import EMPTY, Batch, Format, HostLabels, merge_single_rows
+from skestim.inputs.collated import (
+    Collated,
+    Fields,
+    arrays_in,
+    collate_stream_rows,
+    read_stream_batch,
+)
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer, host_labels
-from skestim.inputs.loading.loader import Job
-from skestim.inputs.loading.rows import DatasetRows, first_batch
+from skestim.inputs.loading.loader import BatchRequest, Loaded, Loader, Seeding
+from skestim.inputs.loading.rows import SAMPLE_ROWS, DatasetRows, Items
 from skestim.inputs.loading.workers import StreamWatch
 from skestim.inputs.nested import Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense
-from skestim.inputs.source import Feed, RowSource
-from skestim.inputs.streams import merge_single_rows
+from skestim.inputs.source import Feed, Identity, RowSource
 from skestim.inputs.weights import weights_by_output
 from skestim.runtime.transfer import to_device
+from skestim.tensors import to_numpy
 
 # Small batches are loaded many at a time, which keeps the loading code in the CPU's caches.
 _RUN_BATCHES, _RUN_VALUES = 32, 1 << 20
+
+_Pass = Callable[[int], Iterable[tuple[Any, np.ndarray]]]
+"""Takes a seed, and yields the collated batches of one pass, each with its row numbers."""
 
 
 class DatasetSource(RowSource):
     """Batches of `DatasetRows`, in the order that the same rows would have as arrays."""
 
-    def __init__(self, examples: DatasetRows, batch_size: int, shuffle: bool) -> None:
-        super().__init__(shuffle, None)
+    _is_seeded = True
+
+    def __init__(
+        self, examples: DatasetRows, batch_size: int, shuffle: bool, random_state: int | None = None
+    ) -> None:
+        super().__init__(shuffle, random_state)
         self.examples, self.batch_size = examples, batch_size
         self._loader = loader = examples.items.loader
         self.input_fn = self.origin = (loader.dataset, loader.batching)
@@ -49,11 +63,11 @@ class DatasetSource(RowSource):
         self._loader.rewind()
 
     @cached_property
-    def _first(self) -> tuple[Any, np.ndarray]:
-        return self.examples.first or first_batch(self._loader, checks_order=False)
+    def _first(self) -> Loaded:
+        return self.examples.first or self._loader.first_batch(SAMPLE_ROWS)
 
     def sample(self) -> Examples:
-        return self.examples.read(*self._first)
+        return self.examples.read_batch(*self._first)
 
     def all_labels(self) -> Examples | None:
         examples = self.examples
@@ -61,21 +75,22 @@ class DatasetSource(RowSource):
             return Examples(examples.features, examples.labels, examples.weights, examples.rows)
         return examples.some_labels and Examples(examples.features, examples.some_labels)
 
-    def identity(self) -> dict[str, Any]:
-        examples, labels = self.examples, self.all_labels()
-        known = labels and Examples(labels.labels, None, labels.weights, labels.rows).digest()
-        rows = joblib.hash([arrays_in(self._first[0]), examples.rows])
+    def identity(self) -> Identity:
+        rows = joblib.hash([arrays_in(self._first.batch), self.examples.rows])
+        return {**self.fingerprint(), "data": [len(self.examples), rows, self._labels_digest()]}
+
+    def fingerprint(self) -> Identity:
+        # The items are left out, since they may be augmented by a generator of their own.
         return {
-            "data": [len(examples), rows, str(known)],
+            "data": [len(self.examples), self._labels_digest()],
             "batch_size": self.batch_size,
             "shuffle": bool(self.shuffle),
             "loader_params": self._loader.batching,
         }
 
-    def fingerprint(self) -> dict[str, Any]:
-        # The items are left out, since they may be augmented by a generator of their own.
-        n_rows, _, labels = (identity := self.identity())["data"]
-        return {**identity, "data": [n_rows, labels]}
+    def _labels_digest(self) -> str:
+        known = self.all_labels()
+        return str(known and Examples(known.labels, None, known.weights, known.rows).digest())
 
     def open(self, format: Format, *, training: bool) -> Feed:
         opened = self._open_stream if self._loader.is_iterable else self._open_rows
@@ -86,39 +101,55 @@ class DatasetSource(RowSource):
             made = make.batches(loaded(seed), training=training)
             if loader.is_iterable and format.min_rows > 1 and format.shard is None:
                 made = merge_single_rows(made)
-            yield from made if loader.is_iterable or loader.has_workers else _in_runs(made)
+            loads_ahead = self._is_seeded and not (loader.is_iterable or loader.has_workers)
+            yield from _in_runs(made) if loads_ahead else made
 
-        return Feed(batches, n_batches, is_users_own=True, is_seeded=True, set_epoch=self.set_epoch)
+        return Feed(
+            batches,
+            n_batches,
+            is_users_own=True,
+            is_seeded=self._is_seeded,
+            set_epoch=self.set_epoch,
+        )
 
-    def _open_rows(self, format: Format, training: bool) -> tuple[Any, int]:
-        loader, rows, size = self._loader, self.examples.row_numbers(), self.batch_size
+    def _row_numbers(self) -> np.ndarray:
+        return self.examples.row_numbers()
+
+    def _open_rows(self, format: Format, training: bool) -> tuple[_Pass, int]:
+        loader, size = self._loader, self.batch_size
         load, shard = loader.batches_of_rows(), format.shard
         checks_order = self._matches_rows or format.encode_labels is None
 
         def in_order(seed: int, epoch: int) -> list[np.ndarray]:
+            rows = self._row_numbers()
             if not training:
                 return ordering.cut(rows, ordering.batch_sizes(len(rows), size))
-            order = np.random.default_rng([seed]).permuted(rows) if self.shuffle else rows
-            return loader.cut(order, size, format.min_rows)
+            rng = self.rng(seed, training)
+            return loader.cut(rows if rng is None else rng.permuted(rows), size, format.min_rows)
 
         if training:
             loader.check_workers()
         is_sampled = training and loader.has_sampler
-        plan = loader.sampled(rows, size, format.min_rows) if is_sampled else in_order
-        is_checked = [self.examples.first is not None or not checks_order]
+        plan = (
+            loader.sampled(self._row_numbers(), size, format.min_rows) if is_sampled else in_order
+        )
+        is_checked = self.examples.first is not None or not checks_order
 
         def loaded(seed: int) -> Iterator[tuple[Any, np.ndarray]]:
+            nonlocal is_checked
             batches = plan(seed, self.epoch or 0)
             if shard is not None:
                 batches = [batch[shard.span(len(batch), format.min_rows)] for batch in batches]
             seeds = np.random.default_rng([seed, shard.rank if shard else 0, 1])
-            jobs = list(map(Job, batches, seeds.integers(1 << 62, size=len(batches)).tolist()))
-            jobs[0], is_checked[0] = jobs[0]._replace(checks_order=not is_checked[0]), True
-            return zip(load(jobs), batches, strict=True)
+            requests = list(
+                map(BatchRequest, batches, seeds.integers(1 << 62, size=len(batches)).tolist())
+            )
+            requests[0], is_checked = requests[0]._replace(checks_order=not is_checked), True
+            return zip(load(requests), batches, strict=True)
 
         return loaded, len(plan(0, self.epoch or 0))
 
-    def _open_stream(self, format: Format, training: bool) -> tuple[Any, int | None]:
+    def _open_stream(self, format: Format, training: bool) -> tuple[_Pass, int | None]:
         loader, size, n_rows = self._loader, self.batch_size, len(self.examples)
         if training and self._matches_rows and loader.has_workers:
             raise ValueError(
@@ -141,6 +172,57 @@ class DatasetSource(RowSource):
                 raise ValueError(f"{loader.name} has {start} items, and y or the weights {n_rows}.")
 
         return loaded, n_batches
+
+
+class DatasetInput(DatasetSource):
+    """A dataset that is given to the core. Its items are read as a stream's batches are."""
+
+    _is_seeded = False  # As for a stream, the loop seeds the generators.
+
+    def __init__(
+        self, dataset: Dataset[Any], batch_size: int, shuffle: bool, random_state: int | None = None
+    ) -> None:
+        loader = Loader(dataset, None, "input_fn", Seeding.NONE, collate_stream_rows)
+        features = Collated("X", None, loader.n_rows or 0)
+        rows = _StreamRows(features, items=Items(loader), labels_from="items")
+        super().__init__(rows, batch_size, shuffle, random_state)
+
+    @cached_property
+    def _first(self) -> Loaded:
+        return self._loader.first_batch(self.batch_size)
+
+    def identity(self) -> Identity:
+        if self._loader.is_iterable:
+            return {"data": None}
+        return {"data": digest_of_rows(self._loader.dataset), "batch_size": self.batch_size}
+
+    def fingerprint(self) -> Identity:
+        labels = self.sample().labels
+        data = [len(self.examples), labels is not None and Examples(labels).digest()]
+        return {**super().fingerprint(), "data": data}
+
+    def _row_numbers(self) -> np.ndarray:
+        return np.arange(len(self._loader.dataset))  # It may grow from pass to pass.
+
+    def close(self) -> None:
+        vars(self).pop("_first", None)
+        self.rewind()
+
+
+class _StreamRows(DatasetRows):
+    def read_batch(self, batch: Any, rows: np.ndarray, format: Format | None = None) -> Examples:
+        return read_stream_batch(batch)
+
+
+def digest_of_rows(rows: Any) -> list[int | str | None]:
+    """Return the length of a list or a dataset, and a digest of some rows unless they vary."""
+
+    def on_host(row: Any) -> Any:
+        return map_leaves(to_numpy, tuple(row) if isinstance(row, list) else row)
+
+    places = range(0, len(rows), max(1, len(rows) // 16))
+    first, again = (joblib.hash([on_host(rows[i]) for i in places]) for _ in range(2))
+    return [len(rows), first if first == again else None]
 
 
 class _BatchMaker:
@@ -169,14 +251,13 @@ class _BatchMaker:
             elif self._has_checked and (made := self._quickly(batch, rows)):
                 yield made
             else:
-                gatherer = Gatherer(self._examples.read(batch, rows, self._format), self._format)
-                self._has_checked = gatherer.is_collated and self._format.narrow_labels is None
-                if gatherer.is_collated:
-                    yield gatherer.gather(gatherer.rows)
-                else:
-                    sizes = [len(rows)]
-                    parts = gatherer.batches(sizes, None, training=training, first_row=n_before)
-                    yield from (part.gathered() for part in parts)
+                gatherer = Gatherer(
+                    self._examples.read_batch(batch, rows, self._format), self._format
+                )
+                is_plain = all(isinstance(x.values, Tensor) for x in leaves(gatherer.features))
+                is_narrowed = self._format.narrow_labels is not None
+                self._has_checked = gatherer.is_collated and is_plain and not is_narrowed
+                yield from gatherer.as_one(training=training, first_row=n_before)
             n_before += len(rows)
 
     def _quickly(self, batch: Any, rows: np.ndarray) -> Batch | None:
