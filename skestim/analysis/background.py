@@ -1,4 +1,4 @@
-"""Tables as one matrix, with a group of columns for each of the user's, and its summary."""
+"""Make the background data of Shapley values: a summary of the encoded training table."""
 
 import math
 from itertools import accumulate
@@ -28,14 +28,14 @@ def groups_of(inputs: Tree) -> tuple[Groups, np.ndarray]:
     origins, codes = [], []
     starts = accumulate((math.prod(fitted.layout.shape) for fitted in leaves(inputs)), initial=0)
     for fitted, start in zip(leaves(inputs), starts, strict=False):
-        encoder = fitted.encoder
-        width = math.prod(fitted.layout.shape)
-        columns = np.arange(width) if encoder is None else encoder._origins()
-        is_code = np.zeros(len(columns), bool)
-        if encoder is not None:
+        if (encoding := fitted.encoding) is None:
+            columns = np.arange(math.prod(fitted.layout.shape))
+            is_code = np.zeros(len(columns), bool)
+        else:
+            columns = encoding.origins()
             # The mean of several days of the week is no day.
-            is_code |= np.array([column.kind == "date" for column in encoder._columns])[columns]
-            is_code[[column for ids in encoder._ids for column in ids.columns]] = True
+            is_code = np.array([column.kind == "date" for column in encoding.columns])[columns]
+            is_code[[column for ids in encoding.ids for column in ids.columns]] = True
         origins.append(start + columns)
         codes.append(is_code)
     used, of_column = np.unique(np.concatenate(origins), return_inverse=True)
@@ -51,7 +51,7 @@ def as_matrix(features: Tree, rows: np.ndarray | slice = slice(None)) -> np.ndar
 
 
 def summarise(examples: Examples, inputs: Tree, earlier: Summary | None = None) -> Summary | None:
-    """Sum encoded rows up, with any `earlier` ones. Return `None` if they are not a table."""
+    """Summarise encoded rows, with any `earlier` ones. Return `None` if they are not a table."""
     if not examples.is_dense or not all(map(is_table, leaves(inputs))):
         return earlier
     if earlier is None and len(examples) < 2:  # The summary of one row would be that row.
@@ -60,8 +60,9 @@ def summarise(examples: Examples, inputs: Tree, earlier: Summary | None = None) 
         return earlier
     groups, n_rows = groups_of(inputs)[0], len(examples)
     rows = slice(None) if examples.rows is None else examples.rows
-    weights, n_sampled = examples.row_weights(), _SAMPLE_VALUES // len(groups.of_column)
-    if n_rows > (n_sampled := max(n_sampled, _SAMPLE_ROWS)):
+    weights = examples.row_weights()
+    n_sampled = max(_SAMPLE_VALUES // len(groups.of_column), _SAMPLE_ROWS)
+    if n_rows > n_sampled:
         rows = np.sort(np.random.default_rng(0).choice(examples.row_numbers(), n_sampled, False))
     table = as_matrix(examples.features, rows)
     weights = None if weights is None else weights[rows].astype(np.float64)

@@ -39,15 +39,13 @@ class _Served(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         model, inputs = self._model, dict(zip(self._names, tensors, strict=True))
-        results = {port: port.features(inputs) for port in leaves(self._ports[0])}
-        features, lengths = (
-            map_leaves(lambda p, i=i: results[p][i], self._ports[0]) for i in (0, 1)
-        )
+        ports = self._ports[0]
+        results = {port: port.features(inputs) for port in leaves(ports)}
+        features = map_leaves(lambda port: results[port][0], ports)
+        lengths = map_leaves(lambda port: results[port][1], ports)
         batch = Batch(tensors[0].shape[0], features, {}, {}, lengths)
-        outputs, heads = (
-            model.head.pick_outputs(model.call.bind(self.module, batch)()),
-            model.head.output_heads(),
-        )
+        outputs = model.head.pick_outputs(model.call.bind(self.module, batch)())
+        heads = model.head.output_heads()
         return tuple(
             heads[key].response(outputs[key], method)
             for key, method in output_names(model).values()
@@ -70,12 +68,32 @@ def exported(model: Model, ports: Tree, example: Arrays) -> Any:
     inputs = {f"skestim.input.{index}": name for index, name in enumerate(example)}
     outputs = {f"skestim.output.{index}": name for index, name in enumerate(output_names(model))}
     served = _Served(model, ports, list(example)).eval()
+    proto = _traced(served, tensors, list(inputs), list(outputs), axes)
+    editor = _Editor(proto.graph, {*inputs.values(), *outputs.values()})
+    for value in proto.graph.input:
+        name = inputs[value.name]
+        editor.add_input(value, name, patterns.get(name))
+    heads = model.head.output_heads()
+    for value, (key, method) in zip(proto.graph.output, output_names(model).values(), strict=True):
+        has_labels = method == "predict" and heads[key].estimator_type == "classifier"
+        editor.add_output(value, outputs[value.name], heads[key] if has_labels else None)
+    return proto
+
+
+def _traced(
+    served: nn.Module,
+    tensors: list[Tensor],
+    inputs: list[str],
+    outputs: list[str],
+    axes: list[dict[int, str]],
+) -> Any:
+    """Run torch's exporter quietly, and return the ONNX model."""
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
         program = torch.onnx.export(
             served,
             tuple(tensors),
-            input_names=list(inputs),
-            output_names=list(outputs),
+            input_names=inputs,
+            output_names=outputs,
             dynamic_shapes=(tuple(axes),),
             opset_version=OPSET,
             optimize=False,
@@ -88,16 +106,7 @@ def exported(model: Model, ports: Tree, example: Arrays) -> Any:
         optimizer.inline(program.model)
         optimizer.fold_constants(program.model, onnx_shape_inference=True)
         optimizer.remove_unused_nodes(program.model)
-    proto = program.model_proto
-    editor = _Editor(proto.graph, {*inputs.values(), *outputs.values()})
-    for value in proto.graph.input:
-        name = inputs[value.name]
-        editor.add_input(value, name, patterns.get(name))
-    heads = model.head.output_heads()
-    for value, (key, method) in zip(proto.graph.output, output_names(model).values(), strict=True):
-        has_labels = method == "predict" and heads[key].estimator_type == "classifier"
-        editor.add_output(value, outputs[value.name], heads[key] if has_labels else None)
-    return proto
+    return program.model_proto
 
 
 class _Editor:
@@ -111,22 +120,16 @@ class _Editor:
             for names in (node.input, node.output):
                 names[:] = [f"skestim.{name}" if name in public_names else name for name in names]
         for constant in graph.initializer:
-            constant.name = (
-                f"skestim.{constant.name}" if constant.name in public_names else constant.name
-            )
+            if constant.name in public_names:
+                constant.name = f"skestim.{constant.name}"
 
     def add_input(self, value: Any, name: str, patterns: list[str] | None) -> None:
         node, inner = self._onnx.helper.make_node, value.name
         nodes = [node("Identity", [name], [inner])]
         if patterns is not None:
             matches = [f"{inner}.{index}" for index in range(len(patterns))]
-            nodes = [
-                node(
-                    "Unsqueeze",
-                    [name, self.constant(f"{inner}.axis", np.array([1]))],
-                    [f"{inner}.column"],
-                )
-            ]
+            axis = self.constant(f"{inner}.axis", np.array([1]))
+            nodes = [node("Unsqueeze", [name, axis], [f"{inner}.column"])]
             for match, pattern in zip(matches, patterns, strict=True):
                 nodes.append(node("RegexFullMatch", [f"{inner}.column"], [match], pattern=pattern))
             nodes.append(node("Concat", matches, [inner], axis=1))

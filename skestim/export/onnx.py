@@ -32,9 +32,8 @@ _TOLERANCE = 1e-3
 @with_torch_defaults
 def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     """Do the work of `Exportable.to_onnx`."""
-    for module in ("onnx", "onnxscript"):
+    for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
-    runtime = import_extra("onnxruntime", "onnx")
     is_compat = isinstance(estimator, SKCompat)
     # The file is checked against the CPU's results. A GPU may round its products to TF32.
     estimator = copy.deepcopy(estimator)
@@ -44,8 +43,8 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     ports = ports_of(model, estimator._fitted.inputs if is_compat else None)
     rng = np.random.default_rng(0)
 
-    def made_up(n_rows: int) -> Tree:
-        return map_leaves(lambda port: port.made_up(n_rows, rng), ports)
+    def random_rows(n_rows: int) -> Tree:
+        return map_leaves(lambda port: port.random_rows(n_rows, rng), ports)
 
     def expected(rows: Any) -> dict[str, Tree]:
         methods = ["predict", "predict_proba"]
@@ -54,7 +53,7 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
         source: Any = array_input_fn(rows)
         return next(inference.responses(estimator._placed_model(), source, methods, lazily=False))
 
-    trials = list(map(made_up, _CHECKED_ROWS)) if X is None else [X]
+    trials = list(map(random_rows, _CHECKED_ROWS)) if X is None else [X]
     try:
         with _reading_quietly(X is None):
             results = list(map(expected, trials))
@@ -63,22 +62,9 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
             error.add_note("These rows were made up to check the export. Pass real ones as X.")
         raise
     with _reading_quietly(True):  # What there is to say of X has been said.
-        example = _arrays(ports, made_up(_EXAMPLE_ROWS))
+        example = _arrays(ports, random_rows(_EXAMPLE_ROWS))
         feeds = [_arrays(ports, rows) for rows in trials]
-    try:
-        proto = exported(model, ports, example)
-        _describe(proto, model)
-        content = proto.SerializeToString()
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4
-        session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        served = [session.run(None, feed) for feed in feeds]
-    except Exception as error:
-        raise ValueError(
-            f"This model cannot be exported to ONNX: {_root_cause(error)}\nThe module must take "
-            f"any number of rows (write x.shape[0] for len(x)), must not branch on the values of "
-            f"tensors, and must use operators that onnxruntime has in its dtype."
-        ) from error
+    content, served = _export_and_run(model, ports, example, feeds)
     for result, outputs in zip(results, served, strict=True):
         _compare(model, result, dict(zip(output_names(model), outputs, strict=True)))
     write_whole(Path(path), lambda file: file.write(content))
@@ -87,12 +73,33 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
 EXPORTERS["onnx"] = to_onnx
 
 
+def _export_and_run(
+    model: Model, ports: Tree, example: Arrays, feeds: list[Arrays]
+) -> tuple[bytes, list[Any]]:
+    """Return the content of the file, and onnxruntime's outputs for each of the `feeds`."""
+    runtime = import_extra("onnxruntime", "onnx")
+    try:
+        proto = exported(model, ports, example)
+        _add_classes(proto, model)
+        content = proto.SerializeToString()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        return content, [session.run(None, feed) for feed in feeds]
+    except Exception as error:
+        raise ValueError(
+            f"This model cannot be exported to ONNX: {_root_cause(error)}\nThe module must take "
+            f"any number of rows (write x.shape[0] for len(x)), must not branch on the values of "
+            f"tensors, and must use operators that onnxruntime has in its dtype."
+        ) from error
+
+
 @contextmanager
 def _reading_quietly(quietly: bool) -> Iterator[None]:
     """Hide the encoder's warnings: made-up rows have unknown and missing values on purpose."""
     with warnings.catch_warnings():
         if quietly:
-            warnings.filterwarnings("ignore", module=r"skestim\.compat\.tables")
+            warnings.filterwarnings("ignore", module=r"skestim\.tables")
         yield
 
 
@@ -113,7 +120,7 @@ def _arrays(ports: Tree, X: Any) -> Arrays:
     return arrays
 
 
-def _describe(proto: Any, model: Model) -> None:
+def _add_classes(proto: Any, model: Model) -> None:
     """Record in the metadata which class each column of probabilities stands for."""
     for name, (key, method) in output_names(model).items():
         if method == "predict_proba":

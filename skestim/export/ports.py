@@ -40,8 +40,8 @@ class Port(ABC):
         self.patterns: dict[str, list[str]] = {}
 
     @abstractmethod
-    def made_up(self, n_rows: int, rng: np.random.Generator) -> Any:
-        """Return rows as a user would pass them to ``predict``."""
+    def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
+        """Return example rows, as a user would pass them to ``predict``."""
 
     @abstractmethod
     def arrays(self, part: Part) -> Arrays:
@@ -60,14 +60,16 @@ class _Plain(Port):
         self._schema, self.is_ragged = schema, None in schema.shape
         self._lengths = f"{name}_lengths" if self.is_ragged and takes_lengths else None
 
-    def made_up(self, n_rows: int, rng: np.random.Generator) -> Any:
+    def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
         def values(*shape: Any) -> np.ndarray:
             if self.dtype.is_floating_point:
                 return rng.normal(size=shape)
             return rng.integers(self._schema.n_ids or 1, size=shape)
 
         if self.is_ragged:
-            lengths = n_rows + 4 - np.arange(n_rows) * (self._lengths is not None)
+            lengths = np.full(n_rows, n_rows + 4)
+            if self._lengths is not None:  # Only then can the module tell padding from steps.
+                lengths -= np.arange(n_rows)
             return np.fromiter((values(n, *self._schema.shape[1:]) for n in lengths), dtype=object)
         rows, columns = values(n_rows, *self._schema.shape), self._schema.columns
         return rows if columns is None else pd.DataFrame(rows, columns=columns)
@@ -90,9 +92,9 @@ class _Table(Port):
 
     def __init__(self, name: str, dtype: torch.dtype, fitted: Input, is_only: bool) -> None:
         super().__init__(name, dtype)
-        assert fitted.encoder is not None
-        self._layout, self._encoder = fitted.layout, fitted.encoder
-        columns, titles = self._encoder._columns, fitted.layout.columns
+        assert fitted.encoding is not None
+        self._layout, self._encoding = fitted.layout, fitted.encoding
+        columns, titles = self._encoding.columns, fitted.layout.columns
         self._is_matrix = titles is None and all(column.kind == "number" for column in columns)
         prefix = "" if is_only and titles else f"{name}_"
         self._names = {
@@ -100,7 +102,7 @@ class _Table(Port):
             for index, column in enumerate(columns)
             if not isinstance(column, Ignored)
         }
-        if self._encoder.get_feature_names_out().tolist() == ["nothing"]:
+        if not self._encoding.width:
             raise ValueError(
                 f"No column of {name} reaches the model, so it has no input to export."
             )
@@ -108,19 +110,19 @@ class _Table(Port):
             if column.kind == "category":
                 self.patterns[self._names[index]] = tables.patterns(column)
 
-    def made_up(self, n_rows: int, rng: np.random.Generator) -> Any:
+    def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
         width = math.prod(size or 1 for size in self._layout.shape)
-        columns = [tables.made_up_column(self._encoder, i, n_rows, rng) for i in range(width)]
+        columns = [tables.random_column(self._encoding, i, n_rows, rng) for i in range(width)]
         if self._is_matrix:
             return np.column_stack(columns).reshape(n_rows, *self._layout.shape)
         frame = pd.DataFrame(dict(zip(self._layout.columns or range(width), columns, strict=True)))
-        for title, column in zip(frame, self._encoder._columns, strict=True):
+        for title, column in zip(frame, self._encoding.columns, strict=True):
             if column.kind == "date":
                 frame[title] = frame[title].dt.tz_localize("UTC")
         return frame
 
     def arrays(self, part: Part) -> Arrays:
-        places = self._layout.places(part, "The model", self._encoder._unused)
+        places = self._layout.places(part, "The model", self._encoding.unused)
         if self._is_matrix:
             return {self.name: np.asarray(to_numpy(part.values), np.float64)}
         assert isinstance(part, Dense)
@@ -131,10 +133,10 @@ class _Table(Port):
                 result[name] = np.array(
                     ["" if pd.isna(c) else str(c) for c in table.raw[place].array], object
                 )
-            elif index in self._encoder._unused:
+            elif index in self._encoding.unused:
                 result[name] = np.zeros(len(table))
             else:
-                result[name] = self._encoder._numbers.read(table, place, index)[0].astype(float)
+                result[name] = self._encoding.numbers.read(table, place, index)[0].astype(float)
         return result
 
     def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, None]:
@@ -143,7 +145,7 @@ class _Table(Port):
         else:
             numbers = [inputs[n][:, None] for n in self._names.values() if n not in self.patterns]
         categories = [inputs[name] for name in self.patterns]
-        return tables.encoded(self._encoder, numbers, categories).to(self.dtype), None
+        return tables.encoded(self._encoding, numbers, categories).to(self.dtype), None
 
 
 def ports_of(model: Model, inputs: Tree) -> Tree:

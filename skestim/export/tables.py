@@ -10,9 +10,10 @@ from torch import Tensor
 
 from skestim.inputs.schema import CLIP
 from skestim.tables import cells
+from skestim.tables.blocks import Numbers
 from skestim.tables.columns import Category, Column, Date
 from skestim.tables.dates import SECONDS_A_DAY
-from skestim.tables.encoder import TableEncoder
+from skestim.tables.encoder import Encoding
 from skestim.tables.grams import SIGNS, SYLLABLES
 from skestim.tables.open_ended import OpenEnded
 from skestim.tables.scaling import FAR
@@ -23,37 +24,42 @@ _DAYS_IN_400_YEARS = 146_097
 _DAYS_FROM_YEAR_1_TO_1970 = 719_162
 
 
-def encoded(encoder: TableEncoder, numbers: list[Tensor], categories: list[Tensor]) -> Tensor:
+def encoded(encoding: Encoding, numbers: list[Tensor], categories: list[Tensor]) -> Tensor:
     """Encode the columns of numbers or seconds, and the matches of each category's `patterns`."""
     blocks = []
     if numbers:
-        kinds = [column for column in encoder._columns if column.n_numbers]
+        kinds = [column for column in encoding.columns if column.n_numbers]
         if len(kinds) == len(numbers):
             numbers = [
-                _date_parts(x) if isinstance(k, Date) else x
-                for k, x in zip(kinds, numbers, strict=True)
+                _date_parts(x) if isinstance(kind, Date) else x
+                for kind, x in zip(kinds, numbers, strict=True)
             ]
-        values, scaling = torch.cat(numbers, dim=1), encoder._scaling
-        if len(encoder._varying):
-            varying = values[:, torch.tensor(encoder._varying)]
-            scaled = ((varying - torch.tensor(scaling.centre)) / torch.tensor(scaling.scale)).clamp(
-                -FAR, FAR
-            )
-            blocks.append(
-                torch.where(varying.isnan(), 0, scaled / (1 + scaled * scaled / CLIP**2).sqrt())
-            )
-        if len(encoder._flagged):
-            blocks.append(values[:, torch.tensor(encoder._flagged)].isnan())
-        for place, (repeated, _) in encoder._repeated.items():
-            value = varying[:, place, None]
-            compared = torch.where(value == value.floor(), value, value.float().double())
-            blocks.append(_position(compared == torch.tensor(repeated)))
-    columns = [column for column in encoder._columns if column.kind == "category"]
+        blocks += _number_features(encoding.numbers, torch.cat(numbers, dim=1))
+    columns = [column for column in encoding.columns if column.kind == "category"]
     pairs = list(zip(columns, categories, strict=True))
     blocks += [matches for column, matches in pairs if isinstance(column, Category)]
     for column, matches in pairs:
-        blocks += _open_ended(column, matches) if isinstance(column, OpenEnded) else []
+        if isinstance(column, OpenEnded):
+            blocks += _open_ended(column, matches)
     return torch.cat([block.double() for block in blocks], dim=1)
+
+
+def _number_features(numbers: Numbers, values: Tensor) -> list[Tensor]:
+    """Return the scaled numbers, the flags of missing ones, and the ids of repeated ones."""
+    blocks = []
+    if len(numbers.varying):
+        varying = values[:, torch.tensor(numbers.varying)]
+        centre, scale = torch.tensor(numbers.scaling.centre), torch.tensor(numbers.scaling.scale)
+        scaled = ((varying - centre) / scale).clamp(-FAR, FAR)
+        clipped = scaled / (1 + scaled * scaled / CLIP**2).sqrt()
+        blocks.append(torch.where(varying.isnan(), 0, clipped))
+    if len(numbers.flagged):
+        blocks.append(values[:, torch.tensor(numbers.flagged)].isnan())
+    for place, (repeated, _) in numbers.repeated.items():
+        value = varying[:, place, None]
+        compared = torch.where(value == value.floor(), value, value.float().double())
+        blocks.append(_position(compared == torch.tensor(repeated)))
+    return blocks
 
 
 def _position(matches: Tensor) -> Tensor:
@@ -74,8 +80,10 @@ def _open_ended(column: OpenEnded, matches: Tensor) -> list[Tensor]:
     if side:
         row, place = _position(matches[:, :side]), _position(matches[:, side : 2 * side])
         ids = ((row - 1) * side + place).clamp(0, len(column.counts))
-        blocks += [ids == torch.arange(1.0, column.n_hot + 1)] * bool(column.n_hot)
-        blocks += [torch.tensor(column.frequencies)[ids.long()], ids] * column.has_ids
+        if column.n_hot:
+            blocks.append(ids == torch.arange(1.0, column.n_hot + 1))
+        if column.has_ids:
+            blocks += [torch.tensor(column.frequencies)[ids.long()], ids]
     if grams is not None:
         presence = (matches[:, 2 * side : -1] & ~matches[:, -1:]).float()
         lengths = (presence @ torch.tensor(grams.idf[:, None] ** 2)).clamp(min=1).sqrt()
@@ -96,9 +104,11 @@ def patterns(column: Column) -> list[str]:
     levels, side = level_patterns(column.category), _side(column)
     rows = [levels[index * side : (index + 1) * side] or [_NOTHING] for index in range(side)]
     groups = [*rows, *(levels[index::side] for index in range(side))]
-    grams = () if column.grams is None else column.grams.grams
-    # Marks of missing values, such as "none", hold no grams. They are told by the last pattern.
-    return [*map("|".join, groups), *map(_gram_pattern, grams), *[_missing_pattern()] * bool(grams)]
+    result = list(map("|".join, groups))
+    if column.grams is not None:
+        # Marks of missing values, such as "none", hold no grams. They are told by the last pattern.
+        result += [*map(_gram_pattern, column.grams.grams), _missing_pattern()]
+    return result
 
 
 def _missing_pattern() -> str:
@@ -113,7 +123,11 @@ def _gram_pattern(gram: str) -> str:
     after = f"(?:{_BREAK}.*)?" if gram[-1] == " " else ".*"
     text = gram.strip()
     # An "s" at an open end may be half of a "ß".
-    forms = {text, "s" * (gram[0] == "s") + text, text + "s" * (gram[-1] == "s")}
+    forms = {text}
+    if gram[0] == "s":
+        forms.add("s" + text)
+    if gram[-1] == "s":
+        forms.add(text + "s")
     return f"(?is){before}(?:{'|'.join(map(_literal, sorted(forms)))}){after}"
 
 
@@ -148,10 +162,8 @@ def _spellings(level: str | None, exact: tuple[str, ...]) -> list[str]:
         sign, whole, fraction = number.groups()
         tail = rf"\.{fraction}0*" if fraction else r"(?:\.0*)?"
         words = [word for word, value in cells.BOOLEANS.items() if value == level]
-        return [
-            f"{sign or '[+]?'}0*{whole.lstrip('0') or '0?' * bool(fraction) or '0'}{tail}",
-            *words,
-        ]
+        digits = whole.lstrip("0") or ("0?" if fraction else "0")
+        return [f"{sign or '[+]?'}0*{digits}{tail}", *words]
     forms = dict.fromkeys([level, unicodedata.normalize("NFD", level)])
     return list(map(_literal, forms))
 
@@ -166,21 +178,22 @@ def _literal(text: str) -> str:
     return "(?:ss|ß)".join("".join(map(escaped, piece)) for piece in text.split("ss"))
 
 
-def made_up_column(
-    encoder: TableEncoder, index: int, n_rows: int, rng: np.random.Generator
+def random_column(
+    encoding: Encoding, index: int, n_rows: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Return random cells that test a column's encoding: usual, missing and unknown ones."""
-    column = encoder._columns[index]
+    column = encoding.columns[index]
     texts = []
     if isinstance(column, OpenEnded):
         grams = [gram for gram in getattr(column.grams, "grams", ()) if gram.isascii()]
-        texts = [",".join(rng.choice(grams, 5)).title() for _ in range(100 * bool(grams))]
+        if grams:
+            texts = [",".join(rng.choice(grams, 5)).title() for _ in range(100)]
         column = column.category
     if isinstance(column, Category):
         texts += [
             level if level in column.exact else (level or "").upper() for level in column.levels
         ]
         return rng.choice(np.array([*texts, "never seen"], dtype=object), n_rows)
-    centre, scale = encoder._numbers.usual_range(index)
+    centre, scale = encoding.numbers.usual_range(index)
     values = np.where(rng.random(n_rows) < 0.1, np.nan, rng.normal(centre, scale, n_rows))
     return values.round().astype("datetime64[s]") if isinstance(column, Date) else values

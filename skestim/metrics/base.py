@@ -191,6 +191,17 @@ class Metric(Stored):
         return weight
 
 
+def state_of(metric: Metric) -> State | None:
+    """Return what a metric remembers of its rows, to be sent to another process."""
+    state: State | None = metric._state
+    return state
+
+
+def add_state(metric: Metric, state: State) -> None:
+    """Add the rows of a `state_of` an equal metric."""
+    metric._absorb(state)
+
+
 def row_weights(weights: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
     """Return one weight for each row of `values`: ones, if there are no weights."""
     if weights is None:

@@ -1,4 +1,4 @@
-"""Say so when a column, or most of it, does not reach the model."""
+"""Warn when a column, or most of it, does not reach the model."""
 
 import warnings
 from collections.abc import Iterable
@@ -27,10 +27,10 @@ def warn_of_dropped(name: object, reason: str) -> None:
 def warn_of_rare(name: object, is_cut_off: bool) -> None:
     """Warn in `fit` of categories in which most rows have none of the levels that are kept."""
     cause = "is not among the max_categories most frequent" if is_cut_off else "occurs only once"
+    remedy = "max_categories or its kind" if is_cut_off else "its kind"
     warnings.warn(
         f"In most rows, {name} has a value that {cause}, and is read as unknown. Set "
-        f"{'max_categories or ' * is_cut_off}its kind with encode=TableEncoder(...), or convert "
-        f"it.",
+        f"{remedy} with encode=TableEncoder(...), or convert it.",
         stacklevel=2,
     )
 

@@ -17,6 +17,15 @@ from skestim.tables.table import Table
 _FEW_VALUES = 32  # The network's ramps tell this many apart.
 _MIN_ROWS = 3
 _MAX_VALUES, _MAX_COLUMNS = 4096, 16
+_SEASONAL_SPAN = 1.5 * 365 * SECONDS_A_DAY
+_CHUNK_VALUES = 1 << 18
+_EQUAL_AS_FLOATS = (
+    "its numbers are equal as floats, which may have cost long codes their last digits"
+)
+# Quantiles are taken from a sample of about this many values, but of no fewer rows than this.
+_SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 20, 1000
+
+Places = Sequence[int]  # For each column of `fit`, where it is in the table at hand.
 
 
 def as_compared(values: np.ndarray) -> np.ndarray:
@@ -71,14 +80,6 @@ def _keys(values: np.ndarray, columns: np.ndarray | int) -> np.ndarray:
     # A missing value gets the column -1, and so matches nothing.
     is_given = np.isfinite(values)
     return np.where(is_given, columns, -1) + 1j * np.where(is_given, as_compared(values), 0)
-
-
-_SEASONAL_SPAN = 1.5 * 365 * SECONDS_A_DAY
-_CHUNK_VALUES = 1 << 18
-# Quantiles are taken from a sample of about this many values, but of no fewer rows than this.
-_SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 20, 1000
-
-Places = Sequence[int]  # For each column of `fit`, where it is in the table at hand.
 
 
 class Block(Protocol):
@@ -136,16 +137,8 @@ def _is_plain(table: Table, columns: list[Column]) -> bool:
     return table.is_matrix and not any(isinstance(column, Date) for column in columns)
 
 
-def fit_numbers(
-    table: Table,
-    columns: list[Column],
-    rows: np.ndarray,
-    weights: np.ndarray | None,
-    *,
-    keep_constant: bool,
-    rich: bool,
-) -> tuple[np.ndarray, np.ndarray, Scaling, np.ndarray, dict[int, np.ndarray]]:
-    """Learn the arguments of `Numbers` from these rows."""
+def _scan(table: Table, columns: list[Column], rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return each number's minimum, maximum and count of NaN; a sample of rows; and its mask."""
     sources, arrays = _slots(columns), None
     if not _is_plain(table, columns):
         pairs = zip(table.raw, columns, strict=True)
@@ -162,20 +155,35 @@ def fit_numbers(
         low = np.fmin(low, np.fmin.reduce(values, axis=0, initial=np.nan))
         high = np.fmax(high, np.fmax.reduce(values, axis=0, initial=np.nan))
         n_missing += np.isnan(values).sum(axis=0)
+    return low, high, n_missing, np.concatenate(sample), sampled
 
+
+def fit_numbers(
+    table: Table,
+    columns: list[Column],
+    rows: np.ndarray,
+    weights: np.ndarray | None,
+    *,
+    keep_constant: bool,
+    rich: bool,
+) -> tuple[np.ndarray, np.ndarray, Scaling, np.ndarray, dict[int, np.ndarray]]:
+    """Learn the arguments of `Numbers` from these rows."""
+    sources = _slots(columns)
+    low, high, n_missing, sample, sampled = _scan(table, columns, rows)
     # A date's parts are all missing together, and need one flag.
     is_first = np.diff(sources, prepend=-1) > 0
     flagged = np.flatnonzero(is_first & (n_missing > 0) & (keep_constant | ~np.isnan(low)))
     is_kept = high > low
-    for slot in np.flatnonzero(~is_kept & (np.abs(low) >= EXACT_INTEGERS) & (not keep_constant)):
-        reason = "its numbers are equal as floats, which may have cost long codes their last digits"
-        alerts.warn_of_dropped(table.column_name(sources[slot]), reason)
-    for time in np.flatnonzero(is_first) if rich else ():
+    if not keep_constant:
+        for slot in np.flatnonzero(~is_kept & (np.abs(low) >= EXACT_INTEGERS)):
+            alerts.warn_of_dropped(table.column_name(sources[slot]), _EQUAL_AS_FLOATS)
+    if rich:
         # Within about a year, the day of the year is the time again, until it falls back to zero.
-        if isinstance(columns[sources[time]], Date) and high[time] - low[time] < _SEASONAL_SPAN:
-            is_kept[time + DATE_PARTS.index("day of year")] = False
+        for time in np.flatnonzero(is_first):
+            if isinstance(columns[sources[time]], Date) and high[time] - low[time] < _SEASONAL_SPAN:
+                is_kept[time + DATE_PARTS.index("day of year")] = False
     varying = np.flatnonzero(is_kept | keep_constant)
-    values = np.concatenate(sample)[:, varying]
+    values = sample[:, varying]
     scaling = Scaling.fit(
         values,
         np.ones(sampled.sum()) if weights is None else weights[sampled],
@@ -207,12 +215,13 @@ class Numbers:
         self.width = len(varying) + len(flagged) + len(repeated)
         self._exact = ExactValues(repeated)
         self.sources: list[int] = np.union1d(slots[varying], slots[flagged]).tolist()
-        self._columns, self._scaling = columns, scaling
+        self._columns, self.scaling = columns, scaling
+        self.varying, self.flagged, self.repeated = varying, flagged, repeated
         # Only the sources are read, so the numbers are counted anew among theirs.
         is_read = np.isin(slots, self.sources)
         position = np.cumsum(is_read) - 1
-        self._slots, self._varying = slots[is_read], position[varying]
-        self._flagged = position[flagged]
+        self._slots = slots[is_read]
+        self._read_varying, self._read_flagged = position[varying], position[flagged]
         self._missing_shares = np.zeros(len(columns))
         self._missing_shares[slots[flagged]] = 1 if missing_shares is None else missing_shares
         read = [columns[index] for index in self.sources]
@@ -225,31 +234,33 @@ class Numbers:
             for index in self.sources
             for part in (DATE_PARTS if isinstance(self._columns[index], Date) else [""])
         ]
-        flags = [f"{names[slot]} is missing" for slot in self._flagged]
-        ids = [f"{names[slot]} id" for slot in self._varying[self._exact.places]]
-        return [*(names[slot] for slot in self._varying), *flags, *ids]
+        flags = [f"{names[slot]} is missing" for slot in self._read_flagged]
+        ids = [f"{names[slot]} id" for slot in self._read_varying[self._exact.places]]
+        return [*(names[slot] for slot in self._read_varying), *flags, *ids]
 
     def origins(self) -> np.ndarray:
-        with_ids = self._varying[self._exact.places]
-        return np.asarray(self._slots[np.concatenate([self._varying, self._flagged, with_ids])])
+        with_ids = self._read_varying[self._exact.places]
+        return np.asarray(
+            self._slots[np.concatenate([self._read_varying, self._read_flagged, with_ids])]
+        )
 
     def groups(self, start: int) -> list[Ids]:
-        return self._exact.groups(start + len(self._varying) + len(self._flagged))
+        return self._exact.groups(start + len(self.varying) + len(self.flagged))
 
     def has_values(self, index: int) -> bool:
         """Tell whether the model gets more of a column than whether it is missing."""
-        return index in self._slots[self._varying]
+        return index in self._slots[self._read_varying]
 
     def features_of(self, index: int) -> list[int]:
         """Return the features that are made of a column's values. Its flag is not among them."""
-        scaled = np.flatnonzero(self._slots[self._varying] == index).tolist()
-        ids = enumerate(self._exact.places, len(self._varying) + len(self._flagged))
+        scaled = np.flatnonzero(self._slots[self._read_varying] == index).tolist()
+        ids = enumerate(self._exact.places, len(self.varying) + len(self.flagged))
         return [*scaled, *(feature for feature, place in ids if place in scaled)]
 
     def usual_range(self, index: int) -> tuple[float, float]:
         """Return the centre and the scale of a column's numbers, or of its dates in seconds."""
-        for place in np.flatnonzero(self._slots[self._varying] == index):
-            return self._scaling.centre[place], self._scaling.scale[place]
+        for place in np.flatnonzero(self._slots[self._read_varying] == index):
+            return self.scaling.centre[place], self.scaling.scale[place]
         return 0, 1
 
     def read(self, table: Table, place: int, index: int) -> list[np.ndarray]:
@@ -267,22 +278,24 @@ class Numbers:
                 else:
                     arrays += self.read(table, places[index], index)
         sources = self._slots if isinstance(places, range) else np.take(places, self._slots)
-        n_scaled, n_missing = len(self._varying), np.zeros(len(sources), np.int64)
-        first_id = n_scaled + len(self._flagged)
+        n_scaled, n_missing = len(self.varying), np.zeros(len(sources), np.int64)
+        first_id = n_scaled + len(self.flagged)
         for rows, values in _chunks(table, arrays, sources):
             is_missing = np.isnan(values)
-            out[rows, :n_scaled] = self._scaling.apply(varying := values[:, self._varying])
-            out[rows, n_scaled:first_id] = is_missing[:, self._flagged]
+            out[rows, :n_scaled] = self.scaling.apply(varying := values[:, self._read_varying])
+            out[rows, n_scaled:first_id] = is_missing[:, self._read_flagged]
             if self._exact.places:
                 out[rows, first_id:] = self._exact.ids(varying)
             n_missing += is_missing.sum(axis=0)
         if len(out) >= alerts.MANY_ROWS and not table.is_batch:
-            mostly = np.flatnonzero(2 * n_missing > len(out))
-            for index, count in dict(
-                zip(self._slots[mostly], n_missing[mostly], strict=True)
-            ).items():
-                name = table.column_name(places[index])
-                alerts.check_missing(count, len(out), name, float(self._missing_shares[index]))
+            self._check_missing(n_missing, table, places)
+
+    def _check_missing(self, n_missing: np.ndarray, table: Table, places: Places) -> None:
+        is_mostly = 2 * n_missing > len(table)
+        by_column = dict(zip(self._slots[is_mostly], n_missing[is_mostly], strict=True))
+        for index, count in by_column.items():
+            name = table.column_name(places[index])
+            alerts.check_missing(count, len(table), name, float(self._missing_shares[index]))
 
 
 class OneHot:
@@ -315,4 +328,6 @@ class OneHot:
         for index, column in self._columns.items():
             levels = table.raw[places[index]].read(column)
             # An unknown value is -1, and writes a zero to the last level.
-            out[:, start : (start := start + len(column.levels))][rows, levels] = levels >= 0
+            block = out[:, start : start + len(column.levels)]
+            block[rows, levels] = levels >= 0
+            start += len(column.levels)

@@ -1,15 +1,14 @@
-"""`TableEncoder`."""
+"""`TableEncoder`, and the `Encoding` through which other packages use a fitted one."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import accumulate
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from skestim.checks import check_choice, check_count, listing
@@ -20,7 +19,7 @@ from skestim.inputs.schema import Encoded, Ids
 from skestim.storage import Stored
 from skestim.tables.blocks import Block, Numbers, OneHot, Places, fit_numbers
 from skestim.tables.columns import Column, Number
-from skestim.tables.kinds import KINDS, Reading
+from skestim.tables.kinds import KINDS, KindInference
 from skestim.tables.layout import Layout
 from skestim.tables.numbers import exceeds_float64
 from skestim.tables.open_ended import OpenEndedBlock
@@ -74,7 +73,7 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     ['age', 'age is missing', 'city=oslo', 'city=rome']
     """
 
-    _unsaved = ("_numbers", "_blocks", "_unused", "_ids")
+    _unsaved = ("_encoding",)
     _missing_shares: np.ndarray | None = None  # 0.1.0 did not record them.
     _repeated: Mapping[int, np.ndarray] = MappingProxyType({})
 
@@ -119,7 +118,7 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> np.ndarray:
         """Fit, and encode the same table without parsing it again."""
         table = _table(X)
-        return np.asarray(self.fit(table, y, **fit_params)._encode(table).values)
+        return np.asarray(self.fit(table, y, **fit_params)._encoding.encode(table).values)
 
     def transform(self, X: Any) -> np.ndarray:
         """Encode a table with the same columns. Named ones may come in any order.
@@ -136,23 +135,23 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         table = _table(X)
-        places = self._layout.places(table, type(self).__name__, self._unused)
-        return np.asarray(self._encode(table, places).values)
+        places = self._layout.places(table, type(self).__name__, self._encoding.unused)
+        return np.asarray(self._encoding.encode(table, places).values)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the names of the result's columns."""
         check_is_fitted(self)
         titles = self._layout.feature_names(input_features)
-        names = [name for block in self._blocks for name in block.names(titles)]
+        names = [name for block in self._encoding.blocks for name in block.names(titles)]
         return np.array(names or ["nothing"], dtype=object)
 
     @property
     def report_(self) -> pd.DataFrame:
         rows = [(column.kind, column.describe()) for column in self._columns]
         for index, column in enumerate(self._columns):
-            if column.n_numbers and index in self._unused:
+            if column.n_numbers and index in self._encoding.unused:
                 rows[index] = ("ignore", "constant or empty")
-            elif column.n_numbers and not self._numbers.has_values(index):
+            elif column.n_numbers and not self._encoding.numbers.has_values(index):
                 rows[index] = (column.kind, "only whether it is missing")
         return pd.DataFrame(rows, index=self._layout.columns, columns=["kind", "note"])
 
@@ -163,7 +162,6 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         return tags
 
     def _fit(self, table: Table, weights: np.ndarray | None, *, rich: bool = False) -> Self:
-        """Fit; if `rich`, with the ids and the features of text that the default network takes."""
         rows = np.arange(len(table)) if weights is None else np.flatnonzero(weights)
         layout = Layout.of(table)
         columns = self._choose_columns(
@@ -174,13 +172,11 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         )
         self._layout, self._columns = layout, columns
         layout.annotate(self)
-        for name in self._unsaved:  # Worked out now, so that `transform` changes nothing.
-            self.__dict__.pop(name, None)
-            getattr(self, name)
+        self._encoding = self._make_encoding()  # Now, so that `transform` changes nothing.
         return self
 
     def _choose_columns(self, table: Table, rows: np.ndarray | slice, rich: bool) -> list[Column]:
-        reading = Reading(
+        inference = KindInference(
             check_count("max_categories", self.max_categories),
             check_choice("dayfirst", self.dayfirst, [None, True, False]),
             check_choice("decimal", self.decimal, [None, ".", ","]),
@@ -203,13 +199,17 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         check_totals(table)
         columns = []
         for raw in table.raw:
-            columns.append(column := reading.choose(raw, rows, kinds.get(raw.title)))
+            column = inference.choose(raw, rows, kinds.get(raw.title))
+            columns.append(column)
             raw.read(column, keep=True)  # At once, so that only one column's texts are held.
         return columns
 
     @cached_property
-    def _numbers(self) -> Numbers:
-        return Numbers(
+    def _encoding(self) -> "Encoding":
+        return self._make_encoding()  # It is not stored, so a loaded encoder makes it again.
+
+    def _make_encoding(self) -> "Encoding":
+        numbers = Numbers(
             self._columns,
             self._varying,
             self._flagged,
@@ -217,53 +217,87 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
             self._missing_shares,
             dict(self._repeated),
         )
-
-    @cached_property
-    def _blocks(self) -> list[Block]:
-        """The blocks of the result, from left to right."""
-        blocks: list[Block] = [self._numbers, OneHot(self._columns), OpenEndedBlock(self._columns)]
-        return [block for block in blocks if block.width]
-
-    @cached_property
-    def _ids(self) -> tuple[Ids, ...]:
-        """The features that are ids."""
-        starts = accumulate((block.width for block in self._blocks), initial=0)
-        pairs = zip(self._blocks, starts, strict=False)
-        return tuple(group for block, start in pairs for group in block.groups(start))
-
-    @cached_property
-    def _unused(self) -> set[int]:
-        """The columns that the result does not depend on."""
-        return set(range(len(self._columns))).difference(*(b.sources for b in self._blocks))
-
-    def _origins(self) -> np.ndarray:
-        """Return the column that each feature is made from. With no block, one is all zeros."""
-        return np.concatenate([block.origins() for block in self._blocks] or [np.zeros(1, int)])
+        return Encoding(self._columns, numbers, self.dtype)
 
     def _summary(self) -> list[Any]:
-        return [self._columns, self._scaling.centre, self._scaling.scale]
+        return self._encoding.summary()
 
-    def _encode(
+
+def fitted_copy(
+    encoder: TableEncoder, table: Table, weights: np.ndarray | None, *, rich: bool
+) -> TableEncoder:
+    """Fit a clone of `encoder`. If `rich`, it adds ids of levels and features of free text."""
+    copy: TableEncoder = clone(encoder)
+    return copy._fit(table, weights, rich=rich)
+
+
+def encoding_of(encoder: TableEncoder) -> "Encoding":
+    """Return what a fitted encoder has learnt."""
+    return encoder._encoding
+
+
+class Encoding:
+    """How the *columns* of a table become the *features* of a matrix.
+
+    Attributes
+    ----------
+    columns : list of Column
+        How each column is read.
+    numbers : Numbers
+        The first block of features, which may be empty.
+    one_hot : OneHot
+        The second block, which may be empty too.
+    blocks : list of Block
+        The blocks that have features, from left to right.
+    width : int
+        The number of features. If that is 0, `encode` gives one column of zeros.
+    ids : tuple of Ids
+        The features that are ids, for an embedding to look up.
+    unused : set of int
+        The columns that no feature depends on.
+    """
+
+    def __init__(self, columns: list[Column], numbers: Numbers, dtype: Any) -> None:
+        self.columns, self.numbers, self._dtype = columns, numbers, dtype
+        self.one_hot = OneHot(columns)
+        blocks: list[Block] = [numbers, self.one_hot, OpenEndedBlock(columns)]
+        self.blocks = [block for block in blocks if block.width]
+        self.width = 0
+        self.ids: tuple[Ids, ...] = ()
+        self.unused = set(range(len(columns)))
+        for block in self.blocks:
+            self.ids += tuple(block.groups(self.width))
+            self.width += block.width
+            self.unused.difference_update(block.sources)
+
+    def origins(self) -> np.ndarray:
+        """Return the column that each feature is made from."""
+        return np.concatenate([block.origins() for block in self.blocks] or [np.zeros(1, int)])
+
+    def summary(self) -> list[Any]:
+        """Return what tells apart two tables whose features are the same."""
+        return [self.columns, self.numbers.scaling.centre, self.numbers.scaling.scale]
+
+    def encode(
         self, table: Table, places: Places | None = None, *, lazily: bool = False
     ) -> Encoded:
         """Encode a table; `lazily`, a large array only as its rows are asked for."""
+        knots = self.numbers.scaling.knots
         if lazily and table.is_matrix and table.values.size > _LARGE:
-            return Encoded(
-                table.name, _EncodedOnDemand(self, table), knots=self._scaling.knots, ids=self._ids
-            )
-        width, start = sum(block.width for block in self._blocks), 0
-        result = np.zeros((len(table), max(width, 1)), self.dtype)
-        for block in self._blocks:
-            out = result[:, start : (start := start + block.width)]
-            block.write(out, table, places or range(len(self._columns)))
-        return Encoded(table.name, result, knots=self._scaling.knots, ids=self._ids)
+            return Encoded(table.name, _EncodedOnDemand(self, table), knots=knots, ids=self.ids)
+        result, start = np.zeros((len(table), max(self.width, 1)), self._dtype), 0
+        for block in self.blocks:
+            out = result[:, start : start + block.width]
+            block.write(out, table, places or range(len(self.columns)))
+            start += block.width
+        return Encoded(table.name, result, knots=knots, ids=self.ids)
 
 
 class _EncodedOnDemand:
     """Stands in for an encoded array, so that a large or memory-mapped one is never held twice."""
 
-    def __init__(self, encoder: TableEncoder, table: Table) -> None:
-        self._encoder, self._table = encoder, table
+    def __init__(self, encoding: Encoding, table: Table) -> None:
+        self._encoding, self._table = encoding, table
         first = self[:1]
         self.shape, self.dtype = (len(table), first.shape[1]), first.dtype
         self.nbytes = len(table) * first.nbytes
@@ -273,7 +307,7 @@ class _EncodedOnDemand:
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         batch = Table(self._table.name, self._table.values[rows], is_batch=True)
-        return np.asarray(self._encoder._encode(batch).values)
+        return np.asarray(self._encoding.encode(batch).values)
 
 
 def _table(X: Any) -> Table:

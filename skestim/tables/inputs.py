@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from sklearn.base import clone
 
 from skestim.inputs.frames import is_numeric
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import check_finite, check_numeric, read_part
-from skestim.tables.encoder import TableEncoder
+from skestim.tables.encoder import Encoding, TableEncoder, encoding_of, fitted_copy
 from skestim.tables.layout import Layout
 from skestim.tables.table import Table
 from skestim.tables.texts import NgramEncoder, Texts, as_strings, cells_of
@@ -38,19 +37,24 @@ class Input:
         layout = Layout.of(part)
         if encoder is None or not isinstance(part, Dense) or not (always or _has_text(part)):
             return cls(layout, None)
-        return cls(layout, clone(encoder)._fit(Table.of(part), weights, rich=rich))
+        return cls(layout, fitted_copy(encoder, Table.of(part), weights, rich=rich))
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """What the encoder has learnt, if there is one."""
+        return None if self.encoder is None else encoding_of(self.encoder)
 
     def prepare(self, part: Part, owner: str) -> Part:
         if isinstance(part, Texts):
             Layout.check_matrix(part)
-        if self.encoder is not None:
-            places = self.layout.places(part, owner, self.encoder._unused)
+        if (encoding := self.encoding) is not None:
+            places = self.layout.places(part, owner, encoding.unused)
             if not isinstance(part, Dense) or (places is None and part.shape != self.layout.shape):
                 raise ValueError(
                     f"{owner} was fitted on dense rows of shape {self.layout.shape}, and "
                     f"{part.name} is {type(part).__name__.lower()} with rows of {part.shape}."
                 )
-            return self.encoder._encode(Table.of(part), places, lazily=True)
+            return encoding.encode(Table.of(part), places, lazily=True)
         part = self.layout.match(part, owner)
         if isinstance(part, Dense) and part.frame is not None:
             part = read_part(part.frame.infer_objects(), part.name)

@@ -45,8 +45,8 @@ _ID_NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The encoder's options that bear on single columns."""
+class KindInference:
+    """Decides how each column is read, given the options of the encoder."""
 
     max_categories: int
     dayfirst: bool | None
@@ -116,18 +116,7 @@ class Reading:
     def _category(self, raw: RawColumn, rows: np.ndarray | slice) -> Column:
         cells = raw.cells()
         by_value = cells.counts(rows)
-        keys = [category_key(text) for text in cells.texts]
-        exact = _exact_levels(raw, keys, by_value)
-        counts: Counter[str | None] = Counter()
-        for index, (key, count) in enumerate(zip(keys, by_value.tolist(), strict=True)):
-            if count:
-                level = exact.get(index, key)
-                counts[level] = counts.get(level, 0) + count
-        if not isinstance(raw.array, pd.Categorical):
-            for form, level in synonyms(counts).items():
-                if form != level and form in counts:
-                    counts[level] += counts.pop(form)
-
+        counts, exact = _level_counts(raw, by_value)
         if len(counts) == 1 and not self.keep_constant:
             spellings = {verbatim(cells.values[index]) for index in np.flatnonzero(by_value)}
             if len(spellings) > 1 and None not in counts:
@@ -143,7 +132,7 @@ class Reading:
         def category(levels: list[str | None]) -> Category:
             n_known = sum(counts[level] for level in levels if level is not None)
             rare_share = 1 - n_known / (n_rows - n_missing) if n_rows > n_missing else 0.0
-            kept_exact = tuple(sorted(set(exact.values()).intersection(levels)))
+            kept_exact = tuple(sorted(exact.intersection(levels)))
             n_rare = len(counts) - len(levels)
             return Category(tuple(levels), n_rare, kept_exact, rare_share, n_missing / n_rows)
 
@@ -164,6 +153,22 @@ class Reading:
         sizes = np.array([counts[level] for level in kept], np.int64)
         n_hot = min(int((sizes >= _COMMON * n_rows).sum()), self.max_categories)
         return OpenEnded(column, n_hot, sizes, grams)
+
+
+def _level_counts(raw: RawColumn, by_value: np.ndarray) -> tuple[Counter[str | None], set[str]]:
+    """Count the rows of each level. Also return the levels that are matched letter for letter."""
+    keys = [category_key(text) for text in raw.cells().texts]
+    exact = _exact_levels(raw, keys, by_value)
+    counts: Counter[str | None] = Counter()
+    for index, (key, count) in enumerate(zip(keys, by_value.tolist(), strict=True)):
+        if count:
+            level = exact.get(index, key)
+            counts[level] = counts.get(level, 0) + count
+    if not isinstance(raw.array, pd.Categorical):
+        for form, level in synonyms(counts).items():
+            if form != level and form in counts:
+                counts[level] += counts.pop(form)
+    return counts, set(exact.values())
 
 
 def _are_words(tally: Counter[str | None], title: Any) -> bool:
@@ -191,7 +196,7 @@ def _nothing_parsed(raw: RawColumn, kind: str, texts: list[str]) -> ValueError:
 
 
 def _exact_levels(raw: RawColumn, keys: list[str | None], counts: np.ndarray) -> dict[int, str]:
-    """Return, by position, the values that would share a key and are two all the same.
+    """Return, by position, the values that must stay apart although they share a key.
 
     These are declared categories, and codes such as ``"038.1"`` and ``"038.10"``.
     """
@@ -244,7 +249,8 @@ def _kind_of_text(texts: list[str], n_rows: int) -> str:
     enough = _MOSTLY * len(sample)
     quantities = {}
     for text in sample:
-        readings = (parse_quantity(text, mark) for mark in ".,"[: 1 + ("," in text)])
+        marks = ".," if "," in text else "."
+        readings = (parse_quantity(text, mark) for mark in marks)
         if reading := next((r for r in readings if not np.isnan(r[0]) and r[1] != YES_NO), None):
             quantities[text] = reading
     units = Counter(unit for _, unit in quantities.values())

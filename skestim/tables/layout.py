@@ -76,9 +76,10 @@ class Layout:
         # The module alone knows whether it takes longer sequences or larger images.
         varies = isinstance(part, Ragged) and len(shape) == 1 and self.shape != shape
         if len(shape) != len(self.shape) or varies:
+            remedy = f" {RAGGED_FROM_THE_START}" if isinstance(part, Ragged) else ""
             raise ValueError(
                 f"Each row of {part.name} has shape {shape}, but {owner} was fitted on rows of "
-                f"shape {self.shape}." + f" {RAGGED_FROM_THE_START}" * isinstance(part, Ragged)
+                f"shape {self.shape}.{remedy}"
             )
         if is_named(self.columns) and not is_named(columns):
             warnings.warn(

@@ -45,7 +45,8 @@ class OpenEnded(Column):
         """Name the features."""
         levels, grams = self.category.levels[: self.n_hot], self.grams
         names = [" is missing" if level is None else f"={level}" for level in levels]
-        names += [" frequency", " id"] * self.has_ids
+        if self.has_ids:
+            names += [" frequency", " id"]
         if grams is not None:
             names += [f" topic {index}" for index in range(len(grams.centre))]
             names += [f" word {index}" for index in range(grams.n_slots)]
@@ -97,7 +98,8 @@ class OpenEndedBlock:
     def write(self, out: np.ndarray, table: Table, places: Sequence[int]) -> None:
         start = 0
         for (index, column), width in zip(self._columns.items(), self._widths, strict=True):
-            block = out[:, start : (start := start + width)]
+            block = out[:, start : start + width]
+            start += width
             codes, ids, described = table.raw[places[index]].read(column)
             ids, n_hot = ids[codes], column.n_hot
             block[:, :n_hot] = ids[:, None] == np.arange(1, n_hot + 1)

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import sparse
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
@@ -79,8 +78,9 @@ def as_strings(cells: Iterable[Any], name: str) -> list[str]:
 def _is_vector(X: Any) -> bool:
     if hasattr(X, "null_count") and hasattr(X, "type"):  # An Arrow array has no shape.
         return True
-    is_array = hasattr(X, "__array__") and not isinstance(X, torch.Tensor)
-    return is_array and len(getattr(X, "shape", ())) == 1
+    if hasattr(X, "__torch_function__"):  # A tensor holds no text, and may be on a GPU.
+        return False
+    return hasattr(X, "__array__") and len(getattr(X, "shape", ())) == 1
 
 
 def _is_column(part: Dense) -> bool:
@@ -137,7 +137,8 @@ class Vocabulary:
     def of(cls, counts: sparse.csr_matrix, n_spare: int) -> Self:
         hashes, n_texts = np.unique(counts.indices, return_counts=True)
         kept = np.argsort(-n_texts, kind="stable")[:_MAX_NGRAMS]
-        kept = np.sort(kept[n_texts[kept] > (len(hashes) > _FEW_NGRAMS)])
+        min_texts = 2 if len(hashes) > _FEW_NGRAMS else 1
+        kept = np.sort(kept[n_texts[kept] >= min_texts])
         idf = 1 + np.log((1 + counts.shape[0]) / (1 + np.append(n_texts[kept], np.ones(n_spare))))
         return cls(hashes[kept], idf.astype(np.float32))
 
@@ -170,7 +171,7 @@ class NgramEncoder:
     @classmethod
     def fit(cls, texts: Sequence[str], *, expects_more: bool) -> Self:
         """Learn the n-grams. If it `expects_more` texts to train on, it keeps room for theirs."""
-        n_spare = _SPARE_COLUMNS * expects_more
+        n_spare = _SPARE_COLUMNS if expects_more else 0
         return cls(*(Vocabulary.of(counts, n_spare) for counts in _counts(texts)))
 
     def transform(self, texts: Sequence[str]) -> sparse.csr_array:

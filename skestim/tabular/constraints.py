@@ -15,10 +15,9 @@ from skestim.heads.regression import Numeric
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Dense
 from skestim.model.warm_start import weights_of
-from skestim.tables.blocks import OneHot
 from skestim.tables.cells import yes_or_no
 from skestim.tables.columns import Category, Ignored
-from skestim.tables.encoder import TableEncoder
+from skestim.tables.encoder import Encoding
 from skestim.tables.inputs import Input
 from skestim.tabular.monotone import MonotoneNet
 from skestim.tabular.network import TabularNet
@@ -124,20 +123,20 @@ def _check_names(given: Mapping[Any, Any], columns: tuple[Any, ...] | None) -> N
 def _by_feature(by_column: list[int], fitted: Input) -> Signs | None:
     """Return the signs of the network's features, or `None` if all are free."""
     signs: Signs = list(by_column)
-    if (encoder := fitted.encoder) is not None:
-        signs = [0] * sum(block.width for block in encoder._blocks)
+    if (encoding := fitted.encoding) is not None:
+        signs = [0] * encoding.width
         for index in np.flatnonzero(by_column).tolist():
-            for feature, sign in _directions(encoder, index, _titles(fitted)[index]).items():
-                signs[feature] = sign and sign * by_column[index]
+            for feature, sign in _directions(encoding, index, _titles(fitted)[index]).items():
+                signs[feature] = None if sign is None else sign * by_column[index]
     return signs if any(signs) else None
 
 
-def _directions(encoder: TableEncoder, index: int, title: Any) -> dict[int, int | None]:
+def _directions(encoding: Encoding, index: int, title: Any) -> dict[int, int | None]:
     """Tell of each feature that changes with a column if it rises, falls or does neither."""
-    column = encoder._columns[index]
+    column = encoding.columns[index]
     if column.n_numbers:
         # After the number, or a date's time, come its id or the date's seasons.
-        features = encoder._numbers.features_of(index)
+        features = encoding.numbers.features_of(index)
         return dict.fromkeys(features) | dict.fromkeys(features[:1], 1)
     if isinstance(column, Ignored):
         if column.reason in ("constant", "empty"):  # As it may be in one fold of a search.
@@ -147,7 +146,7 @@ def _directions(encoder: TableEncoder, index: int, title: Any) -> dict[int, int 
             f"({column.reason}). Drop the constraint, or {_as_number(title)}."
         )
     if isinstance(column, Category):
-        start = encoder._numbers.width + OneHot(encoder._columns).start_of(index)
+        start = encoding.numbers.width + encoding.one_hot.start_of(index)
         levels = {at: key for at, key in enumerate(column.levels, start) if key is not None}
         directions = {at: yes_or_no(key) for at, key in levels.items()}
         if None not in directions.values():
