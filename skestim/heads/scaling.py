@@ -5,7 +5,7 @@ they are. Targets that it seems unable to reach draw a warning.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -30,6 +30,7 @@ _MAX_ERROR = {Origin.BUILT: 1e6, Origin.GIVEN: 1e4, Origin.LOADED: 4}
 
 # A weight of `_FAR` makes an output that has no bound larger than `_UNBOUNDED`.
 _TINY, _FAR, _UNBOUNDED = 1e-12, 1e10, 1e7
+_TRIED_WEIGHTS = 6
 _TRAVEL = 10  # About the furthest that a whole fit moves a weight.
 # A fit resolves differences down to about these shares of an output of ordinary size, and of the
 # way that the output has to go.
@@ -85,30 +86,33 @@ class Trial:
 
         With those weights at zero all rows must be alike, so that no input passes by them.
         """
-        at_rest, pushed = self._from_rest(names)
+        if not _is_constant(self._outputs(self._at_zero(names))).all():
+            return None
         gains = np.zeros(self._n_targets)
-        for up, down in pushed:
+        for up, down in self._with_far_biases(names):
             is_shift = _is_constant(up) & _is_constant(down) & ((up[0] > 0) != (down[0] > 0))
             shorter, longer = np.sort(np.abs([up[0], down[0]]), axis=0)
             is_shift &= (shorter > _UNBOUNDED) & (shorter > longer / 10)
             gains = np.where(is_shift & (gains == 0), shorter / _FAR, gains)
-        return float(gains.max()) if gains.all() and _is_constant(at_rest).all() else None
+            if gains.all():
+                return float(gains.max())
+        return None
 
     def can_stretch(self) -> bool:
-        """Tell whether the output has any size, and no fixed point or bound but zero."""
-        trained = self.probe.trained
-        at_rest, pushed = self._from_rest(trained)
-        stretches = np.zeros(self._n_targets, bool)
-        for ends in pushed:
+        """Tell whether the output can have any size, and has no fixed point or bound but zero."""
+        trained, stretches = self.probe.trained, np.zeros(self._n_targets, bool)
+        for ends in self._with_far_biases(trained):
             nearer, further = np.sort(np.abs(ends).max(axis=1), axis=0)
             stretches |= (nearer < 1e-3) & (further > _UNBOUNDED)
-        passes_zero = np.abs(at_rest).max(axis=0) < 1e-4
+            if stretches.all():
+                return True
+        passes_zero = np.abs(self._outputs(self._at_zero(trained))).max(axis=0) < 1e-4
         for factor in (30, 1e3, 1e5, _FAR):  # A deep module overflows at the larger ones.
-            if stretches.all() or not passes_zero.any():
-                break
             larger = self._outputs({name: self.probe.weights[name] * factor for name in trained})
             stretches |= passes_zero & (np.abs(larger) > _UNBOUNDED).any(axis=0)
-        return bool(stretches.all())
+            if stretches.all():
+                return True
+        return False
 
     def is_in_reach(self, scale: np.ndarray | float = 1.0, *, margin: float = 1) -> bool:
         """Tell whether the targets are neither too far nor too fine for steps of ordinary size."""
@@ -140,19 +144,20 @@ class Trial:
     def _slopes(self) -> dict[str, Tensor]:
         return self._gradients({name: self.probe.weights[name] for name in self.probe.trained})
 
-    def _from_rest(self, names: Collection[str]) -> tuple[np.ndarray, list[list[np.ndarray]]]:
-        """Return the outputs with these weights at zero, and with each bias far up and far down.
-
-        A bias is a weight that moves the output while all others are zero.
-        """
+    def _at_zero(self, names: Collection[str]) -> dict[str, Tensor]:
         # Not exactly zero, by which a weight norm would divide.
-        rest = {name: self.probe.weights[name] * _TINY for name in names}
-        pushed = [
-            [self._outputs(rest | {name: far * slope.sign()}) for far in (_FAR, -_FAR)]
-            for name, slope in self._gradients(rest).items()
-            if slope.abs().max() > math.sqrt(_TINY)
-        ]
-        return self._outputs(rest), pushed
+        return {name: self.probe.weights[name] * _TINY for name in names}
+
+    def _with_far_biases(self, names: Collection[str]) -> Iterator[list[np.ndarray]]:
+        """Yield the outputs with one weight far up and far down, for those nearest to the output.
+
+        These have the largest gradients while all weights are almost zero, as the last bias has.
+        """
+        slopes = self._gradients(self._at_zero(names))
+        sizes = {name: float(slope.abs().max()) for name, slope in slopes.items()}
+        nearest = sorted((name for name in sizes if sizes[name] > 0), key=sizes.__getitem__)[::-1]
+        for name in nearest[: self._n_targets + _TRIED_WEIGHTS]:
+            yield [self._outputs({name: far * slopes[name].sign()}) for far in (_FAR, -_FAR)]
 
     @torch.enable_grad()
     def _gradients(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -97,6 +97,18 @@ def test_any_module_that_can_shift_its_output_fits_prices(arguments):
     assert TorchRegressor(**arguments, **FIT).fit(X, PRICES).score(X, PRICES) > 0.9
 
 
+@pytest.mark.parametrize("end", [nn.Identity(), nn.Softplus()])
+def test_a_learnt_factor_changes_nothing(end):
+    class WithFactor(Ending):
+        def __init__(self):
+            super().__init__(lambda o, x: self.factor * end(o))
+            self.factor = nn.Parameter(torch.ones(()))
+
+    model = TorchRegressor(WithFactor, **FIT).fit(X, PRICES)
+    assert model.score(X, PRICES) > 0.9
+    assert (model.predict(-100 * X).min() >= 0) == isinstance(end, nn.Softplus)
+
+
 def test_an_exposure_of_zero_stays_a_prediction_of_zero():
     features = np.column_stack([np.arange(len(X)) % 4, X[:, 1:]])
     y = 1e5 * features[:, 0] * (3 + X[:, 1])
