@@ -167,10 +167,9 @@ monotonic_cst : dict or array-like of {-1, 0, 1}, optional
 
 SCALE_TARGET = """\
 scale_target : bool or "auto", default="auto"
-    Whether to train on standardised targets, and scale predictions back. "auto" does if the
-    module ends in a linear layer whose weights do not already predict in the target's units, and
-    the loss is not a function of your own. Otherwise it keeps the meaning of the module's output,
-    and warns if the targets seem out of its reach."""
+    Whether to train on standardised targets, and scale predictions back. "auto" does if a
+    bias of the module can make up for that, its weights do not already predict in the target's
+    units, and the loss is not a function of your own. It warns if targets seem out of reach."""
 
 FITTED = """\
 module_ : torch.nn.Module
