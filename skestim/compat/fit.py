@@ -143,7 +143,7 @@ class Fit:
             validation = replace(validation, features=training.features)
 
         source = self._training_source(training, len(training), batch_size)
-        source.encoding = [fitted.encoder._summary() for fitted in leaves(inputs) if fitted.encoder]
+        source.encoding = [part.encoding.summary() for part in leaves(inputs) if part.encoding]
         size = source.rows_per_batch(len(training))
         self.result = self._result(inputs, training, split_seed, size)
         held_out = None if validation is None else evaluation_source(validation, size)

@@ -36,9 +36,9 @@ optimizer : {"auto", "adamw", "adam", "sgd"}, torch optimizer class, or dict, de
 optimizer_params : dict, optional
     More arguments for it. In grids they are ``optimizer__name``.
 lr, weight_decay : float or "auto", default="auto"
-    Built-in modules have their own defaults. Others get no decay, and a rate of 0.03 over the
-    square root of the widest layer's fan-in, but at least 0.001; for SGD it is 0.05. A pretrained
-    Hugging Face model gets 0.00005, unless most of it is frozen.
+    By default, those of the module's `Recipe`. Without one there is no decay, and the rate is 0.03
+    over the square root of the widest layer's fan-in, but at least 0.001; for SGD it is 0.05. A
+    pretrained model of a library that skestim knows gets 0.00005, unless most of it is frozen.
 param_groups : dict, optional
     Optimizer settings by pattern of parameter names, as in ``{"encoder.*": {"lr": 1e-5}}``.
     The first pattern that fits a name wins.

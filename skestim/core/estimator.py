@@ -487,6 +487,9 @@ def _train_replica(estimator: Estimator, call: _Call, device: torch.device) -> A
     """Do one process's part, and return the stored form of what it has trained."""
     with suppress(KeyboardInterrupt):  # The parent knows, and raises it again.
         # Use the unpickled estimator's own arguments, since its state is compared with those.
-        config = replace(call.config, **{name: getattr(estimator, name) for name in _ARGUMENTS})
+        arguments = {name: getattr(estimator, name) for name in _ARGUMENTS}
+        if call.config.builds is call.config.module:
+            arguments["builds"] = estimator.module
+        config = replace(call.config, **arguments)
         estimator._train_here(call._replace(config=config), device, shared=True)
     return dump(estimator._state) if estimator.__sklearn_is_fitted__() else None

@@ -17,7 +17,7 @@ from skestim.heads import Head
 from skestim.heads.goals import Watched
 from skestim.inputs.batch import HostLabels
 from skestim.inputs.nested import Key
-from skestim.metrics.base import Metric, UndefinedMetricError
+from skestim.metrics.base import Metric, UndefinedMetricError, add_state, state_of
 from skestim.metrics.responses import first_method
 from skestim.metrics.whole import OfAllRows
 
@@ -97,7 +97,7 @@ class Scorecard:
         if replicas.size == 1:
             return self
         self.flush(at_least=1)
-        states = {name: metric._state for name, (_, metric) in self.metrics.items()}
+        states = {name: state_of(metric) for name, (_, metric) in self.metrics.items()}
         merged = Scorecard(self.head, self._given, strict=self._strict, warns=self._warns)
         for sums, metric_states, undefined in replicas.gather((self.sums, states, self._undefined)):
             merged._undefined |= undefined
@@ -105,7 +105,7 @@ class Scorecard:
                 merged.add_loss(key, total, weight)
             for name, state in metric_states.items():
                 if state is not None:
-                    merged.metrics[name][1]._absorb(state)
+                    add_state(merged.metrics[name][1], state)
                     merged._has_rows = True
         return merged
 
