@@ -1,7 +1,7 @@
 """Choose the module for a flat estimator that was given none."""
 
 from functools import partial
-from pathlib import Path
+from os import PathLike
 
 from skestim.core.estimator import Estimator, trained_state
 from skestim.inputs.nested import Tree, leaves
@@ -19,7 +19,11 @@ _MANY_ROWS = 20_000
 
 
 def default_module(
-    features: Tree, trained: Estimator | None, *, reads_text: bool, resumed_dir: str | Path | None
+    features: Tree,
+    trained: Estimator | None,
+    *,
+    reads_text: bool,
+    resumed_dir: str | PathLike[str] | None,
 ) -> ModuleArgument:
     """Return the module that suits X, or else that of the fit which is being continued."""
     if trained is not None:

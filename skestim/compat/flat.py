@@ -1,6 +1,7 @@
 """`TorchClassifier` and `TorchRegressor`: `SKCompat` with flat arguments."""
 
 import inspect
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from skestim.compat.fit import Fitted
 from skestim.compat.skcompat import SKCompat
 from skestim.core import docstrings
 from skestim.core.estimator import Estimator
+from skestim.core.options import LabelOptions, TrainingOptions
 from skestim.heads.choosing import classifier_head, regressor_head
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part
@@ -39,18 +41,22 @@ _SHARED_DOCS = {
 }
 
 
-class Flat(SKCompat):
+@dataclass(kw_only=True, repr=False, eq=False)
+class Flat(SKCompat, TrainingOptions):
     """Makes the core and its head from flat arguments, and from the structure of y."""
 
-    module: Any
-    model_dir: Any
-    monotonic_cst: Any
-    loss: Any
-    loss_params: Any
-    loss_weights: Any
-
-    def _store(self, arguments: dict[str, Any]) -> None:
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+    loss: Any = None
+    loss_params: dict[str, Any] | None = None
+    encode: Any = "auto"
+    loader_params: dict[str, Any] | None = None
+    batch_size: int | str = "auto"
+    steps_per_epoch: int | None = None
+    max_epochs: int | str = "auto"
+    shuffle: bool = True
+    early_stopping: bool | str = "auto"
+    validation_fraction: Any = "auto"
+    patience: int | str = "auto"
+    warm_start: bool = False
 
     @property
     def _core_settings(self) -> Any:
@@ -61,6 +67,43 @@ class Flat(SKCompat):
         if params["module"] is None:
             params["module"] = default
         return params
+
+    def _declared_head(self) -> heads.Head:
+        if isinstance(self.loss, heads.Head):
+            return self.loss
+        return self._single_head(self.loss if isinstance(self.loss, str) else None, None, None)
+
+    def _given_loss(self) -> Any:
+        """Return `loss` with its `loss_params`. A class is built later, from the fit's seed."""
+        loss, params = self.loss, self.loss_params
+        if not params:
+            return loss
+        if not callable(loss) or isinstance(loss, nn.Module):
+            raise ValueError(
+                f"The loss is not a class or a function, so its parameters {listing(params)} would "
+                f"be ignored. Pass one, as in loss=torch.nn.HuberLoss."
+            )
+        known = parameters_of(loss)
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+        if not takes_any and (unknown := [name for name in params if name not in known]):
+            raise ValueError(
+                f"The loss has no setting {listing(unknown)}. It has {listing(known)}."
+            )
+        return partial(loss, **params)
+
+    def _single_head(self, loss: Any, labels: Any, previous: Any) -> heads.Head:
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Supervised(Flat, LabelOptions):
+    """A flat estimator that learns from labels."""
+
+    module: ModuleArgument | None = field(default=None, kw_only=False)
+    loss_weights: Any = None
+    monotonic_cst: Any = None
+    monitor: Any = "auto"
+    scoring: Any = None
 
     def _default_module(
         self, features: Tree, previous: Fitted | None, resume: bool | str
@@ -105,35 +148,10 @@ class Flat(SKCompat):
             return outputs[None]  # type: ignore[return-value]
         return heads.Multi(from_children(outputs, labels), loss_weights=self.loss_weights)
 
-    def _declared_head(self) -> heads.Head:
-        if isinstance(self.loss, heads.Head):
-            return self.loss
-        return self._single_head(self.loss if isinstance(self.loss, str) else None, None, None)
-
-    def _given_loss(self) -> Any:
-        """Return `loss` with its `loss_params`. A class is built later, from the fit's seed."""
-        loss, params = self.loss, self.loss_params
-        if not params:
-            return loss
-        if not callable(loss) or isinstance(loss, nn.Module):
-            raise ValueError(
-                f"The loss is not a class or a function, so its parameters {listing(params)} would "
-                f"be ignored. Pass one, as in loss=torch.nn.HuberLoss."
-            )
-        known = parameters_of(loss)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
-        if not takes_any and (unknown := [name for name in params if name not in known]):
-            raise ValueError(
-                f"The loss has no setting {listing(unknown)}. It has {listing(known)}."
-            )
-        return partial(loss, **params)
-
-    def _single_head(self, loss: Any, labels: Any, previous: Any) -> heads.Head:
-        raise NotImplementedError
-
 
 @docstrings.documented(class_weight=docstrings.CLASS_WEIGHT, **_SHARED_DOCS)
-class TorchClassifier(Flat):
+@dataclass(kw_only=True, repr=False, eq=False)
+class TorchClassifier(Supervised):
     """A torch module as a scikit-learn classifier.
 
     y may hold a class of any type for each row, or for each step of a sequence; a matrix of
@@ -171,59 +189,7 @@ class TorchClassifier(Flat):
     ['cat', 'duck']
     """
 
-    def __init__(
-        self,
-        module: Any = None,
-        *,
-        module_params: dict[str, Any] | None = None,
-        loss: Any = None,
-        loss_params: dict[str, Any] | None = None,
-        loss_weights: Any = None,
-        label_shapes: Any = None,
-        class_weight: Any = None,
-        monotonic_cst: Any = None,
-        encode: Any = "auto",
-        input_dtypes: Any = None,
-        loader_params: dict[str, Any] | None = None,
-        batch_transform: Any = None,
-        train_step: Any = None,
-        optimizer: Any = "auto",
-        optimizer_params: dict[str, Any] | None = None,
-        lr: float | str = "auto",
-        weight_decay: float | str = "auto",
-        param_groups: dict[str, dict[str, Any]] | None = None,
-        schedule: Any = "auto",
-        schedule_params: dict[str, Any] | None = None,
-        clip_norm: float | str | None = "auto",
-        accumulate_steps: int = 1,
-        average_decay: float | str | None = "auto",
-        batch_size: int | str = "auto",
-        steps_per_epoch: int | None = None,
-        max_epochs: int | str = "auto",
-        max_time: float | None = None,
-        shuffle: bool = True,
-        early_stopping: bool | str = "auto",
-        validation_fraction: Any = "auto",
-        patience: int | str = "auto",
-        monitor: Any = "auto",
-        scoring: Any = None,
-        metrics: Any = None,
-        freeze: str | list[str] | None = None,
-        warm_start: bool = False,
-        warm_start_from: Any = None,
-        warm_start_skip: str | None = None,
-        hooks: Any = None,
-        model_dir: Any = None,
-        checkpoint_steps: int | None = None,
-        keep_checkpoints: int = 3,
-        device: Any = "auto",
-        distributed: bool = False,
-        precision: Any = "auto",
-        compile: bool | str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    class_weight: Any = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -235,7 +201,8 @@ class TorchClassifier(Flat):
 
 
 @docstrings.documented(scale_target=docstrings.SCALE_TARGET, **_SHARED_DOCS)
-class TorchRegressor(Flat):
+@dataclass(kw_only=True, repr=False, eq=False)
+class TorchRegressor(Supervised):
     """A torch module as a scikit-learn regressor.
 
     y may hold one or several numbers for each row, or for each step of a sequence; or a dict of
@@ -274,59 +241,7 @@ class TorchRegressor(Flat):
     True
     """
 
-    def __init__(
-        self,
-        module: Any = None,
-        *,
-        module_params: dict[str, Any] | None = None,
-        loss: Any = None,
-        loss_params: dict[str, Any] | None = None,
-        loss_weights: Any = None,
-        label_shapes: Any = None,
-        scale_target: bool | str = "auto",
-        monotonic_cst: Any = None,
-        encode: Any = "auto",
-        input_dtypes: Any = None,
-        loader_params: dict[str, Any] | None = None,
-        batch_transform: Any = None,
-        train_step: Any = None,
-        optimizer: Any = "auto",
-        optimizer_params: dict[str, Any] | None = None,
-        lr: float | str = "auto",
-        weight_decay: float | str = "auto",
-        param_groups: dict[str, dict[str, Any]] | None = None,
-        schedule: Any = "auto",
-        schedule_params: dict[str, Any] | None = None,
-        clip_norm: float | str | None = "auto",
-        accumulate_steps: int = 1,
-        average_decay: float | str | None = "auto",
-        batch_size: int | str = "auto",
-        steps_per_epoch: int | None = None,
-        max_epochs: int | str = "auto",
-        max_time: float | None = None,
-        shuffle: bool = True,
-        early_stopping: bool | str = "auto",
-        validation_fraction: Any = "auto",
-        patience: int | str = "auto",
-        monitor: Any = "auto",
-        scoring: Any = None,
-        metrics: Any = None,
-        freeze: str | list[str] | None = None,
-        warm_start: bool = False,
-        warm_start_from: Any = None,
-        warm_start_skip: str | None = None,
-        hooks: Any = None,
-        model_dir: Any = None,
-        checkpoint_steps: int | None = None,
-        keep_checkpoints: int = 3,
-        device: Any = "auto",
-        distributed: bool = False,
-        precision: Any = "auto",
-        compile: bool | str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    scale_target: bool | str = "auto"
 
     def _given_loss(self) -> Any:
         if self.loss_params and isinstance(self.loss, str) and self.loss == "tweedie":

@@ -1,5 +1,6 @@
 """`TorchTransformer`: a module that learns with no labels."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from skestim.heads import Head
 from skestim.heads.unlabelled import Unlabelled
 from skestim.inputs.nested import Tree
 from skestim.model import inference
+from skestim.recipe import ModuleArgument
 from skestim.runtime.torch_settings import with_torch_defaults
 from skestim.tables.inputs import Input
 
@@ -30,6 +32,7 @@ _NEVER = available_if(lambda _: False)
     fitted=docstrings.FITTED,
     fitted_compat=docstrings.FITTED_COMPAT,
 )
+@dataclass(repr=False, eq=False)
 class TorchTransformer(TransformerMixin, Flat):
     """A torch module as a scikit-learn transformer, which trains with no y.
 
@@ -73,55 +76,10 @@ class TorchTransformer(TransformerMixin, Flat):
     (6, 2)
     """
 
-    def __init__(
-        self,
-        module: Any,
-        *,
-        module_params: dict[str, Any] | None = None,
-        loss: Any = None,
-        loss_params: dict[str, Any] | None = None,
-        encode: Any = "auto",
-        input_dtypes: Any = None,
-        loader_params: dict[str, Any] | None = None,
-        batch_transform: Any = None,
-        train_step: Any = None,
-        optimizer: Any = "auto",
-        optimizer_params: dict[str, Any] | None = None,
-        lr: float | str = "auto",
-        weight_decay: float | str = "auto",
-        param_groups: dict[str, dict[str, Any]] | None = None,
-        schedule: Any = "auto",
-        schedule_params: dict[str, Any] | None = None,
-        clip_norm: float | str | None = "auto",
-        accumulate_steps: int = 1,
-        average_decay: float | str | None = "auto",
-        batch_size: int | str = "auto",
-        steps_per_epoch: int | None = None,
-        max_epochs: int | str = "auto",
-        max_time: float | None = None,
-        shuffle: bool = True,
-        early_stopping: bool | str = "auto",
-        validation_fraction: Any = "auto",
-        patience: int | str = "auto",
-        freeze: str | list[str] | None = None,
-        warm_start: bool = False,
-        warm_start_from: Any = None,
-        warm_start_skip: str | None = None,
-        hooks: Any = None,
-        model_dir: Any = None,
-        checkpoint_steps: int | None = None,
-        keep_checkpoints: int = 3,
-        device: Any = "auto",
-        distributed: bool = False,
-        precision: Any = "auto",
-        compile: bool | str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    module: ModuleArgument
 
     # What has no meaning without labels.
-    label_shapes = metrics = scoring = monotonic_cst = None
+    label_shapes = metrics = scoring = None
     monitor = "auto"
     predict, predict_samples = _NEVER(Flat.predict), _NEVER(Flat.predict_samples)
 

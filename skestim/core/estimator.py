@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,7 @@ from skestim.core.config import TrainConfig
 from skestim.core.evaluation import evaluate
 from skestim.core.launch import run_everywhere
 from skestim.core.loop import Loop, taken_runner
+from skestim.core.options import LabelOptions, TrainingOptions
 from skestim.core.params import Parametrised
 from skestim.core.plan import open_plan
 from skestim.core.replicas import Replicas, joined, local_rank
@@ -37,6 +38,7 @@ from skestim.model import inference
 from skestim.model.model import Model
 from skestim.model.modules import recompute_weights
 from skestim.model.placement import suited_device
+from skestim.recipe import ModuleArgument
 from skestim.runtime import interrupts
 from skestim.runtime.devices import (
     DeviceAbsentError,
@@ -71,7 +73,8 @@ class _Call(NamedTuple):
     random_state=docstrings.RANDOM_STATE,
     fitted=docstrings.FITTED,
 )
-class Estimator(Parametrised):
+@dataclass(repr=False, eq=False)
+class Estimator(Parametrised, LabelOptions, TrainingOptions):
     """A module, a head and an optimizer, trained from batches.
 
     An `input_fn` is any callable that returns an iterable of ``(features, labels)`` or
@@ -103,80 +106,11 @@ class Estimator(Parametrised):
     {'loss': 0..., 'accuracy': 0.9..., 'global_step': 200}
     """
 
-    _state: TrainedState
-    _placed_for: Any  # The `device` that the module was last moved for.
-    _last_folder: Path | None  # Where the last call wrote checkpoints.
+    module: ModuleArgument
+    head: Head
+
     # A copy finds its own device, and must not write into the original's folder.
     _unsaved = ("_placed_for", "_last_folder")
-
-    def __init__(
-        self,
-        module: Any,
-        head: Head,
-        *,
-        module_params: dict[str, Any] | None = None,
-        input_dtypes: Any = None,
-        label_shapes: Any = None,
-        optimizer: Any = "auto",
-        optimizer_params: dict[str, Any] | None = None,
-        lr: float | str = "auto",
-        weight_decay: float | str = "auto",
-        param_groups: dict[str, dict[str, Any]] | None = None,
-        schedule: Any = "auto",
-        schedule_params: dict[str, Any] | None = None,
-        clip_norm: float | str | None = "auto",
-        accumulate_steps: int = 1,
-        average_decay: float | str | None = "auto",
-        freeze: str | list[str] | None = None,
-        batch_transform: Any = None,
-        train_step: Any = None,
-        warm_start_from: Any = None,
-        warm_start_skip: str | None = None,
-        max_time: float | None = None,
-        metrics: Any = None,
-        hooks: Any = None,
-        model_dir: Any = None,
-        checkpoint_steps: int | None = None,
-        keep_checkpoints: int = 3,
-        device: Any = "auto",
-        distributed: bool = False,
-        precision: Any = "auto",
-        compile: bool | str = "auto",
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.module = module
-        self.head = head
-        self.module_params = module_params
-        self.input_dtypes = input_dtypes
-        self.label_shapes = label_shapes
-        self.optimizer = optimizer
-        self.optimizer_params = optimizer_params
-        self.lr = lr
-        self.weight_decay = weight_decay
-        self.param_groups = param_groups
-        self.schedule = schedule
-        self.schedule_params = schedule_params
-        self.clip_norm = clip_norm
-        self.accumulate_steps = accumulate_steps
-        self.average_decay = average_decay
-        self.freeze = freeze
-        self.batch_transform = batch_transform
-        self.train_step = train_step
-        self.warm_start_from = warm_start_from
-        self.warm_start_skip = warm_start_skip
-        self.max_time = max_time
-        self.metrics = metrics
-        self.hooks = hooks
-        self.model_dir = model_dir
-        self.checkpoint_steps = checkpoint_steps
-        self.keep_checkpoints = keep_checkpoints
-        self.device = device
-        self.distributed = distributed
-        self.precision = precision
-        self.compile = compile
-        self.verbose = verbose
-        self.random_state = random_state
 
     @property
     def module_(self) -> nn.Module:
@@ -385,8 +319,9 @@ class Estimator(Parametrised):
     def _keep(self, state: TrainedState) -> None:
         recompute_weights(state.model.module)
         if state.checkpoint_dir not in (None, getattr(self, "checkpoint_dir_", None)):
-            self._last_folder = state.checkpoint_dir
-        self._state, self._placed_for = state, self.device
+            self._last_folder = state.checkpoint_dir  # The next call goes on writing there.
+        self._state = state
+        self._placed_for = self.device  # The `device` that the module was last moved for.
 
     def _train_in_new_processes(self, call: _Call, devices: list[torch.device]) -> None:
         if self.__sklearn_is_fitted__():
