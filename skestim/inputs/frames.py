@@ -101,8 +101,8 @@ def column_places(
     if missing or unseen:
         raise ValueError(
             f"The columns of {name} should match those that were passed during fit."
-            + f" Missing: {listing(missing)}." * bool(missing)
-            + f" Unseen at fit time: {listing(unseen)}." * bool(unseen)
+            + (f" Missing: {listing(missing)}." if missing else "")
+            + (f" Unseen at fit time: {listing(unseen)}." if unseen else "")
         )
     return places
 

@@ -30,7 +30,21 @@ _COPIED_BYTES = 1 << 27
 
 
 class Gatherer:
-    """Makes batches of `examples` in `format`. It never casts or pads the data as a whole."""
+    """Makes batches of `examples` in `format`. It never casts or pads the data as a whole.
+
+    Attributes
+    ----------
+    rows : ndarray
+        The numbers of the rows in use.
+    features, dtypes : tree of Part, tree of torch.dtype
+        The inputs in the model's order, and the dtype in which it takes each.
+    labels, weights : dict of Part
+        Encoded, by output.
+    lengths : ndarray or None
+        The lengths of the rows, if they are sequences.
+    is_collated : bool
+        Whether the features are a batch already, which can only be taken whole.
+    """
 
     def __init__(self, examples: Examples, format: Format) -> None:
         self.format = format
@@ -53,17 +67,21 @@ class Gatherer:
         self._narrowed = format.narrow_labels and format.narrow_labels(self.labels)
         self._resident: ResidentData | None = None
 
+        self.lengths = self._sequence_lengths()
+        if format.check_ids is not None:
+            format.check_ids.of_rows(self.features, self.rows, self.gather)
+
+    def _sequence_lengths(self) -> np.ndarray | None:
+        """Return a column of lengths for each ragged input, or else for each ragged label."""
         inputs = [part for part in leaves(self.features) if isinstance(part, Ragged)]
         sequences = [part for part in self.labels.values() if isinstance(part, Ragged)]
         for labels in sequences:
             if inputs and not any(np.array_equal(p.offsets, labels.offsets) for p in inputs):
                 check_same_lengths(inputs[0], labels)
         ragged = inputs or sequences
-        if ragged and format.n_members > 1:
+        if ragged and self.format.n_members > 1:
             raise ValueError("An ensemble of several members takes no ragged rows.")
-        self.lengths = np.column_stack([part.lengths() for part in ragged]) if ragged else None
-        if format.check_ids is not None:
-            format.check_ids.of_rows(self.features, self.rows, self.gather)
+        return np.column_stack([part.lengths() for part in ragged]) if ragged else None
 
     def _parts(self) -> list[Part]:
         return leaves((self.features, self.labels, self.weights))
@@ -191,17 +209,6 @@ class Gatherer:
         """Make one batch of the given rows; of all, if the features are collated already."""
         rows = self.rows if self.is_collated else rows
 
-        def feature(part: Part, dtype: torch.dtype) -> Any:
-            values = part.take(rows)
-            if not isinstance(values, torch.Tensor):
-                return moved(values, self.format.device)
-            if not values.is_sparse or self.format.keep_sparse or self.is_collated:
-                return self._send(values, dtype)
-            # Only the non-zero entries are sent, so the device needs no sparse support.
-            dense = torch.zeros(values.shape, dtype=dtype, device=self.format.device)
-            places = tuple(self._send(values.indices()))
-            return dense.index_put_(places, self._send(values.values(), dtype))
-
         def lengths(part: Part) -> torch.Tensor | None:
             return self._send(to_tensor(part.lengths(rows))) if isinstance(part, Ragged) else None
 
@@ -217,12 +224,23 @@ class Gatherer:
             )
         return Batch(
             len(rows),
-            map_leaves(feature, self.features, self.dtypes),
+            map_leaves(partial(self._take_feature, rows), self.features, self.dtypes),
             labels,
             weights,
             None if self.lengths is None else map_leaves(lengths, self.features),
             host_copy=host_copy,
         )
+
+    def _take_feature(self, rows: np.ndarray, part: Part, dtype: torch.dtype) -> Any:
+        values = part.take(rows)
+        if not isinstance(values, torch.Tensor):
+            return moved(values, self.format.device)
+        if not values.is_sparse or self.format.keep_sparse or self.is_collated:
+            return self._send(values, dtype)
+        # Only the non-zero entries are sent, so the device needs no sparse support.
+        dense = torch.zeros(values.shape, dtype=dtype, device=self.format.device)
+        places = tuple(self._send(values.indices()))
+        return dense.index_put_(places, self._send(values.values(), dtype))
 
     def _send(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         return to_device(tensor, self.format.device, dtype, self.format.failures)

@@ -12,8 +12,7 @@ from skestim.inputs.batch import Batch, Format, merge_single_rows
 from skestim.inputs.collated import read_stream_batch
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.loading import samplers
-from skestim.inputs.loading.loader import Loader, Seeding
+from skestim.inputs.loading.loader import Loader, Seeding, at_epoch
 from skestim.inputs.loading.source import DatasetInput, digest_of_rows
 from skestim.inputs.loading.workers import StreamWatch
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Identity, Source
@@ -129,11 +128,9 @@ class Stream(BatchSource):
             params = {name: getattr(given, name) for name in _OF_WORKERS}
             params["collate_fn"] = list if given.batch_sampler is None else given.collate_fn
             Loader(given.dataset, params, "The loader's dataset", Seeding.TORCH).check_workers()
-        if self._loaders is None or self._loaders[0] is not given:
-            is_told = samplers.counts_epochs(samplers.sampler_of(given))
-            self._loaders = given, samplers.with_copied_sampler(given) if is_told else given
-        samplers.set_epoch(samplers.sampler_of(loader := self._loaders[1]), epoch)
-        return loader
+        twin = self._loaders[1] if self._loaders and self._loaders[0] is given else None
+        self._loaders = given, at_epoch(given, epoch, twin)
+        return self._loaders[1]
 
     def read(self) -> Iterator[Examples]:
         self._start()

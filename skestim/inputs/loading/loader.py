@@ -17,7 +17,6 @@ from skestim.checks import listing
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
 from skestim.inputs.collated import collate, collate_stream_rows
-from skestim.inputs.loading import samplers
 from skestim.inputs.loading.workers import digest_of, warn_of_copied_generator
 from skestim.runtime.randomness import fork_rng
 
@@ -225,11 +224,11 @@ class Loader:
 
         def length_in(epoch: int) -> int:
             with self.seeding.fork(0):
-                return len(samplers.for_pass(sampler, 0, epoch))
+                return len(_sampler_for_pass(sampler, 0, epoch))
 
         def draw(seed: int, epoch: int) -> list[np.ndarray]:
             with self.seeding.fork(seed):
-                own = samplers.for_pass(sampler, seed, epoch)
+                own = _sampler_for_pass(sampler, seed, epoch)
                 drawn = list(islice(own, len(own)))
             batches = [np.array(x, np.int64) for x in (drawn if is_batched else [drawn])]
             if (last := max(batch.max(initial=0) for batch in batches)) >= len(is_kept):
@@ -369,3 +368,55 @@ def _check_keeps_order(collate_fn: Collate, items: Any, seeding: Seeding) -> Non
                 "with y, weights or predictions. Leave the sorting out: pack_padded_sequence needs "
                 "none with enforce_sorted=False."
             )
+
+
+def _nested_samplers(sampler: Any) -> Iterator[Any]:
+    """Yield a sampler and those within it, such as the one that a ``BatchSampler`` draws from."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def _copied_sampler(sampler: Any) -> Any:
+    """Copy a sampler of the user's, so that it can be steered and theirs stays as it is."""
+    twin = copy.copy(sampler)
+    if getattr(sampler, "sampler", None) is not None:
+        twin.sampler = _copied_sampler(sampler.sampler)
+    return twin
+
+
+def _counts_epochs(sampler: Any) -> bool:
+    """Tell whether a sampler is to be told the epoch, as ``DistributedSampler`` is."""
+    return any(hasattr(part, "set_epoch") for part in _nested_samplers(sampler))
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    """Tell it to a sampler and to those within it."""
+    for part in reversed(list(_nested_samplers(sampler))):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+def _sampler_for_pass(sampler: Any, seed: int, epoch: int) -> Any:
+    """Return a sampler that draws from `seed`, and knows the epoch."""
+    generators = [getattr(part, "generator", None) for part in _nested_samplers(sampler)]
+    if not (_counts_epochs(sampler) or any(isinstance(g, torch.Generator) for g in generators)):
+        return sampler
+    twin = _copied_sampler(sampler)
+    for part, generator in zip(_nested_samplers(twin), generators, strict=True):
+        if isinstance(generator, torch.Generator):
+            part.generator = torch.Generator().manual_seed(seed)
+    _set_epoch(twin, epoch)
+    return twin
+
+
+def at_epoch(loader: DataLoader[Any], epoch: int, twin: DataLoader[Any] | None) -> DataLoader[Any]:
+    """Return a loader whose sampler knows the epoch: `twin`, a new twin, or the loader itself."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    if twin is None and not _counts_epochs(getattr(loader, name)):
+        return loader
+    if twin is None:  # It has workers and a sampler of its own.
+        twin = copy.copy(loader)
+        vars(twin).update({name: _copied_sampler(getattr(loader, name)), "_iterator": None})
+    _set_epoch(getattr(twin, name), epoch)
+    return twin

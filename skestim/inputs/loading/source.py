@@ -102,7 +102,7 @@ class DatasetSource(RowSource):
             if loader.is_iterable and format.min_rows > 1 and format.shard is None:
                 made = merge_single_rows(made)
             loads_ahead = self._is_seeded and not (loader.is_iterable or loader.has_workers)
-            yield from _in_runs(made) if loads_ahead else made
+            yield from _loaded_ahead(made) if loads_ahead else made
 
         return Feed(
             batches,
@@ -248,7 +248,7 @@ class _BatchMaker:
         for batch, rows in loaded:
             if not len(rows):
                 yield EMPTY
-            elif self._has_checked and (made := self._quickly(batch, rows)):
+            elif self._has_checked and (made := self._cast_only(batch, rows)):
                 yield made
             else:
                 gatherer = Gatherer(
@@ -260,7 +260,8 @@ class _BatchMaker:
                 yield from gatherer.as_one(training=training, first_row=n_before)
             n_before += len(rows)
 
-    def _quickly(self, batch: Any, rows: np.ndarray) -> Batch | None:
+    def _cast_only(self, batch: Any, rows: np.ndarray) -> Batch | None:
+        """Make a batch of plain tensors with no checks. Return `None` for any other."""
         format, fields = self._format, self._examples.items.fields(batch)
         given, dtypes = children(fields.features), children(format.dtypes)
         if given.keys() != dtypes.keys() or not all(type(x) is Tensor for x in given.values()):
@@ -296,7 +297,8 @@ class _BatchMaker:
         return to_device(tensor, self._format.device, dtype, self._format.failures)
 
 
-def _in_runs(batches: Iterator[Batch]) -> Iterator[Batch]:
+def _loaded_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yield the batches, loading several small ones at a time."""
     for first in batches:
         n_values = sum(
             x.numel() if isinstance(x, Tensor) else 1 << 17 for x in leaves(first.tensors)

@@ -1,4 +1,7 @@
-"""Warn where workers give the same again, because each has a copy of the dataset."""
+"""Warn where workers give the same again, because each has a copy of the dataset.
+
+Only the dataset's own code can mend that, and a fit would show no other sign of it.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -47,10 +50,10 @@ class StreamWatch:
             if count <= _ROUNDS * n_workers:
                 start.append(digest_of(batch))
             if count == _ROUNDS * n_workers:
-                self._judge(start, dataset, n_workers)
+                self._check_start(start, dataset, n_workers)
             yield batch
         if count < _ROUNDS * n_workers:
-            self._judge(start, dataset, n_workers)
+            self._check_start(start, dataset, n_workers)
         # Each worker's last batch may be short, which makes a few more.
         if (
             n_batches
@@ -59,7 +62,7 @@ class StreamWatch:
         ):
             self._warn_of_repeats(n_workers)
 
-    def _judge(self, start: list[str], dataset: Any, n_workers: int) -> None:
+    def _check_start(self, start: list[str], dataset: Any, n_workers: int) -> None:
         has_generator = any(map(generators.is_own, getattr(dataset, "__dict__", {}).values()))
         if n_workers > 1 and start[0::n_workers] == start[1::n_workers]:
             self._warn_of_repeats(n_workers)
