@@ -28,7 +28,7 @@ class Arity(NamedTuple):
     Attributes
     ----------
     n_positions : int
-        The most that it takes, apart from ``*args``.
+        The most that it takes, apart from ``*args`` and an optional argument for the labels.
     n_required : int
         Those with no default, apart from the `fillable` ones.
     fillable : list of str
@@ -53,7 +53,8 @@ def arity_of(module: Any) -> Arity | None:
         for name in required[1:]
         if name in LABEL_NAMES or name.rpartition("_")[2] in _PADDING_ARGUMENTS
     ]
-    return Arity(len(inputs), len(required) - len(fillable), fillable)
+    n_positions = sum(p.default is p.empty or p.name not in LABEL_NAMES for p in inputs)
+    return Arity(n_positions, len(required) - len(fillable), fillable)
 
 
 class NamedInputs(dict[str, Any]):

@@ -32,6 +32,7 @@ from skestim import (
     heads,
 )
 from skestim.hooks import Hook
+from tests.inputs.two_processes import in_two_processes
 from tests.plain import PLAIN, batches_of, cross_entropy, plain_loop, resumed, seeded
 from tests.support import Net, Tagger, assert_same_weights, blobs, built, sequences, weights_differ
 
@@ -172,13 +173,21 @@ def test_augmentation_differs_from_batch_to_batch_and_epoch_to_epoch():
     assert len(set(noise)) == len(noise) > 300
 
 
-@pytest.mark.parametrize("dataset", [Rows(), Stream()])
-def test_two_processes_share_each_batch(dataset):
-    model = TorchClassifier(Net, **{**PLAIN, "batch_size": 33})
-    alone = clone(model).fit(dataset, X_val=dataset)
-    model.set_params(device=["cpu", "cpu"], loader__pin_memory=False).fit(dataset, X_val=dataset)
-    assert_same_weights(model, alone, atol=1e-6)
-    assert model.history_[-1] == pytest.approx(alone.history_[-1], rel=1e-5)
+def share_each_batch():
+    for dataset in (Rows(), Stream()):
+        model = TorchClassifier(Net, **{**PLAIN, "batch_size": 33})
+        alone = clone(model).fit(dataset, X_val=dataset)
+        model.set_params(distributed=True, loader__pin_memory=False).fit(dataset, X_val=dataset)
+        assert_same_weights(model, alone, atol=1e-6)
+        assert model.history_[-1] == pytest.approx(alone.history_[-1], rel=1e-5)
+
+        core = Estimator(Net, heads.Classification(3), optimizer="sgd", random_state=0)
+        alone = clone(core).train(dataset)
+        assert_same_weights(core.set_params(distributed=True).train(dataset), alone, atol=1e-6)
+
+
+def test_two_processes_share_each_batch(tmp_path):
+    in_two_processes(share_each_batch, tmp_path)
 
 
 def test_a_sampler_keeps_its_meaning_and_never_picks_validation_rows():
@@ -439,6 +448,7 @@ def test_with_y_the_last_field_is_an_input_if_forward_requires_it(second):
         (lambda: module_with("a, b", "a")(), lambda x, y: (x, x), r"as \(\(first, second\),\)"),
         (module_with("x, lengths", "x"), lambda x, y: (x, 4), "may be another label or"),
         (lambda: built(4, 3), lambda x, y: (x, y, 0.5), "weights as sample_weight"),
+        (module_with("x, labels=None", "x"), lambda x, y: (x, y, 0.5), "weights as sample_weight"),
         (None, lambda x, y: (x, y, 0.5), "weights as sample_weight"),
         (built(4, 3), named, "has none of these names"),
     ],

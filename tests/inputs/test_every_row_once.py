@@ -76,19 +76,22 @@ class RowNumber(torch.nn.Module):
         return first_values((*inputs, *named.values())) + self.zero
 
 
-def random_case(kind, seed, folder):
-    rng = np.random.default_rng(seed)
-    n_rows = int(rng.integers(3, 150))
-    options = {"batch_size": int(rng.choice([1, 2, 7, n_rows - 1, 200])), "shuffle": bool(seed % 2)}
+# Rows, batch size and shuffling: single rows, a short last batch, a last single row, one batch.
+CASES = [(3, 1, False), (47, 7, True), (41, 20, False), (33, 200, True)]
+
+
+def input_of(kind, case, folder):
+    n_rows, batch_size, shuffle = case
+    options = {"batch_size": batch_size, "shuffle": shuffle}
     rows = np.arange(1.0, n_rows + 1)
     X = np.column_stack([rows, rows])
     return KINDS[kind](X, 10 * rows, rows / 4, folder, **options), rows, options
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_called_directly(kind, seed, tmp_path):
-    input_fn, rows, options = random_case(kind, seed, tmp_path)
+def test_called_directly(kind, case, tmp_path):
+    input_fn, rows, options = input_of(kind, case, tmp_path)
     batches = [[first_values(part) for part in batch] for batch in input_fn()]
     seen, labels, weights = (torch.cat(column) for column in zip(*batches, strict=True))
     assert (sorted(seen.tolist()) if options["shuffle"] else seen.tolist()) == rows.tolist()
@@ -97,10 +100,10 @@ def test_called_directly(kind, seed, tmp_path):
     assert max(len(batch[0]) for batch in batches) == min(options["batch_size"], len(rows))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_in_training_and_prediction(kind, seed, tmp_path):
-    input_fn, rows, options = random_case(kind, seed, tmp_path)
+def test_in_training_and_prediction(kind, case, tmp_path):
+    input_fn, rows, options = input_of(kind, case, tmp_path)
     seen = []
 
     def loss(output, target):

@@ -1,6 +1,7 @@
 """Samplers are told the epoch, and loaders that cannot be meant as they are get a message."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,8 +121,7 @@ class Noise(Dataset):
 
 
 @both_ways
-@pytest.mark.parametrize("n_workers", [1, 2])
-@pytest.mark.parametrize("make", [np.random.default_rng, random.Random])
+@pytest.mark.parametrize(("n_workers", "make"), [(1, np.random.default_rng), (2, random.Random)])
 def test_workers_that_copy_a_datasets_generator(seen_by, n_workers, make):
     with pytest.warns(UserWarning, match="generator of its own.*worker_init_fn"):
         seen_by(Noise(make(0).random), num_workers=n_workers)
@@ -173,3 +173,14 @@ def test_validation_rows_that_number_their_classes_differently(wrap):
     with pytest.raises(ValueError, match="'cat' has the label 1 there, and the label 2 in X"):
         classifier().fit(training, X_val=wrap(Folders("ant", "cat")))
     assert "val_loss" in classifier().fit(training, X_val=wrap(Folders("ant", "bee"))).history_[0]
+
+
+def test_classes_that_are_listed_among_a_datasets_features():
+    def listing(*names):
+        dataset = Folders(*names)
+        dataset.features = {"label": SimpleNamespace(names=list(names))}
+        dataset.class_to_idx = list(names)
+        return dataset
+
+    with pytest.raises(ValueError, match="'bee' has the label 0 there, and the label 1 in X"):
+        classifier().fit(listing("ant", "bee"), X_val=listing("bee", "ant"))

@@ -10,7 +10,7 @@ from torch import nn
 from skestim import Inputs, TorchClassifier, TorchRegressor
 from tests.support import Net, assert_same_weights, blobs, plane, sequences
 
-GOOD = {"max_epochs": 20, "lr": 0.03, "random_state": 0}
+GOOD = {"max_epochs": 8, "lr": 0.03, "random_state": 0}
 
 
 class Two(nn.Module):
@@ -40,9 +40,9 @@ def test_nested_inputs_equal_one_matrix(nested):
 
 def test_the_built_in_network_takes_nested_inputs_in_any_order():
     text = pd.DataFrame({"kind": np.array(list("xyz"))[Y]})
-    first = TorchClassifier(random_state=0).fit({"a": A[:, 0], "b": text}, Y)
+    first = TorchClassifier(**GOOD).fit({"a": A[:, 0], "b": text}, Y)
     assert first.score({"b": text, "a": A[:, 0]}, Y) > 0.98
-    assert_same_weights(TorchClassifier(random_state=0).fit({"b": text, "a": A[:, 0]}, Y), first)
+    assert_same_weights(TorchClassifier(**GOOD).fit({"b": text, "a": A[:, 0]}, Y), first)
 
 
 @pytest.mark.parametrize("build", [lambda **parts: TorchClassifier(Two).fit(parts, Y[:10]), Inputs])

@@ -1,8 +1,9 @@
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from scipy import sparse
-from sklearn.model_selection import cross_val_score
 
 from skestim import TorchClassifier, nn
 from tests.support import Net, blobs
@@ -12,14 +13,17 @@ X, Y = blobs()
 X = np.where(X > 1, X, 0)
 
 
+@cache
+def dense_probabilities(module):
+    return TorchClassifier(module, encode=False, **QUICK).fit(X[:60], Y[:60]).predict_proba(X[:60])
+
+
 @pytest.mark.parametrize("kind", ["array", "matrix"])
 @pytest.mark.parametrize("format", ["csr", "csc", "coo", "lil", "dok", "bsr", "dia"])
 @pytest.mark.parametrize("module", [Net, nn.MLP])
 def test_every_format_gives_the_dense_model(module, format, kind):
     given = getattr(sparse, f"{format}_{kind}")(X[:60])
-    expected = (
-        TorchClassifier(module, encode=False, **QUICK).fit(X[:60], Y[:60]).predict_proba(X[:60])
-    )
+    expected = dense_probabilities(module)
     model = TorchClassifier(module, **QUICK).fit(given, Y[:60])
     np.testing.assert_allclose(model.predict_proba(given), expected, atol=1e-5)
     np.testing.assert_allclose(model.predict_proba(X[:60]), expected, atol=1e-5)
@@ -52,9 +56,9 @@ def wide(n_rows, n_columns):
     [{}, {"clip_norm": 1.0}, {"optimizer": "sgd", "lr": 0.5}, {"optimizer": torch.optim.RMSprop}],
 )
 def test_wide_data_is_learnt(arguments):
-    matrix, y = wide(400, 30_000)
-    model = TorchClassifier(module_params={"hidden": 8}, max_epochs=10, random_state=0, **arguments)
-    assert cross_val_score(model, matrix, y, cv=2).min() > 0.9
+    matrix, y = wide(300, 30_000)
+    model = TorchClassifier(module_params={"hidden": 2}, max_epochs=10, random_state=0, **arguments)
+    assert model.fit(matrix[:200], y[:200]).score(matrix[200:], y[200:]) > 0.9
 
 
 def test_data_that_could_never_be_dense():

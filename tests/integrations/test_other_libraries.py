@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from skestim import Estimator, Inputs, TorchClassifier, heads
+from tests.inputs.two_processes import in_two_processes
 from tests.plain import PLAIN, plain_loop, resumed, seeded
 from tests.support import assert_same_weights
 
@@ -93,8 +94,7 @@ def test_a_pretrained_encoder_gets_a_low_rate(encoder, tokenizer, freeze, is_low
     assert (model.history_[0]["lr"] == 5e-5) == is_low
 
 
-@pytest.fixture(scope="module")
-def graphs():
+def some_graphs():
     data = pytest.importorskip("torch_geometric.data")
     generator = torch.Generator().manual_seed(0)
     return [
@@ -103,8 +103,13 @@ def graphs():
             edge_index=torch.randint(n_nodes, (2, 8), generator=generator),
             y=torch.tensor([n_nodes % 2]),
         )
-        for n_nodes in RNG.integers(3, 9, 40).tolist()
+        for n_nodes in np.random.default_rng(0).integers(3, 9, 40).tolist()
     ]
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    return some_graphs()
 
 
 class GraphNet(nn.Module):
@@ -132,9 +137,18 @@ def test_graphs_train_as_in_a_plain_loop(graphs, tmp_path):
         pickle.loads(pickle.dumps(model)).predict(graphs), logits.argmax(1)
     )
     assert_same_weights(resumed(model, tmp_path, graphs), model)
-    assert_same_weights(clone(model).set_params(device=["cpu"] * 2).fit(graphs), model, atol=1e-6)
     core = Estimator(net, heads.Classification(2), optimizer="sgd", lr=0.05).train(loader, epochs=3)
     assert_same_weights(core, expected, atol=1e-6)
+
+
+def share_graphs():
+    graphs, model = some_graphs(), TorchClassifier(GraphNet, **PLAIN)
+    alone = clone(model).fit(graphs)
+    assert_same_weights(model.set_params(distributed=True).fit(graphs), alone, atol=1e-6)
+
+
+def test_two_processes_share_graphs(graphs, tmp_path):
+    in_two_processes(share_graphs, tmp_path)
 
 
 def test_graphs_are_searched_and_validated(graphs):

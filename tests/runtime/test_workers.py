@@ -1,7 +1,5 @@
 """Worker processes compute as the caller's process would."""
 
-import pytest
-
 from tests.support import run_python
 
 CODE = """
@@ -15,12 +13,14 @@ CODE = """
             assert flags() == expected and os.getpid() != parent, flags()
 
     fresh = flags()
-    exec(sys.argv[1])
-    assert flags() != fresh
-    params = {"expected": flags(), "parent": os.getpid()}
-    model = TorchClassifier(Checking, module_params=params, max_epochs=1, device="cpu")
-    search = BatchedGridSearchCV(model, {"lr": [0.1]}, cv=2, n_jobs=2, refit=False)
-    search.set_params(error_score="raise").fit(*blobs())
+    for setting in sys.argv[1:]:
+        before = flags()
+        exec(setting)
+        assert flags() not in (fresh, before)
+        params = {"expected": flags(), "parent": os.getpid()}
+        model = TorchClassifier(Checking, module_params=params, max_epochs=1, device="cpu")
+        search = BatchedGridSearchCV(model, {"lr": [0.1]}, cv=2, n_jobs=2, refit=False)
+        search.set_params(error_score="raise").fit(*blobs())
     model.set_params(device=["cpu", "cpu"]).fit(*blobs())
 
     # joblib uses its workers again, for other things.
@@ -29,12 +29,7 @@ CODE = """
 """
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [
-        "torch.backends.cudnn.allow_tf32 = False; torch.set_float32_matmul_precision('high')",
-        "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
-    ],
-)
-def test_workers_get_the_callers_tf32_settings(setting):
-    assert run_python(CODE, setting) == ""
+def test_workers_get_the_callers_tf32_settings():
+    older = "torch.backends.cudnn.allow_tf32 = False; torch.set_float32_matmul_precision('high')"
+    newer = "torch.backends.cudnn.conv.fp32_precision = 'tf32'"
+    assert run_python(CODE, older, newer) == ""
