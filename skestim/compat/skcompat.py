@@ -17,6 +17,7 @@ from skestim.compat.explainer import Explainer
 from skestim.compat.fit import Fit, Fitted
 from skestim.compat.labels import warn_of_column
 from skestim.compat.predictor import offers_embeddings
+from skestim.compat.reader import Reader
 from skestim.compat.splitting import FitSettings
 from skestim.compat.uncertainty import UncertaintyMixin
 from skestim.core import docstrings
@@ -355,18 +356,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         warn_of_frozen_fold(X, is_seeded=reader.is_seeded)
         if y is not None and not self.__sklearn_tags__().target_tags.multi_output:
             warn_of_column(examples.labels)
-        given = None
-        if any(data is not None for data in validation):
-            layouts = reader.layouts or map_leaves(Layout.of, examples.features)
-            given = replace(reader, layouts=layouts).labelled(*validation, suffix="_val")
-            # Labels that are names mean the same in both, however each would number them.
-            is_numbered = all(part.is_numeric for part in leaves(examples.shown_labels()))
-            if (
-                validation[1] is None
-                and is_numbered
-                and self._head().estimator_type == "classifier"
-            ):
-                check_same_numbering(X, validation[0])
+        given = self._read_validation(reader, X, examples, validation)
         default = self._default_module(examples.features, previous, resume)
         head = self._head(examples.shown_labels(), previous.core.head_ if previous else None)
         cold = {"warm_start_from": None, "warm_start_skip": None} if tries else {}
@@ -385,6 +375,21 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             resume,
             self._suit_module,
         )
+
+    def _read_validation(
+        self, reader: Reader, X: Any, examples: Examples, validation: tuple[Any, Any, Any]
+    ) -> Examples | None:
+        """Read X_val, y_val and their weights, if there are any. `examples` are those of X."""
+        if all(data is None for data in validation):
+            return None
+        layouts = reader.layouts or map_leaves(Layout.of, examples.features)
+        given = replace(reader, layouts=layouts).labelled(*validation, suffix="_val")
+        X_val, y_val, _ = validation
+        # Labels that are names mean the same in both, however each would number them.
+        is_numbered = all(part.is_numeric for part in leaves(examples.shown_labels()))
+        if y_val is None and is_numbered and self._head().estimator_type == "classifier":
+            check_same_numbering(X, X_val)
+        return given
 
     @contextmanager
     def _keeping(self, fit: Fit, X: Any, y: Any, sample_weight: Any) -> Iterator[list[Any]]:

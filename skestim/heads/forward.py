@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from skestim.heads.base import Head
-from skestim.heads.losses import check_per_row, loss_in
-from skestim.heads.outputs import with_row_axis
+from skestim.heads.losses import check_per_row
+from skestim.heads.outputs import loss_in, with_row_axis
 from skestim.heads.regression import Regression
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from skestim.arguments import Arguments, parameters_of
 from skestim.checks import check_choice
 from skestim.heads.broadcasts import RowByRow
-from skestim.heads.outputs import tensor_tree
+from skestim.heads.outputs import returned_loss, tensor_tree
 from skestim.inputs.nested import leaves
 from skestim.objects.copying import deep_copy
 from skestim.runtime.modes import MixingDevices
@@ -30,7 +30,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": torch.sum,
     "batchmean": lambda losses: losses.sum() / len(losses),
 }
-_MAX_TRIALS = 16
+_MAX_CHECKS = 16
 _CERTAIN = 1e4  # Log-odds whose loss and gradient are zero in every dtype.
 ON_PROBABILITIES = ("BCELoss", "binary_cross_entropy")
 ON_ONE_LOGIT = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
@@ -69,39 +69,45 @@ class Loss:
     def __init__(
         self, loss: Any, named: Mapping[str, Callable[..., Tensor]], *, is_copy: bool = False
     ) -> None:
-        self.name = self.torch_name = None
+        self.name: str | None = None
+        self.torch_name: str | None = None
         self.ignore_index: int | None = None
         self.takes = ["output", "target"]
         self.learns = self.is_scalar = self.divides_by_weights = self._is_shared = False
         self._is_watched = True  # Until a batch has shown that it needs no `RowByRow`.
         self.reduction: Any = None
         self._placed: dict[Any, nn.Module] = {}
-        self._is_unreduced = self._has_been_asked = self._is_trial_due = False
+        self._is_unreduced = self._has_been_asked = self._must_check_reduction = False
         self._n_classes = 0
         if not named:  # A user's head has its loss in `row_losses`.
             self.name = _OF_HEAD
-            return
-        if loss is None or (isinstance(loss, str) and loss != OF_MODULE):
+        elif loss is None or (isinstance(loss, str) and loss != OF_MODULE):
             self.name = check_choice("loss", loss or next(iter(named)), [*named, OF_MODULE])
             self.mean = named[self.name]
             self.fn: Any = partial(self.mean, reduction="none")
-            return
-        loss = returned_loss if isinstance(loss, str) else _built(loss)
+        else:
+            loss = returned_loss if isinstance(loss, str) else _built(loss)
+            self._take_callable(loss, is_copy=is_copy)
+            self._read_reduction(loss)
+
+    def _take_callable(self, loss: Any, *, is_copy: bool) -> None:
         if not callable(loss):
             raise TypeError(f"loss must be a name, a torch loss or a function, got {loss!r}.")
         origin = type(loss) if isinstance(loss, nn.Module) else getattr(loss, "func", loss)
         if getattr(origin, "__module__", "").startswith("torch.nn."):
             self.torch_name = origin.__name__
-        default = getattr(parameters_of(loss).get("reduction"), "default", None)
-        self.reduction = loss.reduction if _has_reduction(loss) else default
-        inherited = getattr(type(loss), "forward", None) in _DIVIDING_BY_WEIGHTS
-        self.divides_by_weights = self.reduction == "mean" and (
-            inherited or self.torch_name in ON_CLASSES
-        )
         self.fn = loss if is_copy else copy.deepcopy(loss)
         self.learns = is_copy or bool(trained_parameters(loss))
         self._arguments = Arguments(loss, "The loss", ARGUMENTS, ["output", "target"])
         self.takes = self._arguments.names
+
+    def _read_reduction(self, loss: Any) -> None:
+        """Note how it reduces its rows, and take that over where torch's way is known."""
+        default = getattr(parameters_of(loss).get("reduction"), "default", None)
+        self.reduction = loss.reduction if _has_reduction(loss) else default
+        inherited = getattr(type(loss), "forward", None) in _DIVIDING_BY_WEIGHTS
+        is_on_classes = inherited or self.torch_name in ON_CLASSES
+        self.divides_by_weights = is_on_classes and self.reduction == "mean"
         # With a weight for each value, these are no mean over the rows.
         weighs_values = self.torch_name in UNITLESS and _settings(loss).get("weight") is not None
         is_known = self.divides_by_weights or (self.torch_name and not weighs_values)
@@ -118,7 +124,7 @@ class Loss:
     def ask_for_rows(self, n_classes: int) -> None:
         """Have it return the loss of each row from now on, if it is their mean or their sum."""
         if self.name is None and not (self._is_unreduced or self._has_been_asked):
-            self._has_been_asked = self._is_trial_due = True
+            self._has_been_asked = self._must_check_reduction = True
             self._n_classes, self.is_scalar = n_classes, False
 
     def share(self, loss: Any) -> None:
@@ -238,10 +244,10 @@ class Loss:
             )
 
     def _call(self, values: Mapping[str, Any], like: Tensor) -> Tensor:
-        if self._is_trial_due and not like.is_meta:
-            if all(self._reduces_as_it_says(each, like) for each in self._trials(values)):
+        if self._must_check_reduction and not like.is_meta:
+            if all(self._reduces_as_it_says(each, like) for each in self._with_every_class(values)):
                 self._turn_reduction_off()
-            self._is_trial_due = False
+            self._must_check_reduction = False
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(like.device):
             losses = self._arguments.call(self._placed_for(like), values)
@@ -253,13 +259,14 @@ class Loss:
         self.is_scalar = self.is_scalar or not losses.ndim
         return losses.to(like.device)
 
-    def _trials(self, values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    def _with_every_class(self, values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+        """Yield the arguments, and then the same with other classes as the target."""
         yield values
         target = values["target"]
         # The batch may lack the very class that the loss weights or ignores.
         if self._n_classes and isinstance(target, Tensor) and target.dtype == torch.int64:
             labels = torch.arange(self._n_classes, device=target.device)
-            for some in labels.split(max(target.numel(), 1))[:_MAX_TRIALS]:
+            for some in labels.split(max(target.numel(), 1))[:_MAX_CHECKS]:
                 yield {**values, "target": some[_cycle(target, len(some))]}
 
     def _reduces_as_it_says(self, values: Mapping[str, Any], like: Tensor) -> bool:
@@ -329,28 +336,6 @@ def _without_reduction(loss: Any) -> Any:
     return loss
 
 
-def loss_in(outputs: Any) -> Tensor | None:
-    """Find the loss among what a module has returned, if there is one."""
-    if isinstance(outputs, Mapping):
-        return outputs.get("loss")
-    if hasattr(outputs, "loss"):
-        return outputs.loss  # type: ignore[no-any-return]
-    items = outputs if isinstance(outputs, tuple | list) else [outputs]
-    scalars = [item for item in items if isinstance(item, Tensor) and not item.ndim]
-    return scalars[0] if len(scalars) == 1 else None
-
-
-def returned_loss(outputs: Any) -> Tensor:
-    """Be the loss that is named "module"."""
-    if (loss := loss_in(outputs)) is None:
-        raise ValueError(
-            'With loss="module", the module must return its loss: alone, as the one scalar of a '
-            'tuple, or under the name "loss". It gets the labels if forward has an argument named '
-            "labels, target, targets or y."
-        )
-    return loss
-
-
 def finite_log_odds(logits: Tensor, target: Tensor) -> Tensor:
     """Replace infinite log-odds that agree with a target of 0 or 1, whose loss would be NaN."""
     sign = 2 * target.round() - 1
@@ -365,32 +350,4 @@ def check_per_row(losses: Any, output: Tensor, target: Tensor) -> None:
             f"The loss function returned shape {tuple(losses.shape)} for an output of shape "
             f"{tuple(output.shape)} and a label of shape {tuple(target.shape)}. It must return a "
             f"loss per row; check it for tensors that broadcast against each other."
-        )
-
-
-def check_logits(output: Tensor, name: str) -> None:
-    """Refuse an output whose last operation is a softmax or a sigmoid."""
-    node = output.grad_fn
-    # Besides reshaping, people clamp probabilities, or add a little, to keep them off zero.
-    harmless = (
-        "Clamp",
-        "View",
-        "Squeeze",
-        "Unsqueeze",
-        "Select",
-        "Slice",
-        "ToCopy",
-        "Permute",
-        "Clone",
-    )
-    while node is not None and (
-        node.name().startswith(harmless)
-        or (node.name().startswith("AddBackward") and node.next_functions[-1][0] is None)
-    ):
-        node = node.next_functions[0][0]
-    if node is not None and node.name().startswith(("Softmax", "Sigmoid")):
-        last = node.name().partition("Backward")[0].lower()
-        raise ValueError(
-            f"{name.capitalize()} ends in a {last}. Remove it and return logits: the head turns "
-            f"them into probabilities, and would do so twice."
         )

@@ -11,6 +11,12 @@ from torch.distributions import Distribution
 from skestim import integrations
 from skestim.inputs.batch import Batch
 
+# Besides reshaping, people clamp probabilities, or add a little, to keep them off zero.
+_KEEP_PROBABILITIES = (
+    *("View", "Squeeze", "Unsqueeze", "Select", "Slice", "Permute"),
+    *("Clamp", "ToCopy", "Clone"),
+)
+
 
 def by_name(output: Any) -> Mapping[str, Any] | None:
     """Return the entries of a dict, a named tuple or a dataclass."""
@@ -80,3 +86,41 @@ def tensor_tree(output: Any) -> Any:
 def with_row_axis(output: Tensor, batch: Batch) -> Tensor:
     """Restore the batch axis of a single row, which a bare ``squeeze()`` in a module removes."""
     return output[None] if batch.size == 1 and output.shape[:1] != (1,) else output
+
+
+def loss_in(outputs: Any) -> Tensor | None:
+    """Find the loss among what a module has returned, if there is one."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("loss")
+    if hasattr(outputs, "loss"):
+        return outputs.loss  # type: ignore[no-any-return]
+    items = outputs if isinstance(outputs, tuple | list) else [outputs]
+    scalars = [item for item in items if isinstance(item, Tensor) and not item.ndim]
+    return scalars[0] if len(scalars) == 1 else None
+
+
+def returned_loss(outputs: Any) -> Tensor:
+    """Be the loss that is named "module"."""
+    if (loss := loss_in(outputs)) is None:
+        raise ValueError(
+            'With loss="module", the module must return its loss: alone, as the one scalar of a '
+            'tuple, or under the name "loss". It gets the labels if forward has an argument named '
+            "labels, target, targets or y."
+        )
+    return loss
+
+
+def check_logits(output: Tensor, name: str) -> None:
+    """Refuse an output whose last operation is a softmax or a sigmoid."""
+    node = output.grad_fn
+    while node is not None and (
+        node.name().startswith(_KEEP_PROBABILITIES)
+        or (node.name().startswith("AddBackward") and node.next_functions[-1][0] is None)
+    ):
+        node = node.next_functions[0][0]
+    if node is not None and node.name().startswith(("Softmax", "Sigmoid")):
+        last = node.name().partition("Backward")[0].lower()
+        raise ValueError(
+            f"{name.capitalize()} ends in a {last}. Remove it and return logits: the head turns "
+            f"them into probabilities, and would do so twice."
+        )

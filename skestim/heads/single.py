@@ -17,8 +17,8 @@ from torch.distributions import Distribution
 
 from skestim.checks import listing
 from skestim.heads.base import Head, LabelledOutput, ModuleProbe, Survey
-from skestim.heads.losses import Loss, check_logits, check_per_row
-from skestim.heads.outputs import first_output, mean_of
+from skestim.heads.losses import Loss, check_per_row
+from skestim.heads.outputs import check_logits, first_output, mean_of
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.inputs.nested import Key, Tree, describe, leaves
 from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse
@@ -90,7 +90,7 @@ class SingleHead(Head):
 
     @property
     def flatness(self) -> float:
-        """About how many times as long a step may be for this loss as for cross-entropy."""
+        """The curvature of cross-entropy over that of this loss, roughly."""
         return self.n_outputs_ / 4
 
     def learn_labels(self, y: np.ndarray, sample_weight: np.ndarray) -> None:
@@ -339,6 +339,7 @@ class SingleHead(Head):
         return self._losses(output, target).mean()
 
     def weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor | None:
+        """Return the weights of a batch in the loss: the rows', with the head's own."""
         return weights
 
     def total_weight(self, target: Tensor, weights: Tensor) -> Tensor:
@@ -361,6 +362,7 @@ class SingleHead(Head):
             check_logits(output, self._output_name)
 
     def make_metric(self, metric: Any) -> Metric:
+        """Return the metric that a name, a function or a scorer stands for with this head."""
         return get_metric(metric)
 
     def covering(self, labels: Tree) -> Self:
@@ -550,6 +552,7 @@ class SingleHead(Head):
 
     @cached_property
     def prepared_loss(self) -> Loss:
+        """The `loss` argument, ready to be called."""
         if self.loss_ is not None:
             learnt = Loss(self.loss_, self._named_losses, is_copy=True)
             if learnt.reduction == "none":  # The fit has turned it off.
@@ -559,6 +562,7 @@ class SingleHead(Head):
 
     @cached_property
     def device_constants(self) -> dict[Any, Tensor]:
+        """The tensors that `constant` has made, by name, device and dtype."""
         return {}
 
 

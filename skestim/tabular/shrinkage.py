@@ -1,4 +1,4 @@
-"""What the targets show of a table's columns, before a network trains on it.
+"""Starting scales for columns, from trees, and the empirical-Bayes shrinkage of id embeddings.
 
 Each member of an ensemble is told only what its own training rows show, so that its validation
 rows stay new to it. What it is told is a scale for each column, and never a value for a row.
@@ -13,10 +13,10 @@ from sklearn.tree import ExtraTreeRegressor
 from skestim.inputs.schema import Ids
 
 _N_TREES, _MIN_ROWS, _TREE_ROWS = 64, 100, 2000
-# The total variance of the columns at which trees have no say, and all. A number has about 0.5.
+# The columns' total variance at which trees begin to count, and count fully. A number has 0.5.
 _VARIANCES = (4, 128)
 _MAX_LINEAR_COLUMNS = 256
-_HALVES = (2, 50)
+_PRIOR_COUNTS = (2, 50)
 # In standard errors: how rough the target must be for a number's exact values to count.
 _SIGNIFICANT = 3
 
@@ -32,14 +32,14 @@ class Sample(NamedTuple):
 def log_scales(sample: Sample, rng: np.random.Generator) -> np.ndarray:
     """Return, by member, the logarithm of the scale that each column is to start from.
 
-    Trees overlook weak columns that a network can use. So they get the more say, the more the
+    Trees overlook weak columns that a network can use. So they count the more, the more the
     columns together vary, which is how much noise they could bring in.
     """
     variance = max(float(sample.features.var(axis=0).sum()), 1e-12)
-    say = np.interp(np.log(variance), np.log(_VARIANCES), [0, 1])
-    if say < 0.1 or len(sample.features) < _MIN_ROWS:
+    tree_share = np.interp(np.log(variance), np.log(_VARIANCES), [0, 1])
+    if tree_share < 0.1 or len(sample.features) < _MIN_ROWS:
         return np.zeros((len(sample.weights), sample.features.shape[1]))
-    return np.asarray(say * np.log(_importances(sample, rng) + 1e-3))
+    return np.asarray(tree_share * np.log(_importances(sample, rng) + 1e-3))
 
 
 def _importances(sample: Sample, rng: np.random.Generator) -> np.ndarray:
@@ -69,7 +69,7 @@ def _importances(sample: Sample, rng: np.random.Generator) -> np.ndarray:
 
 
 def half_counts(sample: Sample, ids: list[Ids], plain: np.ndarray) -> np.ndarray:
-    """Return, by member and group of ids, the rows that an id needs to be half believed.
+    """Return, by member and group of ids, the rows at which an id's effect is shrunk by half.
 
     That is the variance of rows over that of the ids' effects, in what a linear model of the
     `plain` columns leaves unexplained.
@@ -87,15 +87,17 @@ def half_counts(sample: Sample, ids: list[Ids], plain: np.ndarray) -> np.ndarray
         # A few outliers must not pass for effects.
         y = np.clip(y / max(np.sqrt(np.square(y).sum(axis=1).mean()), 1e-12), -3, 3)
         y = (y - y.mean(axis=0)) / max(np.sqrt(y.var(axis=0).sum()), 1e-12)
-        result[member] = [_half_count(g, features[:, g.columns], y, weights) for g in ids]
+        result[member] = [_prior_count(g, features[:, g.columns], y, weights) for g in ids]
     return result
 
 
-def _half_count(group: Ids, codes: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> float:
+def _prior_count(
+    group: Ids, codes: np.ndarray, residuals: np.ndarray, weights: np.ndarray
+) -> float:
     rows, slots = np.nonzero(codes)
     codes = np.unique(codes[rows, slots], return_inverse=True)[1]
     if not len(codes) or codes.max() < 2:
-        return np.inf if group.is_ordered else _HALVES[1]
+        return np.inf if group.is_ordered else _PRIOR_COUNTS[1]
     weights = weights[rows]
     totals = np.bincount(codes, weights)
     means = np.array([np.bincount(codes, weights * y[rows]) for y in residuals.T]) / totals
@@ -107,4 +109,4 @@ def _half_count(group: Ids, codes: np.ndarray, residuals: np.ndarray, weights: n
     excess = np.square(means).sum(axis=0) / noise - 1
     if group.is_ordered and excess.sum() < _SIGNIFICANT * np.sqrt(4 * len(excess)):
         return np.inf
-    return float(np.clip((effect / noise).sum() / max(excess.sum(), 1e-12), *_HALVES))
+    return float(np.clip((effect / noise).sum() / max(excess.sum(), 1e-12), *_PRIOR_COUNTS))
