@@ -1,6 +1,7 @@
 """Copy a fit's hooks so that what they change in a loss reaches the loss that the fit uses."""
 
 import warnings
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -8,34 +9,47 @@ from torch import nn
 
 from skestim.heads import Head
 from skestim.heads.base import losses_in
-from skestim.hooks.copying import refer_to
-from skestim.hooks.protocol import copied
+from skestim.hooks.protocol import Hook, copied, interfering
 from skestim.model.model import Model
 from skestim.objects.copying import copy_whole, deep_copy
-from skestim.objects.references import References, changeable_parts, named_state
+from skestim.objects.references import (
+    by_id,
+    changeable_parts,
+    layers_and_weights,
+    named_by_code,
+    walk,
+)
 
 
-def copy_hooks(hooks: list[Any], head: Head) -> list[Any]:
+def named_by_losses(losses: list[Any]) -> dict[int, Any]:
+    """Return what the code of the losses gets at by name. A hook that holds it must share it."""
+    return changeable_parts(part for *_, part in named_by_code(losses))
+
+
+def copy_hooks(hooks: list[Any], head: Head, module: Any) -> list[Any]:
     """Copy the hooks. A loss that they hold is copied with them, and put into `head`."""
-    losses = losses_in(head)
-    memo = named_state(losses) if hooks else {}
-    copies = copied(hooks, memo, losses)
-    for output in head.output_heads().values() if hooks else ():
-        if _is_object(output) and refer_to(
-            copies, changeable_parts(twin := deep_copy(output.loss, memo))
-        ):
+    if not hooks:
+        return []
+    if isinstance(module, nn.Module) and _reach(hooks, [*module.modules(), *module.parameters()]):
+        warnings.warn(
+            "A hook refers to the module that you passed, but the fit trains a copy of that. Use "
+            "run.module in the hook, or give it a deepcopy if it needs the starting weights.",
+            stacklevel=2,
+        )
+    memo = named_by_losses(losses_in(head))
+    copies = copied(hooks, memo, losses_in(head))
+    for output in head.output_heads().values():
+        if _is_object(output) and _steer(copies, twin := deep_copy(output.loss, memo)):
             output.loss = twin
     return copies
 
 
 def copy_with_hooks(model: Model, hooks: list[Any]) -> tuple[nn.Module, list[Any]]:
     """Copy a trained module, and the hooks too if they have kept hold of any part of it."""
-    module = model.module
     # The losses are not copied again, so that the hooks stay linked with them.
-    memo = changeable_parts(tuple(losses_in(model.head))) if hooks else {}
-    parts = set(map(id, [*module.modules(), *module.parameters(), *module.buffers()]))
-    is_held = bool(hooks) and not parts.isdisjoint(References(hooks).objects)
-    twin = copy_whole(module, memo)
+    memo = changeable_parts(losses_in(model.head)) if hooks else {}
+    twin = copy_whole(model.module, memo)
+    is_held = hooks and by_id(layers_and_weights(model.module)).keys() & map(id, walk(hooks))
     return twin, copied(hooks, memo) if is_held else hooks
 
 
@@ -44,7 +58,7 @@ def keep_linked_losses(hooks: list[Any], head: Head, before: Head) -> None:
     for output, earlier in zip(
         head.output_heads().values(), before.output_heads().values(), strict=True
     ):
-        if hooks and _is_object(earlier) and refer_to(hooks, changeable_parts(earlier.loss)):
+        if hooks and _is_object(earlier) and _steer(hooks, earlier.loss):
             output.loss = earlier.loss
 
 
@@ -54,7 +68,7 @@ def share_losses(hooks: list[Any], head: Head, given: Head) -> None:
     `given` is the user's own head. A loss of theirs that learns is never trained itself.
     """
     for output in head.output_heads().values() if hooks else ():
-        if not (_is_object(output) and refer_to(hooks, changeable_parts(output.loss))):
+        if not (_is_object(output) and _steer(hooks, output.loss)):
             continue
         if output.loss_ is None:
             output.prepared_loss.share(output.loss)
@@ -72,16 +86,17 @@ def share_losses(hooks: list[Any], head: Head, given: Head) -> None:
             output.loss_ = output.prepared_loss.fn
 
 
-def warn_of_original(hooks: list[Any], module: Any) -> None:
-    """Warn if a hook gets at the instance that was passed as `module`, which is not trained."""
-    if not (hooks and isinstance(module, nn.Module)):
-        return
-    if refer_to(hooks, set(map(id, [*module.modules(), *module.parameters()]))):
-        warnings.warn(
-            "A hook refers to the module that you passed, but the fit trains a copy of that. Use "
-            "run.module in the hook, or give it a deepcopy if it needs the starting weights.",
-            stacklevel=2,
-        )
+def _steer(hooks: list[Any], loss: Any) -> bool:
+    """Tell whether the hooks get at a loss, or at anything within it that they could change."""
+    return _reach(hooks, changeable_parts([loss]).values())
+
+
+def _reach(hooks: list[Any], wanted: Iterable[Any]) -> bool:
+    """Tell whether the hooks hold or name one of these, other than within a whole estimator."""
+    held = list(walk(interfering(hooks), lambda part: not hasattr(type(part), "fit")))
+    code = [part for part in held if isinstance(part, Hook | FunctionType)]
+    named = [part for *_, part in named_by_code(hooks + code)]
+    return not by_id(wanted).keys().isdisjoint(map(id, held + named))
 
 
 def _is_object(output: Any) -> bool:

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 from sklearn.base import BaseEstimator
 from torch import nn
 
+from skestim.core.hook_links import named_by_losses
 from skestim.heads.base import losses_in
 from skestim.hooks.protocol import copied
 from skestim.objects.copying import copy_whole, deep_copy
-from skestim.objects.references import changeable_parts, holds_objects, named_state
+from skestim.objects.references import by_id, changeable_parts
 from skestim.runtime.turns import caller
 from skestim.storage import Stored
 
@@ -125,9 +126,9 @@ class Parametrised(Exportable, Stored, BaseEstimator):
         template = self
         # Each fit copies the loss, with the hooks that hold it. Until then they must stay linked.
         losses = losses_in([vars(self).get("loss"), vars(self).get("head")])
-        shared = {id(loss): loss for loss in losses}
+        shared = by_id(losses)
         if losses and vars(self).get("hooks"):
-            shared |= changeable_parts(tuple(losses)) | named_state(losses)
+            shared |= changeable_parts(losses) | named_by_losses(losses)
         if copies := self._copy_modules_and_hooks(shared):
             template = copy.copy(self)
             template.__dict__.update({name: _Cloned(value) for name, value in copies.items()})
@@ -147,9 +148,7 @@ class Parametrised(Exportable, Stored, BaseEstimator):
             value = attributes.get(name)
             if name == "loss" and losses_in(value):
                 copies[name] = deep_copy(value, memo)
-            elif isinstance(value, nn.Module | partial) or (
-                name == "module_params" and holds_objects(value)
-            ):
+            elif isinstance(value, nn.Module | partial) or (name == "module_params" and value):
                 copies[name] = copy_whole(value, memo)
         if isinstance(hooks := attributes.get("hooks"), list | tuple):
             copies["hooks"] = type(hooks)(copied(list(hooks), memo))

@@ -16,7 +16,6 @@ from skestim.core.hook_links import (
     copy_with_hooks,
     keep_linked_losses,
     share_losses,
-    warn_of_original,
 )
 from skestim.core.progress import Progress
 from skestim.core.replicas import Replicas
@@ -88,49 +87,78 @@ def next_state(
     replicas: Replicas,
 ) -> TrainedState:
     """Build the model or bring it up to date, and make a `Progress` for this call."""
-    dtype, arguments = resolve_precision(config.precision).weights, lasting_arguments(config)
+    arguments = lasting_arguments(config)
     changed = set(arguments) if last is None else changed_arguments(config, last)
     progress = Progress(seed=0) if last is None else last.progress.copy()
     if "random_state" in changed:
         progress.seed = replicas.first(resolve_seed(config.random_state))
     progress.begin_call(whole_epochs=config.epochs is not None)
-    source.set_epoch(progress.epoch)
-    with fork_rng(device, progress.order_seed(), python=config.seeds_python):
-        shapes = source.label_shapes if config.label_shapes is None else config.label_shapes
-        survey = Survey(source.sample(), source.complete, shapes, source.all_labels())
+    survey = _survey(config, source, progress, device)
 
     if last is None:
-        model = new_model(config, survey, device, progress.seed)
-        state = TrainedState(model, progress, arguments, [])
+        state = _first_state(config, survey, progress, device)
     else:
-        head = config.head.fit_labels(survey.of_labels(), last.model.head)
-        module, hooks = copy_with_hooks(last.model, last.hooks)
-        model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
-        state = replace(last, model=model, progress=progress, built_from=arguments, hooks=hooks)
-    if dtype is not None:
-        if dtype == torch.float64 and not has_float64(model.device):
-            model.module.cpu()
-        model.module.to(dtype)
-    is_warm = last is not None or config.warm_start_from is not None
-    if last is None and is_warm:
-        state.warm_start_report = _warm_start(config, model, survey, device)
-    elif is_warm:
-        adapt_module(config, model, survey)
-    is_chosen = replicas.size > 1 or not is_auto(config.device)
-    model.module.to(suited_device(model, device, is_chosen=is_chosen))
-    if model.trainable is not model.module:
-        check_loss_is_separate(config.head, config.module)
-        model.trainable.losses.to(model.device, model.dtype)
+        state = _copied_state(config, survey, progress, last)
+    model = state.model
+    _place(config, model, device, is_chosen=replicas.size > 1 or not is_auto(config.device))
     if last is None and model.device.type != "meta":
         suit_heads_to_module(config, model, survey, state.warm_start_report)
+
     if "hooks" in changed:
-        warn_of_original(arguments["hooks"], config.module)
-        state.hooks = copy_hooks(arguments["hooks"], model.head)
+        state.hooks = copy_hooks(arguments["hooks"], model.head, config.module)
     elif last is not None and "losses" not in changed:
         keep_linked_losses(state.hooks, model.head, last.model.head)
     share_losses([*state.hooks, *as_list(config.call_hooks)], model.head, config.head)
     state.model = replace(model)  # Its losses may be other objects now.
     return state
+
+
+def _survey(
+    config: TrainConfig, source: Source, progress: Progress, device: torch.device
+) -> Survey:
+    """Look at the rows that the call begins with."""
+    source.set_epoch(progress.epoch)
+    with fork_rng(device, progress.order_seed(), python=config.seeds_python):
+        shapes = source.label_shapes if config.label_shapes is None else config.label_shapes
+        return Survey(source.sample(), source.complete, shapes, source.all_labels())
+
+
+def _first_state(
+    config: TrainConfig, survey: Survey, progress: Progress, device: torch.device
+) -> TrainedState:
+    """Build a model, and give it the weights that it starts from."""
+    model = new_model(config, survey, device, progress.seed)
+    _set_dtype(config, model)
+    report = None if config.warm_start_from is None else _warm_start(config, model, survey, device)
+    return TrainedState(model, progress, lasting_arguments(config), [], report)
+
+
+def _copied_state(
+    config: TrainConfig, survey: Survey, progress: Progress, last: TrainedState
+) -> TrainedState:
+    """Copy the model of the last call, and prepare it for these rows."""
+    head = config.head.fit_labels(survey.of_labels(), last.model.head)
+    module, hooks = copy_with_hooks(last.model, last.hooks)
+    model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
+    _set_dtype(config, model)
+    adapt_module(config, model, survey)
+    arguments = lasting_arguments(config)
+    return replace(last, model=model, progress=progress, built_from=arguments, hooks=hooks)
+
+
+def _set_dtype(config: TrainConfig, model: Model) -> None:
+    if (dtype := resolve_precision(config.precision).weights) is not None:
+        if dtype == torch.float64 and not has_float64(model.device):
+            model.module.cpu()
+        model.module.to(dtype)
+
+
+def _place(config: TrainConfig, model: Model, device: torch.device, *, is_chosen: bool) -> None:
+    """Move the module to its device, and with it any loss that learns."""
+    model.module.to(suited_device(model, device, is_chosen=is_chosen))
+    if model.trainable is not model.module:
+        check_loss_is_separate(config.head, config.module)
+        model.trainable.losses.to(model.device, model.dtype)
 
 
 def _warm_start(

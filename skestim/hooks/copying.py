@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -13,15 +13,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from skestim.objects.copying import deep_copy
-from skestim.objects.references import (
-    ATOMS,
-    BOUND_BUILTINS,
-    References,
-    attributes_of,
-    named_by_code,
-)
-from skestim.objects.user_code import is_users, members_of, names_in, variables_of
+from skestim.objects.copying import deep_copy, holds_uncopyable
+from skestim.objects.references import ATOMS, BOUND_BUILTINS, attributes_of
+from skestim.objects.user_code import is_users, members_of, read_code, variables_of
 
 _FUNCTIONS = (FunctionType, MethodType, partial, *BOUND_BUILTINS)
 # Not their subclasses: a tracker may be one.
@@ -55,17 +49,6 @@ def copy_hook(hook: Any, hook_class: type, memo: dict[int, Any], losses: Iterabl
     return deep_copy(hook, memo)
 
 
-def refer_to(hooks: list[Any], wanted: Collection[int]) -> bool:
-    """Tell whether the hooks get at an object with one of these ids, also by a global name."""
-    # skestim's own hooks change nothing, and may hold the whole estimator.
-    hooks = [hook for hook in hooks if not getattr(hook, "_reports", False)]
-    graph = References(hooks)
-    beside_estimators = graph.spread([id(hooks)], graph.held, lambda x: not hasattr(type(x), "fit"))
-    held = [graph.objects[key] for key in beside_estimators]
-    methods = [member for hook in hooks for _, member in members_of(type(hook))]
-    return not beside_estimators.isdisjoint(wanted) or bool(named_by_code(held + methods, wanted))
-
-
 def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:
     """Yield what `owner` refers to and does not own. `own` collects the ids of the rest."""
     named = _class_names(type(owner))
@@ -76,7 +59,6 @@ def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:
     def visit(value: Any, made: set[str]) -> Iterator[Any]:
         if type(value) in ATOMS or id(value) in own or isinstance(value, _DATA):
             return
-        is_made = type(value).__name__ in made and id(value) not in _GIVEN
         if type(value) in _CONTAINERS or isinstance(value, tuple):
             own.add(id(value))
             for item in [*value, *value.values()] if isinstance(value, dict) else value:
@@ -84,7 +66,7 @@ def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:
         elif isinstance(value, _FUNCTIONS):
             if not any(part is owner for part in _bound_to(value)):
                 yield value
-        elif isinstance(value, hook_class) or (is_made and _can_copy(value)):
+        elif isinstance(value, hook_class) or _is_made(value, made):
             own.add(id(value))
             yield from _referents(value, hook_class, own)
         else:
@@ -92,6 +74,13 @@ def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:
 
     for name, value in attributes_of(owner).items():
         yield from visit(value, set() if name.strip("_") in arguments else named)
+
+
+def _is_made(value: Any, class_names: set[str]) -> bool:
+    """Tell whether a hook has made an object itself, and it is no queue or writer."""
+    if type(value).__name__ not in class_names or id(value) in _GIVEN:
+        return False
+    return is_users(type(value)) or not holds_uncopyable(value)
 
 
 def _inits(cls: type) -> list[FunctionType]:
@@ -107,14 +96,9 @@ def _class_names(cls: type) -> set[str]:
             names.add(value.__name__)
         elif isinstance(value, FunctionType) and value not in seen:
             seen.add(value)
-            names |= names_in(value.__code__).globals | names_in(value.__code__).keys
+            names |= read_code(value.__code__).globals | read_code(value.__code__).keys
             pending += variables_of(value).values()
     return names
-
-
-def _can_copy(value: Any) -> bool:
-    """Tell a meter from a queue or a writer, which is of no use with only some parts copied."""
-    return is_users(type(value)) or not References(value).uncopyable
 
 
 def _bound_to(function: Any) -> list[Any]:

@@ -1,15 +1,10 @@
 """Build a new module from the `module` argument, and copy modules and their weights."""
 
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_buffer_registration_hook,
-    register_module_parameter_registration_hook,
-)
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -17,14 +12,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 from skestim.arguments import signature_of, unwrapped
 from skestim.checks import check_count, listing
 from skestim.objects.copying import copy_whole
-from skestim.objects.references import (
-    References,
-    extras_of,
-    gradient_hooks,
-    holds_objects,
-    memory_of,
-)
-from skestim.objects.user_code import defaults_of, variables_of
+from skestim.objects.references import is_a, named_by_code
+from skestim.objects.user_code import is_ours
 from skestim.recipe import carried_recipe
 from skestim.runtime.interrupts import interruptible
 
@@ -45,24 +34,27 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
-    params = copy_whole(params) if holds_objects(params) else params or {}
-    arguments = _arguments(module, params, sizes)
-    registered: set[tuple[int, str]] = set()
-
-    def note(layer: nn.Module, name: str, _: Any) -> None:
-        registered.add((id(layer), name))
-
-    with (
-        register_module_parameter_registration_hook(note),
-        register_module_buffer_registration_hook(note),
-        interruptible(),  # It may be downloading weights.
-    ):
-        built = module(**arguments)
+    arguments = _arguments(module, copy_whole(params) if params else {}, sizes)
+    try:
+        with interruptible():  # It may be downloading weights.
+            built = module(**arguments)
+    except Exception as error:
+        if isinstance(n_features := arguments.get("n_features"), tuple | dict):
+            error.add_note(
+                f"X has several inputs, so n_features is {n_features}. In a dataset's item, all "
+                f"but the label are inputs; weights go in sample_weight."
+            )
+        raise
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
     check_not_scripted(built)
-    is_new = not _borrows_layers(module, built) and _renew_weights(built, registered)
-    return built if is_new else copy_module(built)
+    if is_ours(unwrapped(module)):  # It builds all of its own layers.
+        return built
+    # Any layer or weight may be the caller's. What else the factory names is shared.
+    given = [*module.args, *module.keywords.values()] if isinstance(module, partial) else []
+    given += [part for *_, part in named_by_code([unwrapped(module)], ("__init__", "__call__"))]
+    borrowed = {id(part) for part in given if not is_a(part, nn.Module | torch.Tensor)}
+    return copy_whole(built, borrowed=borrowed)
 
 
 def check_not_scripted(module: Any) -> None:
@@ -72,58 +64,6 @@ def check_not_scripted(module: Any) -> None:
             "The module is scripted or traced, and TorchScript does not show its arguments. Pass "
             "the plain module. A scripted one can also be wrapped, as in nn.Sequential(scripted)."
         )
-
-
-def _borrows_layers(factory: Any, built: nn.Module) -> bool:
-    """Tell whether `built` has a layer that its factory had at hand, even one with no weights."""
-    function = unwrapped(factory)
-    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
-    values = [*factory.args, *factory.keywords.values()] if isinstance(factory, partial) else []
-    if type(function) is FunctionType:
-        values += [*variables_of(function).values(), *defaults_of(function)]
-    given = [value for value in values if isinstance(value, nn.Module)]
-    return any(not set(built.modules()).isdisjoint(module.modules()) for module in given)
-
-
-def _renew_weights(module: nn.Module, registered: set[tuple[int, str]]) -> bool:
-    """Replace each weight by a copy, since it may be the caller's, and tell if that could be done.
-
-    It is far quicker than copying the module. But it needs layers that have just `registered` all
-    their weights, and so are new, and plain weights to which nothing else refers.
-    """
-    layers = list(module.modules())
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
-        return False
-    tables: list[tuple[nn.Module, Any]] = [
-        (layer, table) for layer in layers for table in (layer._parameters, layer._buffers) if table
-    ]
-    slots = [(layer, t, name) for layer, t in tables for name in t if t[name] is not None]
-    if not all((id(layer), n) in registered and _is_plain(t[n]) for layer, t, n in slots):
-        return False
-    weights = {id(table[name]): table[name] for _, table, name in slots}
-    tensors = list(weights.values())
-    if extras := [part for layer in layers for part in extras_of(layer)]:
-        graph = References(extras, known=set(map(id, layers)))
-        others = [graph.objects[key] for key in graph.of_type(torch.Tensor)]
-        if graph.of_type(nn.Module) or any(tensor.requires_grad for tensor in others):
-            return False
-        tensors += others
-    if len(set(map(memory_of, tensors))) < len(tensors):
-        return False
-    for key, weight in weights.items():
-        values, is_buffer = weight.data.clone(), type(weight) is torch.Tensor
-        weights[key] = values if is_buffer else nn.Parameter(values, weight.requires_grad)
-    for _, table, name in slots:
-        table[name] = weights[id(table[name])]
-    return True
-
-
-def _is_plain(weight: torch.Tensor) -> bool:
-    if vars(weight) or gradient_hooks(weight):
-        return False
-    return type(weight) is nn.Parameter or (
-        type(weight) is torch.Tensor and not weight.requires_grad
-    )
 
 
 def _name(module: Any) -> str:
@@ -168,7 +108,7 @@ def members_of(module: nn.Module) -> int:
 
 def copy_module(module: nn.Module) -> nn.Module:
     """Copy a module with its weights."""
-    return copy_whole(module)  # type: ignore[no-any-return]
+    return copy_whole(module)
 
 
 def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:

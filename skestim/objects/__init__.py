@@ -1,1 +1,1 @@
-"""Look into the user's Python objects and code, to copy them whole and to fingerprint them."""
+"""Copy the user's objects, and tell whether two of them are the same."""
