@@ -9,7 +9,7 @@ from torch import nn
 
 from skestim.heads import Head
 from skestim.heads.base import losses_in
-from skestim.hooks.protocol import Hook, copied, interfering
+from skestim.hooks.protocol import Hook, copied
 from skestim.model.model import Model
 from skestim.objects.copying import copy_whole, deep_copy
 from skestim.objects.references import (
@@ -19,6 +19,7 @@ from skestim.objects.references import (
     named_by_code,
     walk,
 )
+from skestim.objects.user_code import is_ours
 
 
 def named_by_losses(losses: list[Any]) -> dict[int, Any]:
@@ -93,7 +94,8 @@ def _steer(hooks: list[Any], loss: Any) -> bool:
 
 def _reach(hooks: list[Any], wanted: Iterable[Any]) -> bool:
     """Tell whether the hooks hold or name one of these, other than within a whole estimator."""
-    held = list(walk(interfering(hooks), lambda part: not hasattr(type(part), "fit")))
+    hooks = [hook for hook in hooks if not is_ours(type(hook))]  # Those change no loss.
+    held = list(walk(hooks, lambda part: not hasattr(type(part), "fit")))
     code = [part for part in held if isinstance(part, Hook | FunctionType)]
     named = [part for *_, part in named_by_code(hooks + code)]
     return not by_id(wanted).keys().isdisjoint(map(id, held + named))

@@ -1,14 +1,15 @@
 """Keep the position within an epoch, so that an epoch that is cut short can be finished later."""
 
+import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 
 from torch import Tensor
 
-from skestim.core.identity import batch_digest
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.core.scorecard import Scorecard
+from skestim.inputs.nested import leaves
 from skestim.inputs.resident import AnyBatch
 from skestim.runtime.randomness import Purpose, derive, get_rng_states, seed_rngs, set_rng_states
 from skestim.runtime.transfer import Backlog, overwrite
@@ -58,5 +59,10 @@ class OpenEpoch:
         return scorecard
 
     def _digest(self) -> int:
-        digest = batch_digest(self._first_batch.gathered(), self._feed.n_batches)
+        """Fingerprint the pass by its length and by the start of its first batch."""
+        batch, digest = self._first_batch.gathered(), self._feed.n_batches or 0
+        for tensor in leaves((batch.features, batch.host_labels[0])):
+            if isinstance(tensor, Tensor) and not tensor.is_meta:
+                values = tensor.values() if tensor.is_sparse else tensor
+                digest = zlib.crc32(values.flatten()[:4096].cpu().float().numpy().tobytes(), digest)
         return self._replicas.add([digest])[0]

@@ -1,7 +1,6 @@
 """Tell which fit this is, and find its checkpoints."""
 
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
@@ -9,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from skestim.checks import is_same
 from skestim.core.config import STEP_SETTINGS, TrainConfig
-from skestim.core.identity import described, described_module
 from skestim.core.progress import Progress
 from skestim.core.replicas import Replicas
 from skestim.core.state import TrainedState
@@ -20,58 +20,125 @@ from skestim.hooks.protocol import as_list, interfering, setting_up
 from skestim.inputs.source import Source
 from skestim.model.other_state import put_plain_state
 from skestim.model.warm_start import core_of, weights_of
-from skestim.objects.fingerprint import Fingerprint
 from skestim.objects.references import holds_foreign_code
+from skestim.objects.sameness import Fingerprint, describe, describe_layers
+from skestim.objects.user_code import is_ours
+from skestim.recipe import Recipe, recipe_of
 from skestim.runtime.randomness import fork_rng
+from skestim.storage.old_runs import MODEL
+from skestim.storage.schema import kind_of
 
-# The arguments that do not decide where a fit ends up, or that are described in another way.
+# The arguments that do not decide where a fit ends up, or that are compared in another way.
 _BESIDE_THE_FIT = {
     *("model_dir", "checkpoint_steps", "keep_checkpoints", "resume", "verbose", "metrics"),
     *("device", "distributed", "compile", "random_state", "warm_start_from", "hooks", "call_hooks"),
     *("reads_users_data", "builds"),
 }
-_DATA_AS_GIVEN, _SCALING = "data as given", "scale_target"
+
+
+def process_identity(
+    config: TrainConfig, state: TrainedState, source: Source, validation: Source | None
+) -> dict[str, Any]:
+    """Describe what all the processes of one fit must agree on."""
+    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
+        data = {
+            **source.fingerprint(),
+            "validation data": validation and validation.fingerprint()["data"],
+        }
+    settings = _settings(config, state) | {"scale_target": state.model.head.scalings()}
+    return _identity(config, data | settings)
 
 
 def fit_identity(
     config: TrainConfig, state: TrainedState, source: Source, validation: Source | None, method: str
-) -> dict[str, str]:
-    """Describe all that makes a fit this fit. Each source describes itself by its `method`."""
-    donor = None if config.warm_start_from is None else weights_of(config.warm_start_from)
-    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
-        data = getattr(source, method)()
-        validation_data = validation and getattr(validation, method)()["data"]
-    as_given, sources = None, [source, validation]
-    is_known = _is_known(data["data"]) and (validation is None or _is_known(validation_data))
-    if method == "identity" and is_known:
-        # Encoding can make different tables alike, and a stream is known by only some of its rows.
-        encoding = described(getattr(source, "encoding", None))
-        as_given = Fingerprint([encoding, [getattr(s, "input_fn", None) for s in sources]]).digest
-    # The names are stored with checkpoints.
-    identity = {
-        **data,
-        _DATA_AS_GIVEN: as_given,
-        "validation data": validation_data,
+) -> Any:
+    """Serve `open_plan` by its former call."""
+    sources = source, validation
+    return sources if method == "identity" else process_identity(config, state, *sources)
+
+
+def _settings(config: TrainConfig, state: TrainedState) -> dict[str, Any]:
+    """Return what, beside the data, makes a fit this fit. The names are stored with checkpoints."""
+    donor = config.warm_start_from
+    return {
         "input_dtypes": config.input_dtypes,
-        "model (module or its parameters)": [
-            described_module(state.model.module),
-            config.module_params,
-        ],
-        "warm_start_from": zlib.crc32(described(donor).encode()),
+        MODEL: (state.model.module, config.module_params),
+        "recipe": _recipe_settings(config.recipe, state.model.module),
+        "warm_start_from": None if donor is None else weights_of(donor),
         "head or loss": config.head,
-        _SCALING: _rescaled(state) or None,
         "precision": [state.model.dtype, config.autocast_dtype],
         "random_state": None if config.random_state is None else state.progress.seed,
         **{name: getattr(config, name) for name in ("patience", "monitor", *STEP_SETTINGS)},
     }
-    return {name: described(value) for name, value in identity.items()}
 
 
-def _rescaled(state: TrainedState) -> dict[Any, Any]:
-    """Return the heads whose module has made ``scale_target="auto"`` depart from the usual."""
-    names, heads = state.model.head.scalings(), state.model.head.output_heads()
-    usual = {k: "standardised" if getattr(h, "scale", 0) else "none" for k, h in heads.items()}
-    return {k: names[str(k)] for k in heads if names.get(str(k), usual[k]) != usual[k]}
+def _recipe_settings(recipe: Recipe, module: nn.Module) -> list[Any] | None:
+    """Return what the user has set in a recipe. The built-in ones may change with a release."""
+    usual = recipe_of(type(module)) if is_ours(type(module)) else Recipe()
+    changed = {k: v for k, v in vars(recipe).items() if not is_same(v, getattr(usual, k, None))}
+    return [type(recipe), changed] if changed or type(recipe) is not type(usual) else None
+
+
+def _identity(config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
+    """Describe each setting as text, and the module by its kind, arguments and shapes."""
+    module, params = settings[MODEL]
+    kind, weights = kind_of(type(module)), module.state_dict()
+    model = {
+        "kind": type(module).__name__ if kind is None else kind.name,
+        "arguments": describe({**getattr(config.builds, "keywords", {}), **(params or {})}),
+        "shapes": describe({name: getattr(x, "shape", ()) for name, x in weights.items()}),
+        # An instance or a factory of the user's has arguments that skestim never sees.
+        "layers": None if is_ours(config.builds) else describe_layers(module),
+    }
+    return {name: model if name == MODEL else describe(value) for name, value in settings.items()}
+
+
+def _checkpoints(
+    config: TrainConfig, state: TrainedState, source: Source, validation: Source | None
+) -> Checkpoints:
+    """Describe this run, as ``run.json`` does."""
+    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
+        data = {
+            **source.identity(),
+            "validation data": validation and validation.identity()["data"],
+        }
+    settings = data | _settings(config, state)
+    fit = Fingerprint([state.model.module, _arguments(config)], without_weights=state.model.module)
+    hooks = interfering([*state.hooks, *as_list(config.call_hooks)])
+    fingerprint = None
+    if _is_known(data["data"]) and (validation is None or _is_known(data["validation data"])):
+        # Encoding can make different tables alike, and a stream is known by only some of its rows.
+        as_given = [describe(source.encoding), source.origin, validation and validation.origin]
+        # A hook may go by a metric in the history. One that is given by name cannot be edited.
+        metrics = config.metrics if hooks and holds_foreign_code(config.metrics) else None
+        start = _starting_point(config, state)
+        fingerprint = Fingerprint([fit.digest, hooks, metrics, start, as_given]).digest
+    run = {
+        "identity": _identity(config, settings),
+        "budget": describe(config.budget),
+        "scalings": state.model.head.scalings(),
+        "python": "{}.{}".format(*sys.version_info),
+        "code": fit.code,
+        "setup": Fingerprint(setting_up(hooks)).digest,
+        "fingerprint": fingerprint,
+    }
+    every, keep = config.checkpoint_steps, config.keep_checkpoints
+    return Checkpoints(config.model_dir, run, settings, every, keep)
+
+
+def _arguments(config: TrainConfig) -> dict[str, Any]:
+    """Return the arguments that decide where the fit ends up."""
+    names = [field.name for field in fields(config) if field.name not in _BESIDE_THE_FIT]
+    if config.monitor != "loss":
+        names.append("metrics")  # It may name one of them.
+    return {name: x for name in [*names, "recipe"] if (x := getattr(config, name)) is not None}
+
+
+def _starting_point(config: TrainConfig, state: TrainedState) -> list[Any]:
+    # An unseeded fit draws new weights each time. Any that it is given are among its arguments.
+    module, is_drawn = state.model.module, config.random_state is None and not state.progress.step
+    weights = None if is_drawn else [module.state_dict(), dict(module.named_buffers())]
+    return [state.progress.step, weights, getattr(core_of(config.warm_start_from), "module_", None)]
 
 
 def _is_known(data: Any) -> bool:
@@ -79,60 +146,21 @@ def _is_known(data: Any) -> bool:
     return data is not None and not (isinstance(data, list) and None in data)
 
 
-def _describe_run(
-    config: TrainConfig, state: TrainedState, identity: dict[str, str]
-) -> dict[str, Any]:
-    """Return the content of ``run.json``, which `Checkpoints` explains."""
-    module, identity = state.model.module, dict(identity)
-    data = identity.pop(_DATA_AS_GIVEN)
-    arguments = {
-        field.name: getattr(config, field.name)
-        for field in fields(config)
-        if field.name not in _BESIDE_THE_FIT
-    }
-    if config.monitor != "loss":
-        arguments["metrics"] = config.metrics  # It may name one of them.
-    arguments = {name: value for name, value in arguments.items() if value is not None}
-    fit = Fingerprint([module, arguments], without_weights=module)
-    hooks = interfering([*state.hooks, *as_list(config.call_hooks)])
-    # A hook may go by a metric in the history. One that is given by name cannot be edited.
-    metrics = config.metrics if hooks and holds_foreign_code(config.metrics) else None
-    # An unseeded fit draws new weights each time. Any that it is given are among its arguments.
-    is_drawn = config.random_state is None and not state.progress.step
-    weights = None if is_drawn else [module.state_dict(), dict(module.named_buffers())]
-    donor = getattr(core_of(config.warm_start_from), "module_", None)
-    start = [state.progress.step, weights, donor]
-    whole = Fingerprint([fit.digest, hooks, metrics, start, data])
-    return {
-        "identity": identity,
-        "budget": described(config.budget),
-        "python": "{}.{}".format(*sys.version_info),
-        "code": fit.code,
-        "setup": Fingerprint(setting_up(hooks)).digest,
-        "fingerprint": None if data == described(None) else whole.digest,
-    }
-
-
 @contextmanager
 def open_checkpoints(
     config: TrainConfig,
     state: TrainedState,
-    identity: dict[str, str],
+    sources: tuple[Source, Source | None],
     replicas: Replicas,
     last_folder: Path | None,
 ) -> Iterator[Checkpoints]:
     """Open the checkpoints. Only rank 0 reads and writes them, so no shared disk is needed."""
-    every, keep = config.checkpoint_steps, config.keep_checkpoints
-    checkpoints = Checkpoints(config.model_dir, _describe_run(config, state, identity), every, keep)
+    checkpoints = _checkpoints(config, state, *sources)
     if not replicas.rank:
         checkpoints.check_writable()
     with closing(checkpoints):
         progress: Progress | None = None
         if config.resume:
-            # Format 1 scaled targets by the loss alone. Such a run goes on in its own units.
-            may_be_old = config.resume != "auto" and bool(_rescaled(state))
-            if may_be_old and replicas.first(not replicas.rank and checkpoints.waive(_SCALING)):
-                state.model.head.use_scalings({})
             if not replicas.rank:
                 progress = checkpoints.resume(state.model, exactly=config.resume == "auto")
             progress = replicas.first(progress)
@@ -140,6 +168,7 @@ def open_checkpoints(
             _check_not_overrun(config, progress)
             state.progress = progress
             checkpoints.resumed = Resumed._make(replicas.first(list(checkpoints.resumed or ())))
+            state.model.head.use_scalings(checkpoints.resumed.scalings)
             put_plain_state(state.model, checkpoints.resumed.attributes)
         elif last_folder is not None and not replicas.rank:
             checkpoints.claim(last_folder)

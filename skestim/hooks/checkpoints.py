@@ -15,7 +15,7 @@ from skestim.checks import check_count, listing
 from skestim.model.model import Model
 from skestim.model.modules import copy_weights, put_weights
 from skestim.model.other_state import PlainState, plain_state
-from skestim.storage import FORMAT_VERSION
+from skestim.storage import FORMAT_VERSION, old_runs
 from skestim.storage.checkpoint_files import (
     newest_first,
     read_runs,
@@ -37,11 +37,14 @@ class Resumed(NamedTuple):
         What hooks have frozen, and the states of their schedulers.
     has_same_setup : bool
         Whether its run had the same hooks for the start of training and of an epoch.
+    scalings : dict
+        The units that its run has trained each output in.
     """
 
     attributes: PlainState
     hooks: dict[str, Any]
     has_same_setup: bool
+    scalings: dict[str, str]
 
 
 class Checkpoints:
@@ -55,12 +58,16 @@ class Checkpoints:
         the ``code`` of each function, as compiled by this ``python``. The ``budget`` may change,
         but a run of the same length is preferred. ``fingerprint`` is equal only for runs that end
         with the same weights, and is `None` where that cannot be known.
+    settings : dict
+        The values that ``identity`` describes, to compare with runs of earlier formats.
     every : int or None
         The steps between checkpoints; `None` for one after each epoch.
     keep : int
     """
 
-    def __init__(self, model_dir: Any, run: dict[str, Any], every: Any, keep: Any) -> None:
+    def __init__(
+        self, model_dir: Any, run: dict[str, Any], settings: dict[str, Any], every: Any, keep: Any
+    ) -> None:
         if not isinstance(model_dir, str | os.PathLike) or "://" in str(model_dir):
             raise ValueError(f"model_dir must be the path of a folder, got {model_dir!r}.")
         self.root = Path(model_dir)
@@ -69,7 +76,7 @@ class Checkpoints:
         self.folder: Path | None = None
         self.resumed: Resumed | None = None
         self._run: dict[str, Any] = {"version": FORMAT_VERSION, **run}
-        self._locks = ExitStack()
+        self._settings, self._locks = settings, ExitStack()
         self._run_is_written = False
 
     def check_writable(self) -> None:
@@ -105,10 +112,8 @@ class Checkpoints:
                 )
             assert self.folder is not None
             if not self._run_is_written:
-                write_whole(
-                    self.folder / "run.json",
-                    lambda f: f.write(json.dumps(self._run, indent=1).encode()),
-                )
+                text = json.dumps(self._run | {"scalings": model.head.scalings()}, indent=1)
+                write_whole(self.folder / "run.json", lambda file: file.write(text.encode()))
                 self._run_is_written = True
             path = self.folder / f"step-{progress.step:09d}.pt"
             write_checkpoint(path, model.trainable, plain_state(model), hooks, progress)
@@ -123,13 +128,6 @@ class Checkpoints:
         stale = files[: files.index(path)] + files[files.index(path) + self.keep :]
         for file in [*stale, *self.folder.glob(".*.partial")]:
             file.unlink()
-
-    def waive(self, setting: str) -> bool:
-        """Leave a setting unset if no stored run matches with it, and one does without it."""
-        differences = [self._differences(run) for run in read_runs(self.root)[0].values()]
-        if is_waived := [setting] in differences and [] not in differences:
-            del self._run["identity"][setting]
-        return is_waived
 
     def resume(self, model: Model, *, exactly: bool) -> Any:
         """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
@@ -159,7 +157,9 @@ class Checkpoints:
             if not self._is_same_fit(run):
                 self._run["fingerprint"] = None  # It is now part one fit and part another.
             has_same_setup = run.get("setup") == self._run["setup"]
-            self.resumed = Resumed(content["attributes"], content["hooks"], has_same_setup)
+            self.resumed = Resumed(
+                content["attributes"], content["hooks"], has_same_setup, run["scalings"]
+            )
             return progress
         if matching and not exactly:
             raise ValueError(
@@ -215,8 +215,13 @@ class Checkpoints:
 
     def _differences(self, run: dict[str, Any]) -> list[str]:
         current, stored = self._run["identity"], run["identity"]
-        # A setting that the stored run lacks is from a later release, so that run left it unset.
-        return [n for n in stored | current if current.get(n, "None") != stored.get(n, "None")]
+        if run["version"] < 3:
+            names = old_runs.differences(run, self._settings, current[old_runs.MODEL])
+        else:  # A setting that the run lacks is from a later release, so it was left unset.
+            names = [n for n in stored | current if current.get(n, "None") != stored.get(n, "None")]
+        # A run goes on in its own units, unless the user has now asked for certain ones.
+        has_fixed_units = run["scalings"].keys() - self._run["scalings"].keys()
+        return [*names, "scale_target"] if has_fixed_units else names
 
     def _edits(self, run: dict[str, Any]) -> list[str]:
         stored = run.get("code", {}) if run.get("python") == self._run["python"] else {}

@@ -15,7 +15,7 @@ import torch
 
 from skestim.objects.copying import deep_copy, holds_uncopyable
 from skestim.objects.references import ATOMS, BOUND_BUILTINS, attributes_of
-from skestim.objects.user_code import is_users, members_of, read_code, variables_of
+from skestim.objects.user_code import inits_of, is_users, members_of, read_code, variables_of
 
 _FUNCTIONS = (FunctionType, MethodType, partial, *BOUND_BUILTINS)
 # Not their subclasses: a tracker may be one.
@@ -53,7 +53,7 @@ def _referents(owner: Any, hook_class: type, own: set[int]) -> Iterator[Any]:
     """Yield what `owner` refers to and does not own. `own` collects the ids of the rest."""
     named = _class_names(type(owner))
     # Only of hooks is it known what they were given. For other objects, names have to tell.
-    inits = [] if isinstance(owner, hook_class) else _inits(type(owner))
+    inits = [] if isinstance(owner, hook_class) else inits_of(type(owner))
     arguments = {name for init in inits for name in inspect.getargs(init.__code__).args}
 
     def visit(value: Any, made: set[str]) -> Iterator[Any]:
@@ -83,14 +83,13 @@ def _is_made(value: Any, class_names: set[str]) -> bool:
     return is_users(type(value)) or not holds_uncopyable(value)
 
 
-def _inits(cls: type) -> list[FunctionType]:
-    inits = [vars(base).get("__init__") for base in cls.__mro__]
-    return [init for init in inits if isinstance(init, FunctionType)]
-
-
 def _class_names(cls: type) -> set[str]:
     """Return the names of the classes that a class's code, and what that calls, may make."""
-    pending, seen, names = [*_inits(cls), *(member for _, member in members_of(cls))], set(), set()
+    pending, seen, names = (
+        [*inits_of(cls), *(member for _, member in members_of(cls))],
+        set(),
+        set(),
+    )
     while pending:
         if isinstance(value := pending.pop(), type):
             names.add(value.__name__)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from skestim.heads.losses import Loss
 from skestim.model.model import LOSS_PREFIX, Model
 from skestim.objects.copying import deep_copy
-from skestim.objects.fingerprint import Fingerprint
 from skestim.objects.references import DERIVED
+from skestim.objects.sameness import Fingerprint
 from skestim.runtime import generators
 from skestim.tensors import tensors_in
 

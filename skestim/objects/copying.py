@@ -77,9 +77,9 @@ def copy_whole(value: T, memo: dict[int, Any] | None = None, borrowed: Collectio
     for function, name, part in named_by_code(called, ("forward", "__call__")):
         if id(part) in originals:
             raise ValueError(
-                f"The module cannot be copied: {function.__qualname__} gets at a part of it through "
-                f"{name!r}, so the copy that is trained would use the original. Reach layers "
-                f"through self, or through the module that a forward hook is given."
+                f"The module cannot be copied: {function.__qualname__} gets at a part of it "
+                f"through {name!r}, so the copy that is trained would use the original. Reach "
+                f"layers through self, or through the module that a forward hook is given."
             )
     return result
 

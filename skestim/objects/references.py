@@ -94,7 +94,9 @@ def parts_of(value: Any) -> Iterable[Any]:
     if issubclass(kind, WEAK):
         return [referent(value)]
     if hasattr(kind, "__deepcopy__") or kind.__getstate__ is nn.Module.__getstate__:
-        return [part for name, part in getattr(value, "__dict__", {}).items() if name not in DERIVED]
+        return [
+            part for name, part in getattr(value, "__dict__", {}).items() if name not in DERIVED
+        ]
     return reduced(value)[1:]
 
 

@@ -139,6 +139,12 @@ def imported_by(function: FunctionType) -> dict[str, ModuleType]:
     return modules
 
 
+def inits_of(cls: type) -> list[FunctionType]:
+    """Return the constructors of a class and of its bases."""
+    inits = [vars(base).get("__init__") for base in cls.__mro__]
+    return [init for init in inits if isinstance(init, FunctionType)]
+
+
 def members_of(cls: type) -> list[tuple[str, Any]]:
     """Return what the user has defined in a class and its bases, with methods as functions."""
     bases = filter(is_users, cls.__mro__)

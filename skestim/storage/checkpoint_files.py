@@ -19,7 +19,7 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from skestim.storage import version1
+from skestim.storage import old_runs, version1
 from skestim.storage.files import write_whole
 from skestim.storage.plain_file import is_plain_file
 from skestim.storage.schema import (
@@ -141,6 +141,8 @@ def read_runs(root: Path) -> tuple[dict[Path, Any], list[Path]]:
             run = None
         match run:
             case {"version": int(), "identity": dict(), "budget": _}:
+                if run["version"] < 3:
+                    old_runs.upgrade(run)
                 runs[folder] = run
             case _:
                 damaged.append(folder)
@@ -150,15 +152,8 @@ def read_runs(root: Path) -> tuple[dict[Path, Any], list[Path]]:
 def stored_modules(model_dir: str | os.PathLike[str]) -> set[str | None]:
     """Return the kind of each run's module, or `None` for one that is not skestim's."""
     runs = read_runs(Path(model_dir))[0].values()
-    reprs = [run["identity"].get("model (module or its parameters)", "") for run in runs]
-    return set(map(_kind_by_repr, reprs))
-
-
-def _kind_by_repr(text: str) -> str | None:
-    name = text.lstrip("['").partition("(")[0]
-    if name == "TabularNet" and "plain_columns" not in text:
-        return "nn.FirstTabularNet"
-    return f"nn.{name}" if f"nn.{name}" in BY_NAME else None
+    kinds = [run["identity"].get(old_runs.MODEL, {}).get("kind") for run in runs]
+    return {kind if kind in BY_NAME and kind.startswith("nn.") else None for kind in kinds}
 
 
 def class_to_continue(module: Any, trained: nn.Module | None, resumed_dir: Any) -> Any:
