@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection
 from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -93,10 +93,14 @@ def _is_copied_by_parts(value: Any) -> bool:
     return not (is_a(value, _REFERRING) or hasattr(type(value), "__deepcopy__"))
 
 
-class _Copier(dict[int, Any]):
+def _is_view_of_leaf(view: Tensor, base: Tensor) -> bool:
+    return base.is_leaf and memory_of(base) == memory_of(view)  # Moving a module parts the two.
+
+
+class _Copier(dict[int, Any], Generic[T]):
     """A memo that answers for some objects itself, at the moment when `copy.deepcopy` asks."""
 
-    def __init__(self, root: Any, memo: dict[int, Any], borrowed: Collection[int] = ()) -> None:
+    def __init__(self, root: T, memo: dict[int, Any], borrowed: Collection[int] = ()) -> None:
         super().__init__(memo)
         self._root, self._memo, self._borrowed = root, memo, borrowed
         self.held = self._within([root], self._is_own)
@@ -119,9 +123,9 @@ class _Copier(dict[int, Any]):
     def _is_own(self, value: Any) -> bool:
         return not (is_a(value, _REFERRING) or id(value) in self._borrowed)
 
-    def run(self) -> Any:
+    def run(self) -> T:
         with TorchDefaults():
-            result = self._copy(self._root)
+            result: T = self._copy(self._root)
         for key, layer in self._objects.items():
             if is_a(layer, torch.jit.ScriptModule) and key in self:
                 for weight in (weight for weight in self[key].parameters() if not weight.is_leaf):
@@ -195,7 +199,7 @@ class _Copier(dict[int, Any]):
         elif not tensor.is_leaf:
             result = tensor.detach().clone()
             # As in `self.layer.weight.t()`, through which the weight is trained.
-            if id(base) in self._parts and memory_of(base) == memory_of(tensor):
+            if base is not None and id(base) in self._parts and _is_view_of_leaf(tensor, base):
                 place = tensor.shape, tensor.stride(), tensor.storage_offset()
                 result = self._copy(base).as_strided(*place)
         elif is_plain:
@@ -205,7 +209,7 @@ class _Copier(dict[int, Any]):
                 result = nn.Parameter(result, requires_grad=False)
             result.requires_grad_(tensor.requires_grad)
         else:
-            result = tensor.__deepcopy__(self)  # type: ignore[no-untyped-call]
+            result = tensor.__deepcopy__(self)
         self[id(tensor)] = result
         for name in vars(tensor).keys() - vars(result).keys():
             vars(result)[name] = self._copy(vars(tensor)[name])

@@ -76,7 +76,7 @@ def by_id(values: Iterable[Any]) -> dict[int, Any]:
 
 def parts_of(value: Any) -> Iterable[Any]:
     """Return what a value refers to directly, other than through its class or a global."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (dict, OrderedDict):
         return [*value, *value.values()] if value else ()
     if kind in (list, tuple, set, frozenset):
@@ -158,7 +158,7 @@ def _spelt_out(value: Any, keys: set[str]) -> Iterable[Any]:
     if is_a(value, dict):
         value = [value[key] for key in keys if key in value] or list(value.values())
     if is_a(value, list | tuple):
-        return value if len(value) <= _MAX_NAMED_ITEMS else ()  # type: ignore[no-any-return]
+        return value if len(value) <= _MAX_NAMED_ITEMS else ()
     if is_a(value, nn.Module):
         return layers_and_weights(value)
     if type(value) is partial:

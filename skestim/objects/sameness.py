@@ -195,7 +195,7 @@ class Fingerprint:
         if is_a(value, torch.jit.ScriptModule):  # Its code and its attributes are compiled.
             return [_digest_of_script(value), *value.children(), *value.parameters(False)]
         if type(value) is torch.jit.ScriptFunction:
-            self._code[value.name].add(digest := _digest_of_script(value))
+            self._code[str(value.name)].add(digest := _digest_of_script(value))
             return [digest]
         if is_a(value, _BY_ATTRIBUTES) or is_users(type(value)):
             return [type(value), *_lasting_attributes(value)]
