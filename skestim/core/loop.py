@@ -14,7 +14,7 @@ from skestim.checks import is_auto
 from skestim.core.batch_transform import BatchTransform
 from skestim.core.config import Budget, TrainConfig
 from skestim.core.faults import check_weights, checked_losses
-from skestim.core.hook_calls import HookCalls, HookEffects
+from skestim.core.hook_calls import HookedRun
 from skestim.core.norm_statistics import NormStatistics, tracking_layers
 from skestim.core.open_epoch import OpenEpoch
 from skestim.core.plan import Plan
@@ -26,15 +26,10 @@ from skestim.core.step import Outputs, Step, StepRunner
 from skestim.core.stopping import EarlyStopping
 from skestim.core.users_step import UsersStep
 from skestim.core.validation import Validation
-from skestim.heads.goals import with_defaults
-from skestim.hooks.protocol import CallInfo, setting_up
-from skestim.inputs.nested import Tree
 from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
-from skestim.optim.loss_scale import LossScale
-from skestim.optim.optimizers import Optimizer, TorchOptimizers
-from skestim.optim.options import given_options, lay_out
+from skestim.optim.optimizers import Optimizer
 from skestim.runtime import interrupts
 from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs, seed_python_rngs
 from skestim.runtime.transfer import Backlog
@@ -48,7 +43,7 @@ Requests = Generator[Request, None, None]
 
 
 class Loop:
-    """Trains `model`, and moves `progress` on. Hooks see it through a `hooks.RunView`."""
+    """Trains `model`, and moves `progress` on."""
 
     optimizer: Optimizer
     step: StepRunner
@@ -57,19 +52,11 @@ class Loop:
         self.model, self.progress, self.config, self.plan = model, progress, config, plan
         self._module, self._device, self._replicas = model.trainable, model.device, plan.replicas
         budget = self._budget = Budget.of(config, progress.call, plan.feed.n_batches)
-        self.last_step, self.last_epoch = budget.last_step, budget.last_epoch
-        self.epoch, self.rank = progress.epoch, plan.replicas.rank
-        self.error: BaseException | None = None
-
+        self.last_step = budget.last_step
         self.rates = Rates(config, plan, progress, self._device, budget.n_steps)
-        self._hooks = HookCalls(
-            plan.hooks, self._device, progress.seed, seeds_python=config.seeds_python
-        )
-        self._effects = None
-        if plan.checkpoints is not None:
-            self._effects = HookEffects(model, setting_up(plan.hooks), plan.checkpoints.resumed)
+        self._run = HookedRun(model, progress, config, plan, budget)
         self._backlog = Backlog(self._device)
-        self._build_step(last=None)
+        self._build_step()
         self._decay = config.decay_of_average(budget.n_steps)
         self._averaging = Averaging(self._module, self._decay, progress.averaging)
         self._validation = self._stopping = None
@@ -85,9 +72,6 @@ class Loop:
         if is_averaged and tracking_layers(model.module):
             has_own_step = config.train_step is not None
             self._norms = NormStatistics(model, self._transform, has_own_step=has_own_step)
-        self._batch: AnyBatch | None = None
-        self._shows_module = False
-        self._stopped = False
         self._is_epoch_prepared = False  # Hooks have begun an epoch that `progress` does not show.
 
     def run(self, requests: Requests | None = None) -> None:
@@ -107,7 +91,7 @@ class Loop:
         """Run the loop, but pause before each step and read. A search makes those of many fits."""
         try:
             self._module.eval()
-            self._set_up("on_train_begin", has_run_before=True)
+            self._run.set_up("on_train_begin", has_run_before=True)
             self.rates.restore()
             while not self._is_done():
                 interrupts.check()
@@ -119,28 +103,30 @@ class Loop:
             if is_auto(self.config.average_decay):
                 self.progress.averaging.clear()  # The next call starts from the result of this one.
         except BaseException as error:
-            self.error = error
+            self._run.error = error
             can_resume = self.progress.open_epoch or not self._is_epoch_prepared
             if isinstance(error, KeyboardInterrupt) and self.progress.step and can_resume:
                 self._save_checkpoint()
             raise
         finally:
-            self._batch = None
+            self._run.latest_batch = None
             self.step.close()
             self.optimizer.zero_grad()
             self._module.eval()
-            self._notify("on_train_end")
-            self.error = None  # Its traceback holds the data.
+            self._run.notify("on_train_end")
+            self._run.error = None  # Its traceback holds the data.
 
     def _run_epoch(self) -> Requests:
         progress = self.progress
-        self.epoch = progress.epoch + 1
-        self._is_epoch_prepared = self._hooks.may_interfere and self._hooks.has("on_epoch_begin")
-        self._set_up("on_epoch_begin", has_run_before=bool(progress.open_epoch))
+        self._run.epoch = progress.epoch + 1
+        self._is_epoch_prepared = self._run.may_interfere and self._run.has("on_epoch_begin")
+        self._run.set_up("on_epoch_begin", has_run_before=bool(progress.open_epoch))
         if self._is_stopped():
             return
-        if self._hooks.may_interfere and self.optimizer.is_out_of_date(self._module):
-            self._build_step(last=self.optimizer)  # A hook has frozen or unfrozen something.
+        if self._run.may_interfere and self.optimizer.is_out_of_date(self._module):
+            self.step.close()  # A hook has frozen or unfrozen something.
+            self._build_step()
+            self.rates.restore()
         self.rates.begin_epoch()
         self.plan.feed.set_epoch(progress.epoch)
         try:
@@ -167,7 +153,7 @@ class Loop:
         ):
             self._open_epoch = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
             remaining = self._open_epoch.enter(self._watched(batches), seed)
-            self.epoch = progress.epoch + 1
+            self._run.epoch = progress.epoch + 1
             # A resumed epoch keeps only its loss. Metrics of just the remainder would mislead.
             scorecard = Scorecard(
                 self.model.head, {} if progress.open_epoch["used"] else self.plan.metrics
@@ -190,18 +176,18 @@ class Loop:
         self, batches: Iterator[AnyBatch], scorecard: Scorecard
     ) -> Generator[Request, None, bool]:
         """Step through an epoch, and tell whether its end was reached."""
-        progress, hooks, accumulate = self.progress, self._hooks, self.config.accumulate_steps
-        before, after = hooks.has("on_batch_begin"), hooks.has("on_batch_end")
+        progress, run, accumulate = self.progress, self._run, self.config.accumulate_steps
+        before, after = run.has("on_batch_begin"), run.has("on_batch_end")
         on_gradients = partial(self._notify_within_epoch, "on_gradients")
         python_seed = progress.order_seed() if self._seeds_between_steps() else None
         self._enter_training_mode()
-        self.step.begin_epoch(on_gradients if hooks.has("on_gradients") else None)
+        self.step.begin_epoch(on_gradients if run.has("on_gradients") else None)
 
         whole = True
         while group := list(islice(batches, accumulate)):
             if self._transform:
                 group = self._transform(group, progress)
-            self._batch = group[-1]
+            self._run.latest_batch = group[-1]
             if before:
                 self._notify_within_epoch("on_batch_begin")
                 if self._is_stopped():
@@ -216,7 +202,7 @@ class Loop:
             if after:
                 self._notify_within_epoch("on_batch_end")
             self._between_steps(scorecard, python_seed)
-            if self._stopped or progress.step >= self._budget.step_limit:
+            if self._run.is_stopped or progress.step >= self._budget.step_limit:
                 # Look ahead only where the end is due: a stream cannot take a batch back.
                 is_due = progress.open_epoch["used"] == self.plan.feed.n_batches
                 whole = is_due and next(batches, None) is None
@@ -257,7 +243,7 @@ class Loop:
             check_same_pass(self._replicas, plan.feed)
         results, scores, of_best = yield from self._validate()
 
-        row = {"epoch": self.epoch, "global_step": progress.step, "lr": self.lr}
+        row = {"epoch": self._run.epoch, "global_step": progress.step, "lr": self._run.lr}
         row |= scorecard.losses() | scorecard.metric_values()
         row |= {f"val_{name}": value for name, value in results.items()}
         # A resumed epoch has no training metrics.
@@ -266,12 +252,12 @@ class Loop:
         # Arrays become lists, which a checkpoint can hold.
         progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
         if self._stopping is not None:
-            self._stopping.observe(scores, self.epoch, whole=whole, of_best=of_best)
+            self._stopping.observe(scores, self._run.epoch, whole=whole, of_best=of_best)
         if whole:
             self.rates.end_epoch(statistics.fmean(scores) if scores else None)
             progress.close_epoch()
             self._is_epoch_prepared = False
-        self._notify("on_epoch_end")
+        self._run.notify("on_epoch_end")
         if plan.checkpoints is not None and (not plan.checkpoints.every or self._is_done()):
             self._save_checkpoint()
 
@@ -287,25 +273,20 @@ class Loop:
         yield from self._drain()
         return *validation.results(latest), None if best is None else validation.results(best)[1]
 
-    def _build_step(self, last: Optimizer | None) -> None:
-        model, progress, config, plan = self.model, self.progress, self.config, self.plan
-        self.optimizer = _optimizer(model, progress, config, plan, self.rates, last)
-        self.rates.attach(self.optimizer)
-        if last is not None:
-            self.step.close()
-            self.rates.restore()
-        if config.train_step is None:
-            self.step = Step(
-                model, self.optimizer, progress, config, plan, self._users_code_every()
-            )
+    def _build_step(self) -> None:
+        self.optimizer = self.rates.new_optimizer(self.model)
+        arguments = self.model, self.optimizer, self.progress, self.config, self.plan
+        if self.config.train_step is None:
+            self.step = Step(*arguments, self._users_code_every())
         else:
-            self.step = UsersStep(model, self.optimizer, progress, config, plan)
+            self.step = UsersStep(*arguments)
+        self._run.attach(self.optimizer, self.step)
 
     def _users_code_every(self) -> int | None:
         """Return how often code of the user's may run between the steps of an epoch."""
         events = ("on_batch_begin", "on_gradients", "on_batch_end")
         if (
-            (self._hooks.may_interfere and any(map(self._hooks.has, events)))
+            (self._run.may_interfere and any(map(self._run.has, events)))
             or self.config.batch_transform is not None
             or self.plan.feed.is_users_own
             or self.rates.calls_user_each_step
@@ -326,14 +307,17 @@ class Loop:
 
     def _is_stopped(self) -> bool:
         """Tell whether a hook has asked to stop, in any process."""
-        self._stopped = bool(self._replicas.add([self._stopped])[0])
-        return self._stopped
+        self._run.is_stopped = bool(self._replicas.add([self._run.is_stopped])[0])
+        return self._run.is_stopped
 
     def _is_done(self) -> bool:
         return (
             self._is_stopped()
             or self.progress.step >= self._budget.step_limit
-            or (self.last_epoch is not None and self.progress.epoch >= self.last_epoch)
+            or (
+                self._budget.last_epoch is not None
+                and self.progress.epoch >= self._budget.last_epoch
+            )
             or (self._stopping is not None and self._stopping.is_out_of_patience)
         )
 
@@ -364,8 +348,10 @@ class Loop:
 
     def _agree_on_stop(self, scorecard: Scorecard) -> None:
         """Stop after this step if a hook or Ctrl-C has asked any process to stop."""
-        n_stopped, n_interrupted = self._replicas.add([self._stopped, interrupts.is_pending()])
-        self._stopped = bool(n_stopped)
+        n_stopped, n_interrupted = self._replicas.add(
+            [self._run.is_stopped, interrupts.is_pending()]
+        )
+        self._run.is_stopped = bool(n_stopped)
         if n_interrupted:
             self._open_epoch.note(scorecard)
             broadcast_parameters(self._replicas, self._module)
@@ -377,125 +363,19 @@ class Loop:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def _save_checkpoint(self) -> None:
-        if self.plan.checkpoints is not None and self._effects is not None:
+        if self.plan.checkpoints is not None:
             check_weights(self.optimizer, self.progress.step, self._backlog)
             self._backlog.drain()
             self.optimizer.save()
-            if not self.rank:
-                self.plan.checkpoints.save(self.model, self.progress, self._effects.state())
-
-    def _notify(self, event: str) -> None:
-        if self._hooks.has(event):
-            if self._shows_module:
-                self.step.expose_gradients()
-            self._hooks.call(event, self)
-            self.optimizer.refresh()
+            if not self._replicas.rank:
+                self.plan.checkpoints.save(self.model, self.progress, self._run.stored_effects())
 
     def _notify_within_epoch(self, event: str) -> None:
-        self._notify(event)
-        if self._hooks.may_interfere and (  # A hook may have made predictions.
+        self._run.notify(event)
+        if self._run.may_interfere and (  # A hook may have made predictions.
             not self._module.training or any(layer.training for layer in self.plan.frozen_layers)
         ):
             self._enter_training_mode()
-
-    def _set_up(self, event: str, *, has_run_before: bool) -> None:
-        """Call the hooks. What they had already done before a checkpoint is not done twice."""
-        effects = self._effects
-        if has_run_before and effects and effects.repeats_setup and self._hooks.has(event):
-            with effects.undone(), self.optimizer.undone():
-                self._hooks.call(event, self)
-            self.optimizer.refresh()
-        else:
-            self._notify(event)
-
-    # The rest is what hooks see, as `hooks.Run` describes it.
-
-    @property
-    def module(self) -> torch.nn.Module:
-        """The module, for hooks. One that has seen it may keep its gradients."""
-        self._shows_module = True
-        self.step.expose_gradients()
-        return self.model.module
-
-    @property
-    def torch_optimizer(self) -> TorchOptimizers:
-        """The optimizer, for hooks. Its parameters lead to the gradients too."""
-        self._shows_module = True
-        self.step.expose_gradients()
-        return self.optimizer.for_user
-
-    @property
-    def batch(self) -> tuple[Tree, Tree] | None:
-        if self._batch is None or not self._batch.size:
-            return None
-        batch = self._batch.gathered().copy()
-        return batch.features, self.model.head.targets_of(batch, self.model.dtype)
-
-    @property
-    def global_step(self) -> int:
-        return self.progress.step
-
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        return self.progress.history
-
-    @property
-    def lr(self) -> float:
-        return self.optimizer.lr * self.optimizer.lr_factor
-
-    @property
-    def loss(self) -> float:
-        return self.step.latest_loss()
-
-    def stop(self) -> None:
-        self._stopped = True
-
-    def call_info(self) -> CallInfo:
-        plan = self.plan
-        validated = with_defaults(self.model.head, plan.metrics)
-        return CallInfo(
-            first_epoch=self.progress.call["epoch"],
-            n_epochs=self._budget.n_epochs,
-            n_processes=self._replicas.size,
-            goal=plan.goal,
-            validated=None if plan.validation is None else validated,
-        )
-
-
-def _optimizer(
-    model: Model,
-    progress: Progress,
-    config: TrainConfig,
-    plan: Plan,
-    rates: Rates,
-    last: Optimizer | None,
-) -> Optimizer:
-    """Build the optimizer for the parameters that are trainable now, in place of the `last`."""
-    recipe = config.recipe.for_head(model.head)
-    layout = lay_out(
-        model.trainable,
-        recipe,
-        config.optimizer,
-        given_options(config.optimizer_params, lr=config.lr, weight_decay=config.weight_decay),
-        config.param_groups,
-        default_lr=recipe.learning_rate(model.trainable, constant=rates.is_constant),
-        for_scheduler=rates.scheduler is not None,
-        for_train_step=config.train_step is not None,
-    )
-    if last is not None:
-        last.hand_over(layout)
-    is_scaled = config.autocast_dtype == torch.float16
-    optimizer = Optimizer(
-        layout,
-        progress.optimizer,
-        plan.failures,
-        clip_norm=config.clip_norm,
-        scale=LossScale(progress.loss_scale, model.device) if is_scaled else None,
-        fuses=config.train_step is None,
-    )
-    if last is not None and last.is_handed_out:
-        _ = optimizer.for_user  # A hook may hold the groups, so they are to be watched.
-    return optimizer
 
 
 RUNNER: ContextVar[Callable[[Loop], None]] = ContextVar("runner", default=Loop.run)

@@ -1,4 +1,4 @@
-"""Set the learning rate of each step, by a schedule of skestim's or a scheduler of torch's."""
+"""Build a call's optimizer, and set its rate by a schedule or by a scheduler of torch's."""
 
 import time
 import warnings
@@ -11,7 +11,9 @@ from skestim.core.config import STEP_SETTINGS, TrainConfig
 from skestim.core.identity import described
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
-from skestim.optim.optimizers import Optimizer
+from skestim.model.model import Model
+from skestim.optim.optimizers import LossScale, Optimizer
+from skestim.optim.options import given_options, lay_out
 from skestim.optim.schedules import Schedule
 from skestim.optim.torch_scheduler import SchedulerArguments, TorchScheduler, is_torch_scheduler
 from skestim.runtime.randomness import Purpose, derive, fork_rng
@@ -31,8 +33,6 @@ class Rates:
     Attributes
     ----------
     scheduler : TorchScheduler or None
-    is_constant : bool
-        Whether nothing is planned to lower the rate.
     calls_user_each_step : bool
     """
 
@@ -44,14 +44,16 @@ class Rates:
         device: torch.device,
         n_steps: int | None,
     ) -> None:
-        self._progress, self._replicas = progress, plan.replicas
+        self._config, self._progress = config, progress
+        self._replicas, self._failures = plan.replicas, plan.failures
+        self._optimizer: Optimizer | None = None
         fork = self._fork_rng = partial(fork_rng, device, python=config.seeds_python)
         schedule, params, state = config.schedule, config.schedule_params, progress.schedule
         self.scheduler: TorchScheduler | None = None
-        self.is_constant = schedule in ("constant", "plateau")
+        self._is_constant = schedule in ("constant", "plateau")  # Nothing is planned to lower it.
         self.calls_user_each_step = callable(schedule)
         # With checkpoints, `max_time` is a pause, after which the same fit is to go on.
-        follows_clock = plan.checkpoints is None and not self.is_constant
+        follows_clock = plan.checkpoints is None and not self._is_constant
         if is_torch_scheduler(schedule):
             goal = {name: m.greater_is_better for name, (_, m) in plan.goal.metrics.items()}
             arguments = SchedulerArguments(schedule, params, n_steps, goal)
@@ -62,7 +64,7 @@ class Rates:
                 progress.call["step"],
                 lambda n: fork(derive(progress.seed, Purpose.STEPS, n)),
             )
-            self.is_constant, follows_clock = arguments.keeps_rate, False
+            self._is_constant, follows_clock = arguments.keeps_rate, False
             self.calls_user_each_step = arguments.per_step and arguments.has_users_code
             schedule, params, state = "constant", None, {}  # It sets rates, and not a factor.
         self._schedule = Schedule(schedule, params, n_steps, state)
@@ -71,14 +73,40 @@ class Rates:
         self._has_warned = False
         self._seconds = config.max_time if follows_clock else None
 
-    def attach(self, optimizer: Optimizer) -> None:
-        """Drive this optimizer from now on."""
-        self._optimizer = optimizer
+    def new_optimizer(self, model: Model) -> Optimizer:
+        """Build the optimizer for the parameters that are trainable now, and drive that."""
+        config, last = self._config, self._optimizer
+        recipe = config.recipe.for_head(model.head)
+        layout = lay_out(
+            model.trainable,
+            recipe,
+            config.optimizer,
+            given_options(config.optimizer_params, lr=config.lr, weight_decay=config.weight_decay),
+            config.param_groups,
+            default_lr=recipe.learning_rate(model.trainable, constant=self._is_constant),
+            for_scheduler=self.scheduler is not None,
+            for_train_step=config.train_step is not None,
+        )
+        if last is not None:
+            last.hand_over(layout)
+        is_scaled = config.autocast_dtype == torch.float16
+        optimizer = self._optimizer = Optimizer(
+            layout,
+            self._progress.optimizer,
+            self._failures,
+            clip_norm=config.clip_norm,
+            scale=LossScale(self._progress.loss_scale, model.device) if is_scaled else None,
+            fuses=config.train_step is None,
+        )
+        if last is not None and last.is_handed_out:
+            _ = optimizer.for_user  # A hook may hold the groups, so they are to be watched.
         if self.scheduler is not None:
             self.scheduler.attach(optimizer)
+        return optimizer
 
     def restore(self) -> None:
         """Give the optimizer the rate of this call's latest step, if there has been one."""
+        assert self._optimizer is not None
         if n_steps := self._progress.step - self._progress.call["step"]:
             with self._fork_rng(0) if self.calls_user_each_step else nullcontext():
                 self._optimizer.set_lr_factor(self._schedule.factor(n_steps - 1))
@@ -89,6 +117,7 @@ class Rates:
 
     def begin_step(self) -> None:
         """Set the rate of the next step. If time is running out, the schedule follows the clock."""
+        assert self._optimizer is not None
         step, scheduler = self._progress.step - self._progress.call["step"], self.scheduler
         if self._seconds is not None:
             share = ((time.monotonic() - self._start) / self._seconds - _GRACE) / (1 - _GRACE)

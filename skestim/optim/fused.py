@@ -96,10 +96,9 @@ def takes_options(kind: OptimizerClass, group: Options) -> bool:
     )
 
 
-def can_fuse(group: Group, device: torch.device, *, must_skip: bool) -> bool:
+def can_fuse(group: Group, device: torch.device) -> bool:
     """Tell whether a kernel would do exactly what the group's optimizer does."""
-    kind: Any = group.choice.kind
-    parameters = group.options["params"]
+    kind, parameters = group.choice.kind, group.options["params"]
     return (
         has_kernel(kind)
         and takes_options(kind, group.options)
@@ -107,13 +106,16 @@ def can_fuse(group: Group, device: torch.device, *, must_skip: bool) -> bool:
         and {p.dtype for p in parameters} in ({torch.float32}, {torch.float64}, set())
         and all(type(p) is torch.nn.Parameter and p.is_contiguous() for p in parameters)
         and all(p.device == device for p in parameters)
-        and not (must_skip and kind in _FUSED_OPTIONS and not _can_skip(kind, device))
     )
 
 
+def can_skip(kind: type, device: torch.device) -> bool:
+    """Tell whether a kernel skips a step when told to. The fused ones of MPS have ignored that."""
+    return kind not in _FUSED_OPTIONS or _skips(kind, device)
+
+
 @cache
-def _can_skip(kind: type, device: torch.device) -> bool:
-    """The fused kernels of MPS have taken the argument that skips a step, and ignored it."""
+def _skips(kind: type, device: torch.device) -> bool:
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float32, device=device))
     weight.grad = torch.ones_like(weight)
     group, lr = {**default_options(kind), "params": [weight]}, rates_on(device, [0.25])[0]

@@ -18,10 +18,37 @@ from skestim.optim.adapters import (
     step_with_gradients,
     takes_closure,
 )
-from skestim.optim.fused import Kernels, State, can_fuse, default_options, has_kernel
-from skestim.optim.loss_scale import LossScale
+from skestim.optim.fused import Kernels, State, can_fuse, can_skip, default_options, has_kernel
 from skestim.optim.options import Choice, Group, Layout, Options
 from skestim.runtime.transfer import Failures
+
+_FIRST_SCALE = 2.0**12
+# The scale doubles over 1000 steps without an overflow.
+_GROWTH = 2 ** (1 / 1000)
+_MIN_SCALE, _MAX_SCALE = 2.0**-8, 2.0**24
+
+
+class LossScale:
+    """Keeps float16 gradients from vanishing, by a factor on the loss that follows their size.
+
+    A step whose gradients overflow is skipped, and halves the factor.
+    """
+
+    def __init__(self, state: dict[str, Tensor], device: torch.device) -> None:
+        first = torch.tensor(_FIRST_SCALE, dtype=torch.float32)
+        self.factor = state["factor"] = state.get("factor", first).to(device)
+
+    def unscale(self, gradients: list[Tensor]) -> Tensor:
+        """Take the factor out of the gradients. Return 1 if the step is to be skipped, or 0."""
+        values = [g._values() if g.is_sparse else g for g in gradients]
+        is_finite = torch.nn.utils.get_total_norm(values).isfinite()
+        # At the smallest scale the cause is divergence and not overflow, so let NaN through.
+        overflow = (~is_finite & (self.factor > _MIN_SCALE)).float()
+        for value in values:
+            value.div_(self.factor)
+        self.factor.mul_(torch.where(is_finite, _GROWTH, 0.5)).clamp_(_MIN_SCALE, _MAX_SCALE)
+        return overflow
+
 
 TorchOptimizers = torch.optim.Optimizer | dict[str, torch.optim.Optimizer]
 """What hooks and a ``train_step`` get: one optimizer, or several by their patterns."""
@@ -127,13 +154,11 @@ class Optimizer:
 
     def _choose_kernels(self) -> None:
         """Step each optimizer by kernels if all its groups can have one, or else by ``step``."""
-        device, must_skip = self.parameters[0].device, self.scale is not None
         fused: list[Group] = []
         self._plain: list[tuple[torch.optim.Optimizer, bool]] = []
         for choice in self._choices:
             groups = self._groups_of(choice)
-            may_fuse = self._fuses and not self._has_step_hooks()
-            if may_fuse and all(can_fuse(group, device, must_skip=must_skip) for group in groups):
+            if self._can_fuse(choice):
                 fused += [group for group in groups if group.options["params"]]
                 continue
             optimizer = self._torch(choice)
@@ -142,6 +167,17 @@ class Optimizer:
                 share_states(optimizer, {p: placed(self._states[p], p) for p in own})
             self._plain.append((optimizer, takes_closure(optimizer)))
         self._kernels = Kernels(fused, self._states, self._failures) if fused else None
+
+    def _can_fuse(self, choice: Choice) -> bool:
+        device = self.parameters[0].device
+        if not self._fuses or self._has_step_hooks():
+            return False
+        if not all(can_fuse(group, device) for group in self._groups_of(choice)):
+            return False
+        if self.scale is not None and not can_skip(choice.kind, device):
+            self._failures.append("the fused optimizer cannot skip a step that has overflowed")
+            return False
+        return True
 
     def _has_step_hooks(self) -> bool:
         return any(

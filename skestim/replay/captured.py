@@ -12,9 +12,9 @@ import torch
 
 from skestim.checks import first_line
 from skestim.inputs.nested import Tree, leaves, map_leaves
+from skestim.replay.known import CannotCaptureError
 from skestim.replay.proof import Proof
 from skestim.replay.replays import Replay, record, with_stashes
-from skestim.replay.rules import CannotCaptureError
 from skestim.replay.tracing import located, running_tool, users_line
 from skestim.tensors import cloned
 

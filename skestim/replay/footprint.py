@@ -5,12 +5,13 @@ the lines of a `Trace` mention, and every item of a container.
 """
 
 import builtins
+import dis
 import operator
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -20,7 +21,7 @@ from types import (
     MemberDescriptorType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +29,6 @@ from torch import Tensor, nn
 
 from skestim.objects.references import GRADIENT_HOOKS, REGISTRIES
 from skestim.replay import known
-from skestim.replay.mentions import mentions_by_line
 from skestim.replay.snapshot import Origin, Snapshot
 from skestim.replay.tracing import Line, Trace, located
 
@@ -97,7 +97,7 @@ class Footprint(Snapshot):
         self._users_names: set[str] = set()
         for line in sorted(trace.lines, key=lambda line: (line.code.co_filename, line.number)):
             self._ran[line.code].append(line.number)
-            mentions, line = mentions_by_line(line.code)[line.number], trace.to_blame(line)
+            mentions, line = _mentions_by_line(line.code)[line.number], trace.to_blame(line)
             names = {*mentions.attributes, *(path[0] for path in mentions.paths)}
             self._users_names |= mentions.attributes | (names & known.COMPUTED_NAMES)
             self._lines |= dict.fromkeys((names | mentions.variables) - self._lines.keys(), line)
@@ -275,7 +275,7 @@ class Footprint(Snapshot):
         """Visit the globals of the code of `function`, or of a function that is nested in it."""
         self._unreached.pop(code, None)
         for number in self._ran[code]:
-            line, mentions = self._to_blame(Line(code, number)), mentions_by_line(code)[number]
+            line, mentions = self._to_blame(Line(code, number)), _mentions_by_line(code)[number]
             for path in mentions.paths:
                 self._visit_path(function, path, line)
             for name in mentions.imports:
@@ -335,3 +335,60 @@ def _item_ids(container: Any) -> list[int]:
 
 def _describe_array(array: np.ndarray) -> tuple[Any, ...]:
     return array.shape, array.dtype.str, array.tobytes()
+
+
+_GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_LOOKUPS = {"LOAD_ATTR", "LOAD_METHOD"}
+
+
+class Mentions(NamedTuple):
+    """The names in one line.
+
+    Attributes
+    ----------
+    paths : list of list of str
+        Each global, with the attributes that are looked up on it, as in ``np.random.rand``.
+    imports : list of str
+    attributes : set of str
+    variables : set of str
+        Those that it shares with an enclosing function.
+    assigned : set of str
+        The names that it assigns to.
+    """
+
+    paths: list[list[str]]
+    imports: list[str]
+    attributes: set[str]
+    variables: set[str]
+    assigned: set[str]
+
+
+@lru_cache(1024)
+def _mentions_by_line(code: CodeType) -> dict[int, Mentions]:
+    """Return the `Mentions` of each line number."""
+    lines = defaultdict[int, Mentions](lambda: Mentions([], [], set(), set(), set()))
+    path, number = None, code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        operation, name = instruction.opname, instruction.argval
+        if operation == "EXTENDED_ARG":
+            continue
+        number = (instruction.positions and instruction.positions.lineno) or number
+        line = lines[number]
+        if operation in _LOOKUPS and path is not None:
+            path.append(name)
+        elif operation in _GLOBALS:
+            line.paths.append(path := [name])
+        else:
+            path = None
+
+        if operation == "IMPORT_NAME":
+            line.imports.append(name)
+        elif operation == "MATCH_CLASS":  # The attributes of a pattern are not among the names.
+            line.attributes.add("getattr")
+        elif instruction.opcode in dis.hasfree:
+            line.variables.add(name)
+        elif instruction.opcode in dis.hasname and operation not in _GLOBALS:
+            line.attributes.add(name)
+        if operation.startswith(("STORE_", "DELETE_")) and "FAST" not in operation:
+            line.assigned.add(name)
+    return lines

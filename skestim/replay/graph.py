@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skestim.checks import first_line
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.rules import CannotCaptureError
+from skestim.replay.known import CannotCaptureError
 from skestim.replay.tape import Place, Tape, bound, layout_of
 from skestim.replay.tracing import no_collecting
 from skestim.runtime.accelerator import graph_class, unused_stream

@@ -1,19 +1,73 @@
 """Record a call, run the recording on new inputs, and compare it with the call itself."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
-from skestim.replay.checking import Outcome, objection
 from skestim.replay.graph import Graph
+from skestim.replay.known import CannotCaptureError
 from skestim.replay.program import Program
-from skestim.replay.rules import CannotCaptureError
 from skestim.replay.snapshot import Stashes
 from skestim.replay.tape import Tape
 from skestim.runtime.accelerator import free_bytes, graph_class
 from skestim.runtime.randomness import get_rng_states, set_rng_states
+from skestim.runtime.transfer import pack, unpack
+
+# The tolerance for sums taken in another order is so many rounding errors of a tensor's largest
+# value, plus so many times the difference between runs of the same replay.
+_ROUNDINGS = 32
+_SPREADS = 8
+
+
+class Outcome(NamedTuple):
+    """The effects of a call: its results, the memory it can write, and the generators' states."""
+
+    packed: Tensor
+    templates: list[Tensor]  # They have the shapes and dtypes of the tensors in `packed`.
+    generators: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, tape: Tape, outputs: Tree) -> "Outcome":
+        tensors = [*leaves(outputs), *tape.writable()]
+        return cls(pack(tensors), tensors, get_rng_states(tape.device))
+
+    def tensors(self) -> list[Tensor]:
+        return unpack(self.packed, self.templates)
+
+
+def _difference(eager: Outcome, replayed: Outcome, *repeats: Outcome) -> str | None:
+    """Say how a replay is wrong, if it is.
+
+    It runs the eager step's kernels, so it must give the same bits. But some of a GPU's kernels
+    add in an order that varies. How much that matters shows in the `repeats` of the replay.
+    """
+    if not all(map(torch.equal, eager.generators.values(), replayed.generators.values())):
+        return "its replay drew other random numbers"
+    layouts = [[(x.shape, x.dtype) for x in run.templates] for run in (eager, replayed)]
+    if layouts[0] == layouts[1]:
+        if eager.packed.equal(replayed.packed):
+            return None
+        by_tensor = zip(*(run.tensors() for run in (eager, replayed, *repeats)), strict=True)
+        if repeats and torch.stack([_is_close(*xs) for xs in by_tensor if xs[0].numel()]).all():
+            return None
+    return "its replay gave another result"
+
+
+def _is_close(eager: Tensor, replayed: Tensor, *repeats: Tensor) -> Tensor:
+    if not eager.is_floating_point():
+        return (eager == replayed).all()
+
+    def distance(other: Tensor) -> Tensor:
+        return (other.nan_to_num() - replayed.nan_to_num()).abs().max()
+
+    eps = torch.finfo(torch.promote_types(eager.dtype, torch.float32)).eps
+    rounding = _ROUNDINGS * eps * eager.nan_to_num(0, 0, 0).abs().max()
+    spread = _SPREADS * torch.stack([*map(distance, repeats)]).max()
+    return (distance(eager) <= rounding + spread) & (eager.isnan() == replayed.isnan()).all()
+
 
 # A larger step is dominated by arithmetic, so a replay would save less than recording it costs.
 _MAX_BYTES_CPU = 1 << 25
@@ -86,7 +140,7 @@ class Replay:
         """Call the function itself. Return its result, and how `outcomes` differ from its own."""
         self._load(inputs)
         outputs = with_stashes(call, self._input_tree, self._stashes)
-        difference = objection(Outcome.of(self._tape, outputs), *outcomes) if outcomes else None
+        difference = _difference(Outcome.of(self._tape, outputs), *outcomes) if outcomes else None
         return outputs[0], difference
 
     def _load(self, inputs: list[Tensor]) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skestim.inputs.nested import Tree, map_leaves
-from skestim.replay.rules import (
+from skestim.replay.known import (
     READS_VALUES,
     CannotCaptureError,
     check_plain,

@@ -13,8 +13,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from skestim.objects.user_code import is_users_file
-from skestim.replay.known import is_known_code, is_known_module, reveals_values
-from skestim.replay.rules import READS_VALUES, CannotCaptureError
+from skestim.replay.known import (
+    READS_VALUES,
+    CannotCaptureError,
+    is_known_code,
+    is_known_module,
+    reveals_values,
+)
 from skestim.runtime.modes import all_keywords
 from skestim.tensors import tensors_in
 

@@ -115,7 +115,7 @@ def test_without_torchs_private_functions_its_public_ones_take_over():
 
             torch.autograd.Variable._execution_engine = Engine()
         from skestim import TorchClassifier
-        from tests.support import run_python, Net, blobs
+        from tests.support import Net, blobs
         model = TorchClassifier(Net, max_epochs=3, random_state=0).fit(*blobs())
         print(model.history_[-1]["loss"])
     """

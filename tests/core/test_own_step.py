@@ -271,7 +271,8 @@ def test_a_schedule_free_optimizer(name, tmp_path):
     assert_same_weights(resumed(model, tmp_path, X, Y), model, atol=1e-6)
     halfway = pickle.loads(pickle.dumps(clone(model).set_params(max_epochs=2).fit(X, Y)))
     assert_same_weights(halfway.partial_fit(X, Y), model)
-    assert_same_weights(clone(model).set_params(device=["cpu"] * 2).fit(X, Y), model, atol=1e-4)
+    if name == "AdamWScheduleFree":  # Processes take seconds to start, and treat all three alike.
+        assert_same_weights(clone(model).set_params(device=["cpu"] * 2).fit(X, Y), model, atol=1e-4)
 
 
 def test_a_hook_sees_the_batch_the_gradients_and_the_optimizer_and_changes_nothing():

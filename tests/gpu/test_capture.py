@@ -119,10 +119,11 @@ def test_losses_that_hold_different_tensors_are_not_taken_for_one():
     losses = [in_a_closure(torch.tensor([1.0, 1.0, weight])) for weight in (1.0, 9.0)]
     scores = [
         BatchedGridSearchCV(
-            TorchClassifier(Net, batch_size=16, max_epochs=5, device=device, random_state=0),
+            TorchClassifier(Net, batch_size=16, max_epochs=4, device=device, random_state=0),
             {"loss": losses},
             scoring="neg_log_loss",
             cv=3,
+            refit=False,
         ).fit(X, Y)
         for device in (GPU, "cpu")
     ]

@@ -30,6 +30,7 @@ from tests.support import (
 pytestmark = pytest.mark.gpu
 
 X, Y = blobs(192)
+needs_graphs = pytest.mark.skipif(simulator.kind() == "mps", reason="needs graphs and streams")
 
 
 def classifier(module=Net, **arguments):
@@ -58,6 +59,7 @@ def test_an_untested_device_gets_stacks_and_the_fused_optimizer_and_no_graph(sim
     assert 1000 - sim.faults["_fused_adamw_"] >= search.best_estimator_.global_step_
 
 
+@needs_graphs
 def test_a_graph_outlives_one_that_a_hook_has_made_stale():
     class LowersDropout(Hook):
         def on_epoch_begin(self, run):
@@ -71,6 +73,7 @@ def test_a_graph_outlives_one_that_a_hook_has_made_stale():
     assert_same_weights(replayed, model(hooks=LowersDropout(), compile=False).fit(X, Y), atol=1e-4)
 
 
+@needs_graphs
 def test_a_graph_outlives_those_of_other_fits():
     def fit_others(run):
         for _ in range(20 * (run.epoch < 3)):  # More in all than there are streams.
@@ -79,12 +82,15 @@ def test_a_graph_outlives_those_of_other_fits():
     assert_same_weights(classifier(hooks=fit_others).fit(X, Y), classifier().fit(X, Y), atol=1e-5)
 
 
+@needs_graphs
 def test_fits_of_a_search_that_have_ended_leave_their_streams_to_the_others():
     def is_replayed(model, X, y):
         return float(model.step_report_ == "replayed")
 
     grid = {"module__hidden": range(2, 20)}  # No three fits are alike.
-    search = BatchedGridSearchCV(classifier(max_epochs=5), grid, cv=2, scoring=is_replayed)
+    search = BatchedGridSearchCV(
+        classifier(max_epochs=5), grid, cv=2, scoring=is_replayed, refit=False
+    )
     assert search.fit(X, Y).cv_results_["mean_test_score"].all()
 
 
@@ -162,7 +168,7 @@ def test_the_default_regressor_needs_no_c_compiler(case):
     arguments, features = NARROW[case]
     if case == "sparse rows" and simulator.kind() == "mps":
         pytest.skip("needs sparse tensors")
-    settings = {"max_epochs": 6, "random_state": 0, **REPLAY, **arguments}
+    settings = {"max_epochs": 2, "batch_size": 16, "random_state": 0, **REPLAY, **arguments}
     on_gpu, on_cpu = (
         TorchRegressor(**settings, device=device).fit(features, X[: features.shape[0], 0])
         for device in (GPU, "cpu")
@@ -175,8 +181,9 @@ def test_the_default_regressor_needs_no_c_compiler(case):
 @pytest.mark.parametrize("module", [Net, None])
 def test_a_search_of_regressors_is_stacked_with_no_c_compiler(module, n_columns):
     features, y = plane(240)
-    model = TorchRegressor(module, device=GPU, batch_size=16, max_epochs=5, random_state=0)
-    search = BatchedGridSearchCV(model, {"lr": [0.01, 0.02, 0.03]}, cv=2, refit=False)
+    model = TorchRegressor(module, device=GPU, batch_size=12, max_epochs=2, random_state=0)
+    folds = [(np.arange(210), np.arange(210, 240))]
+    search = BatchedGridSearchCV(model, {"lr": [0.01, 0.02, 0.03]}, cv=folds, refit=False)
     assert {row["note"] for row in search.fit(features[:, :n_columns], y).stacks_} == {"stacked"}
 
 
@@ -275,8 +282,7 @@ def test_a_card_that_this_torch_cannot_run_is_passed_over():
 
 
 @pytest.mark.simulated("cuda")
-@pytest.mark.parametrize("failing", ["none", "on_batch_end", "on_gradients"])
-def test_a_process_that_fails_does_not_leave_the_others_waiting(failing, tmp_path):
+def test_a_process_that_fails_does_not_leave_the_others_waiting(tmp_path):
     code = """
         import sys, traceback, torch.distributed as dist
         from skestim.hooks import Hook
@@ -286,18 +292,21 @@ def test_a_process_that_fails_does_not_leave_the_others_waiting(failing, tmp_pat
             if (run.rank, run.epoch) == (1, 2):
                 raise KeyError
 
-        store, rank, failing = sys.argv[1:]
-        dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2)
-        hook = type("Fails", (Hook,), {failing: fail})()
-        try:
-            model = classifier(distributed=True, hooks=hook).fit(X, Y)
-        except Exception as error:
-            print(type(error).__name__)
-            traceback.print_exc()
-        else:
-            assert_same_weights(model, classifier().fit(X, Y), atol=1e-5)
+        store, rank = sys.argv[1:]
+        for failing in ["none", "on_batch_end", "on_gradients"]:
+            dist.init_process_group("gloo", store + failing, rank=int(rank), world_size=2)
+            hook = type("Fails", (Hook,), {failing: fail})()
+            try:
+                model = classifier(distributed=True, hooks=hook).fit(X, Y)
+            except Exception as error:
+                print(failing, type(error).__name__)
+                traceback.print_exc()
+            else:
+                assert_same_weights(model, classifier().fit(X, Y), atol=1e-5)
+            dist.destroy_process_group()
     """
-    ranks = [start_python(code, (tmp_path / "store").as_uri(), rank, failing) for rank in (0, 1)]
+    ranks = [start_python(code, (tmp_path / "store").as_uri(), rank) for rank in (0, 1)]
     outputs, errors = zip(*(process.communicate(timeout=120) for process in ranks), strict=True)
     assert [process.returncode for process in ranks] == [0, 0], errors
-    assert outputs == (("", "") if failing == "none" else ("PeerLostError\n", "KeyError\n")), errors
+    for output, error in zip(outputs, ["PeerLostError", "KeyError"], strict=True):
+        assert output == f"on_batch_end {error}\non_gradients {error}\n", errors

@@ -31,36 +31,51 @@ def messy_table():
     return pd.DataFrame(columns), np.array(["a", "b", "c"])[y]
 
 
-@pytest.mark.parametrize("compile", ["auto", "replay"])
-@pytest.mark.parametrize("kind", [GridSearchCV, BatchedGridSearchCV])
-def test_the_whole_job_gives_the_cpus_result(kind, compile, tmp_path):
-    X, y = messy_table()
+def searched(kind, device, compile):
     without_id = make_column_transformer(("drop", ["id"]), remainder="passthrough")
-    searches = []
-    for device in (GPU, "cpu"):
-        # Without dropout, whose noise differs between devices.
-        network = {"n_members": 3, "hidden": 16, "dropout": 0.0}
-        model = TorchClassifier(module_params=network, scoring="log_loss", random_state=0)
-        model.set_params(device=device, max_epochs=8, batch_size=20, compile=compile)
-        pipeline = make_pipeline(without_id.set_output(transform="pandas"), model)
-        searches.append(kind(pipeline, {"torchclassifier__lr": [0.002, 0.02]}, cv=2).fit(X, y))
-    on_gpu, on_cpu = searches
-    assert on_gpu.best_params_ == on_cpu.best_params_
-    np.testing.assert_allclose(*(s.cv_results_["mean_test_score"] for s in searches), atol=2e-3)
-    report = on_gpu.best_estimator_[-1].step_report_
-    assert (report == "replayed") == (compile == "replay" or REPLAYS_BY_DEFAULT), report
-    assert next(on_gpu.best_estimator_[-1].module_.parameters()).device.type == GPU
-    if kind is BatchedGridSearchCV:
-        assert on_gpu.stacks_ == [{"n_fits": 4, "note": "stacked"}]
+    # Without dropout, whose noise differs between devices.
+    network = {"n_members": 3, "hidden": 16, "dropout": 0.0}
+    model = TorchClassifier(module_params=network, scoring="log_loss", random_state=0)
+    model.set_params(device=device, max_epochs=8, batch_size=20, compile=compile)
+    pipeline = make_pipeline(without_id.set_output(transform="pandas"), model)
+    return kind(pipeline, {"torchclassifier__lr": [0.002, 0.02]}, cv=2).fit(*messy_table())
 
-    joblib.dump((on_gpu, X), tmp_path / "search")
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    return searched(GridSearchCV, "cpu", False)
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    """Each search, with each kind of step."""
+    kinds = [GridSearchCV, BatchedGridSearchCV]
+    return {(k, step): searched(k, GPU, step) for k in kinds for step in ("auto", "replay")}
+
+
+def test_the_whole_job_gives_the_cpus_result(on_gpu, on_cpu):
+    for (kind, step), search in on_gpu.items():
+        assert search.best_params_ == on_cpu.best_params_
+        scores = [each.cv_results_["mean_test_score"] for each in (search, on_cpu)]
+        np.testing.assert_allclose(*scores, atol=2e-3)
+        report = search.best_estimator_[-1].step_report_
+        assert (report == "replayed") == (step == "replay" or REPLAYS_BY_DEFAULT), report
+        assert next(search.best_estimator_[-1].module_.parameters()).device.type == GPU
+        if kind is BatchedGridSearchCV:
+            assert search.stacks_ == [{"n_fits": 4, "note": "stacked"}]
+
+
+def test_its_searches_load_where_there_is_no_gpu(on_gpu, on_cpu, tmp_path):
+    X, _ = messy_table()
+    joblib.dump((list(on_gpu.values()), X), tmp_path / "searches")
     code = """
         import sys, joblib, numpy
-        search, X = joblib.load(sys.argv[1] + "/search")
-        numpy.save(sys.argv[1] + "/loaded.npy", search.predict_proba(X))
+        searches, X = joblib.load(sys.argv[1] + "/searches")
+        numpy.save(sys.argv[1] + "/loaded.npy", [search.predict_proba(X) for search in searches])
     """
     run_python(code, tmp_path, env=NO_GPU)
-    np.testing.assert_allclose(np.load(tmp_path / "loaded.npy"), on_cpu.predict_proba(X), atol=5e-3)
+    expected = [on_cpu.predict_proba(X)] * len(on_gpu)
+    np.testing.assert_allclose(np.load(tmp_path / "loaded.npy"), expected, atol=5e-3)
 
 
 def test_a_fit_that_is_resumed_on_the_gpu_is_the_unbroken_one(tmp_path):

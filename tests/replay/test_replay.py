@@ -37,11 +37,11 @@ def device(request):
     return request.param
 
 
-def train(module, device, head=None, data=(X, Y), **arguments):
+def train(module, device, head=None, data=(X, Y), epochs=10, **arguments):
     core = Estimator(
         module, head or heads.Classification(), device=device, random_state=0, **REPLAY | arguments
     )
-    return core.train(array_input_fn(*data, batch_size=16, shuffle=True), epochs=10)
+    return core.train(array_input_fn(*data, batch_size=16, shuffle=True), epochs=epochs)
 
 
 def assert_same_fit(first, second, device):
@@ -118,8 +118,10 @@ SAFE = {
 
 @pytest.mark.parametrize("case", SAFE)
 def test_a_replay_gives_the_eager_fit(case, device, capfd):
-    replayed = train(device=device, **SAFE[case])
-    eager = train(device=device, compile=False, **SAFE[case])
+    # The short last batch comes once an epoch, so it takes ten for that to be replayed too.
+    is_long = case in ("plain", "dropout and batch norm", "changes between epochs", "weights")
+    arguments = {"device": device, "epochs": 10 if is_long else 3, **SAFE[case]}
+    replayed, eager = train(**arguments), train(compile=False, **arguments)
     if (case, simulator.kind()) != ("float16", "mps"):  # Its fused kernels cannot skip a step.
         assert (replayed.step_report_, eager.step_report_) == ("replayed", "eager: compile=False")
     assert_same_fit(replayed, eager, device)

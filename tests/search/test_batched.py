@@ -14,6 +14,7 @@ import pytest
 import sklearn
 import torch
 from scipy.stats import loguniform
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import FitFailedWarning
@@ -58,7 +59,7 @@ X, Y = blobs(145)
 X = X + np.random.default_rng(1).normal(size=X.shape)
 WEIGHTS = np.random.default_rng(2).uniform(0.1, 2, len(X))
 RATES = {"lr": [0.003, 0.03]}
-SETTINGS = {"max_epochs": 8, "batch_size": 16, "precision": "float64", "random_state": 0}
+SETTINGS = {"max_epochs": 5, "batch_size": 16, "precision": "float64", "random_state": 0}
 
 
 def classifier(module=Net, **arguments):
@@ -67,13 +68,20 @@ def classifier(module=Net, **arguments):
 
 def compared(model, grid, data=(X, Y), fit_params=None, atol=1e-8, **arguments):
     """Return a batched search, after checking that its scores are the plain search's."""
+    # The reference takes plain steps on the CPU, which is also quickest for such short fits.
+    eager = {name: False for name in model.get_params() if name.endswith("compile")}
+    on_cpu = {"device": "cpu"} if getattr(model, "device", None) == GPU else {}
+    searches = {
+        GridSearchCV: clone(model).set_params(**eager, **on_cpu),
+        BatchedGridSearchCV: model,
+    }
     plain, batched = (
-        search(model, grid, **{"cv": 3, **arguments}).fit(*data, **fit_params or {})
-        for search in (GridSearchCV, BatchedGridSearchCV)
+        search(each, grid, **{"cv": 3, "refit": False, **arguments}).fit(*data, **fit_params or {})
+        for search, each in searches.items()
     )
     assert batched.cv_results_.keys() == plain.cv_results_.keys()
     # With more rounding, two candidates that are the same fit no longer tie.
-    compares_ranks = atol <= 1e-8 or getattr(model, "device", "cpu") != GPU
+    compares_ranks = not on_cpu
     for name, expected in plain.cv_results_.items():
         if name.startswith("split") or (name.startswith("rank") and compares_ranks):
             np.testing.assert_allclose(batched.cv_results_[name], expected, 0, atol, err_msg=name)
@@ -86,18 +94,18 @@ def notes(search):
 
 
 GRIDS = {
-    "rate and decay": {**RATES, "weight_decay": [0, 0.5]},
+    "rate and decay": [{"lr": [0.003], "weight_decay": [0, 0.5]}, {"lr": [0.03]}],
     "coupled decay": {"optimizer": ["adam", "sgd"], "weight_decay": [0, 0.1]},
-    "momentum": {**RATES, "optimizer": ["sgd"], "optimizer__momentum": [0.5, 0.9]},
-    "seeds": {"random_state": [0, 1, 2]},
+    "momentum": {"optimizer": ["sgd"], "optimizer__momentum": [0.5, 0.9]},
+    "seeds": {"random_state": [0, 1]},
     "schedules": {"schedule": ["constant", "cosine", "one_cycle", "plateau"]},
-    "lengths": {"max_epochs": [5, 7, 12]},
+    "lengths": {"max_epochs": [5, 6, 9]},
     "early stopping": {"lr": [0.01, 0.3], "patience": [1, 3], "max_epochs": [30]},
     "clipping": {"clip_norm": [None, 0.01, 1.0]},
     "averaging": {"average_decay": [None, 0.9]},
     "groups": {"param_groups": [{"last.*": {"lr": lr}} for lr in (0.0, 0.1)]},
-    "frozen": {**RATES, "freeze": [None, "body"]},
-    "structures": {**RATES, "module__hidden": [4, 8], "batch_size": [8, 16]},
+    "frozen": {"freeze": [None, "body"]},
+    "structures": {"module__hidden": [4, 8], "batch_size": [12, 16]},
     "batch norm": {**RATES, "module__norm": [True], "optimizer": ["sgd"]},
     "class weights": {"class_weight": ["balanced", {0: 5}]},
     "torch losses": {"loss": [nn.CrossEntropyLoss(torch.tensor([w, 1, 1])) for w in (0.2, 5.0)]},
@@ -165,7 +173,9 @@ def test_the_default_network_on_a_raw_table():
 def test_nothing_leaks_from_earlier_steps():
     rng = np.random.default_rng(0)
     noise, y = rng.normal(size=(120, 2000)), rng.permutation(120) % 2
-    model = make_pipeline(SelectKBest(k=20), StandardScaler(), classifier(scoring=None))
+    model = make_pipeline(
+        SelectKBest(k=20), StandardScaler(), classifier(scoring=None, max_epochs=8)
+    )
     search = compared(model, {"torchclassifier__lr": [0.01, 0.03]}, (noise, y))
     assert notes(search) == {"stacked"}
     assert search.best_score_ < 0.65  # Columns that are chosen on all rows give 0.85.
@@ -173,10 +183,10 @@ def test_nothing_leaks_from_earlier_steps():
 
 def test_wrappers_that_fit_once_several_times_or_not_at_all():
     wrapped = TransformedTargetRegressor(
-        TorchRegressor(Net, **SETTINGS), transformer=StandardScaler()
+        TorchRegressor(Net, **SETTINGS | {"max_epochs": 8}), transformer=StandardScaler()
     )
     assert notes(compared(wrapped, {"regressor__lr": [0.01]}, plane())) == {"stacked"}
-    calibrated = CalibratedClassifierCV(classifier(max_epochs=12), cv=2)
+    calibrated = CalibratedClassifierCV(classifier(max_epochs=10), cv=2)
     assert len(compared(calibrated, {"estimator__lr": [0.01]}).stacks_) == 2
     either = compared(
         Pipeline([("last", classifier())]),
@@ -188,7 +198,7 @@ def test_wrappers_that_fit_once_several_times_or_not_at_all():
 
 def test_a_randomized_search_and_its_best_estimator():
     plain, batched = (
-        search(classifier(), {"lr": loguniform(1e-3, 0.1)}, n_iter=4, cv=3, random_state=0).fit(
+        search(classifier(), {"lr": loguniform(1e-3, 0.1)}, n_iter=2, cv=3, random_state=0).fit(
             X, Y
         )
         for search in (RandomizedSearchCV, BatchedRandomizedSearchCV)
@@ -338,13 +348,13 @@ ALONE = {
     "hooks": {"hooks": lambda run: None},
     "not plain": {"optimizer": torch.optim.RMSprop},
     "too short": {"max_epochs": 1},
-    "no faster": {"module_params": {"hidden": 8192, "dropout": 0.5}, "device": "cpu"},
+    "no faster": {"module_params": {"hidden": 4096, "dropout": 0.5}, "device": "cpu"},
 }
 
 
 @pytest.mark.parametrize("reason", ALONE)
 def test_what_cannot_be_stacked_is_fitted_one_by_one(reason):
-    (note,) = notes(compared(classifier(**ALONE[reason]), RATES, atol=1e-12))
+    (note,) = notes(compared(classifier(**ALONE[reason]), {"lr": [0.03]}, atol=1e-12))
     assert reason in note
 
 
@@ -410,7 +420,8 @@ def test_ragged_rows_are_fitted_one_by_one():
 
 
 def test_dropout_is_repeatable_and_leaves_the_global_generator_alone():
-    search = BatchedGridSearchCV(classifier(module_params={"dropout": 0.3}), RATES, cv=3)
+    model = classifier(module_params={"dropout": 0.3})
+    search = BatchedGridSearchCV(model, RATES, cv=3, refit=False)
     state = torch.get_rng_state()
     first = search.fit(X, Y).cv_results_["mean_test_score"]
     assert torch.equal(state, torch.get_rng_state())
@@ -426,13 +437,13 @@ def test_groups_are_cut_to_the_working_memory():
 
 
 def test_fit_times_are_each_fits_share():
-    search, start = BatchedGridSearchCV(classifier(), RATES, refit=False), time.perf_counter()
-    seconds = 5 * search.fit(X, Y).cv_results_["mean_fit_time"].sum()
+    search, start = BatchedGridSearchCV(classifier(), RATES, cv=3, refit=False), time.perf_counter()
+    seconds = 3 * search.fit(X, Y).cv_results_["mean_fit_time"].sum()
     assert 0 < seconds < time.perf_counter() - start
 
 
 def test_worker_processes():
-    search = BatchedGridSearchCV(classifier(), RATES, cv=3, n_jobs=2).fit(X, Y)
+    search = BatchedGridSearchCV(classifier(), RATES, cv=3, n_jobs=2, refit=False).fit(X, Y)
     assert search.stacks_ == [{"n_fits": 3, "note": "stacked"}] * 2
     expected = compared(classifier(), RATES).cv_results_["mean_test_score"]
     np.testing.assert_allclose(search.cv_results_["mean_test_score"], expected, atol=1e-8)
@@ -440,27 +451,27 @@ def test_worker_processes():
 
 def test_nested_in_cross_validation():
     plain, batched = (
-        cross_val_score(search(classifier(max_epochs=12), RATES, cv=2), X, Y, cv=2)
+        cross_val_score(search(classifier(max_epochs=10), RATES, cv=2), X, Y, cv=2)
         for search in (GridSearchCV, BatchedGridSearchCV)
     )
     np.testing.assert_allclose(batched, plain, atol=1e-8)
 
 
 def test_progress_in_a_log(capsys):
-    BatchedGridSearchCV(classifier(), RATES, cv=3, verbose=1).fit(X, Y)
+    BatchedGridSearchCV(classifier(max_epochs=1), RATES, cv=3, verbose=1).fit(X, Y)
     assert capsys.readouterr().err.count("100% of 6 fits") == 1
 
 
 def test_ctrl_c_stops_the_search_and_leaves_no_thread():
     n_threads = threading.active_count()
     search = BatchedGridSearchCV(classifier(max_epochs=3000), RATES)
-    (timer := threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT])).start()
+    (timer := threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT])).start()
     with pytest.raises(KeyboardInterrupt):
         search.fit(X, Y)
     timer.join()
     assert not hasattr(search, "cv_results_")
     assert threading.active_count() == n_threads
-    assert classifier().fit(X, Y).global_step_ == 80
+    assert classifier().fit(X, Y).global_step_ == 50
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

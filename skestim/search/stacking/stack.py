@@ -1,6 +1,8 @@
 """Train fits of the same structure as one model, with their tensors stacked on a first axis."""
 
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby, islice
 
 import torch
@@ -11,10 +13,14 @@ from skestim.heads.objective import add_losses
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
 from skestim.inputs.resident import AnyBatch, ResidentData, Selection
+from skestim.model.modules import named_tensors
 from skestim.replay.captured import Captured
+from skestim.replay.footprint import Footprint
+from skestim.replay.known import CannotCaptureError
+from skestim.replay.replays import record
+from skestim.replay.tracing import Trace, located
 from skestim.runtime.randomness import Purpose, derive, seed_rngs
 from skestim.runtime.transfer import Backlog, Failures, fetch
-from skestim.search.stacking.checking import check_same_way, check_stack
 from skestim.search.stacking.gradients import StackedGradients
 from skestim.search.stacking.paused_fit import PausedFit
 from skestim.search.stacking.updates import StackedOptimizer
@@ -65,7 +71,7 @@ class Stack:
             self._captured.prove_now()
         self._checked_sizes = {leader.batch.size}
         if check:
-            check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
+            _check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
         optimizers = [fit.loop.optimizer for fit in fits]
         weights = {name: tensors[name] for name in trained}
         self._optimizer = StackedOptimizer(optimizers, weights, self._stack_views, self._failures)
@@ -95,7 +101,7 @@ class Stack:
         shapes, inputs = tuple([(len(run), run[0].size) for run in runs]), None
         for (_, size), run in zip(shapes, runs, strict=True):
             if size not in self._checked_sizes:
-                check_same_way(self._gradients, self._fits[0], _stacked([run[0].gathered()]), size)
+                _check_same_way(self._gradients, self._fits[0], _stacked([run[0].gathered()]), size)
                 self._checked_sizes.add(size)
         if self._is_random:  # The fits' loops reseed the generators as they please.
             self._seed += 1
@@ -196,3 +202,50 @@ def _joined(pieces: tuple[Tensor, ...]) -> Tensor:
     shape = (sum(map(len, pieces)), *first.shape[1:])
     strides = (first[0].numel(), *first.stride()[1:])
     return first.new_empty_strided(shape, strides).copy_(torch.cat(pieces))
+
+
+# A GPU may multiply in TF32, and with other kernels for a stack.
+_TOLERANCE_ON_GPU = 1e-2
+
+
+def _check_stack(
+    gradients: StackedGradients, first: PausedFit, inputs: Tree, alone: list[list[Tensor]]
+) -> None:
+    """Raise unless each fit gets the gradients that it gets `alone`, on its own `batch`."""
+    call = partial(gradients, inputs, 0, len(alone), first.batch.size)
+    # vmap warns where it has no batched kernel, and would loop over the fits.
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        trace = _traced(gradients, first, call)
+        tape = record(lambda: call().gradients, first.structure.tape.device, steady=True)
+    # Under vmap, no tensor seems to require gradients, so a module may leave out its hooks.
+    for line in first.structure.trace.lines - trace.lines:
+        raise CannotCaptureError(located("stacked, it leaves a part of its code out", line))
+
+    stacked = torch.cat([gradient.reshape(len(alone), -1) for gradient in tape.outputs], dim=1)
+    expected = torch.cat([gradient.flatten() for fit in alone for gradient in fit]).view_as(stacked)
+    tolerance = torch.finfo(stacked.dtype).eps ** 0.5 if stacked.is_cpu else _TOLERANCE_ON_GPU
+    # NaN passes this test, since a fit that has diverged says nothing about the stack.
+    if ((stacked - expected).norm(dim=1) > tolerance * (expected.norm(dim=1) + 1e-5)).any():
+        raise CannotCaptureError("stacked, it gave other gradients")
+
+
+def _check_same_way(
+    gradients: StackedGradients, leader: PausedFit, inputs: Tree, size: int
+) -> None:
+    """Raise unless a batch of another size, for one fit, runs only lines that were proved safe."""
+    _traced(gradients, leader, partial(gradients, inputs, 0, 1, size))
+
+
+def _traced(gradients: StackedGradients, leader: PausedFit, call: partial[Tree]) -> Trace:
+    footprint = Footprint(users_objects(gradients.model), leader.structure.trace)
+    with (trace := Trace(leader.structure.trace.lines)).following():
+        call()
+    if trace.objection is not None:
+        raise CannotCaptureError(trace.objection)
+    if (change := footprint.change()) is not None:
+        raise CannotCaptureError(change.within_step)
+    for model in (gradients.model, leader.loop.model):
+        for name, tensor in named_tensors(model.module).items():
+            if id(tensor) in trace.tensors:
+                raise CannotCaptureError(f"it reaches {name} by a way that a stack cannot follow")
+    return trace

@@ -12,9 +12,8 @@ from skestim.runtime.accelerator import free_bytes
 from skestim.runtime.randomness import fork_rng
 from skestim.runtime.torch_settings import TorchDefaults
 from skestim.search.stacking.obstacles import obstacle, obstacle_in
-from skestim.search.stacking.paused_fit import PausedFit
+from skestim.search.stacking.paused_fit import PausedFit, Structure
 from skestim.search.stacking.stack import Stack
-from skestim.search.stacking.structure import Structure
 
 # On a CPU, a stack's step should stay in the cache.
 _STACK_BYTES_CPU = 1 << 23
