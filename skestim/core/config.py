@@ -1,34 +1,28 @@
-"""All the arguments of one call of ``train``, checked once and then frozen."""
+"""All the arguments of one call of ``train``, checked once and then left as they are."""
 
 import math
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 
 from skestim.checks import check_choice, check_count, check_number, is_auto, unless_auto
+from skestim.core.options import STEP_SETTINGS, AnyHook, LabelOptions, TrainingOptions
 from skestim.heads import Head
-from skestim.hooks.protocol import Hook, Run, as_list, interfering
-from skestim.inputs.nested import Tree
+from skestim.hooks.protocol import as_list, interfering
 from skestim.objects.references import ATOMS, holds_foreign_code
-from skestim.optim.options import OptimizerArgument, Options
 from skestim.recipe import ModuleArgument, Recipe, recipe_of
 from skestim.runtime.accelerator import has_tested_replay
 from skestim.runtime.devices import resolve_precision
 from skestim.runtime.randomness import is_seeded
 
-Auto = Literal["auto"]
-_OneHook = Hook | Callable[[Run], object]
-Hooks = _OneHook | list[_OneHook] | None
-_SHAPES_STEPS = {"shapes_steps": True}  # It makes an argument one of the `STEP_SETTINGS`.
+__all__ = ["STEP_SETTINGS", "Budget", "TrainConfig"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+@dataclass(kw_only=True, repr=False, eq=False)
+class TrainConfig(TrainingOptions, LabelOptions):
     """The arguments of `Estimator` and of its ``train``, under the same names.
 
     `builds` is `module`, or the earlier design of it that an old model or checkpoint has.
@@ -39,44 +33,14 @@ class TrainConfig:
 
     module: ModuleArgument
     head: Head
-    module_params: dict[str, Any] | None
-    input_dtypes: Tree
-    label_shapes: Tree
-    optimizer: OptimizerArgument = field(metadata=_SHAPES_STEPS)
-    optimizer_params: Options | None = field(metadata=_SHAPES_STEPS)
-    lr: float | Auto = field(metadata=_SHAPES_STEPS)
-    weight_decay: float | Auto = field(metadata=_SHAPES_STEPS)
-    param_groups: Mapping[str, Options] | None = field(metadata=_SHAPES_STEPS)
-    schedule: str | Callable[..., Any] = field(metadata=_SHAPES_STEPS)
-    schedule_params: dict[str, Any] | None = field(metadata=_SHAPES_STEPS)
-    clip_norm: float | None = field(metadata=_SHAPES_STEPS)
-    accumulate_steps: int = field(metadata=_SHAPES_STEPS)
-    average_decay: float | Auto | None = field(metadata=_SHAPES_STEPS)
-    freeze: str | list[str] | None = field(metadata=_SHAPES_STEPS)
-    batch_transform: Callable[[Tree, Tree], Tree] | None = field(metadata=_SHAPES_STEPS)
-    train_step: Callable[..., torch.Tensor | float | None] | None = field(metadata=_SHAPES_STEPS)
-    warm_start_from: object
-    warm_start_skip: str | None
-    max_time: float | None
-    metrics: Any
-    hooks: Hooks
-    model_dir: str | os.PathLike[str] | None
-    checkpoint_steps: int | None
-    keep_checkpoints: int
-    device: str | torch.device | list[str | torch.device]
-    distributed: bool
-    precision: str | torch.dtype
-    compile: bool | Literal["auto", "replay"]
-    verbose: bool
-    random_state: int | np.random.RandomState | None
-
+    clip_norm: float | None = None
     builds: ModuleArgument
     epochs: int | None = None
     steps: int | None = None
     max_steps: int | None = None
     patience: int | None = None
     monitor: Any = "loss"
-    call_hooks: Hooks = None
+    call_hooks: AnyHook | Sequence[AnyHook] | None = None
     resume: bool | str = False
     reads_users_data: bool = False
 
@@ -164,10 +128,6 @@ class TrainConfig:
     def n_steps(self, first_step: int) -> int | None:
         """Return how many steps may follow `first_step`, if steps are limited."""
         return self.steps if self.max_steps is None else max(self.max_steps - first_step, 0)
-
-
-STEP_SETTINGS = tuple(x.name for x in fields(TrainConfig) if x.metadata)
-"""The arguments that shape each step. A run can be resumed only with the same."""
 
 
 class Budget(NamedTuple):

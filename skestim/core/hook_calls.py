@@ -72,11 +72,13 @@ class HookedRun:
         return self._model.module
 
     @property
-    def torch_optimizer(self) -> TorchOptimizers:
+    def optimizer(self) -> TorchOptimizers:
         """The optimizer, for hooks. Its parameters lead to the gradients too."""
         self._shows_gradients = True
         self._step.expose_gradients()
         return self._optimizer.for_user
+
+    torch_optimizer = optimizer
 
     @property
     def batch(self) -> tuple[Tree, Tree] | None:
@@ -110,7 +112,7 @@ class HookedRun:
         return CallInfo(
             first_epoch=self._progress.call["epoch"],
             n_epochs=self._budget.n_epochs,
-            n_processes=self._replicas.size,
+            n_processes=plan.replicas.size,
             goal=plan.goal,
             validated=None if plan.validation is None else validated,
         )

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 import torch
 
 from skestim.hooks.protocol import Hook
+from skestim.optim.options import OptimizerArgument, Options
 
 Device = str | int | torch.device
 Seed = int | np.random.RandomState | np.random.Generator | None
 AnyHook = Hook | Callable[..., object]
+_STEP = {"shapes_steps": True}  # It makes an argument one of the `STEP_SETTINGS`.
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -21,19 +23,19 @@ class TrainingOptions:
 
     module_params: dict[str, Any] | None = None
     input_dtypes: Any = None
-    optimizer: Any = "auto"
-    optimizer_params: dict[str, Any] | None = None
-    lr: float | str = "auto"
-    weight_decay: float | str = "auto"
-    param_groups: dict[str, dict[str, Any]] | None = None
-    schedule: Any = "auto"
-    schedule_params: dict[str, Any] | None = None
-    clip_norm: float | str | None = "auto"
-    accumulate_steps: int = 1
-    average_decay: float | str | None = "auto"
-    freeze: str | list[str] | None = None
-    batch_transform: Callable[..., Any] | None = None
-    train_step: Callable[..., Any] | None = None
+    optimizer: OptimizerArgument = field(default="auto", metadata=_STEP)
+    optimizer_params: dict[str, Any] | None = field(default=None, metadata=_STEP)
+    lr: float | str = field(default="auto", metadata=_STEP)
+    weight_decay: float | str = field(default="auto", metadata=_STEP)
+    param_groups: dict[str, Options] | None = field(default=None, metadata=_STEP)
+    schedule: str | Callable[..., Any] = field(default="auto", metadata=_STEP)
+    schedule_params: dict[str, Any] | None = field(default=None, metadata=_STEP)
+    clip_norm: float | str | None = field(default="auto", metadata=_STEP)
+    accumulate_steps: int = field(default=1, metadata=_STEP)
+    average_decay: float | str | None = field(default="auto", metadata=_STEP)
+    freeze: str | list[str] | None = field(default=None, metadata=_STEP)
+    batch_transform: Callable[..., Any] | None = field(default=None, metadata=_STEP)
+    train_step: Callable[..., Any] | None = field(default=None, metadata=_STEP)
     warm_start_from: Any = None
     warm_start_skip: str | None = None
     max_time: float | None = None
@@ -55,3 +57,7 @@ class LabelOptions:
 
     label_shapes: Any = None
     metrics: Any = None
+
+
+STEP_SETTINGS = tuple(x.name for x in fields(TrainingOptions) if x.metadata == _STEP)
+"""The arguments that shape each step. A run can be resumed only with the same."""

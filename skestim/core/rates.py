@@ -7,8 +7,9 @@ from functools import partial
 
 import torch
 
-from skestim.core.config import STEP_SETTINGS, TrainConfig
+from skestim.core.config import TrainConfig
 from skestim.core.identity import described
+from skestim.core.options import STEP_SETTINGS
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.model.model import Model

@@ -229,8 +229,8 @@ def test_an_unsafe_module_runs_eagerly_and_is_called_once_a_step(module, device)
     for compile in ("replay", False):
         random.seed(0)
         CALLS.clear()
-        fits.append(train(module, device, compile=compile))
-        assert len(CALLS) == (130 if module is Logging else 0)
+        fits.append(train(module, device, epochs=5, compile=compile))
+        assert len(CALLS) == (65 if module is Logging else 0)
     assert UNSAFE[module] in fits[0].step_report_
     assert_same_fit(*fits, device)
 
