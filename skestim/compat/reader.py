@@ -9,7 +9,6 @@ from skestim.compat.datasets import DatasetReader, is_dataset
 from skestim.compat.features import prepared, read_features
 from skestim.compat.labels import read_labels, with_text_read, without_weightless_rows
 from skestim.heads import Head
-from skestim.heads.unlabelled import Unlabelled
 from skestim.inputs.examples import Examples
 from skestim.inputs.loading.rows import DatasetRows
 from skestim.inputs.nested import Tree, leaves
@@ -45,20 +44,16 @@ class Reader:
     layouts: Tree = None
 
     @property
-    def _is_labelled(self) -> bool:
-        return not isinstance(self.head, Unlabelled) or self.head.takes_labels
-
-    @property
     def _datasets(self) -> DatasetReader:
         return DatasetReader(
-            self.loader_params, self.module, self.layouts, self._is_labelled, self.is_seeded
+            self.loader_params, self.module, self.layouts, self.head.takes_labels, self.is_seeded
         )
 
     def labelled(
         self, X: Any, y: Any, sample_weight: Any, suffix: str = "", *, scans: bool = False
     ) -> Examples:
         """Read data whose tables are not yet encoded. `scans` is as for `DatasetReader.read`."""
-        y = y if self._is_labelled else None
+        y = y if self.head.takes_labels else None
 
         def read_y(features: Tree) -> Tree:
             return with_text_read(read_labels(y, f"y{suffix}", features, self.owner), self.head)
@@ -79,7 +74,9 @@ class Reader:
                 f"is a {type(X).__name__}."
             )
         features = read_features(X, f"X{suffix}")
-        labels = read_y(features) if self._is_labelled else np.zeros(len(leaves(features)[0]), "f4")
+        labels = (
+            read_y(features) if self.head.takes_labels else np.zeros(len(leaves(features)[0]), "f4")
+        )
         return without_weightless_rows(Examples.read(features, labels, sample_weight, suffix))
 
     def n_rows(self, X: Any) -> int:

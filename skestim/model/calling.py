@@ -1,5 +1,6 @@
 """Pass a batch's features to a method of the module."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,15 +28,16 @@ class Arity(NamedTuple):
 
     Attributes
     ----------
-    n_positions : int
-        The most that it takes, apart from ``*args`` and an optional argument for the labels.
+    n_positions : float
+        The most that it takes, apart from an optional argument for the labels. ``*args`` counts
+        only without ``**kwargs``: a module that takes anything shows nothing of the data.
     n_required : int
         Those with no default, apart from the `fillable` ones.
     fillable : list of str
         Later arguments with no default that a `Call` can fill: padding, and the labels.
     """
 
-    n_positions: int
+    n_positions: float
     n_required: int
     fillable: list[str]
 
@@ -46,7 +48,8 @@ def arity_of(module: Any) -> Arity | None:
     cls = module if isinstance(module, type) else type(module)
     if not issubclass(cls, nn.Module):
         return None
-    inputs = [p for p in parameters_of(cls.forward).values() if p.kind in _BY_POSITION][1:]
+    parameters = list(parameters_of(cls.forward).values())[1:]
+    inputs = [p for p in parameters if p.kind in _BY_POSITION]
     required = [p.name for p in inputs if p.default is p.empty]
     fillable = [
         name
@@ -54,7 +57,9 @@ def arity_of(module: Any) -> Arity | None:
         if name in LABEL_NAMES or name.rpartition("_")[2] in _PADDING_ARGUMENTS
     ]
     n_positions = sum(p.default is p.empty or p.name not in LABEL_NAMES for p in inputs)
-    return Arity(n_positions, len(required) - len(fillable), fillable)
+    kinds = {p.kind for p in parameters}
+    has_no_limit = Parameter.VAR_POSITIONAL in kinds and Parameter.VAR_KEYWORD not in kinds
+    return Arity(math.inf if has_no_limit else n_positions, len(required) - len(fillable), fillable)
 
 
 class NamedInputs(dict[str, Any]):

@@ -398,6 +398,7 @@ def lone(x, y):
     [
         (side_by_side, "a, b", "cat(a, b)"),
         (side_by_side, "source, target", "cat(source, target)"),
+        (side_by_side, "*parts", "cat(*parts)"),
         (side_by_side, "x, mask", "cat(x, mask)"),
         (lambda x, y: ((x[:1], x[1:]), y), "x, y", "cat(x, y)"),
         (named, "b, a", "cat(a, b)"),
