@@ -52,7 +52,7 @@ class DatasetSource(RowSource):
         super().__init__(shuffle, random_state)
         self.examples, self.batch_size = examples, batch_size
         self._loader = loader = examples.items.loader
-        self.input_fn = self.origin = (loader.dataset, loader.batching)
+        self.origin = (loader.dataset, loader.batching)
         self.runs_users_code = loader.runs_users_code
         self._matches_rows = examples.labels_from == "y" or examples.weights is not None
 
