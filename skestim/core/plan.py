@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from skestim.core.config import TrainConfig
-from skestim.core.identity import described
 from skestim.core.replicas import Replicas, broadcast_parameters, check_own_gpus, check_same_fit
-from skestim.core.resuming import fit_identity, open_checkpoints
+from skestim.core.resuming import open_checkpoints, process_identity
 from skestim.core.state import TrainedState
 from skestim.heads import goals
 from skestim.hooks.checkpoints import Checkpoints
@@ -20,6 +19,7 @@ from skestim.hooks.reporting import ProgressBar
 from skestim.inputs.source import Feed, Source
 from skestim.model.ids import IdCheck
 from skestim.model.patterns import frozen
+from skestim.objects.sameness import describe
 from skestim.runtime.transfer import Failures
 
 
@@ -74,8 +74,8 @@ def open_plan(
             "hooks": bool(listeners(hooks, "on_batch_begin")),
             **config.budget,
         }
-        identity = fit_identity(config, state, source, validation, "fingerprint")
-        check_same_fit(replicas, identity | {name: described(x) for name, x in shared.items()})
+        identity = process_identity(config, state, source, validation)
+        check_same_fit(replicas, identity | {name: describe(x) for name, x in shared.items()})
         check_own_gpus(replicas, model.device)
     failures: Failures = []
     check_ids = IdCheck(model) if model.has_embeddings and model.device.type != "meta" else None
@@ -90,9 +90,8 @@ def open_plan(
     with ExitStack() as cleanup:
         checkpoints = None
         if config.model_dir is not None:
-            identity = fit_identity(config, state, source, validation, "identity")
             checkpoints = cleanup.enter_context(
-                open_checkpoints(config, state, identity, replicas, last_folder)
+                open_checkpoints(config, state, (source, validation), replicas, last_folder)
             )
         if config.resume:
             source.close()  # It was opened for the first epoch.

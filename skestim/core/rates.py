@@ -8,11 +8,11 @@ from functools import partial
 import torch
 
 from skestim.core.config import TrainConfig
-from skestim.core.identity import described
 from skestim.core.options import STEP_SETTINGS
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.model.model import Model
+from skestim.objects.sameness import describe
 from skestim.optim.optimizers import LossScale, Optimizer
 from skestim.optim.options import given_options, lay_out
 from skestim.optim.schedules import Schedule
@@ -60,7 +60,7 @@ class Rates:
             arguments = SchedulerArguments(schedule, params, n_steps, goal)
             self.scheduler = TorchScheduler(
                 arguments,
-                described([getattr(config, name) for name in STEP_SETTINGS]),
+                describe([getattr(config, name) for name in STEP_SETTINGS]),
                 state,
                 progress.call["step"],
                 lambda n: fork(derive(progress.seed, Purpose.STEPS, n)),

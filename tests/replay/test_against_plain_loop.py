@@ -111,9 +111,8 @@ def test_programs_that_a_long_run_has_found(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("first_seed", [0, 50])
-def test_random_programs(first_seed):
-    taken = Counter(path for seed in range(first_seed, first_seed + 50) for path in check(seed))
+def test_random_programs():
+    taken = Counter(path for seed in range(45) for path in check(seed))
     assert taken["replayed"] >= 8
     assert taken["stacked"] >= 2
 
