@@ -1,4 +1,4 @@
-"""A function of a matrix whose columns come in groups, and ways to evaluate and probe it."""
+"""The function that is explained, its integrated gradients, and tests of how smooth it is."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -97,8 +97,8 @@ class Function:
         return torch.tensor(np.ascontiguousarray(values), dtype=self.dtype).to(self.device)
 
 
-class Lines(NamedTuple):
-    """Straight lines from references to a row, along which the groups that are `pooled` move.
+class IntegratedGradients(NamedTuple):
+    """Integrates gradients of the `pooled` groups, on straight lines from references to a row.
 
     Attributes
     ----------
@@ -136,7 +136,7 @@ class Lines(NamedTuple):
 
 _N_PROBES = 8
 _ROUNDING = 1e-4  # In standard deviations of an output.
-_STANDS_OUT = 3  # Times the mean error of the groups.
+_OUTLIER = 3  # Times the mean error of the groups.
 
 
 def is_additive(function: Function, background: np.ndarray, groups: Groups) -> bool:
@@ -149,10 +149,10 @@ def is_additive(function: Function, background: np.ndarray, groups: Groups) -> b
     return bool((np.abs(a + b - c - d) <= _ROUNDING * a.std(axis=0)).all())
 
 
-def rough_groups(
+def nonsmooth_groups(
     function: Function, background: np.ndarray, groups: Groups, most: int
 ) -> np.ndarray:
-    """Mark the groups whose effects no gradient shows, and up to `most` that it gets far wrong."""
+    """Mark the groups with an effect but no gradient, and up to `most` with misleading ones."""
     if groups.is_code.all():
         return np.ones(groups.size, bool)
     starts = background[np.random.default_rng(0).choice(len(background), _N_PROBES)]
@@ -172,12 +172,12 @@ def rough_groups(
         (np.abs(x) / np.where(spread > 0, spread, 1)).mean(axis=(1, 2))
         for x in (changes, of_codes, changes - expected)
     )
-    is_rough = ~expected.any(axis=(1, 2)) | (of_codes > np.maximum(effects, effects.mean()) / 4)
+    is_nonsmooth = ~expected.any(axis=(1, 2)) | (of_codes > np.maximum(effects, effects.mean()) / 4)
     worst = np.argsort(-errors, kind="stable")[:most]
-    worst = worst[errors[worst] > _STANDS_OUT * errors.mean()]
+    worst = worst[errors[worst] > _OUTLIER * errors.mean()]
     # Each takes much of the budget, which pays only if they have most of the error.
-    is_rough[worst] |= errors[worst].sum() > 2 / 3 * errors.sum()
-    return np.asarray(is_rough & (errors > _ROUNDING))
+    is_nonsmooth[worst] |= errors[worst].sum() > 2 / 3 * errors.sum()
+    return np.asarray(is_nonsmooth & (errors > _ROUNDING))
 
 
 def _changes(

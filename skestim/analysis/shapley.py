@@ -11,10 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import comb
 
-from skestim.analysis.function import Function, Groups, Lines, is_additive, rough_groups
+from skestim.analysis.function import (
+    Function,
+    Groups,
+    IntegratedGradients,
+    is_additive,
+    nonsmooth_groups,
+)
 
 
-class Plan(NamedTuple):
+class Coalitions(NamedTuple):
     """Points between a row and some references, and the weight of each in each player's value.
 
     The last point is the row itself. The references alone are left out, as no row changes them.
@@ -32,17 +38,17 @@ class Plan(NamedTuple):
     weights: np.ndarray
 
 
-def plan_within(budget: int, n_players: int, n_references: int) -> Plan:
-    """Plan the exact values if the budget has enough points, and otherwise an estimate."""
+def coalitions_within(budget: int, n_players: int, n_references: int) -> Coalitions:
+    """Return all coalitions if the budget allows that, and otherwise sampled permutations."""
     if (2**n_players - 2) * n_references <= budget:
         return _all_coalitions(n_players, n_references)
     # Another reference does more for the estimate than another order for the same one.
     n_pairs = max(budget // (2 * (n_players - 1)), 1)
     n_references = min(n_pairs, n_references)
-    return _random_orders(n_players, n_references, n_pairs // n_references)
+    return _sampled_permutations(n_players, n_references, n_pairs // n_references)
 
 
-def _all_coalitions(n_players: int, n_references: int) -> Plan:
+def _all_coalitions(n_players: int, n_references: int) -> Coalitions:
     present = (np.arange(1, 2**n_players - 1)[:, None] >> np.arange(n_players) & 1).astype(bool)
     others = present.sum(axis=1, keepdims=True) - present
     weights = np.where(present, 1, -1) / (n_players * comb(n_players - 1, others) * n_references)
@@ -53,30 +59,30 @@ def _all_coalitions(n_players: int, n_references: int) -> Plan:
     )
 
 
-def _random_orders(n_players: int, n_references: int, n_orders: int) -> Plan:
+def _sampled_permutations(n_players: int, n_references: int, n_orders: int) -> Coalitions:
     """Bring the players in one by one: in some orders for each reference, and in their reverse.
 
     An order and its reverse are exact together, unless more than two players interact.
     """
     rng, steps = np.random.default_rng(0), np.arange(1, n_players)[:, None]
-    turns = rng.permuted(np.tile(np.arange(n_players), (n_references * n_orders, 1)), axis=1)
-    turns = np.stack([turns, n_players - 1 - turns], axis=1).reshape(-1, 1, n_players)
+    positions = rng.permuted(np.tile(np.arange(n_players), (n_references * n_orders, 1)), axis=1)
+    positions = np.stack([positions, n_players - 1 - positions], axis=1).reshape(-1, 1, n_players)
     # A point counts for the player that has just come in, and against the one that is next.
-    weights = ((turns == steps - 1).astype(float) - (turns == steps)) / len(turns)
+    weights = ((positions == steps - 1).astype(float) - (positions == steps)) / len(positions)
     return _with_the_row(
-        (turns < steps).reshape(-1, n_players),
+        (positions < steps).reshape(-1, n_players),
         np.repeat(np.arange(n_references), 2 * n_orders * len(steps)),
         weights.reshape(-1, n_players),
-        last=(turns == n_players - 1).mean(axis=(0, 1)),
+        last=(positions == n_players - 1).mean(axis=(0, 1)),
     )
 
 
 def _with_the_row(
     present: np.ndarray, references: np.ndarray, weights: np.ndarray, last: np.ndarray | None = None
-) -> Plan:
+) -> Coalitions:
     """Add the row itself, which counts for each player as often as that comes in `last`."""
     n_players = present.shape[1]
-    return Plan(
+    return Coalitions(
         np.vstack([present, np.ones(n_players, bool)]),
         np.append(references, 0),
         np.vstack([weights, np.full(n_players, 1 / n_players) if last is None else last]),
@@ -122,24 +128,28 @@ class Shapley:
         if groups.size > _FEW_GROUPS and budget < _MIN_ORDERS * groups.size:
             additive = is_additive(function, background, groups)
             if not additive or groups.size > max(_FEW_ADDITIVE_GROUPS, budget // 2):
-                pooled = ~rough_groups(function, background, groups, budget // _MIN_ORDERS)
+                pooled = ~nonsmooth_groups(function, background, groups, budget // _MIN_ORDERS)
         self._players = np.where(pooled, (~pooled).sum(), (~pooled).cumsum() - 1)  # Pool last.
-        n_players, self._lines = int(self._players.max()) + 1, None
+        n_players, self._gradients = int(self._players.max()) + 1, None
         if pooled.any():
-            for_plan = min(2 * budget // 3, 4 * _MIN_ORDERS * (n_players - 1))
-            n_nodes = max((budget - for_plan) // _GRADIENT_COST, _MIN_LINES * _N_NODES)
+            for_coalitions = min(2 * budget // 3, 4 * _MIN_ORDERS * (n_players - 1))
+            n_nodes = max((budget - for_coalitions) // _GRADIENT_COST, _MIN_LINES * _N_NODES)
             n_lines = 1 if additive else min(n_nodes // _N_NODES, len(background))
             starts = _representatives(background, groups, n_lines)
-            self._lines, budget = Lines(starts, n_nodes // n_lines, pooled), for_plan
-        self._plan = plan_within(0 if additive else budget, n_players, len(background))
-        references = _representatives(background, groups, self._plan.references.max() + 1)
-        self._references = references[self._plan.references]
+            self._gradients, budget = (
+                IntegratedGradients(starts, n_nodes // n_lines, pooled),
+                for_coalitions,
+            )
+        self._coalitions = coalitions_within(0 if additive else budget, n_players, len(background))
+        references = _representatives(background, groups, self._coalitions.references.max() + 1)
+        self._references = references[self._coalitions.references]
 
     def explain(self, rows: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """Return values of shape (n_rows, n_groups), for the given output of each row."""
         distinct, places = np.unique(outputs, return_inverse=True)
         usual, result = self._of_background(distinct).mean(axis=0), []
-        for start in range(0, len(rows), step := max(_CHUNK_VALUES // rows.shape[1], 1)):
+        step = max(_CHUNK_VALUES // rows.shape[1], 1)
+        for start in range(0, len(rows), step):
             some = slice(start, start + step)
             values = self._uncentred(rows[some], outputs[some, None])[:, 0]
             result.append(self._by_group(values - usual[places[some]]))
@@ -155,25 +165,27 @@ class Shapley:
 
     def _uncentred(self, rows: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """Return, by row and output, the players' values and then those of the pooled groups."""
-        function, plan = self._function, self._plan
-        shares = plan.present[:, self._players[self._groups.of_column]]
-        result = np.empty((*outputs.shape, plan.weights.shape[1]))
+        function, coalitions = self._function, self._coalitions
+        shares = coalitions.present[:, self._players[self._groups.of_column]]
+        result = np.empty((*outputs.shape, coalitions.weights.shape[1]))
         for some, points in function.between(rows, self._references, shares):
             values = function(points.flatten(0, 1)).reshape(*points.shape[:2], -1).swapaxes(1, 2)
-            result[some] = values[np.arange(len(values))[:, None], outputs[some]] @ plan.weights
-        if self._lines is None:
+            result[some] = (
+                values[np.arange(len(values))[:, None], outputs[some]] @ coalitions.weights
+            )
+        if self._gradients is None:
             return result
-        integrals = self._lines.integrate(function, self._groups, rows, outputs)
+        integrals = self._gradients.integrate(function, self._groups, rows, outputs)
         return np.concatenate([result, integrals], axis=2)
 
     def _by_group(self, values: np.ndarray) -> np.ndarray:
         """Make the pooled groups add up to the pool's value, and put all groups in their order."""
         result = values[..., self._players]
-        if self._lines is not None:
+        if self._gradients is not None:
             pool, parts = np.split(values[..., self._players.max() :], [1], axis=-1)
             sizes = np.abs(parts) + np.finfo(np.float32).tiny
             gap = (pool - parts.sum(axis=-1, keepdims=True)) / sizes.sum(axis=-1, keepdims=True)
-            result[..., self._lines.pooled] = parts + gap * sizes
+            result[..., self._gradients.pooled] = parts + gap * sizes
         return result
 
 

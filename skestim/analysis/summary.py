@@ -1,4 +1,4 @@
-"""Sum a table up without keeping a row of it, and make up rows that are like its own."""
+"""Summarise a table without keeping a row of it, and draw synthetic rows from the summary."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +7,7 @@ import numpy as np
 
 from skestim.analysis.function import Groups
 
-_N_ROWS = 128  # The most rows that are made up, and the most slices.
+_N_ROWS = 128  # The most rows that are drawn, and the most slices.
 _MIN_SLICES, _MAX_VALUES = 32, 1 << 14  # Wide tables have fewer slices.
 _SAMPLED_ROWS = 384  # These show how the groups depend on each other.
 _MAX_FACTORS, _SLICES_PER_CLUSTER, _MIN_CLUSTER_ROWS = 32, 8, 4
@@ -28,7 +28,7 @@ class Summary:
         ``factors.T @ factors`` is the covariance within the clusters, or a sketch of it.
     n_rows : int
     weight : float
-        The number of rows that have been summed up, and their total weight.
+        The number of rows that have been summarised, and their total weight.
     """
 
     slices: np.ndarray
@@ -40,10 +40,11 @@ class Summary:
 
     @classmethod
     def of(cls, table: np.ndarray, weights: np.ndarray | None, groups: Groups, n_rows: int) -> Self:
-        """Sum up a table that stands for `n_rows` rows, of which there are at least two."""
+        """Summarise a table that stands for `n_rows` rows, of which there are at least two."""
         n_slices = min(max(_MAX_VALUES // table.shape[1], _MIN_SLICES), _N_ROWS, n_rows // 2)
         columns, is_plain = table.T.copy(), groups.size == table.shape[1]
-        few = np.arange(n_few := min(len(table), _SAMPLED_ROWS)) * len(table) // n_few
+        n_few = min(len(table), _SAMPLED_ROWS)
+        few = np.arange(n_few) * len(table) // n_few
         if is_plain and weights is None:  # Sorting is several times as quick as finding an order.
             sample, shares = table[few][:, np.argsort(groups.of_column)], None
             columns.sort(axis=1)
@@ -71,7 +72,7 @@ class Summary:
         return self.of(np.vstack([earlier, table]), weights, groups, self.n_rows + n_rows)
 
     def rows(self, groups: Groups) -> np.ndarray:
-        """Make up rows, in which all slices are used equally often."""
+        """Draw synthetic rows, in which all slices are used equally often."""
         repeats, rng = _N_ROWS // len(self.slices), np.random.default_rng(0)
         n_rows = repeats * len(self.slices)
         # Orthogonal draws and their mirror images have the covariance with no error of sampling.

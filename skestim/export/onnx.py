@@ -12,7 +12,9 @@ import numpy as np
 
 from skestim.checks import import_extra
 from skestim.compat.features import read_features
+from skestim.compat.predictor import core_settings, fit_result, responses
 from skestim.compat.skcompat import SKCompat
+from skestim.core.estimator import placed_model
 from skestim.core.params import EXPORTERS
 from skestim.export.graph import exported, output_names, plain_labels
 from skestim.export.ports import Arrays, ports_of
@@ -38,9 +40,11 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     # The file is checked against the CPU's results. A GPU may round its products to TF32.
     estimator = copy.deepcopy(estimator)
     core = estimator.estimator_ if is_compat else estimator
-    core.device = (estimator._core_settings if is_compat else core).device = "cpu"
-    model = _copy_for_export(core._placed_model())
-    ports = ports_of(model, estimator._fitted.inputs if is_compat else None)
+    core.device = "cpu"
+    if is_compat:
+        core_settings(estimator).device = "cpu"
+    model = _copy_for_export(placed_model(core))
+    ports = ports_of(model, fit_result(estimator).inputs if is_compat else None)
     rng = np.random.default_rng(0)
 
     def random_rows(n_rows: int) -> Tree:
@@ -49,9 +53,9 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     def expected(rows: Any) -> dict[str, Tree]:
         methods = ["predict", "predict_proba"]
         if is_compat:
-            return estimator._respond_all(rows, methods)  # type: ignore[no-any-return]
+            return responses(estimator, rows, methods)
         source: Any = array_input_fn(rows)
-        return next(inference.responses(estimator._placed_model(), source, methods, lazily=False))
+        return next(inference.responses(placed_model(core), source, methods, lazily=False))
 
     trials = list(map(random_rows, _CHECKED_ROWS)) if X is None else [X]
     try:

@@ -21,14 +21,14 @@ _OTHER_PROCESSES = (
 
 
 @dataclass
-class _Ledger:
-    """What the fits of one trial share: the last step that any has taken, and the verdict."""
+class _TrialProgress:
+    """What the fits of one trial share: the last step reported, and whether to prune."""
 
     last_step: int = 0
     is_pruned: bool = False
 
 
-_LEDGERS = WeakKeyDictionary[Any, _Ledger]()
+_PROGRESS = WeakKeyDictionary[Any, _TrialProgress]()
 _LOCK = threading.Lock()
 
 
@@ -53,7 +53,7 @@ class OptunaPruning(Hook):
         what early stopping watches.
     """
 
-    _only_looks = _reports = True
+    only_observes = rank_zero_only = True
 
     _reporter: "_Reporter | None" = None
     _has_lost_trial = False
@@ -100,7 +100,7 @@ class OptunaPruning(Hook):
 
     def __getstate__(self) -> dict[str, Any]:
         # A trial holds its whole study. Before any fit, a pickle is on its way to a worker.
-        is_lost = self._has_lost_trial or (_has_study(self.trial) and self.trial not in _LEDGERS)
+        is_lost = self._has_lost_trial or (_has_study(self.trial) and self.trial not in _PROGRESS)
         return {**vars(self), "trial": None, "_reporter": None, "_has_lost_trial": is_lost}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -122,10 +122,10 @@ class _Reporter:
         self._sign = 1 if trial.study.direction == _optuna().study.StudyDirection.MAXIMIZE else -1
         with _LOCK:
             self._n_steps = _steps_in_a_fit(trial.study, call.n_epochs) if call.n_epochs else 0
-            self._ledger = _LEDGERS.setdefault(trial, _Ledger())
-            self._offset = self._ledger.last_step
+            self._progress = _PROGRESS.setdefault(trial, _TrialProgress())
+            self._offset = self._progress.last_step
             # Also those that early stopping will leave unused, so that folds line up across trials.
-            self._ledger.last_step += self._n_steps
+            self._progress.last_step += self._n_steps
         self._step = self._step_after(epoch)
 
     def report(self, row: dict[str, Any]) -> None:
@@ -140,12 +140,12 @@ class _Reporter:
             self._trial.report(self._sign * score, step)
         self._step += len(steps)
         with _LOCK:
-            self._ledger.last_step = max(self._ledger.last_step, self._step)
+            self._progress.last_step = max(self._progress.last_step, self._step)
         if steps and self._trial.should_prune():
-            self._ledger.is_pruned = True
+            self._progress.is_pruned = True
 
     def raise_if_pruned(self) -> None:
-        if self._ledger.is_pruned:
+        if self._progress.is_pruned:
             error = _optuna().TrialPruned("Its validation results are poor.")
             error.add_note(
                 'scikit-learn hides this from Optuna unless it is given error_score="raise".'

@@ -27,7 +27,7 @@ class TensorBoard(Hook):
         That folder. Find it on the estimator's copy of the hook, in ``hooks_``.
     """
 
-    _only_looks = _reports = True
+    only_observes = rank_zero_only = True
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         self.log_dir = log_dir

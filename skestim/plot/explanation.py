@@ -9,8 +9,7 @@ from sklearn.utils import _safe_indexing
 from skestim.checks import check_count, listing
 from skestim.inputs.named import Inputs
 from skestim.inputs.nested import map_leaves
-from skestim.plot.figures import bar_panel
-from skestim.plot.labels import amount_format, cell_text, shortened
+from skestim.plot.figures import amount_format, bar_panel, cell_text, shortened
 from skestim.plot.reading import as_table, last_step, names_after, names_of, transformed, vector
 
 
@@ -140,7 +139,8 @@ class ExplanationDisplay:
         if cells is not None and len(cells) != len(names):
             raise ValueError(f"There are {len(cells)} feature_values for {len(names)} columns.")
         order = np.argsort(-np.abs(amounts), kind="stable")
-        shown, rest = np.split(order, [max_features - (len(order) > max_features)])
+        n_shown = max_features if len(order) <= max_features else max_features - 1
+        shown, rest = order[:n_shown], order[n_shown:]
         labels = [
             shortened(names[i], 28) + ("" if cells is None else f" = {cell_text(cells[i])}")
             for i in shown

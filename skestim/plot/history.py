@@ -61,7 +61,9 @@ class HistoryDisplay:
         known = list(dict.fromkeys(name.removeprefix("val_") for name in table))
         names = [metrics] if isinstance(metrics, str) else metrics
         if names is None:
-            names = [name for name in known if name != "lr"][: None if ax is None else np.size(ax)]
+            names = [name for name in known if name != "lr"]
+            if ax is not None:
+                names = names[: np.size(ax)]
         names = [check_choice("Each of metrics", name, known) for name in names]
         self.axes_ = panels(len(names)) if ax is None else np.ravel(ax)
         if len(self.axes_) != len(names):
@@ -72,9 +74,8 @@ class HistoryDisplay:
             for column, label, color in curves:
                 if column in table:
                     values = table[column].dropna()
-                    axes.plot(
-                        values, label=label, color=color, marker="o" if len(values) < 15 else ""
-                    )
+                    marker = "o" if len(values) < 15 else ""
+                    axes.plot(values, label=label, color=color, marker=marker)
             if self.best_epoch is not None:
                 axes.axvline(self.best_epoch, color="0.5", linestyle=":", label="best epoch")
             axes.set(xlabel="epoch", ylabel=name)

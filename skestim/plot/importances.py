@@ -5,8 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from skestim.checks import check_count
-from skestim.plot.figures import bar_panel
-from skestim.plot.labels import amount_format, shortened
+from skestim.plot.figures import amount_format, bar_panel, shortened
 from skestim.plot.reading import last_step, names_after, names_of, vector
 
 
@@ -68,7 +67,9 @@ class ImportanceDisplay:
         ax.bar_label(bars, [format(value, style) for value in values[shown]], padding=3)
         ax.axvline(0, color="0.3", linewidth=0.8)
         ax.margins(x=0.2)
-        which = f" (the top {len(shown)} of {len(values):,} columns)" * (len(shown) < len(values))
-        ax.set_xlabel(f"importance{which}")
+        label = "importance"
+        if len(shown) < len(values):
+            label += f" (the top {len(shown)} of {len(values):,} columns)"
+        ax.set_xlabel(label)
         self.figure_ = ax.figure
         return self

@@ -8,8 +8,7 @@ import pandas as pd
 from pandas.api import types
 
 from skestim.checks import check_choice
-from skestim.plot.figures import show_dates, wide_panel, write_in_full
-from skestim.plot.labels import cell_text, shortened
+from skestim.plot.figures import cell_text, shortened, show_dates, wide_panel, write_in_full
 from skestim.plot.reading import as_table, last_step, transformed, vector
 
 _MAX_TICKS = 12
@@ -124,9 +123,9 @@ class IntervalDisplay:
         rows = _placed(ax, rows, getattr(self.x, "name", None))
         self._draw_band(rows)
         size = float(np.clip(60 / np.sqrt(len(rows)), 1, 5))
-        for side, marker, color in (("inside", "o", "0.2"), ("outside", "x", "C3")):
+        for side, marker, color, edge in (("inside", "o", "0.2", 0), ("outside", "x", "C3", 1)):
             if len(some := rows[rows[side]]):
-                style = {"color": color, "markersize": size, "markeredgewidth": side == "outside"}
+                style = {"color": color, "markersize": size, "markeredgewidth": edge}
                 ax.plot(some["place"], some["actual"], marker, **style, label=f"actual, {side}")
         if self.coverage_ is not None:
             ax.set_title(f"{self.coverage_:.1%} of {is_known.sum():,} actual values are inside")
@@ -225,10 +224,9 @@ def _placed(ax: Any, rows: pd.DataFrame, name: Any) -> pd.DataFrame:
     if not has_scale or x.nunique() <= min(_MAX_TICKS, len(x) // 2):
         ax.set_xlabel(label)
         return _grouped(ax, rows)
-    n_missing = x.isna().sum()
-    ax.set_xlabel(
-        label + f" (missing, and not shown: {n_missing:,} of {len(x):,} rows)" * bool(n_missing)
-    )
+    if n_missing := x.isna().sum():
+        label += f" (missing, and not shown: {n_missing:,} of {len(x):,} rows)"
+    ax.set_xlabel(label)
     if is_date:
         show_dates(ax.xaxis, x.dt.tz)
     elif x.abs().max() >= 1e4:  # A year has no comma.
@@ -246,6 +244,7 @@ def _grouped(ax: Any, rows: pd.DataFrame) -> pd.DataFrame:
     labels = [cell_text(level) for level in levels[::every]]
     tilt = {"rotation": 30, "ha": "right"} if len(labels) * max(map(len, labels)) > 50 else {}
     ax.set_xticks((starts + sizes / 2)[::every], labels, **tilt)
-    for start in starts[1:] if every == 1 else ():
-        ax.axvline(start, color="0.8", linewidth=0.8, zorder=0)
+    if every == 1:
+        for start in starts[1:]:
+            ax.axvline(start, color="0.8", linewidth=0.8, zorder=0)
     return rows.iloc[np.lexsort([rows["predicted"], codes])].assign(place=range(len(rows)))

@@ -85,14 +85,8 @@ class SearchDisplay:
         table["_x"] = _place_on_axis(self.ax_, table[x])
         for value, group in table.groupby(hue, sort=False) if hue else [(None, table)]:
             best = group.loc[group.groupby("_x")["_mean"].idxmax()]
-            self.ax_.errorbar(
-                best["_x"],
-                best["_mean"],
-                best["_std"],
-                marker="o",
-                capsize=3,
-                label=hue and str(value),
-            )
+            style = {"marker": "o", "capsize": 3, "label": str(value) if hue else None}
+            self.ax_.errorbar(best["_x"], best["_mean"], best["_std"], **style)
         winner = table.loc[table["_mean"].idxmax()]
         self.ax_.plot(winner["_x"], winner["_mean"], "k*", markersize=13, label="best", zorder=3)
         self.ax_.set(xlabel=x, ylabel=f"mean test {name}")

@@ -15,7 +15,11 @@ from skestim.tensors import tensors_in
 
 
 def all_keywords(function: Any, keywords: dict[str, Any] | None) -> dict[str, Any]:
-    """Return them with the ``weight`` of ``l1_loss``, which torch does not pass on to a mode."""
+    """Return the keyword arguments with which a `TorchFunctionMode` is to call `function`.
+
+    ``l1_loss`` does not hand its ``weight`` to a mode, which would silently compute an unweighted
+    loss. Only its frame still has that.
+    """
     if function is F.l1_loss:
         for frame, _ in walk_stack(inspect.currentframe()):
             if frame.f_code is F.l1_loss.__code__:

@@ -1,8 +1,10 @@
-"""Threads take turns with the global random generators.
+"""A lock on the global random generators, with which the fits of several threads take turns.
 
-A plain lock would deadlock where a hook waits for a fit in another thread. So a thread can lend
-its turn, and does so unasked once it has waited long for other threads. Turns then nest: the
-borrower puts the generators back before the lender goes on.
+A plain lock would deadlock where the user's code within a fit waits for a fit in another thread. So
+the holder *lends* its turn in two cases: a hook has run for long, whatever it waits on; or any code
+has been blocked on other threads for two seconds. Time alone will not do for the second, since a
+slow step would then lose its random numbers. Turns nest: the borrower puts the generators back
+before the lender goes on.
 """
 
 import math

@@ -53,13 +53,13 @@ _TASKS_PER_CHUNK = 32
 
 
 @dataclass
-class _Job:
+class _Future:
     task: Task
     on_done: Callable[[Any], None]
     result: Any = None
 
 
-class Collector(ParallelBackendBase):
+class CollectingBackend(ParallelBackendBase):
     """Runs the tasks when the first result is asked for, here or on `n_jobs` workers.
 
     With `n_gpus`, the chunks of tasks are dealt out to the GPUs in turn.
@@ -69,7 +69,7 @@ class Collector(ParallelBackendBase):
         super().__init__(nesting_level=0)
         self.report: Report = []
         self._n_jobs, self._n_gpus, self._verbose = n_jobs, n_gpus, verbose
-        self._pending: list[_Job] = []
+        self._pending: list[_Future] = []
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -84,18 +84,19 @@ class Collector(ParallelBackendBase):
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         return _ALL_AT_ONCE
 
-    def submit(self, func: Task, callback: Any = None) -> _Job:
-        self._pending.append(job := _Job(func, callback))
-        return job
+    def submit(self, func: Task, callback: Any = None) -> _Future:
+        future = _Future(func, callback)
+        self._pending.append(future)
+        return future
 
-    def retrieve_result(self, out: _Job, timeout: float | None = None) -> Any:
+    def retrieve_result(self, out: _Future, timeout: float | None = None) -> Any:
         if out.result is None:
-            jobs, self._pending = self._pending, []
-            with closing(SearchProgress(len(jobs), self._verbose)) as progress:
-                results = self._run([job.task for job in jobs], progress)
-            for job, result in zip(jobs, results, strict=True):
-                job.result = result
-                job.on_done(job)
+            futures, self._pending = self._pending, []
+            with closing(SearchProgress(len(futures), self._verbose)) as progress:
+                results = self._run([future.task for future in futures], progress)
+            for future, result in zip(futures, results, strict=True):
+                future.result = result
+                future.on_done(future)
         return out.result
 
     def _run(self, tasks: list[Task], progress: SearchProgress) -> list[Any]:
@@ -111,16 +112,19 @@ class Collector(ParallelBackendBase):
         size = math.ceil(len(tasks) / (n_workers * math.ceil(len(tasks) / per_round)))
         chunks = [tasks[start : start + size] for start in range(0, len(tasks), size)]
         results, settings = [], global_settings()
-        for chunk_results, report in joblib.Parallel(n_jobs, return_as="generator", batch_size=1)(
-            joblib.delayed(_run_with_settings)(
-                settings, chunk, max_bytes, index % self._n_gpus if self._n_gpus > 1 else None
-            )
+        calls = (
+            joblib.delayed(_run_with_settings)(settings, chunk, max_bytes, self._gpu_of(index))
             for index, chunk in enumerate(chunks)
-        ):
+        )
+        parallel = joblib.Parallel(n_jobs, return_as="generator", batch_size=1)
+        for chunk_results, report in parallel(calls):
             results += chunk_results
             self.report += report
             progress.show(len(results))
         return results
+
+    def _gpu_of(self, chunk: int) -> int | None:
+        return chunk % self._n_gpus if self._n_gpus > 1 else None
 
 
 def _run_with_settings(settings: dict[str, Any], *arguments: Any) -> tuple[list[Any], Report]:

@@ -6,7 +6,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 
 from skestim.core import docstrings
 from skestim.runtime.accelerator import accelerator_type, device_count
-from skestim.search.backend import Collector
+from skestim.search.backend import CollectingBackend
 from skestim.storage import Stored
 
 _SHARED = """\
@@ -45,10 +45,10 @@ class Batched(Stored):
         -------
         self
         """
-        collector = Collector(self.n_jobs, _count_gpus(self.estimator), bool(self.verbose))
-        with collector.collecting():
+        backend = CollectingBackend(self.n_jobs, _count_gpus(self.estimator), bool(self.verbose))
+        with backend.collecting():
             super().fit(X, y, **params)  # type: ignore[misc]
-        self.stacks_ = collector.report
+        self.stacks_ = backend.report
         return self
 
 

@@ -1,4 +1,7 @@
-"""Run a search's tasks in one process: pause each where its training begins, and train together."""
+"""Run a search's tasks in one process: pause each where its training begins, and train together.
+
+The tasks that are paused at one time, as many as memory allows, are a *wave*.
+"""
 
 import threading
 import time
@@ -156,9 +159,8 @@ def _has_room(loops: list[Loop], max_bytes: float) -> bool:
 def _bytes_held(loop: Loop) -> int:
     examples = loop.plan.feed.examples
     data = sum(part.values.nbytes for part in examples.parts()) if examples else 0
-    return data + _COPIES_OF_WEIGHTS * sum(
-        weight.nbytes for weight in loop.model.module.parameters()
-    )
+    weights = sum(weight.nbytes for weight in loop.model.module.parameters())
+    return int(data + _COPIES_OF_WEIGHTS * weights)
 
 
 def _share_done(fit: PausedFit) -> float:

@@ -1,4 +1,4 @@
-"""`SparkEstimator`."""
+"""`SparkEstimator`: check a DataFrame on the driver, and train on it in a barrier stage."""
 
 import os
 import pickle
@@ -13,18 +13,17 @@ from pyspark.sql.pandas.types import from_arrow_type
 from sklearn.base import clone, is_regressor
 
 from skestim.checks import check_count, check_number, unless_auto
+from skestim.compat.predictor import core_arguments, core_settings
 from skestim.compat.skcompat import SKCompat
 from skestim.compat.splitting import is_splitter, stops_early
-from skestim.core.worker import Outcome, agreed
-from skestim.heads import Multi
+from skestim.core.launch import Outcome, first_or_raise
 from skestim.inputs.label_shapes import shapes_by_label
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import resolve_seed
 from skestim.spark import selecting
 from skestim.spark.columns import Columns
-from skestim.spark.model import HasResultColumns, SparkModel, param
-from skestim.spark.persistence import Persistent
-from skestim.spark.training import Job
+from skestim.spark.model import HasResultColumns, Persistent, SparkModel, param
+from skestim.spark.training import PartitionFit
 
 _ENCRYPTION = [
     f"spark.{part}.enabled" for part in ("ssl", "ssl.rpc", "network.crypto", "io.encryption")
@@ -105,7 +104,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         if isinstance(value("validation"), str):
             selecting.column(dataset, value("validation"), "validation")
 
-        columns, n_rows = selecting.surveyed(
+        columns, n_rows = selecting.with_statistics(
             dataset.select(chosen), columns, shapes, value("ragged_cols") or []
         )
         columns, classified = _label_roles(model, columns, has_shapes=bool(shapes))
@@ -113,12 +112,12 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         is_held, stops = self._hold_out(dataset, model, n_rows)
 
         rows = dataset.select(*chosen, is_held.alias("held")).repartition(n_workers)
-        job = Job(model, columns, classified, stops)
+        fit = PartitionFit(model, columns, classified, stops)
         pieces = rows.mapInArrow(
-            lambda batches: job(batches), "rank int, piece binary", barrier=True
+            lambda batches: fit(batches), "rank int, piece binary", barrier=True
         ).collect()
         payloads = (b"".join(p.piece for p in pieces if p.rank == r) for r in range(n_workers))
-        outcome = agreed([Outcome(*pickle.loads(payload)) for payload in payloads])
+        outcome = first_or_raise([Outcome(*pickle.loads(payload)) for payload in payloads])
 
         fitted = SparkModel()
         fitted.estimator_, result_type = outcome.value
@@ -134,7 +133,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         if getattr(given, "_skl_callbacks", None):
             raise ValueError("scikit-learn's callbacks cannot follow a fit on Spark. Use hooks.")
         model: SKCompat = clone(given).set_params(**self.getOrDefault("estimator_params") or {})
-        core = model._core_settings
+        core = core_settings(model)
         if core.distributed or isinstance(core.device, list | tuple):
             raise ValueError("On Spark, num_workers says how many processes train. Set only that.")
         if shapes:
@@ -143,7 +142,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
 
     def _hold_out(self, dataset: DataFrame, model: SKCompat, n_rows: int) -> tuple[Column, bool]:
         """Return which rows are for validation, and whether training stops early by them."""
-        validation, params = self.getOrDefault("validation"), model._core_params()
+        validation, params = self.getOrDefault("validation"), core_arguments(model)
         recipe = recipe_of(params["module"])
         if is_splitter(model.validation_fraction):
             raise ValueError(
@@ -164,10 +163,10 @@ def _label_roles(
     model: SKCompat, columns: Columns, *, has_shapes: bool
 ) -> tuple[Columns, list[str]]:
     """Settle whether the labels are one matrix, and return those that hold classes."""
-    head, loss = model._head(), getattr(model, "loss", None)
-    by_output = (
-        head.output_heads() if isinstance(head, Multi) else loss if isinstance(loss, dict) else {}
-    )
+    head, loss = core_arguments(model)["head"], getattr(model, "loss", None)
+    by_output = loss if isinstance(loss, dict) else {}
+    if head.has_several_outputs:
+        by_output = head.output_heads()
     classified = [
         name
         for name in columns.labels
@@ -176,9 +175,8 @@ def _label_roles(
     ]
     are_scalars = not has_shapes and not columns.lengths.keys() & columns.labels
     takes_matrix = is_regressor(model) or (hasattr(model, "estimator") and not by_output)
-    if isinstance(getattr(model, "class_weight", None), str) and not (
-        are_scalars and len(columns.labels) == 1
-    ):
+    has_one_class = are_scalars and len(columns.labels) == 1
+    if isinstance(getattr(model, "class_weight", None), str) and not has_one_class:
         raise ValueError('On Spark, class_weight="balanced" takes one class per row. Give a dict.')
     as_matrix = len(columns.labels) > 1 and are_scalars and takes_matrix and not by_output
     return replace(columns, labels_as_matrix=as_matrix), classified

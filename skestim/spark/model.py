@@ -1,25 +1,124 @@
-"""`SparkModel`."""
+"""`SparkModel`, its predictions as Arrow columns, and how Spark saves both stages."""
 
+import pickle
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from pyspark import TaskContext
 from pyspark.ml import Model
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import Param, Params
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from skestim import storage
+from skestim.compat.predictor import responses
 from skestim.compat.skcompat import SKCompat
 from skestim.runtime.torch_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
-from skestim.spark.persistence import Persistent
 from skestim.spark.rendezvous import task_gpu
-from skestim.spark.results import predicted
 from skestim.spark.selecting import column, family
+
+_PIECE_BYTES = 1 << 26
+
+
+class Persistent(MLReadable[Any], MLWritable):
+    """Saves the Params and `_stored` in skestim's format, since Spark's writer takes only JSON."""
+
+    _stored: ClassVar[tuple[str, ...]] = ()
+
+    def write(self) -> MLWriter:
+        """Return Spark's writer. What it writes runs code when it is loaded, as a pickle does."""
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader[Self]:
+        """Return Spark's reader. Load only what you trust."""
+        return _Reader(cls)
+
+
+class _Writer(MLWriter):
+    def __init__(self, instance: Any) -> None:
+        super().__init__()
+        self._instance = instance
+
+    def saveImpl(self, path: str) -> None:
+        stage = self._instance
+        params = {p.name: stage.getOrDefault(p) for p in stage.params if stage.isSet(p)}
+        attributes = {name: getattr(stage, name) for name in stage._stored}
+        payload = pickle.dumps(storage.dump((params, attributes)), protocol=5)
+        DefaultParamsWriter.saveMetadata(stage, path, self.sparkSession, paramMap={})
+        starts = range(0, len(payload), _PIECE_BYTES)
+        pieces = [(start, payload[start : start + _PIECE_BYTES]) for start in starts]
+        frame = self.sparkSession.createDataFrame(pieces, "start long, piece binary")
+        frame.write.parquet(f"{path}/data")
+
+
+class _Reader(MLReader[Any]):
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def load(self, path: str) -> Any:
+        name = f"{self._kind.__module__}.{self._kind.__name__}"
+        metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession, name)
+        pieces = sorted(self.sparkSession.read.parquet(f"{path}/data").collect())
+        params, attributes = storage.load(pickle.loads(b"".join(row.piece for row in pieces)))
+        instance = self._kind()._resetUid(metadata["uid"])
+        vars(instance).update(attributes)
+        return instance._set(**params)
+
+
+_RESPONSES = {"prediction": "predict", "probability": "predict_proba"}
+_EXACT_IN_A_DOUBLE = 2**53
+
+
+def predicted(model: SKCompat, columns: Columns, table: pa.Table) -> pa.StructArray:
+    """Return ``prediction`` and, if there is one, ``probability``; for several labels, structs."""
+    methods = [method for method in _RESPONSES.values() if hasattr(model, method)]
+    results, fields = responses(model, columns.X(table), methods), {}
+    for name, method in _RESPONSES.items():
+        values = results.get(method)
+        if columns.labels_as_matrix and isinstance(values, np.ndarray):
+            values = dict(zip(columns.labels, np.moveaxis(values, 1, 0), strict=True))
+        if values is not None:
+            fields[name] = values
+    return _to_arrow(fields, _has_huge_classes(model))
+
+
+def _has_huge_classes(model: SKCompat) -> bool:
+    heads = model.estimator_.head_.output_heads().values()
+    classes = [head.classes_ for head in heads if hasattr(head, "classes_")]
+    return any(c.dtype.kind in "iu" and np.abs(c).max() > _EXACT_IN_A_DOUBLE for c in classes)
+
+
+def _to_arrow(values: Any, keep_integers: bool) -> pa.Array:
+    if isinstance(values, dict):
+        fields = [_to_arrow(field, keep_integers) for field in values.values()]
+        return pa.StructArray.from_arrays(fields, list(map(str, values)))
+    if isinstance(values, list):
+        offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, _to_arrow(np.concatenate(values), keep_integers))
+    if values.ndim > 1:
+        offsets = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
+        inner = _to_arrow(values.reshape(-1, *values.shape[2:]), keep_integers)
+        return pa.ListArray.from_arrays(offsets, inner)
+    # Spark's evaluators take doubles only.
+    if values.dtype.kind == "f" or (values.dtype.kind in "iu" and not keep_integers):
+        return pa.array(values.astype(np.float64))
+    return pa.array(values, pa.string() if values.dtype.kind in "OU" and not len(values) else None)
 
 
 def param(name: str, description: str) -> Param[Any]:

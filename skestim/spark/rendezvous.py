@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from pyspark import BarrierTaskContext, TaskContext
 
+from skestim.core.launch import loopback_interface
 from skestim.core.replicas import TIMEOUT
-from skestim.core.worker import loopback_interface
 from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.runtime.devices import resolve_device
 
@@ -37,7 +37,8 @@ def process_group(context: BarrierTaskContext) -> Iterator[None]:
         master_listen_fd=server and server.detach(),  # type: ignore[arg-type]
     )
     is_local = ipaddress.ip_address(address).is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ
-    if loopback := loopback_interface() if is_local else None:
+    loopback = loopback_interface() if is_local else None
+    if loopback:
         os.environ["GLOO_SOCKET_IFNAME"] = loopback
     try:
         dist.init_process_group(

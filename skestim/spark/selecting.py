@@ -14,6 +14,7 @@ from pyspark.sql import types as T
 from sklearn.base import clone
 
 from skestim.checks import listing, nearest
+from skestim.compat.predictor import core_settings
 from skestim.heads.single import LabelSizeError
 from skestim.spark.columns import Columns
 
@@ -93,10 +94,8 @@ def selected(data: DataFrame, columns: Columns) -> list[Column]:
     ]
 
 
-def surveyed(
-    rows: DataFrame, columns: Columns, shapes: dict[Any, Any], ragged: list[str]
-) -> tuple[Columns, int]:
-    """Look over the `selected` columns in one job. Return their lengths, and the number of rows."""
+def _statistics(rows: DataFrame, columns: Columns) -> dict[str, Any]:
+    """Count rows and known values, and find the extremes of weights and lengths, in one job."""
     aggregates = {"rows": F.count(F.lit(1))}
     for index, name in enumerate(columns.names):
         col, kind = F.col(f"c{index}"), rows.schema[index].dataType
@@ -109,7 +108,14 @@ def surveyed(
             while isinstance(kind := kind.elementType, T.ArrayType):
                 col = F.flatten(col)
             aggregates[f"sizes{index}"] = F.array(F.min(F.size(col)), F.max(F.size(col)))
-    stats = rows.agg(*(value.alias(key) for key, value in aggregates.items())).collect()[0].asDict()
+    return rows.agg(*(value.alias(key) for key, value in aggregates.items())).collect()[0].asDict()
+
+
+def with_statistics(
+    rows: DataFrame, columns: Columns, shapes: dict[Any, Any], ragged: list[str]
+) -> tuple[Columns, int]:
+    """Check the `selected` columns. Return them with their lengths and types, and the row count."""
+    stats = _statistics(rows, columns)
     if not stats["rows"]:
         raise ValueError("The DataFrame has no rows.")
     if (stats.get("lightest") or 0) < 0:
@@ -155,7 +161,7 @@ def check_label_sizes(model: Any, rows: DataFrame, columns: Columns) -> None:
     table = rows.limit(_TRIAL_ROWS).toArrow().rename_columns(columns.names)
     trial = clone(model)
     quiet = {"hooks": None, "model_dir": None, "checkpoint_steps": None, "verbose": False}
-    trial._core_settings.set_params(device="cpu", compile=False, **quiet)
+    core_settings(trial).set_params(device="cpu", compile=False, **quiet)
     try:
         with warnings.catch_warnings(action="ignore"):
             trial.set_params(early_stopping=False, patience="auto", validation_fraction="auto")

@@ -54,7 +54,9 @@ class Spill:
                     "training": table.filter(pc.invert(is_held)),
                     "validation": table.filter(is_held),
                 }
-                for role, rows in ((role, rows) for role, rows in parts.items() if len(rows)):
+                for role, rows in parts.items():
+                    if not len(rows):
+                        continue
                     self.row_bytes = max(self.row_bytes, rows.nbytes / len(rows))
                     if role not in writers:
                         self.paths[role] = folder / f"{role}.parquet"
@@ -62,15 +64,15 @@ class Spill:
                             pq.ParquetWriter(self.paths[role], rows.schema)
                         )
                     writers[role].write_table(rows, max(int(_GROUP_BYTES / self.row_bytes), 1))
-                    self._note_extremes(rows)
+                    self._keep_extra_rows(rows)
                     if role == "training":
-                        self._draw(rows)
+                        self._add_to_sample(rows)
 
     def samples(self) -> tuple[list[pa.Table], dict[Any, pa.Table]]:
         """Return the random sample, and a row for each class and for each column's largest id."""
         return self._drawn, self._extra_rows
 
-    def _draw(self, rows: pa.Table) -> None:
+    def _add_to_sample(self, rows: pa.Table) -> None:
         size = int(min(_SAMPLE_ROWS, _SAMPLE_BYTES / self.row_bytes) / self._n_workers) + 2
         draws = np.concatenate([self._draws, self._rng.random(len(rows))])
         kept = np.sort(np.argsort(draws)[:size])
@@ -81,7 +83,7 @@ class Spill:
             weights = rows[weight].to_pandas() if weight else labels.notna()
             self.class_totals.update(weights.groupby(labels).sum().to_dict())
 
-    def _note_extremes(self, rows: pa.Table) -> None:
+    def _keep_extra_rows(self, rows: pa.Table) -> None:
         for name in self._classified:
             values, row_indices = _flattened(rows[name])
             for label, first in zip(*np.unique(values, return_index=True), strict=True):
@@ -120,7 +122,9 @@ def pooled_sample(samples: list[Any]) -> pa.Table:
         if name not in seen:
             seen[name] = set(_flattened(drawn[name])[0])
         values = _flattened(row[name])[0]
-        if label[0] not in seen[name] if label else values.max() > max(seen[name], default=-1):
+        is_new_class = bool(label) and label[0] not in seen[name]
+        is_larger_id = not label and values.max() > max(seen[name], default=-1)
+        if is_new_class or is_larger_id:
             seen[name].update(values)
             tables.append(row)
     return pa.concat_tables(tables)

@@ -13,9 +13,10 @@ import pyarrow as pa
 import torch.distributed as dist
 from pyspark import BarrierTaskContext
 
-from skestim.compat.skcompat import SKCompat
+from skestim.compat.predictor import core_settings
+from skestim.compat.skcompat import BlockFit, SKCompat
+from skestim.core.launch import outcome_of
 from skestim.core.replicas import Replicas
-from skestim.core.worker import attempt
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
 from skestim.inputs.examples import Examples
@@ -23,8 +24,8 @@ from skestim.inputs.parquet.blocks import BUFFER_ROWS, BlockInput
 from skestim.inputs.parquet.files import ParquetFiles
 from skestim.runtime.torch_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
+from skestim.spark.model import predicted
 from skestim.spark.rendezvous import process_group, task_device
-from skestim.spark.results import predicted
 from skestim.spark.spilling import Spill, pooled_sample
 
 _BUFFER_BYTES = 1 << 26
@@ -32,8 +33,8 @@ _CHUNK_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
-class Job:
-    """What the driver sends. `classified` are the label columns that hold classes."""
+class PartitionFit:
+    """The function that each task runs. `classified` are the label columns that hold classes."""
 
     model: SKCompat
     columns: Columns
@@ -45,7 +46,7 @@ class Job:
         """Yield this task's pickled `Outcome`, in pieces. That of rank 0 has the fitted model."""
         context = BarrierTaskContext.get()
         rank = context.partitionId()
-        outcome = attempt(lambda: self._run(batches, context), rank)
+        outcome = outcome_of(lambda: self._run(batches, context), rank)
         for _ in batches:  # Spark waits until its rows have been read.
             pass
         payload = cloudpickle.dumps(tuple(outcome))
@@ -61,7 +62,7 @@ class Job:
                 spill.write(batches, Path(folder))
             finally:
                 # Wait before starting the process group, so that slow input cannot time it out.
-                succeeded = context.allGather("" if sys.exception() else "well")
+                succeeded = context.allGather("" if sys.exception() else "ok")
             if not all(succeeded):
                 return None
             with process_group(context), using_settings(self.settings):
@@ -73,31 +74,28 @@ class Job:
         local = ({role: f.n_rows for role, f in files.items()}, spill.class_totals, spill.samples())
         counts, totals, samples = zip(*Replicas(dist.group.WORLD).gather(local), strict=True)
         table, model = pooled_sample(list(samples)), self.model
-        core = model._core_settings
+        core = core_settings(model)
         given = {"device": core.device, "distributed": False}
         core.set_params(device=task_device(context, core.device), distributed=True)
         class_weight = getattr(model, "class_weight", None)
         if isinstance(class_weight, str):
             model.set_params(class_weight=_balanced(sum(totals, Counter())))
 
-        fit = model._begin(*self.columns.labelled(table), (None, None, None), partial=False)
         n_rows = sum(count.get("training", 0) for count in counts)
-        sample, encode = fit.prepare_for_blocks(n_rows)
+        fit = BlockFit(model, *self.columns.labelled(table), n_rows)
 
         def convert(block: pa.Table) -> Examples:
-            return encode(model._read(*self.columns.labelled(block)))
+            return fit.read(*self.columns.labelled(block))
 
         def source(role: str) -> _Partition:
             rows = min(BUFFER_ROWS, int(_BUFFER_BYTES / spill.row_bytes))
-            blocks = (files.get(role), convert, fit.result.batch_size, rows, 1, model.shuffle)
-            return _Partition(sample, [count.get(role, 0) for count in counts], *blocks)
+            blocks = (files.get(role), convert, fit.batch_size, rows, 1, model.shuffle)
+            return _Partition(fit.sample, [count.get(role, 0) for count in counts], *blocks)
 
         validation = source("validation") if any("validation" in c for c in counts) else None
         if validation is None and self.stops_early:
             raise ValueError("Early stopping has no row to validate on. Hold more rows out.")
-        arguments = fit.train_arguments(validation, n_rows, stops=self.stops_early)
-        fit.result.core.train(source("training"), **arguments)
-        model._keep(fit.result)
+        fit.train(source("training"), validation, stops_early=self.stops_early)
         result_type = predicted(model, self.columns, table.slice(0, 1)).type
 
         for estimator in (core, model.estimator_):

@@ -38,11 +38,9 @@ class Decoder:
         if not isinstance(node, dict):
             return node
         ((key, content),) = node.items()
-        return (
-            _SIMPLE[key](self(content))
-            if key in _SIMPLE
-            else getattr(self, f"_read_{key}")(content)
-        )
+        if key in _SIMPLE:
+            return _SIMPLE[key](self(content))
+        return getattr(self, f"_read_{key}")(content)
 
     def _read_foreign(self, name: Any) -> Any:
         return self._foreign(name)
@@ -95,9 +93,8 @@ class Decoder:
         tensor.copy_(values)
         if "indices" in node:
             indices, shape = self._tensors.pop(node["indices"]), node["shape"]
-            if not (
-                (indices >= 0) & (indices < torch.tensor(shape[: len(indices)])[:, None])
-            ).all():
+            sizes = torch.tensor(shape[: len(indices)])[:, None]
+            if (indices < 0).any() or (indices >= sizes).any():
                 raise ValueError("a sparse tensor has entries outside its shape")
             tensor = sparse_tensor(indices, tensor, shape).coalesce()
         if node.get("parameter"):

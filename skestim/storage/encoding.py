@@ -69,20 +69,17 @@ class Encoder:
             return {"same_as": self._seen[id(value)][0]}
         if kind is list:
             return self._items(value, path)
-        if kind in (tuple, set, frozenset):
-            return {
-                kind.__name__: self._items(
-                    sorted(value, key=repr) if kind is not tuple else value, path
-                )
-            }
+        if kind is tuple:
+            return {"tuple": self._items(value, path)}
+        if kind in (set, frozenset):
+            return {kind.__name__: self._items(sorted(value, key=repr), path)}
         if kind is dict and all(type(key) is str for key in value):
             return {"dict": self._entries(value, path)}
         if kind in (dict, OrderedDict):
             pairs = [[self(key), self(item, _within(path, key))] for key, item in value.items()]
-            attributes = self._entries(
-                getattr(value, "__dict__", {}), path
-            )  # A state dict has some.
-            return {"pairs": pairs} if kind is dict else {"ordered": [pairs, attributes]}
+            if kind is dict:
+                return {"pairs": pairs}
+            return {"ordered": [pairs, self._entries(vars(value), path)]}  # As a state dict has.
         if kind in _CALLS and (arguments := _CALLS[kind][1](value)) is not None:
             return {"call": [_CALLS[kind][0], *self._items(arguments, path)]}
         if isinstance(value, Enum) and value.name in kind.__members__:
@@ -118,9 +115,8 @@ class Encoder:
         if type(value) is np.ndarray and (array := self._array(value, path)):
             return {"array": array | self._numbered(value)}
         if type(value) is np.random.RandomState:
-            return {
-                "random_state": self._numbered(value) | {"state": self(value.get_state(), path)}
-            }
+            node = self._numbered(value)
+            return {"random_state": node | {"state": self(value.get_state(), path)}}
         if isinstance(value, Tensor) and getattr(value, "_backward_hooks", None):
             raise NotPlainError(f"{path} has a hook on its gradient")
         if type(value) in (Tensor, nn.Parameter) and _is_plain(value):
@@ -165,7 +161,7 @@ class Encoder:
         return name
 
     def _object(self, value: Any, path: str) -> Any:
-        if not _is_its_attributes(value):
+        if not _pickles_as_attributes(value):
             return None
         cls = type(value)
         node = {"class": self._code(cls, path)}
@@ -196,7 +192,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_ordinary and tensor.dtype in _TENSOR_DTYPES and not tensor.is_meta
 
 
-def _is_its_attributes(value: Any) -> bool:
+def _pickles_as_attributes(value: Any) -> bool:
     """Tell whether pickle would store nothing of an object but its class and its attributes."""
     cls: Any = type(value)
     if isinstance(value, type) or cls.__reduce__ is not object.__reduce__:

@@ -54,7 +54,7 @@ KINDS = [
     (
         "features",
         "inputs.schema.Schema",
-        "shape integer n_ids sparse columns knots labels_per_step dtype magnitudes ids",
+        "shape integer n_ids sparse columns knots labels_per_step dtype magnitudes ids keyword",
     ),
     ("features.ids", "inputs.schema.Ids", "start width counts is_ordered"),
     (
@@ -188,7 +188,8 @@ KINDS = [
         "recipe.Recipe",
         "lr constant_lr weight_decay without_decay betas eps update_rules clip_norm warmup "
         "averaged_share max_batch_size epochs min_steps max_steps max_epochs patience "
-        "validation_fraction rows_to_validate class_rows_to_validate encode takes_ids",
+        "validation_fraction rows_to_validate class_rows_to_validate encode takes_ids "
+        "takes_texts",
     ),
     ("recipe.tabular", "tabular.recipe.TabularRecipe", "rows_to_trust"),
     ("recipe.sparse", "tabular.sparse.SparseRecipe", ""),

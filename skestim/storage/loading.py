@@ -78,8 +78,10 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] | bool | None = No
 
 def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
     """Return the class or function at each of the file's paths, if the caller allows them all."""
-    is_one = isinstance(trusted, str) or callable(trusted)
-    given = [trusted] if is_one else [] if trusted in (None, True, False) else list(trusted)
+    if isinstance(trusted, str) or callable(trusted):
+        given = [trusted]
+    else:
+        given = [] if trusted in (None, True, False) else list(trusted)
     supplied = [code for code in given if not isinstance(code, str)]
     # A class that has moved, as from a notebook into a file, is known by its name alone.
     by_name = {code.__name__: code for code in supplied}

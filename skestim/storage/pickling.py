@@ -84,19 +84,8 @@ def dump(value: Any) -> dict[str, Any]:
     pickler = _Pickler(graph, protocol=_PROTOCOL, buffer_callback=buffers.append)
     with TorchDefaults():
         pickler.dump(value)
-    if pickler.large_globals and getattr(value, "__sklearn_is_fitted__", bool)():
-        warnings.warn(
-            f"The stored model holds all of {', '.join(sorted(pickler.large_globals))}, because "
-            f"code of your script or notebook names it. If that is training data, take sizes from "
-            f"n_features and n_outputs instead.",
-            stacklevel=2,
-        )
-    if pickler.datasets and getattr(value, "__sklearn_is_fitted__", bool)():
-        warnings.warn(
-            f"The stored model holds a whole {', '.join(sorted(pickler.datasets))}, because one of "
-            f"its arguments does. If that is a sampler, give a function that makes it instead.",
-            stacklevel=2,
-        )
+    if hasattr(value, "__sklearn_is_fitted__") and value.__sklearn_is_fitted__():
+        _warn_of_held_data(pickler)
     record = {
         "python": _python_version() if pickler.holds_bytecode else None,
         "written_by": library_versions(),
@@ -104,6 +93,22 @@ def dump(value: Any) -> dict[str, Any]:
         "buffers": [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers],
     }
     return {**record, "checksum": _checksum(record)}
+
+
+def _warn_of_held_data(pickler: "_Pickler") -> None:
+    if pickler.large_globals:
+        warnings.warn(
+            f"The stored model holds all of {', '.join(sorted(pickler.large_globals))}, because "
+            f"code of your script or notebook names it. If that is training data, take sizes from "
+            f"n_features and n_outputs instead.",
+            stacklevel=3,
+        )
+    if pickler.datasets:
+        warnings.warn(
+            f"The stored model holds a whole {', '.join(sorted(pickler.datasets))}, because one of "
+            f"its arguments does. If that is a sampler, give a function that makes it instead.",
+            stacklevel=3,
+        )
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -118,13 +123,7 @@ class _Pickler(cloudpickle.Pickler):
             if obj.__module__.partition(".")[0] == "skestim":
                 raise pickle.PicklingError(f"{obj.__name__} cannot be part of a stored model.")
             return _reduce_class(obj, super().reducer_override(obj))
-        if isinstance(obj, FunctionType) and obj.__module__ == "__main__":
-            for name in obj.__code__.co_names:
-                shape = getattr(obj.__globals__.get(name), "shape", ())
-                if isinstance(shape, tuple) and shape[:1] >= (_LARGE_GLOBAL_ROWS,):
-                    self.large_globals |= {name}
-        if isinstance(obj, torch.utils.data.Dataset):
-            self.datasets |= {type(obj).__name__}
+        self._note_held_data(obj)
         if isinstance(obj, torch.Tensor):
             return _reduce_tensor(obj)
         if isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
@@ -144,6 +143,15 @@ class _Pickler(cloudpickle.Pickler):
             return super().reducer_override(obj)
         except NameError:  # From Python 3.14, an annotation may name what has not been imported.
             return super().reducer_override(_without_annotations(obj))
+
+    def _note_held_data(self, obj: Any) -> None:
+        if isinstance(obj, FunctionType) and obj.__module__ == "__main__":
+            for name in obj.__code__.co_names:
+                shape = getattr(obj.__globals__.get(name), "shape", ())
+                if isinstance(shape, tuple) and shape[:1] >= (_LARGE_GLOBAL_ROWS,):
+                    self.large_globals |= {name}
+        if isinstance(obj, torch.utils.data.Dataset):
+            self.datasets |= {type(obj).__name__}
 
 
 def _without_annotations(function: FunctionType) -> FunctionType:

@@ -51,9 +51,8 @@ def write(value: Any, name_of: Callable[[Any, str], Any]) -> bytes:
         raise NotPlainError("it has a list or a dict that contains itself") from None
     header = {"version": FORMAT_VERSION, "written_by": library_versions(), "foreign": names}
     header |= {"model": model}
-    text = json.dumps(
-        header | {"checksum": _checksum(header, encode.tensors)}, separators=(",", ":")
-    )
+    header |= {"checksum": _checksum(header, encode.tensors)}
+    text = json.dumps(header, separators=(",", ":"))
     # The header has the text as a JSON string, and an entry for each tensor.
     if len(json.dumps(text)) + _ENTRY_BYTES * (len(encode.tensors) + 1) > _MAX_HEADER_BYTES:
         raise NotPlainError("it has over 100 MB of values that are not tensors")
@@ -84,7 +83,6 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
     checksum = zlib.crc32(json.dumps([header, layouts]).encode())
     for name in sorted(tensors):
         if tensors[name].numel():
-            checksum = zlib.crc32(
-                tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum
-            )
+            content = tensors[name].reshape(-1).view(torch.uint8)
+            checksum = zlib.crc32(content.numpy().data, checksum)
     return checksum

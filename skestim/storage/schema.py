@@ -83,7 +83,9 @@ def has_fields(cls: type) -> bool:
 def attributes_by_field(cls: type) -> dict[str, str]:
     """Return the attribute that each field of a class is kept in."""
     rows = [kind.fields for kind in map(kind_of, reversed(cls.__mro__)) if kind is not None]
-    entries = " ".join([MODULE_FIELDS] * issubclass(cls, nn.Module) + rows).split()
+    if issubclass(cls, nn.Module):
+        rows.insert(0, MODULE_FIELDS)
+    entries = " ".join(rows).split()
     return {e.partition("=")[0].strip("_"): e.rpartition("=")[2] for e in entries}
 
 

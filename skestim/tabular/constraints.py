@@ -10,8 +10,6 @@ import pandas as pd
 
 from skestim.checks import is_same, listing
 from skestim.core.estimator import Estimator
-from skestim.heads import Classification, Multilabel
-from skestim.heads.regression import Numeric
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Dense
 from skestim.model.warm_start import weights_of
@@ -48,14 +46,13 @@ def constrain(
         return
     if previous is None and core.warm_start_from is not None:
         _check_donor(core.warm_start_from, signs)
-    of_classes = [isinstance(head, Classification) for head in core.head.output_heads().values()]
+    of_classes = [head.picks_one_class for head in core.head.output_heads().values()]
     core.module = MonotoneNet
     core.module_params = {**(core.module_params or {}), "signs": signs, "of_classes": of_classes}
 
 
 def _check_supported(core: Estimator, features: Tree, inputs: Tree) -> None:
-    is_table = isinstance(features, Dense)
-    if not is_table or len(inputs.layout.shape) != 1:
+    if not isinstance(features, Dense) or len(inputs.layout.shape) != 1:
         raise ValueError(
             "monotonic_cst needs X to be one dense table: a frame or a 2D array. It is not for "
             "sparse matrices, texts, sequences or several inputs."
@@ -66,10 +63,11 @@ def _check_supported(core: Estimator, features: Tree, inputs: Tree) -> None:
             "module. Leave module unset, and size the network with module_params."
         )
     for head in core.head.output_heads().values():
-        if not isinstance(head, Classification | Multilabel | Numeric):
+        if not head.keeps_order:
             raise ValueError(
                 f"monotonic_cst cannot tell how {type(head).__name__} turns outputs into "
-                f"predictions. Use one of skestim's heads, with a loss of your own if you like."
+                f"predictions. Set keeps_order = True on it if a greater output always gives a "
+                f"greater prediction."
             )
 
 

@@ -55,7 +55,7 @@ def search_space(trial: Any = None, *, prefix: str = "") -> dict[str, Any]:
     if trial is None:
         return {
             **{name: loguniform(*ends) for name, ends in rates.items()},
-            **{name: _whole_numbers(*ends) for name, ends in counts.items()},
+            **{name: _log_spaced_integers(*ends) for name, ends in counts.items()},
             **{name: list(values) for name, values in choices.items()},
         }
     return {
@@ -65,6 +65,6 @@ def search_space(trial: Any = None, *, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def _whole_numbers(low: int, high: int) -> list[int]:
+def _log_spaced_integers(low: int, high: int) -> list[int]:
     """Stand in for a log-uniform distribution of integers, which scipy lacks."""
     return sorted({round(value) for value in np.geomspace(low, high, 8)})
