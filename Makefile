@@ -3,11 +3,13 @@ VENV ?= .venv
 NEWER := $(VENV)/python3.12
 NEWEST := $(VENV)/python3.14
 BIN := $(VENV)/bin
+INSTALL := -m pip install $(PIP_FLAGS)
 PYTEST := $(BIN)/python -m pytest
 # A file's tests share fits and imports, so they stay in one process. The smallest files come last.
 BY_FILE := -n 2 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo test simulate-cuda simulate-mps test-slow test-engines test-newer-python gpu lint docs bench
+.PHONY: environments
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
@@ -30,9 +32,9 @@ test-engines: $(VENV)/.engines
 # What depends most on Python's version, on newer ones. PyPI has only CUDA builds of torch for
 # them, which take gigabytes, so this needs micromamba.
 test-newer-python: $(NEWER)/.dev $(NEWEST)/.dev
-	$(NEWER)/bin/python -m pytest -n 2 -m "not slow" tests/golden tests/search tests/storage \
-		tests/hooks tests/replay
-	$(NEWEST)/bin/python -m pytest -n 2 tests/model/test_annotations.py tests/model/test_copies.py \
+	$(NEWER)/bin/python -m pytest $(BY_FILE) -m "not slow" tests/hooks tests/replay tests/search \
+		tests/storage tests/golden
+	$(NEWEST)/bin/python -m pytest tests/model/test_annotations.py tests/model/test_copies.py \
 		tests/hooks/test_own_state.py tests/hooks/test_same_fit.py
 
 # The tests and benchmarks on a real GPU, with whatever PYTHON has. This installs nothing.
@@ -62,26 +64,39 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/constraints.py
 	$(BIN)/python benchmarks/reasons.py
 
-$(NEWER)/.dev: $(VENV)/.torch pyproject.toml
+# All that `.ci/run` needs. With --jobs, micromamba downloads while pip installs.
+environments: $(VENV)/.all $(NEWEST)/.torch
+
+$(VENV)/.all: $(VENV)/.torch pyproject.toml
+	$(BIN)/python $(INSTALL) -e ".[docs,engines]"
+	touch $@ $(addprefix $(VENV)/.,demo dev docs engines)
+
+$(NEWER)/.torch: | $(VENV)/.torch
 	micromamba create --yes --quiet --prefix $(abspath $(NEWER)) --channel conda-forge \
 		python=3.12 pip "pytorch=2.13.0=cpu*"
-	$(NEWER)/bin/python -m pip install ".[optuna,parquet,tensorboard]" pytest pytest-xdist
+	touch $@
+
+$(NEWER)/.dev: $(NEWER)/.torch pyproject.toml
+	$(NEWER)/bin/python $(INSTALL) ".[optuna,parquet,tensorboard]" pytest pytest-xdist
 	touch $@
 
 # conda-forge's newest torch for this Python is older than skestim asks for, and does for these tests.
-$(NEWEST)/.dev: $(VENV)/.torch pyproject.toml
+$(NEWEST)/.torch: | $(NEWER)/.torch
 	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --channel conda-forge \
 		python=3.14 pip "pytorch=2.10.0=cpu*"
-	$(NEWEST)/bin/python -m pip install cloudpickle narwhals pandas safetensors scikit-learn tqdm \
+	touch $@
+
+$(NEWEST)/.dev: $(NEWEST)/.torch pyproject.toml
+	$(NEWEST)/bin/python $(INSTALL) cloudpickle narwhals pandas safetensors scikit-learn tqdm \
 		pytest pytest-xdist
 	touch $@
 
 # The pin holds for this environment alone. It comes first so that nothing else picks a torch.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install torch==2.13.0
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python $(INSTALL) torch==2.13.0
 	touch $@
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.docs $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
-	$(BIN)/python -m pip install -e ".[$*]"
+	$(BIN)/python $(INSTALL) -e ".[$*]"
 	touch $@

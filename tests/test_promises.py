@@ -42,14 +42,18 @@ INPUTS = {
     "ragged": (TorchClassifier(nn.TextCNN, module_params={"n_filters": 2}), sequences(64), Y),
     "named": (TorchClassifier(nn.MLP, module_params=TINY), Inputs(a=X, b=TABLE), Inputs(c=Y, d=Y)),
 }
-WAYS = {"eager": {"compile": False}, "replayed": {}, "bfloat16": {"precision": "bfloat16"}}
+WAYS = {
+    "eager": {"compile": False, "max_epochs": 2, "batch_size": 16},
+    "replayed": {"max_epochs": 4, "batch_size": 8},  # A stack needs 30 steps.
+    "bfloat16": {"precision": "bfloat16", "max_epochs": 2, "batch_size": 8},
+}
 
 
 @pytest.fixture(params=[(kind, way) for kind in INPUTS for way in WAYS], ids="-".join)
 def case(request):
     kind, way = request.param
     model, X, y = INPUTS[kind]
-    settings = {"max_epochs": 4, "batch_size": 8, "random_state": 0, "device": "cpu", **WAYS[way]}
+    settings = {"random_state": 0, "device": "cpu", **WAYS[way]}
     return clone(model).set_params(**settings), X, y
 
 
@@ -82,11 +86,14 @@ def test_divergence_is_an_error_that_changes_nothing(case):
 
 def test_nothing_of_the_callers_changes(case):
     model, X, y = case
-    clone(model).fit(X, y)  # Libraries cache things on their objects at the first use.
+    # Libraries cache things on their objects at the first use.
+    clone(model).set_params(max_epochs=1).fit(X, y)
     before = world(X, y)
     model.fit(X, y).score(X, y)
     search = BatchedGridSearchCV(model, {"lr": [0.01, 0.02]}, cv=KFold(2), error_score="raise")
-    assert isinstance(search.set_params(estimator__max_epochs=8).fit(X, y).score(X, y), float)
+    if model.precision == model.compile == "auto":  # Each fold has half the steps.
+        search.set_params(estimator__max_epochs=8)
+    assert isinstance(search.fit(X, y).score(X, y), float)
     assert world(X, y) == before
 
 
@@ -109,7 +116,8 @@ def test_one_seed_fixes_the_fit_however_it_is_watched_or_stored(case, tmp_path, 
 def test_batching_is_invisible(case):
     model, X, y = case
     rows = np.random.default_rng(0).permutation(64)
-    pieces = [outputs(model.fit(X, y), _safe_indexing(X, own)) for own in np.split(rows, [1, 8])]
+    model.fit(X, y)
+    pieces = [outputs(model, _safe_indexing(X, own)) for own in np.split(rows, [1, 8])]
     np.testing.assert_allclose(np.concatenate(pieces), outputs(model, X)[rows], atol=1e-5)
 
 

@@ -37,16 +37,17 @@ def expected_failures(estimator):
     return EXPECTED_FAILURES | {check.__name__: reason for check in missed}
 
 
-def estimators(core=None, **fitting):
+def estimators(core=None, network=None, **fitting):
     core = core or {}
     return [
-        TorchClassifier(**core, **fitting),
-        TorchRegressor(**core, **fitting),
+        TorchClassifier(module_params=network, **core, **fitting),
+        TorchRegressor(module_params=network, **core, **fitting),
         SKCompat(Estimator(Net, heads.Classification(), **core), **fitting),
         SKCompat(Estimator(Net, heads.Regression(), **core), **fitting),
     ]
 
 
+SMALL = {"n_members": 2, "hidden": (16, 16)}
 NAMES = ["classifier", "regressor", "compat-classifier", "compat-regressor"]
 
 
@@ -57,7 +58,7 @@ def assert_passes(estimator, expected_failures):
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
-@pytest.mark.parametrize("estimator", estimators({"lr": 0.02}, max_epochs=15), ids=NAMES)
+@pytest.mark.parametrize("estimator", estimators({"lr": 0.03}, SMALL, max_epochs=6), ids=NAMES)
 def test_checks_with_a_small_budget(estimator):
     assert_passes(estimator, expected_failures(estimator))
 

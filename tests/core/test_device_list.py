@@ -16,7 +16,7 @@ TWO = ["cpu", "cpu"]
 
 def workers(parent=None):
     children = psutil.Process(parent).children(recursive=True)
-    return [child for child in children if "core.worker" in " ".join(child.cmdline())]
+    return [child for child in children if "core.launch" in " ".join(child.cmdline())]
 
 
 def test_a_module_of_a_notebook_trains_as_in_one_process_and_trains_on():

@@ -37,9 +37,6 @@ def torchrun(folder, *arguments, restarts=0):
     return result.stderr
 
 
-pytestmark = pytest.mark.xdist_group("torchrun")
-
-
 @pytest.fixture(
     scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.cuda])]
 )

@@ -162,36 +162,54 @@ def test_a_member_starts_from_nothing_that_its_validation_rows_show():
         assert not np.array_equal(after[member - 2], before[member - 2])
 
 
-@pytest.mark.parametrize(
-    ("filler", "telling", "space"),
-    [
-        (["नदी", "किताब", "पानी", "सड़क", "दिन", "रात", "पेड़", "गाँव"], ["मिला", "मेला"], " "),
-        (list("山水天地人日月火木金土雨"), ["好", "差"], ""),
-        (["river", "book", "water", "road", "day", "night", "tree", "town"], ["👍", "👎"], " "),
-    ],
-)
-def test_text_in_any_script_is_read_and_exported(filler, telling, space, tmp_path):
+SCRIPTS = {
+    "hindi": (["नदी", "किताब", "पानी", "सड़क", "दिन", "रात", "पेड़", "गाँव"], ["मिला", "मेला"], " "),
+    "chinese": (list("山水天地人日月火木金土雨"), ["好", "差"], ""),
+    "emoji": (
+        ["river", "book", "water", "road", "day", "night", "tree", "town"],
+        ["👍", "👎"],
+        " ",
+    ),
+}
+
+
+def notes(script, labels, rng):
+    filler, telling, space = SCRIPTS[script]
+    return [space.join(rng.permutation([*rng.choice(filler, 6), telling[y]])) for y in labels]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_text_in_any_script_is_read(script):
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=300)
-    texts = [space.join(rng.permutation([*rng.choice(filler, 6), telling[label]])) for label in y]
-    X = pd.DataFrame({"note": texts, "noise": rng.normal(size=300)})
+    X = pd.DataFrame({"note": notes(script, y, rng), "noise": rng.normal(size=300)})
     model = TorchClassifier(max_epochs=10, **QUICK).fit(X[:200], y[:200])
     assert model.score(X[200:], y[200:]) > 0.95
     with pytest.warns(UserWarning, match="No value of column 'note'"):
         model.predict(X[:20].assign(note=[f"привет {'ж' * row}" for row in range(20)]))
-    pytest.importorskip("onnxruntime")
-    model.to_onnx(tmp_path / "model.onnx", X[200:])  # It raises if the file predicts otherwise.
 
 
 @pytest.mark.parametrize("first", [10**10, 10**18])
-def test_codes_too_large_for_a_float_stay_apart(first, tmp_path):
+def test_codes_too_large_for_a_float_stay_apart(first):
     rng = np.random.default_rng(0)
     stores = rng.integers(100, size=1200)
     X, y = pd.DataFrame({"store": first + stores}), rng.normal(size=100)[stores]
     model = TorchRegressor(**QUICK).fit(X[:900], y[:900])
     assert model.score(X[900:], y[900:]) > 0.9
+
+
+def test_all_those_scripts_and_codes_are_exported(tmp_path):
     pytest.importorskip("onnxruntime")
-    model.to_onnx(tmp_path / "model.onnx", X[900:])
+    rng = np.random.default_rng(0)
+    labels, stores = rng.integers(2, size=(3, 900)), rng.integers(50, size=(2, 900))
+    texts = {script: notes(script, own, rng) for script, own in zip(SCRIPTS, labels, strict=True)}
+    X = pd.DataFrame(texts).assign(store=10**10 + stores[0], account=10**18 + stores[1])
+    y = labels.sum(axis=0) + rng.normal(scale=0.5, size=50)[stores].sum(axis=0)
+    model = TorchRegressor(**QUICK, max_epochs=10).fit(X[:800], y[:800])
+    for name in X:  # Each column counts, so none can be exported wrongly unnoticed.
+        shuffled = X[800:].assign(**{name: X[name][:100].to_numpy()})
+        assert np.abs(model.predict(shuffled) - model.predict(X[800:])).max() > 0.2
+    model.to_onnx(tmp_path / "model.onnx", X[800:])  # It raises if the file predicts otherwise.
 
 
 @pytest.mark.parametrize("n_positives", [1, 2])
@@ -202,8 +220,9 @@ def test_a_class_of_a_row_or_two_is_not_ruled_out(n_positives, tmp_path):
     assert y.mean() / 4 < share < y.mean() * 4
     loaded = pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
-    pytest.importorskip("onnxruntime")
-    model.to_onnx(tmp_path / "model.onnx")
+    if n_positives == 1:  # Both have the same graph.
+        pytest.importorskip("onnxruntime")
+        model.to_onnx(tmp_path / "model.onnx")
 
 
 def test_a_wild_value_in_an_irrelevant_column_leaves_the_trend():
