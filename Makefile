@@ -23,7 +23,7 @@ simulate-cuda simulate-mps: simulate-%: $(VENV)/.dev
 
 # scikit-learn's checks with the default training budget, the examples, and the manual's code.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -n 2 -m slow
+	$(PYTEST) -n 2 --maxschedchunk=1 -m slow
 
 # Spark and Dask, on loopback. This needs Java 17 or later.
 test-engines: $(VENV)/.engines

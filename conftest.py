@@ -44,6 +44,11 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest test first, so that no worker is left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_install.py")
+
+
 def pytest_collection_finish():
     """Collect garbage from here on, without looking through all that has been imported."""
     gc.freeze()
