@@ -37,12 +37,7 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     is_compat = isinstance(estimator, SKCompat)
-    # The file is checked against the CPU's results. A GPU may round its products to TF32.
-    estimator = copy.deepcopy(estimator)
-    core = estimator.estimator_ if is_compat else estimator
-    core.device = "cpu"
-    if is_compat:
-        core_settings(estimator).device = "cpu"
+    estimator, core = _copy_on_cpu(estimator)
     model = _copy_for_export(placed_model(core))
     ports = ports_of(model, fit_result(estimator).inputs if is_compat else None)
     rng = np.random.default_rng(0)
@@ -75,6 +70,16 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
 
 
 EXPORTERS["onnx"] = to_onnx
+
+
+def _copy_on_cpu(estimator: Any) -> tuple[Any, Any]:
+    """Return a copy and its core. The file is checked against it, since a GPU may round to TF32."""
+    core = estimator = copy.deepcopy(estimator)
+    if isinstance(estimator, SKCompat):
+        core = estimator.estimator_
+        core_settings(estimator).device = "cpu"
+    core.device = "cpu"
+    return estimator, core
 
 
 def _export_and_run(

@@ -7,7 +7,7 @@ import torch
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from skestim.metrics.responses import responses_of
-from skestim.metrics.states import State, Sums
+from skestim.metrics.states import Mean, State, Sums
 from skestim.metrics.values import (
     Coded,
     Values,
@@ -184,7 +184,11 @@ class Metric(Stored):
         """Turn the state into the value."""
         return self.from_sums(state.sums)
 
-    def _positive(self, weight: torch.Tensor) -> torch.Tensor:
+    def _mean(self, state: Mean) -> torch.Tensor:
+        self._checked_weight(state.weight)
+        return state.value
+
+    def _checked_weight(self, weight: torch.Tensor) -> torch.Tensor:
         """Return the total weight, or raise if it is zero."""
         if not (weight > 0).all():
             raise UndefinedMetricError(f"{self.name} is undefined: all the weights are zero.")

@@ -61,8 +61,7 @@ class Accuracy(Metric):
         return Mean.of(right, row_weights(weights, right))
 
     def _finish(self, state: Mean) -> Tensor:
-        self._positive(state.weight)
-        return state.value
+        return self._mean(state)
 
 
 class BalancedAccuracy(Metric):
@@ -76,7 +75,7 @@ class BalancedAccuracy(Metric):
 
     def _finish(self, state: SumsByKey) -> Tensor:
         right, _, true, _ = state.sums.T
-        self._positive(true.sum())
+        self._checked_weight(true.sum())
         recalls: Tensor = (right / true)[true > 0]
         chance = 1 / len(recalls) if self.adjusted else 0
         return (recalls.mean() - chance) / (1 - chance)
@@ -128,14 +127,12 @@ class ClassRatio(Metric):
 
     def _finish(self, state: SumsByKey | Mean) -> Tensor:
         if isinstance(state, Mean):
-            self._positive(state.weight)
-            return state.value
+            return self._mean(state)
         sums = dict(zip(state.keys, state.sums.tolist(), strict=True))
         labels = self.labels or sorted(label for label, row in sums.items() if row[3])
         if self.average == "binary":
-            labels = [
-                positive_label(state.keys if len(state.keys) == 2 else labels, self.pos_label)
-            ]
+            classes = state.keys if len(state.keys) == 2 else labels
+            labels = [positive_label(classes, self.pos_label)]
         counts = torch.tensor([sums.get(label, [0] * 4) for label in labels], dtype=torch.float64)
         right, predicted, true, _ = counts.sum(dim=0) if self.average == "micro" else counts.T
         ratios = self._ratio(right, predicted, true)

@@ -107,11 +107,10 @@ class ByTrueClass(Metric):
 
     def _finish(self, state: Mean | SumsByKey) -> Tensor:
         if isinstance(state, Mean):
-            self._positive(state.weight)
-            return state.value
+            return self._mean(state)
         columns = column_of_each(state.keys, state.sums.shape[1] - 1)
         total = state.sums[range(len(columns)), columns].sum()
-        return total / self._positive(state.sums[:, -1].sum())
+        return total / self._checked_weight(state.sums[:, -1].sum())
 
 
 def _from_one_hot(y_true: Values, scores: Tensor) -> Coded:
@@ -189,8 +188,7 @@ class BinaryAccuracy(Metric):
         return Mean.of(right, row_weights(weights, right))
 
     def _finish(self, state: Mean) -> Tensor:
-        self._positive(state.weight)
-        return state.value
+        return self._mean(state)
 
 
 class Perplexity(Metric):
@@ -233,5 +231,4 @@ class Perplexity(Metric):
         return Mean.of(losses.ravel(), counted.ravel())
 
     def _finish(self, state: Mean) -> Tensor:
-        self._positive(state.weight)
-        return state.value.exp()
+        return self._mean(state).exp()

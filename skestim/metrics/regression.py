@@ -26,9 +26,7 @@ class ByTarget(Metric):
         raise NotImplementedError
 
     def _by_target(self, state: Any) -> Tensor:
-        self._positive(state.weight)
-        value: Tensor = state.value
-        return value
+        return self._mean(state)
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
         true = numbers(flat_if_column(y_true), "y_true")

@@ -95,9 +95,8 @@ def numbers(values: Values, name: str) -> torch.Tensor:
         return values.double()
     if any(isinstance(label, str) for label in values.labels):
         raise ValueError(f"{name} must hold numbers, got {listing(values.labels, limit=3)}.")
-    return torch.tensor(values.labels, dtype=torch.float64, device=values.codes.device)[
-        values.codes
-    ]
+    labels = torch.tensor(values.labels, dtype=torch.float64, device=values.codes.device)
+    return labels[values.codes]
 
 
 def coded(values: Values, name: str) -> Coded:

@@ -1,7 +1,7 @@
 """`SparkModel`, its predictions as Arrow columns, and how Spark saves both stages."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -163,20 +163,11 @@ class SparkModel(Model, HasResultColumns, Persistent):
         result_type = T.StructType.fromJson(self._result_type)
         targets = {f.name: self.getOrDefault(f"{f.name}_col") for f in result_type.fields}
         targets = {field: name for field, name in targets.items() if name}
-        taken = [name.lower() for name in dataset.columns]
-        for name in targets.values():
-            if name.lower() in taken:  # Spark would replace it.
-                raise ValueError(f"There is a column {name!r} already. Drop or rename it.")
-            taken.append(name.lower())
+        _check_names_are_free(dataset, targets.values())
         features = [
             column(dataset, name, "feature_cols").alias(f"c{i}") for i, name in enumerate(names)
         ]
-        for name in names:
-            if (kind := family(dataset.schema[name].dataType)) != columns.families[name]:
-                raise ValueError(
-                    f"Column {name!r} holds {kind}, and held {columns.families[name]} in fit."
-                )
-
+        _check_families(dataset, columns)
         settings = global_settings()
 
         def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
@@ -195,6 +186,22 @@ class SparkModel(Model, HasResultColumns, Persistent):
             col = _as_vectors(col, result_type[field].dataType) if field == "probability" else col
             dataset = dataset.withColumn(name, col)
         return dataset.drop(result_name)
+
+
+def _check_names_are_free(dataset: DataFrame, names: Iterable[str]) -> None:
+    taken = [name.lower() for name in dataset.columns]
+    for name in names:
+        if name.lower() in taken:  # Spark would replace it.
+            raise ValueError(f"There is a column {name!r} already. Drop or rename it.")
+        taken.append(name.lower())
+
+
+def _check_families(dataset: DataFrame, columns: Columns) -> None:
+    for name in columns.feature_names:
+        if (kind := family(dataset.schema[name].dataType)) != columns.families[name]:
+            raise ValueError(
+                f"Column {name!r} holds {kind}, and held {columns.families[name]} in fit."
+            )
 
 
 def _as_vectors(values: Any, kind: T.DataType) -> Any:

@@ -219,9 +219,6 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         )
         return Encoding(self._columns, numbers, self.dtype)
 
-    def _summary(self) -> list[Any]:
-        return self._encoding.summary()
-
 
 def fitted_copy(
     encoder: TableEncoder, table: Table, weights: np.ndarray | None, *, rich: bool
