@@ -47,7 +47,7 @@ def estimators(core=None, network=None, **fitting):
     ]
 
 
-SMALL = {"n_members": 2, "hidden": (16, 16)}
+SMALL = {"hidden": (16, 16)}
 NAMES = ["classifier", "regressor", "compat-classifier", "compat-regressor"]
 
 
