@@ -35,6 +35,7 @@ _GRACE_SECONDS = 3
 _WORKER_CODE = """
 import gc
 gc.disable()
+from skestim.core.launch import main
 gc.freeze()
 gc.enable()
 main()

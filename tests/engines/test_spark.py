@@ -52,6 +52,8 @@ def spark():
         settings = {
             "spark.driver.host": "127.0.0.1",
             "spark.ui.enabled": "false",
+            # Java's optimising compiler would take longer than it saves on so few rows.
+            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
             "spark.sql.shuffle.partitions": "2",
             "spark.sql.execution.arrow.maxRecordsPerBatch": "40",
         }
