@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from skestim.arguments import signature_of, unwrapped
 from skestim.checks import check_count, listing
 from skestim.objects.copying import copy_whole
-from skestim.objects.references import is_a, named_by_code
+from skestim.objects.references import attributes_of, is_a, named_by_code
 from skestim.objects.user_code import is_ours
 from skestim.recipe import carried_recipe
 from skestim.runtime.interrupts import interruptible
@@ -50,11 +50,18 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     check_not_scripted(built)
     if is_ours(unwrapped(module)):  # It builds all of its own layers.
         return built
-    # Any layer or weight may be the caller's. What else the factory names is shared.
-    given = [*module.args, *module.keywords.values()] if isinstance(module, partial) else []
-    given += [part for *_, part in named_by_code([unwrapped(module)], ("__init__", "__call__"))]
-    borrowed = {id(part) for part in given if not is_a(part, nn.Module | torch.Tensor)}
-    return copy_whole(built, borrowed=borrowed)
+    return copy_whole(built, borrowed=_at_hand(module))  # Any of its layers may be the caller's.
+
+
+def _at_hand(factory: Any) -> set[int]:
+    """Return the ids of what a class or a factory holds or names, except layers and tensors."""
+    function = unwrapped(factory)
+    owner = getattr(function, "__self__", function)
+    held = [*factory.args, *factory.keywords.values()] if isinstance(factory, partial) else []
+    held += attributes_of(owner).values()
+    code = [getattr(function, "__func__", function), owner, *held]
+    named = [part for *_, part in named_by_code(code, ("__init__", "__call__"))]
+    return {id(part) for part in held + named if not is_a(part, nn.Module | torch.Tensor)}
 
 
 def check_not_scripted(module: Any) -> None:

@@ -32,6 +32,7 @@ from skestim.objects.references import (
     referent,
     walk,
 )
+from skestim.runtime.generators import is_global
 from skestim.runtime.torch_settings import TorchDefaults
 
 T = TypeVar("T")
@@ -121,7 +122,7 @@ class _Copier(dict[int, Any], Generic[T]):
         return by_id(value for value in found if id(value) not in self._memo)
 
     def _is_own(self, value: Any) -> bool:
-        return not (is_a(value, _REFERRING) or id(value) in self._borrowed)
+        return not (is_a(value, _REFERRING) or id(value) in self._borrowed or is_global(value))
 
     def run(self) -> T:
         with TorchDefaults():

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from skestim.objects.user_code import (
     KNOWN_PACKAGES,
+    inits_of,
     is_users,
     members_of,
     package_of,
@@ -149,7 +150,8 @@ def named_by_code(
             if type(value) not in ATOMS and id(value) not in visited:
                 visited.add(id(value))
                 yield function, name, value
-                functions.append(value)
+                is_built = is_a(value, type) and "__init__" in (methods or ())
+                functions += inits_of(value) if is_built else [value]
                 named += [(name, part) for part in _spelt_out(value, keys)]
 
 

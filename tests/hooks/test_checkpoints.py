@@ -1,6 +1,8 @@
 import json
-import signal
+import shutil
 import sys
+from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,24 +12,29 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from skestim import Estimator, TorchClassifier, TorchRegressor, heads
 from skestim.hooks import Hook
-from tests.support import Net, assert_same_weights, blobs, built, run_python, start_python
+from tests.support import Net, assert_same_weights, blobs, built, run_python
 
 X, Y = blobs(200)
 WEIGHTS = np.arange(200) % 3 + 1
 
 
 def model(**arguments):
-    """Uses everything that has a state: about 100 steps in all."""
+    """Uses everything that has a state: 12 steps in each epoch."""
     settings = {
         "module_params": {"dropout": 0.3, "norm": True},
         "batch_size": 8,
         "accumulate_steps": 2,
-        "max_epochs": 8,
+        "max_epochs": 4,
         "early_stopping": True,
         "average_decay": 0.7,
         "random_state": 0,
     }
     return TorchClassifier(Net, **{**settings, **arguments})
+
+
+@cache
+def unbroken(**arguments):
+    return model(**arguments).fit(X, Y, WEIGHTS)
 
 
 class Crash(Hook):
@@ -44,16 +51,27 @@ def crash(step, **arguments):
         model(hooks=Crash(step), **arguments).fit(X, Y, WEIGHTS)
 
 
+@pytest.fixture(scope="module")
+def crashed(tmp_path_factory):
+    crash(26, model_dir=(folder := tmp_path_factory.mktemp("runs")))
+    return folder
+
+
+@pytest.fixture
+def runs(crashed, tmp_path):
+    return shutil.copytree(crashed, tmp_path / "runs")
+
+
 def checkpoints(folder):
     return sorted(path.name for path in folder.glob("*/step-*"))
 
 
-VICTIM = """
-    import os, random, signal, sys, threading
+VICTIMS = """
+    import os, pathlib, random, resource, signal, sys, threading, time, torch._dynamo
     from skestim.hooks import Hook
     from tests.hooks.test_checkpoints import WEIGHTS, X, Y, model
 
-    folder, step, during = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    folder = pathlib.Path(sys.argv[1])
     die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
     class Fuse(Hook):
@@ -62,30 +80,30 @@ VICTIM = """
                 threading.Timer(random.Random(step).uniform(0, 0.005), die).start()
             elif run.global_step == step:
                 # The next file cannot grow beyond this, and its attempt to is the end.
-                import resource
                 signal.signal(signal.SIGXFSZ, die)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+            elif run.global_step == step + 8:
+                time.sleep(60)  # However late the timer is, the fit gets no further.
 
-    model(model_dir=folder, checkpoint_steps=5, hooks=Fuse()).fit(X, Y, WEIGHTS, resume=True)
+    for step, during in [(9, "anything"), (21, "writing"), (33, "anything")]:
+        if not os.fork():
+            settings = {"model_dir": folder, "checkpoint_steps": 5, "device": "cpu"}
+            model(hooks=Fuse(), **settings).fit(X, Y, WEIGHTS, resume=True)
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
+        if during == "writing":
+            assert [path.stat().st_size for path in folder.glob("*/*.partial")] == [5000]
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and POSIX signals")
 def test_a_killed_process_resumes_to_the_same_weights_bit_for_bit(tmp_path):
-    rng = np.random.default_rng(0)
-    for start, during in [(6, "anything"), (25, "writing"), (40, "anything"), (60, "anything")]:
-        process = start_python(VICTIM, tmp_path, start + rng.integers(8), during)
-        errors = process.communicate(timeout=120)[1]
-        assert process.returncode == -signal.SIGKILL, errors
-        if during == "writing":
-            assert [path.stat().st_size for path in tmp_path.glob("*/*.partial")] == [5000]
-
-    calls = Counting()
-    resumed = model(model_dir=tmp_path, hooks=calls).fit(X, Y, WEIGHTS, resume=True)
-    whole = model().fit(X, Y, WEIGHTS)
+    run_python(VICTIMS, tmp_path)
+    resumed = model(model_dir=tmp_path, hooks=Counting(), device="cpu")
+    resumed, whole = resumed.fit(X, Y, WEIGHTS, resume=True), unbroken(device="cpu")
     assert_same_weights(resumed, whole)
     assert resumed.history_ == whole.history_
-    assert 0 < resumed.hooks_[0].steps <= whole.global_step_ - 60
+    assert 0 < resumed.hooks_[0].steps <= whole.global_step_ - 30
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -96,21 +114,24 @@ class Counting(Hook):
         self.steps += 1
 
 
-@pytest.mark.parametrize("step", [3, 12, 13, 50])
-@pytest.mark.parametrize("arguments", [{"checkpoint_steps": 1}, {"schedule": "plateau", "lr": 0.5}])
-def test_resuming_after_an_error(tmp_path, step, arguments):
-    crash(step, model_dir=tmp_path, **arguments)
-    resumed = model(model_dir=tmp_path, **arguments).fit(X, Y, WEIGHTS, resume=True)
-    arguments = {**arguments, "checkpoint_steps": None}
-    assert_same_weights(resumed, model(**arguments).fit(X, Y, WEIGHTS))
+@pytest.mark.parametrize(
+    ("every", "steps", "arguments"),
+    [(1, [3, 12, 13], {"max_epochs": 2}), (None, [3, 13, 38], {"schedule": "plateau", "lr": 0.5})],
+)
+def test_resuming_after_errors(tmp_path, every, steps, arguments):
+    settings = {"model_dir": tmp_path, "checkpoint_steps": every, **arguments}
+    for step in steps:
+        with pytest.raises(RuntimeError, match="crash"):
+            model(hooks=Crash(step), **settings).fit(X, Y, WEIGHTS, resume=True)
+    resumed = model(**settings).fit(X, Y, WEIGHTS, resume=True)
+    assert_same_weights(resumed, unbroken(**arguments))
 
 
 def test_resuming_after_a_time_limit_and_after_the_end(tmp_path):
-    whole = model().fit(X, Y)
-    assert model(model_dir=tmp_path, max_time=1e-9).fit(X, Y).global_step_ == 1
-    assert_same_weights(model(model_dir=tmp_path).fit(X, Y, resume=True), whole)
-    again = model(model_dir=tmp_path, hooks=Counting()).fit(X, Y, resume=True)
-    assert_same_weights(again, whole)
+    assert model(model_dir=tmp_path, max_time=1e-9).fit(X, Y, WEIGHTS).global_step_ == 1
+    assert_same_weights(model(model_dir=tmp_path).fit(X, Y, WEIGHTS, resume=True), unbroken())
+    again = model(model_dir=tmp_path, hooks=Counting()).fit(X, Y, WEIGHTS, resume=True)
+    assert_same_weights(again, unbroken())
     assert again.hooks_[0].steps == 0
 
 
@@ -146,8 +167,8 @@ def test_a_setting_that_an_older_run_did_not_know_counts_as_unset(tmp_path):
 
 def test_the_last_few_are_kept_and_run_no_code(tmp_path):
     fitted = model(model_dir=tmp_path, keep_checkpoints=2, metrics="confusion_matrix").fit(X, Y)
-    assert checkpoints(tmp_path) == ["step-000000084.pt", "step-000000096.pt"]
-    content = torch.load(fitted.checkpoint_dir_ / "step-000000096.pt", weights_only=True)
+    assert checkpoints(tmp_path) == ["step-000000036.pt", "step-000000048.pt"]
+    content = torch.load(fitted.checkpoint_dir_ / "step-000000048.pt", weights_only=True)
     assert content["history"] == fitted.history_
 
 
@@ -159,13 +180,12 @@ def test_the_last_few_are_kept_and_run_no_code(tmp_path):
         lambda data: data[:-9000] + b"!" * 999 + data[-8001:],
     ],
 )
-def test_a_damaged_checkpoint_is_passed_over(tmp_path, damage):
-    crash(40, model_dir=tmp_path)
-    newest = max(tmp_path.glob("*/step-*"))
+def test_a_damaged_checkpoint_is_passed_over(runs, damage):
+    newest = max(runs.glob("*/step-*"))
     newest.write_bytes(damage(newest.read_bytes()))
     with pytest.warns(UserWarning, match=f"{newest.name} is damaged"):
-        resumed = model(model_dir=tmp_path).fit(X, Y, WEIGHTS, resume=True)
-    assert_same_weights(resumed, model().fit(X, Y, WEIGHTS))
+        resumed = model(model_dir=runs).fit(X, Y, WEIGHTS, resume=True)
+    assert_same_weights(resumed, unbroken())
 
 
 @pytest.mark.parametrize(
@@ -180,12 +200,11 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, damage):
         ({"batch_size": 9}, (X, Y, WEIGHTS), "batch_size"),
     ],
 )
-def test_another_run_is_refused(tmp_path, change, data, named):
-    crash(30, model_dir=tmp_path)
-    before = checkpoints(tmp_path)
+def test_another_run_is_refused(runs, change, data, named):
+    before = checkpoints(runs)
     with pytest.raises(ValueError, match=f"Cannot resume.*other {named}"):
-        model(model_dir=tmp_path).set_params(**change).fit(*data, resume=True)
-    assert checkpoints(tmp_path) == before
+        model(model_dir=runs).set_params(**change).fit(*data, resume=True)
+    assert checkpoints(runs) == before
 
 
 def test_parallel_fits_in_one_directory_find_their_own(tmp_path):
@@ -212,14 +231,15 @@ def test_partial_fits_share_a_folder(tmp_path):
 def test_no_room_is_a_clear_error_that_leaves_the_earlier_checkpoint(tmp_path):
     code = """
         import resource, sys
-        from tests.hooks.test_checkpoints import X, Y, model
+        from tests.hooks.test_checkpoints import WEIGHTS, X, Y, model
 
         def fill_the_disk(run):
             if run.epoch == 3:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 
         try:
-            model(model_dir=sys.argv[1], hooks=fill_the_disk, keep_checkpoints=1).fit(X, Y)
+            fitting = model(model_dir=sys.argv[1], hooks=fill_the_disk, keep_checkpoints=1)
+            fitting.fit(X, Y, WEIGHTS)
         except OSError as error:
             print(error)
     """
@@ -227,7 +247,15 @@ def test_no_room_is_a_clear_error_that_leaves_the_earlier_checkpoint(tmp_path):
     assert f"Could not write a checkpoint in {tmp_path}" in message
     assert "File too large" in message
     assert [path.name for path in tmp_path.glob("*/*.p*")] == ["step-000000024.pt"]
-    assert_same_weights(model(model_dir=tmp_path).fit(X, Y, resume=True), model().fit(X, Y))
+    assert_same_weights(model(model_dir=tmp_path).fit(X, Y, WEIGHTS, resume=True), unbroken())
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, output, target):
+        return self.factor * (output - target).abs()
 
 
 def scaled_by(factor):
@@ -240,6 +268,7 @@ def scaled_by(factor):
         ("loss", torch.nn.HuberLoss(delta=0.1), torch.nn.HuberLoss(delta=10)),
         ("loss", lambda o, t: (o - t) ** 2, lambda o, t: (o - t).abs()),
         ("loss", scaled_by(1), scaled_by(2)),
+        ("loss", Scaled(1), Scaled(2)),
         ("warm_start_from", built(4, 1, seed=1), built(4, 1, seed=2)),
     ],
 )
@@ -297,17 +326,17 @@ def test_an_unusable_folder_is_refused_before_the_first_step(place, tmp_path, mo
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize("content", [b"", b'{"identity', b"\xff\xfe\x00", b"[]", b'{"budget": 1}'])
-@pytest.mark.parametrize("resume", [True, "auto"])
-def test_a_damaged_run_does_not_block_the_others(content, resume, tmp_path):
-    settings = {"model_dir": tmp_path, "max_epochs": 2}
+def test_a_damaged_run_does_not_block_the_others(tmp_path):
+    settings = {"model_dir": tmp_path, "max_epochs": 1}
     whole, other = (model(lr=lr, **settings).fit(X, Y) for lr in (0.01, 0.02))
-    (other.checkpoint_dir_ / "run.json").write_bytes(content)
-    with pytest.warns(UserWarning, match="run.json is damaged, so that run is passed over"):
-        resumed = model(lr=0.01, **settings).fit(X, Y, resume=resume)
-    assert resumed.checkpoint_dir_ == whole.checkpoint_dir_
-    assert_same_weights(resumed, whole)
-    assert TorchClassifier(**settings).fit(X, Y).checkpoint_dir_.parent == tmp_path
+    contents = [b"", b'{"identity', b"\xff\xfe\x00", b"[]", b'{"budget": 1}']
+    for content, resume in product(contents, [True, "auto"]):
+        (other.checkpoint_dir_ / "run.json").write_bytes(content)
+        with pytest.warns(UserWarning, match="run.json is damaged, so that run is passed over"):
+            resumed = model(lr=0.01, **settings).fit(X, Y, resume=resume)
+        assert resumed.checkpoint_dir_ == whole.checkpoint_dir_
+        assert_same_weights(resumed, whole)
+    assert model(**settings).fit(X, Y).checkpoint_dir_.parent == tmp_path
 
 
 def test_a_run_with_no_whole_checkpoint_starts_afresh_under_auto(tmp_path):

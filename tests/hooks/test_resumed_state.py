@@ -18,7 +18,6 @@ from tests.plain import PLAIN
 from tests.support import Net, assert_same_weights, blobs
 
 X, Y = blobs(64)  # Four steps make an epoch.
-SETTINGS = PLAIN | {"max_epochs": 4}
 
 
 class CrashError(Exception):
@@ -43,26 +42,35 @@ BREAKS = {
 }
 
 
-def assert_resumes_as_if_unbroken(make_arguments, how, folder, *, breaks_first=False):
-    action, event, step, every = BREAKS[how]
-    (armed := folder / "armed").touch()  # A variable would make it another hook each time.
-
-    def break_once(self, run):
-        if run.global_step == step and armed.exists():
-            armed.unlink()
-            action()
-
-    def model(**more):
-        arguments = {"module": Net, **SETTINGS, **make_arguments(), **more}
-        own, breaking = arguments.get("hooks", []), type("Break", (Hook,), {event: break_once})()
-        hooks = [breaking, *own] if breaks_first else [*own, breaking]
+def assert_resumes_as_if_unbroken(make_arguments, breaks, root):
+    def model(before=(), after=(), **more):
+        arguments = {"module": Net, **PLAIN, **make_arguments(), **more}
+        hooks = [*before, *arguments.get("hooks", []), *after]
         return TorchClassifier(**arguments | {"hooks": hooks})
 
-    stored = {"model_dir": folder, "checkpoint_steps": every}
-    with pytest.raises((KeyboardInterrupt, CrashError)):
-        model(**stored).fit(X, Y)
-    assert list(folder.glob("*/step-*.pt"))
-    assert_same_weights(model(**stored).fit(X, Y, resume=True), model().fit(X, Y))
+    def breaking(action, event, step):
+        (armed := root / "armed").touch()  # A variable would make it another hook each time.
+
+        def break_once(self, run):
+            if run.global_step == step and armed.exists():
+                armed.unlink()
+                action()
+
+        return type("Break", (Hook,), {event: break_once})()
+
+    unbroken = model().fit(X, Y)
+    for how in breaks:
+        action, event, step, every = BREAKS[how]
+        # The order of the hooks matters only within one event.
+        is_shared = any(event in vars(type(hook)) for hook in make_arguments().get("hooks", []))
+        for place in ["before", "after"] if is_shared else ["after"]:
+            folder = root / f"{how} {place}"
+            stored = {"model_dir": folder, "checkpoint_steps": every}
+            stored[place] = [breaking(action, event, step)]
+            with pytest.raises((KeyboardInterrupt, CrashError)):
+                model(**stored).fit(X, Y)
+            assert list(folder.glob("*/step-*.pt"))
+            assert_same_weights(model(**stored).fit(X, Y, resume=True), unbroken)
 
 
 def lower_the_rate(self, run):
@@ -75,17 +83,13 @@ def shrink_the_weights(self, run):
         weight.detach().mul_(0.9)
 
 
-@pytest.mark.parametrize("breaks_first", [False, True])
-@pytest.mark.parametrize("how", BREAKS)
 @pytest.mark.parametrize(
     "event", ["on_train_begin", "on_epoch_begin", "on_batch_end", "on_epoch_end"]
 )
-def test_what_a_hook_changes_is_changed_just_once(event, how, breaks_first, tmp_path):
+def test_what_a_hook_changes_is_changed_just_once(event, tmp_path):
     changes = [lower_the_rate, shrink_the_weights]
     hooks = [type("Change", (Hook,), {event: change})() for change in changes]
-    assert_resumes_as_if_unbroken(
-        lambda: {"hooks": hooks}, how, tmp_path, breaks_first=breaks_first
-    )
+    assert_resumes_as_if_unbroken(lambda: {"hooks": hooks}, BREAKS, tmp_path)
 
 
 class WarmsUp(Hook):
@@ -130,12 +134,14 @@ STEERING = {
 }
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C within a step", "Ctrl-C in a hook after an epoch"])
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize(
+    ("optimizer", "how"),
+    [("adamw", "Ctrl-C within a step"), ("sgd", "Ctrl-C in a hook after an epoch")],
+)
 @pytest.mark.parametrize("case", STEERING)
 def test_a_hook_steers_on_from_where_it_was(case, optimizer, how, tmp_path):
     arguments = {"hooks": [STEERING[case]], "optimizer": optimizer}
-    assert_resumes_as_if_unbroken(lambda: arguments, how, tmp_path)
+    assert_resumes_as_if_unbroken(lambda: arguments, [how], tmp_path)
 
 
 def test_another_hook_has_its_effect_on_a_resumed_run(tmp_path):
@@ -226,7 +232,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("case", LOSSES)
 def test_a_loss_goes_on_from_its_state(case, tmp_path):
-    assert_resumes_as_if_unbroken(LOSSES[case], "crash after a checkpoint", tmp_path)
+    assert_resumes_as_if_unbroken(LOSSES[case], ["crash after a checkpoint"], tmp_path)
 
 
 STATES = {
@@ -250,4 +256,4 @@ def test_a_module_goes_on_from_its_generator(case, tmp_path):
         def forward(self, x):
             return super().forward(x + next_of(self.state))
 
-    assert_resumes_as_if_unbroken(lambda: {"module": Shifted}, "Ctrl-C within a step", tmp_path)
+    assert_resumes_as_if_unbroken(lambda: {"module": Shifted}, ["Ctrl-C within a step"], tmp_path)

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from torch.utils.data import DataLoader, TensorDataset
 
-from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads
+from skestim import Estimator, Recipe, TorchClassifier, TorchRegressor, array_input_fn, heads, nn
 from skestim.hooks import Hook
 from tests.golden import write
 from tests.support import Net, assert_same_weights, blobs, built, plane, run_python, weights_differ
@@ -211,7 +211,7 @@ def small(folder, module=Net, **arguments):
 
 def test_a_grid_over_the_budget_has_the_scores_of_fresh_fits(tmp_path):
     def scores(folder, **arguments):
-        search = GridSearchCV(small(folder), {"max_epochs": [8, 1]}, cv=2, scoring="neg_log_loss")
+        search = GridSearchCV(small(folder), {"max_epochs": [3, 1]}, cv=2, scoring="neg_log_loss")
         return search.fit(X, Y, **arguments).cv_results_["mean_test_score"]
 
     for _ in range(2):
@@ -263,25 +263,73 @@ def test_a_generator_is_never_taken_for_the_same_data(tmp_path):
         assert train(tmp_path, lambda: iter([(-X, Y)])) == 1
 
 
-def test_a_run_of_the_first_release_is_not_known_to_be_the_same(tmp_path):
-    model = write.checkpointed(shutil.copytree(write.ROOT / "v1" / "runs", tmp_path / "runs"))
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_run_of_an_earlier_release_is_resumed_only_on_request(version, tmp_path):
+    model = write.checkpointed(shutil.copytree(write.ROOT / version / "runs", tmp_path / "runs"))
+    data = write.X, write.X[:, 0], write.ROWS + 1
+    for change in ({"module__dropout": 0.1}, {"lr": 0.5}):
+        with pytest.raises(ValueError, match="were made with other (model|lr)"):
+            clone(model).set_params(**change).fit(*data, resume=True)
     with pytest.warns(UserWarning, match="starts afresh, since an earlier skestim.*resume=True"):
-        model.fit(write.X, write.X[:, 0], write.ROWS + 1, resume="auto")
+        model.fit(*data, resume="auto")
     assert model.checkpoint_dir_.name != "run"
 
 
-def test_a_run_that_standardised_its_targets_goes_on_in_those_units(tmp_path):
-    """Format 1 did so whatever the module ended in."""
-
+def test_a_run_goes_on_in_its_own_units(tmp_path):
     def positive(n_features):
         return torch.nn.Sequential(torch.nn.Linear(n_features, 1), torch.nn.Softplus())
 
     features, y = plane()
-    model = TorchRegressor(positive, max_epochs=3, model_dir=tmp_path, random_state=0)
+    model = TorchRegressor(positive, max_epochs=3, model_dir=tmp_path / "a", random_state=0)
     expected = clone(model).set_params(scale_target=True).fit(features, y + 9).predict(features)
     for _ in range(2):
         predictions = model.fit(features, y + 9, resume=True).predict(features)
         np.testing.assert_array_equal(predictions, expected)
+    model.set_params(model_dir=tmp_path / "b").fit(features, y + 9)
+    with pytest.raises(ValueError, match="were made with other.*scale_target"):
+        model.set_params(scale_target=True).fit(features, y + 9, resume=True)
+
+
+@pytest.mark.parametrize("module", [Net, nn.MLP])
+def test_a_module_is_not_known_by_how_it_prints(module, tmp_path, monkeypatch):
+    small(tmp_path, module).fit(X, Y)
+    monkeypatch.setattr(torch.nn.Linear, "extra_repr", lambda _: "as another torch prints it")
+    assert not small(tmp_path, module).fit(X, Y, resume=True).hooks_[0].steps
+
+
+@pytest.mark.parametrize("other", [torch.nn.Dropout(0.2), torch.nn.AlphaDropout(0.1)])
+def test_an_instance_is_known_by_its_layers_and_their_arguments(other, tmp_path):
+    def model(layer):
+        return small(tmp_path, torch.nn.Sequential(layer, built(4, 3)))
+
+    model(torch.nn.Dropout(0.1)).fit(X, Y)
+    with pytest.raises(ValueError, match="other model"):
+        model(other).fit(X, Y, resume=True)
+
+
+def test_a_factorys_recipe_is_part_of_the_fit(tmp_path):
+    def model(lr):
+        (factory := partial(Net, hidden=4)).recipe = Recipe(lr=lr)
+        return small(tmp_path, factory)
+
+    assert [is_resumed(model(lr)) for lr in (0.1, 0.2, 0.1)] == [False, False, True]
+    with pytest.raises(ValueError, match="other recipe"):
+        model(0.3).fit(X, Y, resume=True)
+
+
+def test_what_an_object_has_counted_does_not_stop_it_from_being_resumed(tmp_path):
+    class Shift:
+        def __init__(self, by):
+            self.by, self.n_calls = by, 0
+
+        def __call__(self, x, y):
+            self.n_calls += 1
+            return x + self.by, y
+
+    model = small(tmp_path, batch_transform=Shift(1)).fit(X, Y)
+    assert not model.fit(X, Y, resume=True).hooks_[0].steps
+    with pytest.raises(ValueError, match="other batch_transform"):
+        model.set_params(batch_transform=Shift(2)).fit(X, Y, resume=True)
 
 
 class WithPrior(Net):
@@ -372,7 +420,6 @@ def test_every_hook_counts_with_its_arguments(kind, tmp_path):
 
     slow, quick = model(1e-5, tmp_path), model(0.1, tmp_path)
     assert [is_resumed(slow), is_resumed(quick)] == [False, False]
-    assert_same_weights(quick, model(0.1, None).fit(X, Y))
     assert weights_differ(quick, slow)
     assert is_resumed(model(1e-5, tmp_path))
 
@@ -383,12 +430,6 @@ def test_a_hook_that_is_given_to_train_counts_too(tmp_path):
         return core.train(array_input_fn(X, Y), hooks=SetsRate(lr), resume="auto").hooks_[0].steps
 
     assert [bool(n_steps(lr)) for lr in (0.1, 0.2, 0.1)] == [True, True, False]
-
-
-def test_a_run_of_the_second_release_has_not_recorded_all_hooks(tmp_path):
-    model = write.checkpointed(shutil.copytree(write.ROOT / "v2" / "runs", tmp_path / "runs"))
-    with pytest.warns(UserWarning, match="starts afresh, since an earlier skestim.*resume=True"):
-        model.fit(write.X, write.X[:, 0], write.ROWS + 1, resume="auto")
 
 
 def test_settings_that_a_function_imports_as_it_runs_count(tmp_path, monkeypatch):

@@ -166,6 +166,47 @@ def test_a_layer_with_no_weights_is_not_borrowed_either():
         assert dropout.training
 
 
+def test_a_layer_from_a_cache_is_not_trained_in_place():
+    @functools.cache
+    def pretrained():
+        return built(4, 3)
+
+    model = TorchClassifier(lambda: nn.Sequential(pretrained()), **SGD)
+    assert_same_weights(clone(model).fit(X, Y), clone(model).fit(X, Y))
+    assert_same_weights(pretrained(), built(4, 3))
+
+
+def test_a_new_module_shares_the_lists_and_generators_that_it_was_given():
+    seen = []
+
+    class Reporting(Net):
+        def __init__(self, log=None):
+            super().__init__(4, 3)
+            self.log, self.rng = seen if log is None else log, torch.default_generator
+
+        def forward(self, x):
+            self.log.append(len(x))
+            return super().forward(x)
+
+    class Builder:
+        def __init__(self):
+            self.log = []
+
+        def build(self):
+            return Reporting(self.log)
+
+    given, builder = [], Builder()
+    for factory, log in [
+        (Reporting, seen),
+        (lambda: Reporting(), seen),
+        (functools.partial(Reporting, log=given), given),
+        (builder.build, builder.log),
+    ]:
+        module = TorchClassifier(factory, **SGD).fit(X, Y).module_
+        assert module.log is log
+        assert module.rng is torch.default_generator
+
+
 SCRIPT = """
 import functools, torch
 from tests.support import Net
@@ -196,7 +237,6 @@ def script(features, more=""):
     return namespace["net"]
 
 
-@pytest.mark.parametrize("route", ["fit", "clone", "factory"])
 @pytest.mark.parametrize(
     ("features", "more", "message"),
     [
@@ -208,9 +248,10 @@ def script(features, more=""):
         ("self.f(x)", "net.f = functools.cache(net.body)", "would share a .* cache"),
     ],
 )
-def test_a_way_back_that_cannot_be_rebound_is_an_error(features, more, message, route):
-    with pytest.raises(ValueError, match=message):
-        ROUTES[route](script(features, more)).fit(X, Y)
+def test_a_way_back_that_cannot_be_rebound_is_an_error(features, more, message):
+    for route in ("fit", "clone", "factory"):
+        with pytest.raises(ValueError, match=message):
+            ROUTES[route](script(features, more)).fit(X, Y)
 
 
 def test_globals_that_are_no_part_of_the_module_are_fine():
