@@ -67,7 +67,7 @@ def checkpoints(folder):
 
 
 VICTIMS = """
-    import os, pathlib, random, resource, signal, sys, threading, time, torch._dynamo
+    import os, pathlib, random, resource, signal, sys, threading, time
     from skestim.hooks import Hook
     from tests.hooks.test_checkpoints import WEIGHTS, X, Y, model
 

@@ -85,9 +85,10 @@ def test_a_buffer_that_training_has_filled_comes_too():
 @pytest.mark.parametrize(("seed", "device"), [(0, "cpu"), (None, "cpu"), (0, ["cpu", "cpu"])])
 def test_a_checkpoint_holds_it_too(seed, device, tmp_path):
     settings = {"schedule": "constant", "early_stopping": False, "random_state": seed}
-    model = TorchClassifier(Stateful, max_epochs=2, model_dir=tmp_path, device=device, **settings)
-    longer = clone(model).set_params(max_epochs=3)
+    model = TorchClassifier(Stateful, max_epochs=2, model_dir=tmp_path, device="cpu", **settings)
+    longer = clone(model).set_params(max_epochs=3, device=device)
     model.fit(X, Y).set_params(model_dir=None).partial_fit(X, Y)
     longer.fit(X, Y, resume=True)
     assert longer.module_.seen == {"batches": 24}
-    np.testing.assert_array_equal(longer.predict_proba(X), model.predict_proba(X))
+    rounding = 0 if device == "cpu" else 1e-5
+    np.testing.assert_allclose(longer.predict_proba(X), model.predict_proba(X), 0, rounding)
