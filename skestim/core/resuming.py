@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from skestim.checks import is_same
-from skestim.core.config import STEP_SETTINGS, TrainConfig
+from skestim.core.config import TrainConfig
+from skestim.core.options import STEP_SETTINGS
 from skestim.core.progress import Progress
 from skestim.core.replicas import Replicas
 from skestim.core.state import TrainedState
@@ -128,7 +129,7 @@ def _checkpoints(
 
 def _arguments(config: TrainConfig) -> dict[str, Any]:
     """Return the arguments that decide where the fit ends up."""
-    names = [field.name for field in fields(config) if field.name not in _BESIDE_THE_FIT]
+    names = sorted({field.name for field in fields(config)} - _BESIDE_THE_FIT)
     if config.monitor != "loss":
         names.append("metrics")  # It may name one of them.
     return {name: x for name in [*names, "recipe"] if (x := getattr(config, name)) is not None}

@@ -84,7 +84,7 @@ class RunView:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not (hasattr(Run, name) or name in Run.__annotations__):
             raise AttributeError(f"A run has no {name!r}. See skestim.hooks.Run for what it has.")
-        return getattr(self._loop, "torch_optimizer" if name == "optimizer" else name)
+        return getattr(self._loop, name)
 
 
 class CallInfo(NamedTuple):

@@ -52,6 +52,8 @@ _PASSING_ATTRIBUTES = {"training", "_iterator", "_unfinished", *DERIVED}
 
 def describe(value: Any, depth: int = 0) -> str:
     """Describe a setting as text. `repr` alone could not tell two losses or two lambdas apart."""
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
     if depth > _MAX_DEPTH:
         return "..."
     inner = partial(describe, depth=depth + 1)
@@ -87,10 +89,14 @@ def describe(value: Any, depth: int = 0) -> str:
 def describe_layers(module: nn.Module) -> str:
     """Fingerprint the class of each layer, and the numbers and texts that it was built with."""
     layers = [
-        [name, type(layer), _of_types(_arguments_of(layer), (*_SCALARS, tuple))]
+        [name, type(layer), {k: v for k, v in _arguments_of(layer).items() if _is_literal(v)}]
         for name, layer in module.named_modules()
     ]
     return digest_of(describe(layers))
+
+
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else isinstance(value, _SCALARS)
 
 
 def _arguments_of(value: Any) -> dict[str, Any]:
