@@ -50,14 +50,6 @@ def process_identity(
     return _identity(config, data | settings)
 
 
-def fit_identity(
-    config: TrainConfig, state: TrainedState, source: Source, validation: Source | None, method: str
-) -> Any:
-    """Serve `open_plan` by its former call."""
-    sources = source, validation
-    return sources if method == "identity" else process_identity(config, state, *sources)
-
-
 def _settings(config: TrainConfig, state: TrainedState) -> dict[str, Any]:
     """Return what, beside the data, makes a fit this fit. The names are stored with checkpoints."""
     donor = config.warm_start_from

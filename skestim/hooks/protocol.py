@@ -216,14 +216,12 @@ def listeners(hooks: Iterable[Any], event: str) -> list[Callable[[Any], Any]]:
 
 def interfering(hooks: Iterable[Any]) -> list[Any]:
     """Return the hooks that may change the fit. `only_observes` is not inherited."""
-    flags = ("only_observes", "_only_looks")
-    return [hook for hook in hooks if not any(map(vars(type(hook)).get, flags))]
+    return [hook for hook in hooks if not vars(type(hook)).get("only_observes")]
 
 
 def called_by_rank(hooks: Iterable[Any], rank: int) -> list[Any]:
     """Return the hooks that one of several processes calls."""
-    flags = ("rank_zero_only", "_reports")
-    return [hook for hook in hooks if not (rank and any(getattr(hook, f, False) for f in flags))]
+    return [hook for hook in hooks if not (rank and getattr(hook, "rank_zero_only", False))]
 
 
 def setting_up(hooks: Iterable[Any]) -> list[Hook]:

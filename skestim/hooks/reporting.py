@@ -32,7 +32,7 @@ def open_bar(total: int | None, title: str = "") -> Any:
 class ProgressBar(Hook):
     """A bar in a terminal or a notebook. A log file gets a line for each epoch instead."""
 
-    only_observes = rank_zero_only = _reports = True
+    only_observes = rank_zero_only = True
 
     _bar: Any = None  # If an earlier hook fails, `on_train_end` comes with no `on_train_begin`.
 

@@ -290,6 +290,16 @@ def test_a_run_goes_on_in_its_own_units(tmp_path):
         model.set_params(scale_target=True).fit(features, y + 9, resume=True)
 
 
+def test_a_run_of_the_second_release_goes_on_in_the_units_that_it_noted(tmp_path):
+    runs = shutil.copytree(write.ROOT / "v2" / "runs", tmp_path / "runs")
+    run = json.loads((path := runs / "run" / "run.json").read_text())
+    run["identity"]["scale_target"] = "{None: 'none'}"
+    path.write_text(json.dumps(run))
+    model = write.checkpointed(runs).fit(write.X, write.X[:, 0], write.ROWS + 1, resume=True)
+    outputs = model.predict_outputs(write.X)
+    np.testing.assert_allclose(model.predict(write.X), np.ravel(outputs), atol=1e-6)
+
+
 @pytest.mark.parametrize("module", [Net, nn.MLP])
 def test_a_module_is_not_known_by_how_it_prints(module, tmp_path, monkeypatch):
     small(tmp_path, module).fit(X, Y)
