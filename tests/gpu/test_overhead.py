@@ -50,7 +50,10 @@ FITS = {
 
 def counted(sim, case, batch_size, n_epochs):
     sim.counts.clear()
-    n_steps = FITS[case](*blobs(240), batch_size=batch_size, max_epochs=n_epochs)
+    # A stack needs more steps, to outweigh those that its fits make alone.
+    n_steps = FITS[case](
+        *blobs(480 if "stack" in case else 240), batch_size=batch_size, max_epochs=n_epochs
+    )
     return Counter(sim.counts, steps=n_steps)
 
 
@@ -59,7 +62,7 @@ def test_a_step_is_a_graph_and_three_launches_and_an_epoch_two_reads(case, sim):
     base, more_epochs = counted(sim, case, 16, 3), counted(sim, case, 16, 6)
     # The same rows, so that the passes for validation and for intervals cancel out. Members copy
     # their weights in some epochs and not in others, which more steps even out.
-    more_steps = counted(sim, case, 2 if "default" in case else 4, 3)
+    more_steps = counted(sim, case, 2 if "default" in case else 6 if "stack" in case else 4, 3)
 
     by_step = more_steps - base
     assert by_step["replays"] >= by_step["steps"] - 3 > 100  # A last batch may be short.
