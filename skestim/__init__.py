@@ -7,12 +7,11 @@ from skestim.compat.transformer import TorchTransformer
 from skestim.core.estimator import Estimator
 from skestim.export import onnx as _onnx  # noqa: F401  It provides `to_onnx`.
 from skestim.inputs.arrays import array_input_fn
-from skestim.inputs.loading.lazy import LazyDataset
-from skestim.inputs.named import Inputs
-from skestim.inputs.parquet.input_fn import parquet_input_fn
+from skestim.inputs.containers import Inputs, LazyDataset
+from skestim.inputs.parquet import parquet_input_fn
 from skestim.recipe import Recipe, TrainingData
 from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
-from skestim.storage.loading import load
+from skestim.storage.model_file import load
 from skestim.storage.upgrades import provide_former_modules as _provide_former_modules
 from skestim.tables.encoder import TableEncoder
 from skestim.tables.tokens import TokenEncoder

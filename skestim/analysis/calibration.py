@@ -9,11 +9,11 @@ from torch import Tensor
 
 from skestim.analysis.conformal import Band, Rows, Scores, class_scores, class_sets
 from skestim.heads import SingleHead
+from skestim.inputs.arrays import evaluation_source, is_stream
 from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, leaves, map_leaves
 from skestim.inputs.source import Source
-from skestim.inputs.sources import evaluation_source, is_stream
 from skestim.model.inference import Inference, check_finite, over_source
 from skestim.model.model import Model
 from skestim.tensors import to_numpy

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skestim.analysis.function import Function
+from skestim.analysis.shapley import Function
 from skestim.checks import listing
 from skestim.heads import SingleHead
 from skestim.inputs.batch import Batch

@@ -16,9 +16,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from skestim import integrations
 from skestim.compat.labels import without_weightless_rows
 from skestim.inputs.collated import Collated, Fields, is_library_item, is_ragged
-from skestim.inputs.loading.lazy import LazyDataset
-from skestim.inputs.loading.loader import Loaded, Loader, Seeding
-from skestim.inputs.loading.rows import (
+from skestim.inputs.containers import LazyDataset, check_same_rows
+from skestim.inputs.datasets import (
     SAMPLE_ROWS,
     SCAN_ROWS,
     DatasetRows,
@@ -28,11 +27,11 @@ from skestim.inputs.loading.rows import (
     scan_labels,
     unread,
 )
-from skestim.inputs.named import check_same_rows
+from skestim.inputs.labels import read_weights
+from skestim.inputs.loader import Loaded, Loader, Seeding
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.reading import read_tree
-from skestim.inputs.weights import read_weights
 from skestim.model.calling import Arity, arity_of
 from skestim.tensors import to_numpy
 

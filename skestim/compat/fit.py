@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from skestim.analysis.background import summarise
+from skestim.analysis.background import Summary, summarise
 from skestim.analysis.calibration import Calibration
-from skestim.analysis.summary import Summary
 from skestim.checks import check_choice, check_count, is_auto, is_same, unless_auto
 from skestim.compat.features import fit_inputs
 from skestim.compat.reader import encoded
@@ -35,11 +34,11 @@ from skestim.core.estimator import (
 )
 from skestim.heads.base import LabelledOutput
 from skestim.heads.choosing import configured_head
+from skestim.inputs.arrays import evaluation_source, is_stream, training_source
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Part
 from skestim.inputs.source import RowSource, Source
-from skestim.inputs.sources import evaluation_source, is_stream, training_source
 from skestim.model.inference import labelled_outputs
 from skestim.model.modules import declared_members, members_of
 from skestim.optim.options import needs_no_schedule

@@ -17,12 +17,12 @@ from skestim.core.estimator import Estimator, measure, placed_model, report
 from skestim.core.params import Parametrised
 from skestim.heads import Head, goals
 from skestim.heads.base import checked_head
+from skestim.inputs.arrays import evaluation_source
+from skestim.inputs.containers import LazyDataset
 from skestim.inputs.examples import Examples
-from skestim.inputs.loading.lazy import LazyDataset
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
-from skestim.inputs.sources import evaluation_source
 from skestim.model import inference
 from skestim.model.model import Model
 from skestim.model.modules import declared_members

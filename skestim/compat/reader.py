@@ -9,8 +9,8 @@ from skestim.compat.datasets import DatasetReader, is_dataset
 from skestim.compat.features import prepared, read_features
 from skestim.compat.labels import read_labels, with_text_read, without_weightless_rows
 from skestim.heads import Head
+from skestim.inputs.datasets import DatasetRows
 from skestim.inputs.examples import Examples
-from skestim.inputs.loading.rows import DatasetRows
 from skestim.inputs.nested import Tree, leaves
 from skestim.inputs.parts import Part
 from skestim.inputs.source import DEFAULT_BATCH_SIZE

@@ -6,9 +6,8 @@ from torch import Tensor
 from skestim.core.config import TrainConfig
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
-from skestim.inputs.batch import Batch
+from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import leaves, map_leaves
-from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
 from skestim.runtime.randomness import Purpose, derive, fork_rng, seed_python_rngs
 from skestim.tensors import cloned

@@ -14,8 +14,8 @@ from skestim.core.step import StepRunner
 from skestim.heads.goals import with_defaults
 from skestim.hooks.checkpoints import Resumed
 from skestim.hooks.protocol import CallInfo, Hook, RunView, interfering, listeners, setting_up
+from skestim.inputs.batch import AnyBatch
 from skestim.inputs.nested import Tree
-from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
 from skestim.model.modules import copy_weights, put_weights
 from skestim.model.other_state import put_plain_state

@@ -26,7 +26,7 @@ from skestim.core.step import Outputs, Step, StepRunner
 from skestim.core.stopping import EarlyStopping
 from skestim.core.users_step import UsersStep
 from skestim.core.validation import Validation
-from skestim.inputs.resident import AnyBatch
+from skestim.inputs.batch import AnyBatch
 from skestim.model.model import Model
 from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer

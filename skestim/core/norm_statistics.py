@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from skestim.core.batch_transform import BatchTransform
 from skestim.core.progress import Progress
+from skestim.inputs.batch import AnyBatch
 from skestim.inputs.nested import leaves
-from skestim.inputs.resident import AnyBatch
 from skestim.model.model import Model
 
 _MAX_BATCHES, _MAX_BYTES = 32, 1 << 28

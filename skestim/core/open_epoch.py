@@ -9,8 +9,8 @@ from torch import Tensor
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.core.scorecard import Scorecard
+from skestim.inputs.batch import AnyBatch
 from skestim.inputs.nested import leaves
-from skestim.inputs.resident import AnyBatch
 from skestim.runtime.randomness import Purpose, derive, get_rng_states, seed_rngs, set_rng_states
 from skestim.runtime.transfer import Backlog, overwrite
 

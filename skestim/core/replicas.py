@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from skestim import storage
-from skestim.inputs.batch import EMPTY, Batch, Shard
-from skestim.inputs.resident import AnyBatch
+from skestim.inputs.batch import EMPTY, AnyBatch, Batch, Shard
 from skestim.inputs.source import Feed
 from skestim.model.modules import put_weights
 from skestim.runtime.accelerator import is_accelerator

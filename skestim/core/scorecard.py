@@ -17,9 +17,8 @@ from skestim.heads import Head
 from skestim.heads.goals import Watched
 from skestim.inputs.batch import HostLabels
 from skestim.inputs.nested import Key
-from skestim.metrics.base import Metric, UndefinedMetricError, add_state, state_of
-from skestim.metrics.responses import first_method
-from skestim.metrics.whole import OfAllRows
+from skestim.metrics.all_rows import OfAllRows
+from skestim.metrics.base import Metric, UndefinedMetricError, add_state, first_method, state_of
 
 # An update of a metric has a fixed cost, so each is given many batches.
 _BUFFERED_VALUES = 1 << 20

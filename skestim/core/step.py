@@ -17,9 +17,8 @@ from skestim.core.progress import Progress
 from skestim.core.replicas import GradientSum
 from skestim.heads.forward import Forward, in_float32
 from skestim.heads.objective import Losses, Objective, add_losses, add_losses_on_cpu
-from skestim.inputs.batch import Batch
+from skestim.inputs.batch import AnyBatch, Batch, ResidentData, Selection
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
-from skestim.inputs.resident import AnyBatch, ResidentData, Selection
 from skestim.model.model import Model
 from skestim.optim.optimizers import Optimizer
 from skestim.replay.captured import Captured

@@ -16,9 +16,8 @@ from skestim.core.progress import Progress
 from skestim.core.step import OnGradients, Outputs, StepRunner, new_sums, objective_of
 from skestim.heads.forward import Forward, in_float32
 from skestim.heads.objective import Losses, Weights, add_losses, add_losses_on_cpu
-from skestim.inputs.batch import Batch
+from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import Tree, leaves
-from skestim.inputs.resident import AnyBatch
 from skestim.model.ids import CheckedLookups
 from skestim.model.model import Model
 from skestim.model.modules import sparse_tables

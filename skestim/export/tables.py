@@ -10,13 +10,11 @@ from torch import Tensor
 
 from skestim.inputs.schema import CLIP
 from skestim.tables import cells
-from skestim.tables.blocks import Numbers
+from skestim.tables.blocks import FAR, Numbers
 from skestim.tables.columns import Category, Column, Date
 from skestim.tables.dates import SECONDS_A_DAY
 from skestim.tables.encoder import Encoding
-from skestim.tables.grams import SIGNS, SYLLABLES
-from skestim.tables.open_ended import OpenEnded
-from skestim.tables.scaling import FAR
+from skestim.tables.open_ended import SIGNS, SYLLABLES, OpenEnded
 
 _SPACE = r"[\s\p{Z}]"
 _BREAK, _NOTHING = rf"(?:[^\pL\pN{SYLLABLES}]|[{SIGNS}])", r"[^\s\S]"

@@ -9,7 +9,7 @@ import numpy as np
 from skestim.heads import Head
 from skestim.inputs.nested import Key
 from skestim.metrics import Metric
-from skestim.metrics.responses import first_method
+from skestim.metrics.base import first_method
 
 Watched = dict[str, tuple[Key, Metric]]
 """Metrics by the name that they are reported under, each with the key of the output it scores."""

@@ -20,7 +20,7 @@ from skestim.heads.scaling import (
     warning_of_units,
 )
 from skestim.inputs.parts import Part
-from skestim.metrics.deviance import best_likelihood
+from skestim.metrics.regression import best_likelihood
 from skestim.metrics.values import spread_over
 from skestim.runtime.accelerator import as_float64
 

@@ -10,11 +10,10 @@ from torch import Tensor
 from skestim.checks import check_number, is_same
 from skestim.heads.base import Head, Survey
 from skestim.heads.single import SingleHead
-from skestim.inputs.label_shapes import shapes_by_label
+from skestim.inputs.labels import given_by_output, shapes_by_label
 from skestim.inputs.nested import Key, Tree, child_name, children, describe
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_part
-from skestim.inputs.weights import given_by_output
 
 
 class Multi(Head):

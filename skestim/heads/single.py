@@ -19,11 +19,10 @@ from skestim.checks import listing
 from skestim.heads.base import Head, LabelledOutput, ModuleProbe, Survey
 from skestim.heads.losses import Loss, check_per_row
 from skestim.heads.outputs import check_logits, first_output, mean_of
-from skestim.inputs.label_shapes import shapes_by_label
+from skestim.inputs.labels import shapes_by_label, value_weights, weights_by_output
 from skestim.inputs.nested import Key, Tree, describe, leaves
 from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse
 from skestim.inputs.reading import check_finite, check_numeric
-from skestim.inputs.weights import value_weights, weights_by_output
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.metrics.values import Values, spread_over, tensor_of

@@ -1,4 +1,4 @@
-"""`array_input_fn`: batches of data in memory."""
+"""`array_input_fn`, and the choice of a source for rows in memory or in a dataset."""
 
 import math
 from collections.abc import Callable, Generator, Iterable
@@ -8,14 +8,13 @@ from torch.utils.data import Dataset
 
 from skestim.checks import check_count
 from skestim.inputs import ordering
-from skestim.inputs.batch import Format
+from skestim.inputs.batch import AnyBatch, Format
+from skestim.inputs.datasets import DatasetInput, DatasetRows, DatasetSource
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.loading.source import DatasetInput
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Ragged, Sparse
-from skestim.inputs.resident import AnyBatch
-from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Identity, RowSource
+from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Identity, RowSource, Source
 
 _LARGE_BATCH_ROWS = 4096
 _LARGE_BATCH_VALUES = 1 << 22
@@ -159,3 +158,32 @@ class ArrayInput(RowSource):
         row_size = sum(part.row_size for part in dense) or 1
         rows = min(_LARGE_BATCH_ROWS, _LARGE_BATCH_VALUES // row_size) // format.n_members
         return max(self.batch_size, rows)
+
+
+def is_stream(examples: Examples) -> bool:
+    """Tell whether these are the rows of an ``IterableDataset``, of which none can be picked."""
+    return isinstance(examples, DatasetRows) and examples.items.loader.is_iterable
+
+
+def training_source(
+    examples: Examples, batch_size: int | None, steps_per_epoch: int | None, *, shuffle: bool
+) -> RowSource:
+    """Return batches for training, of `batch_size` rows or else `steps_per_epoch` in number."""
+    if not isinstance(examples, DatasetRows):
+        return ArrayInput(examples, batch_size, steps_per_epoch, shuffle)
+    if steps_per_epoch is not None:
+        if batch_size is not None or not len(examples):
+            raise ValueError(
+                "steps_per_epoch sets the batch size from the length of the dataset. Give "
+                "batch_size instead and, for an endless dataset, fit(X, steps=...)."
+            )
+        batch_size = math.ceil(len(examples) / check_count("steps_per_epoch", steps_per_epoch))
+    size = DEFAULT_BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
+    return DatasetSource(examples, size, shuffle)
+
+
+def evaluation_source(examples: Examples, batch_size: int) -> Source:
+    """Return batches for anything but training."""
+    if isinstance(examples, DatasetRows):
+        return DatasetSource(examples, batch_size, shuffle=False)
+    return ArrayInput(examples, batch_size, enlarge=True)

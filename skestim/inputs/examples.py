@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from skestim.inputs.named import check_same_rows
+from skestim.inputs.containers import check_same_rows
+from skestim.inputs.labels import read_weights, row_totals
 from skestim.inputs.nested import Tree, children, leaves
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.inputs.reading import read_tree
-from skestim.inputs.weights import read_weights, row_totals
 from skestim.tensors import to_numpy
 
 

@@ -9,15 +9,23 @@ import numpy as np
 import torch
 
 from skestim.inputs import ordering
-from skestim.inputs.batch import EMPTY, Batch, Format, HostLabels
+from skestim.inputs.batch import (
+    EMPTY,
+    AnyBatch,
+    Batch,
+    Format,
+    HostLabels,
+    ResidentData,
+    Selection,
+    fits_on,
+)
 from skestim.inputs.collated import Collated, moved
 from skestim.inputs.examples import Examples
+from skestim.inputs.labels import check_same_lengths, weights_by_output
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, to_tensor
 from skestim.inputs.reading import check_numeric
-from skestim.inputs.resident import AnyBatch, ResidentData, Selection, fits_on
 from skestim.inputs.schema import conformed
-from skestim.inputs.weights import check_same_lengths, weights_by_output
 from skestim.runtime.accelerator import widest_float
 from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy

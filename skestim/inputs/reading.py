@@ -10,8 +10,8 @@ from scipy import sparse
 from torch.utils.data import DataLoader, Dataset
 
 from skestim.checks import MAX_DEPTH
+from skestim.inputs.containers import Inputs
 from skestim.inputs.frames import as_frame, column_values, frame_values, records_as_frame
-from skestim.inputs.named import Inputs
 from skestim.inputs.nested import Tree, child_name
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.tensors import to_numpy

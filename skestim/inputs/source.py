@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from skestim.inputs.batch import Batch, Format
+from skestim.inputs.batch import AnyBatch, Batch, Format
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, children, from_children
 from skestim.inputs.parts import Part
-from skestim.inputs.resident import AnyBatch
 
 DEFAULT_BATCH_SIZE = 32
 

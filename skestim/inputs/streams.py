@@ -10,11 +10,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from skestim.inputs.batch import Batch, Format, merge_single_rows
 from skestim.inputs.collated import read_stream_batch
+from skestim.inputs.datasets import DatasetInput, digest_of_rows
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.loading.loader import Loader, Seeding, at_epoch
-from skestim.inputs.loading.source import DatasetInput, digest_of_rows
-from skestim.inputs.loading.workers import StreamWatch
+from skestim.inputs.loader import Loader, Seeding, StreamWatch, at_epoch
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Identity, Source
 from skestim.runtime.interrupts import interruptible
 

@@ -10,8 +10,8 @@ Examples
 0.75
 """
 
+from skestim.metrics.adapters import custom
 from skestim.metrics.base import Metric
-from skestim.metrics.foreign import custom
 from skestim.metrics.registry import get, names
 
 __all__ = ["Metric", "custom", "get", "names"]

@@ -8,9 +8,9 @@ from typing import Any
 from sklearn.metrics import get_scorer, get_scorer_names
 
 from skestim.checks import listing, nearest
-from skestim.metrics import deviance, labels, probabilities, regression, whole
+from skestim.metrics import all_rows, labels, probabilities, regression
+from skestim.metrics.adapters import SklearnScorer, TorchMetric
 from skestim.metrics.base import Metric
-from skestim.metrics.foreign import SklearnScorer, TorchMetric
 
 _METRICS: dict[str, type[Metric]] = {
     "accuracy": labels.Accuracy,
@@ -24,8 +24,8 @@ _METRICS: dict[str, type[Metric]] = {
     "log_loss": probabilities.LogLoss,
     "brier": probabilities.Brier,
     "perplexity": probabilities.Perplexity,
-    "roc_auc": whole.RocAuc,
-    "average_precision": whole.AveragePrecision,
+    "roc_auc": all_rows.RocAuc,
+    "average_precision": all_rows.AveragePrecision,
     "mse": regression.MSE,
     "rmse": regression.RMSE,
     "mae": regression.MAE,
@@ -33,10 +33,10 @@ _METRICS: dict[str, type[Metric]] = {
     "rmsle": regression.RMSLE,
     "r2": regression.R2,
     "pinball": regression.Pinball,
-    "poisson_deviance": deviance.PoissonDeviance,
-    "gamma_deviance": deviance.GammaDeviance,
-    "tweedie_deviance": deviance.TweedieDeviance,
-    "d2_tweedie": deviance.D2Tweedie,
+    "poisson_deviance": regression.PoissonDeviance,
+    "gamma_deviance": regression.GammaDeviance,
+    "tweedie_deviance": regression.TweedieDeviance,
+    "d2_tweedie": regression.D2Tweedie,
 }
 
 

@@ -3,9 +3,8 @@
 They need the extra ``plot``.
 """
 
-from skestim.plot.explanation import ExplanationDisplay
+from skestim.plot.explanation import ExplanationDisplay, ImportanceDisplay
 from skestim.plot.history import HistoryDisplay
-from skestim.plot.importances import ImportanceDisplay
 from skestim.plot.intervals import IntervalDisplay
 from skestim.plot.search import SearchDisplay
 

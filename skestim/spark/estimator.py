@@ -17,11 +17,17 @@ from skestim.compat.predictor import core_arguments, core_settings
 from skestim.compat.skcompat import SKCompat
 from skestim.compat.splitting import is_splitter, stops_early
 from skestim.core.launch import Outcome, first_or_raise
-from skestim.inputs.label_shapes import shapes_by_label
+from skestim.inputs.labels import shapes_by_label
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import resolve_seed
-from skestim.spark import selecting
-from skestim.spark.columns import Columns
+from skestim.spark.columns import (
+    Columns,
+    check_label_sizes,
+    column,
+    named_columns,
+    selected,
+    with_statistics,
+)
 from skestim.spark.model import HasResultColumns, Persistent, SparkModel, param
 from skestim.spark.training import PartitionFit
 
@@ -97,18 +103,18 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
         value = self.getOrDefault
         n_workers = check_count("num_workers", value("num_workers"))
         _check_cluster(dataset.sparkSession, n_workers)
-        columns = selecting.named_columns(*map(value, ("feature_cols", "label_cols", "weight_col")))
+        columns = named_columns(*map(value, ("feature_cols", "label_cols", "weight_col")))
         shapes = shapes_by_label(value("label_shapes"), list(columns.labels))
         model = self._model(shapes, columns)
-        chosen = selecting.selected(dataset, columns)
+        chosen = selected(dataset, columns)
         if isinstance(value("validation"), str):
-            selecting.column(dataset, value("validation"), "validation")
+            column(dataset, value("validation"), "validation")
 
-        columns, n_rows = selecting.with_statistics(
+        columns, n_rows = with_statistics(
             dataset.select(chosen), columns, shapes, value("ragged_cols") or []
         )
         columns, classified = _label_roles(model, columns, has_shapes=bool(shapes))
-        selecting.check_label_sizes(model, dataset.select(chosen), columns)
+        check_label_sizes(model, dataset.select(chosen), columns)
         is_held, stops = self._hold_out(dataset, model, n_rows)
 
         rows = dataset.select(*chosen, is_held.alias("held")).repartition(n_workers)
@@ -151,7 +157,7 @@ class SparkEstimator(Estimator[SparkModel], HasResultColumns, Persistent):
             )
         stops = stops_early(model, recipe, n_rows, has_validation=validation is not None)
         if isinstance(validation, str):
-            marks = selecting.column(dataset, validation, "validation").cast("boolean")
+            marks = column(dataset, validation, "validation").cast("boolean")
             return F.coalesce(marks, F.lit(False)), stops
         share = unless_auto(model.validation_fraction, recipe.validation_fraction) if stops else 0
         if validation is not None:

@@ -1,5 +1,6 @@
 """`SparkModel`, its predictions as Arrow columns, and how Spark saves both stages."""
 
+import os
 import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
@@ -26,10 +27,9 @@ from pyspark.sql import types as T
 from skestim import storage
 from skestim.compat.predictor import responses
 from skestim.compat.skcompat import SKCompat
+from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.runtime.torch_settings import global_settings, using_settings
-from skestim.spark.columns import Columns
-from skestim.spark.rendezvous import task_gpu
-from skestim.spark.selecting import column, family
+from skestim.spark.columns import Columns, column, family
 
 _PIECE_BYTES = 1 << 26
 
@@ -211,3 +211,15 @@ def _as_vectors(values: Any, kind: T.DataType) -> Any:
         )
     is_flat = isinstance(kind, T.ArrayType) and not isinstance(kind.elementType, T.ArrayType)
     return array_to_vector(values) if is_flat else values
+
+
+def task_gpu(context: TaskContext | None) -> int | None:
+    """Return torch's index of the GPU that Spark has given a task, if it has given one."""
+    gpus = context and context.resources().get("gpu")
+    if not gpus or (kind := accelerator_type()) is None:
+        return None
+    # Spark names a GPU as NVIDIA's driver does, and torch counts only those that are visible.
+    address, visible = gpus.addresses[0], os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if address in visible:
+        return visible.index(address)
+    return int(address) if address.isdigit() and device_count(kind) > 1 else 0

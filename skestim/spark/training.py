@@ -1,31 +1,35 @@
 """On an executor: fit one model together with the other tasks, each on its own partition."""
 
+import ipaddress
+import os
+import socket
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import pyarrow as pa
+import torch
 import torch.distributed as dist
 from pyspark import BarrierTaskContext
 
 from skestim.compat.predictor import core_settings
 from skestim.compat.skcompat import BlockFit, SKCompat
-from skestim.core.launch import outcome_of
-from skestim.core.replicas import Replicas
+from skestim.core.launch import loopback_interface, outcome_of
+from skestim.core.replicas import TIMEOUT, Replicas
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
 from skestim.inputs.examples import Examples
-from skestim.inputs.parquet.blocks import BUFFER_ROWS, BlockInput
-from skestim.inputs.parquet.files import ParquetFiles
+from skestim.inputs.parquet import BUFFER_ROWS, BlockInput, ParquetFiles
+from skestim.runtime.devices import resolve_device
 from skestim.runtime.torch_settings import global_settings, using_settings
 from skestim.spark.columns import Columns
-from skestim.spark.model import predicted
-from skestim.spark.rendezvous import process_group, task_device
+from skestim.spark.model import predicted, task_gpu
 from skestim.spark.spilling import Spill, pooled_sample
 
 _BUFFER_BYTES = 1 << 26
@@ -136,3 +140,46 @@ class _Partition(BlockInput):
             cycle = self._shard_sizes(shard._replace(rank=rank), min_rows)
             n_batches = max(n_batches, len(ordering.cycled_sizes(n_rows, cycle, min_rows)))
         return self.files, n_batches
+
+
+def _hosts(context: BarrierTaskContext) -> list[str]:
+    return [task.address.rpartition(":")[0].strip("[]") for task in context.getTaskInfos()]
+
+
+@contextmanager
+def process_group(context: BarrierTaskContext) -> Iterator[None]:
+    """Start the default group, and leave the process as it was: Spark will use it again."""
+    hosts, rank = _hosts(context), context.partitionId()
+    family, *_, (address, *_) = socket.getaddrinfo(hosts[0], None, type=socket.SOCK_STREAM)[0]
+    # If the store opened the socket itself, it would listen on every interface.
+    server = None if rank else socket.create_server((address, 0), family=family)
+    port = int(context.allGather(str(server.getsockname()[1]) if server else "")[0])
+    store = dist.TCPStore(
+        str(address),
+        port,
+        len(hosts),
+        not rank,
+        TIMEOUT,
+        master_listen_fd=server and server.detach(),  # type: ignore[arg-type]
+    )
+    is_local = ipaddress.ip_address(address).is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ
+    loopback = loopback_interface() if is_local else None
+    if loopback:
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    try:
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=len(hosts), timeout=TIMEOUT
+        )
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+    finally:
+        if loopback:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def task_device(context: BarrierTaskContext, device: object) -> torch.device:
+    """Return the GPU that Spark has given this task, or else a device by its rank on its host."""
+    hosts, rank, gpu = _hosts(context), context.partitionId(), task_gpu(context)
+    return resolve_device(device, hosts[:rank].count(hosts[rank]) if gpu is None else gpu)

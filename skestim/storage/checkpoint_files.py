@@ -19,9 +19,9 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from skestim.storage import old_runs, version1
+from skestim.storage import old_runs, upgrades
 from skestim.storage.files import write_whole
-from skestim.storage.plain_file import is_plain_file
+from skestim.storage.model_file import is_plain_file
 from skestim.storage.schema import (
     BY_NAME,
     FORMAT_VERSION,
@@ -86,7 +86,7 @@ def read_checkpoint(path: Path) -> Any:
     if isinstance(content, dict):  # It may also be a bare state dict, with no version.
         check_version(content.get("version"), str(path))
         if "open_epoch" in content and content["version"] == 1:
-            version1.upgrade_progress(content)
+            upgrades.upgrade_progress(content)
         if "open_epoch" in content and content["version"] < 3:
             content |= {"attributes": {}, "hooks": {"requires_grad": {}, "schedulers": {}}}
     return content

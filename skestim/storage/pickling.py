@@ -24,7 +24,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from skestim.runtime.torch_settings import TorchDefaults, with_torch_defaults
-from skestim.storage.plain_file import library_versions
+from skestim.storage.model_file import library_versions
 from skestim.storage.schema import (
     StoredModelError,
     attributes_of,

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NoReturn, Self, SupportsIndex
 
 import numpy as np
 
-from skestim.storage import loading, pickling, plain_file, version1
-from skestim.storage.encoding import NotPlainError
+from skestim.storage import model_file, pickling, upgrades
+from skestim.storage.plain_data import NotPlainError
 from skestim.storage.schema import FORMAT_VERSION, StoredModelError, arguments_of, check_version
 
 _PLAIN_STATE = "skestim_plain_file"
@@ -20,7 +20,7 @@ def dump(value: Any) -> dict[str, Any]:
     becomes a pickle, in which skestim's objects are still records of their kinds.
     """
     try:
-        content = plain_file.write(value, _refuse)
+        content = model_file.write(value, _refuse)
     except NotPlainError:
         return {"version": FORMAT_VERSION, **pickling.dump(value)}
     return {"version": FORMAT_VERSION, "file": np.frombuffer(content, np.uint8)}
@@ -34,11 +34,11 @@ def load(record: dict[str, Any]) -> Any:
     """Undo `dump`, of this release or of an earlier one."""
     check_version(version := record.get("version"), "This model")
     if version == 1:
-        return pickling.load(record, version1.Unpickler)
+        return pickling.load(record, upgrades.Version1Unpickler)
     if version not in range(2, FORMAT_VERSION + 1):
         raise StoredModelError("This stored model is damaged: it has no format version.")
     if "file" in record:
-        return plain_file.read(np.asarray(record["file"]).tobytes(), list)
+        return model_file.read(np.asarray(record["file"]).tobytes(), list)
     return pickling.load(record)
 
 
@@ -62,7 +62,7 @@ class Stored:
         TypeError
             If the model holds something that only a pickle can store, such as a lambda.
         """
-        loading.save(self, path)
+        model_file.save(self, path)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return load, (dump(self),)
@@ -86,12 +86,12 @@ class Stored:
             code.setdefault(id(value), value)
             return list(code).index(id(value))
 
-        content = np.frombuffer(plain_file.write(self, name_of), np.uint8)
+        content = np.frombuffer(model_file.write(self, name_of), np.uint8)
         return {_PLAIN_STATE: content, "code": list(code.values())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if _PLAIN_STATE in state:
-            state = vars(plain_file.read(state[_PLAIN_STATE].tobytes(), lambda _: state["code"]))
+            state = vars(model_file.read(state[_PLAIN_STATE].tobytes(), lambda _: state["code"]))
         # An estimator from an earlier release gets the defaults of arguments added since.
         arguments = arguments_of(type(self))
         defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}

@@ -12,7 +12,6 @@ from skestim.checks import listing
 from skestim.tables import alerts, dates
 from skestim.tables.cells import Cells, category_key, synonyms, verbatim
 from skestim.tables.columns import Category, Column, Date, Ignored, Number
-from skestim.tables.grams import WORD, Grams
 from skestim.tables.numbers import (
     CLOCK,
     MEASURES,
@@ -24,7 +23,7 @@ from skestim.tables.numbers import (
     parse_quantities,
     parse_quantity,
 )
-from skestim.tables.open_ended import OpenEnded
+from skestim.tables.open_ended import WORD, Grams, OpenEnded
 from skestim.tables.table import RawColumn
 
 KINDS = ("number", "category", "date", "ignore")

@@ -25,7 +25,7 @@ from skestim.storage.upgrades import upgrade_network
 from skestim.tabular.members import IdEmbedding, MemberLinear, PiecewiseLinear
 from skestim.tabular.muon import Muon
 from skestim.tabular.recipe import TabularRecipe
-from skestim.tabular.shrinkage import Sample, log_scales, half_counts
+from skestim.tabular.shrinkage import Sample, half_counts, log_scales
 from skestim.tabular.trend import Trend
 from skestim.tensors import matrix_product
 

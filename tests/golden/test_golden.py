@@ -9,7 +9,7 @@ import torch
 from sklearn.pipeline import Pipeline
 
 import skestim
-from skestim.storage import version1
+from skestim.storage import upgrades
 from skestim.storage.kinds import RETIRED_FIELDS
 from tests.golden.write import (
     CASES,
@@ -92,7 +92,7 @@ def test_a_checkpoint_has_the_fields_that_the_manual_names(folder):
 
 def test_no_public_name_or_argument_is_gone(folder):
     released, now = stored(folder, "names"), signatures()
-    assert all(map(version1.named, released["stored classes"]))
+    assert all(map(upgrades.named, released["stored classes"]))
     for kind, fields in released.get("schema", {}).items():
         assert set(fields.split()) <= {*schema()[kind].split(), *RETIRED_FIELDS}, kind
     for name, arguments in released["signatures"].items():

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from skestim.core.loop import Loop, Request
 from skestim.core.step import OnGradients, Outputs, Step, StepRunner, users_objects
-from skestim.inputs.batch import Batch
+from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import leaves, map_leaves
-from skestim.inputs.resident import AnyBatch
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import reason_of
 from skestim.replay.footprint import Footprint

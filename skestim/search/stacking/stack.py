@@ -10,9 +10,8 @@ from torch import Tensor
 
 from skestim.core.step import Outputs, report_of, users_objects
 from skestim.heads.objective import add_losses
-from skestim.inputs.batch import Batch
+from skestim.inputs.batch import AnyBatch, Batch, ResidentData, Selection
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
-from skestim.inputs.resident import AnyBatch, ResidentData, Selection
 from skestim.model.modules import named_tensors
 from skestim.replay.captured import Captured
 from skestim.replay.footprint import Footprint

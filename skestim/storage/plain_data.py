@@ -1,28 +1,73 @@
-"""Turn a model into plain data: one JSON value, and named tensors.
+"""Turn a model into plain data, which is one JSON value and named tensors, and back.
 
 JSON's own values and lists stand for themselves. Anything else is an object with one key, which
-says what it is. `decoding` reads them, and ``docs/saving.md`` lists them.
+says what it is. ``docs/saving.md`` lists the keys.
 """
 
 import copyreg
+import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable
 from datetime import date
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn import model_selection
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.optim import lr_scheduler, swa_utils
 
-from skestim.storage.library_names import harmless_names
-from skestim.storage.schema import attributes_of, has_fields, kind_of, take_apart
+from skestim.storage.schema import (
+    attributes_of,
+    has_fields,
+    kind_named,
+    kind_of,
+    put_together,
+    take_apart,
+)
+from skestim.tensors import sparse_tensor
+
+
+@cache
+def harmless_code() -> dict[str, Any]:
+    """Return number types, scikit-learn's splitters, and what torch builds and trains with."""
+    found: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str)}
+    found |= {
+        f"numpy.{name}": getattr(np, name)
+        for name in ("float16", "float32", "float64", "int32", "int64")
+    }
+    for _, submodule in inspect.getmembers(nn.modules, inspect.ismodule):
+        found |= _subclasses("torch.nn", submodule, nn.Module)
+    found |= _subclasses("torch.optim", torch.optim, torch.optim.Optimizer)
+    found |= _subclasses("torch.optim.lr_scheduler", lr_scheduler, lr_scheduler.LRScheduler)
+    found["torch.optim.swa_utils.SWALR"] = swa_utils.SWALR
+    for name in model_selection.__all__:
+        if name.endswith(("Fold", "Split", "Out")):
+            found[f"sklearn.model_selection.{name}"] = getattr(model_selection, name)
+    for name, function in inspect.getmembers(nn.functional, inspect.isroutine):
+        is_own = function.__module__ in ("torch", "torch.nn.functional", "torch._C._nn")
+        if is_own and not name.startswith("_"):
+            found[f"torch.nn.functional.{name}"] = function
+    return found | {f"torch.{name}": getattr(torch, name) for name in ("relu", "sigmoid", "tanh")}
+
+
+def _subclasses(prefix: str, module: Any, base: type) -> dict[str, type]:
+    classes = inspect.getmembers(module, inspect.isclass)
+    return {f"{prefix}.{name}": cls for name, cls in classes if issubclass(cls, base)}
+
+
+@cache
+def harmless_names() -> dict[int, str]:
+    """Return the names in `harmless_code`, by the id of what they name."""
+    return {id(code): name for name, code in harmless_code().items()}
+
 
 _TENSOR_DTYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
@@ -31,15 +76,33 @@ _TENSOR_DTYPES = {
 _ARRAY_DTYPES = {"f8", "f4", "f2", "b1", "i8", "i4", "i2", "i1", "u1"}
 # Left out of a tensor's name, so that a weight's ends as it does in a state dict.
 _UNNAMED_STEPS = {"modules", "parameters", "buffers", "state", "model", "fitted", "core"}
-# Values that are made again by a call: its name in `decoding`, and how to get its arguments.
-_CALLS: dict[type, tuple[str, Callable[[Any], Any]]] = {
-    slice: ("slice", attrgetter("start", "stop", "step")),
-    bytes: ("bytes", lambda value: [value.hex()]),
-    date: ("date", attrgetter("year", "month", "day")),
-    pd.Timestamp: ("timestamp", lambda value: None if value.tz else [value.isoformat()]),
-    pd.Interval: ("interval", attrgetter("left", "right", "closed")),
-    np.ma.MaskedArray: ("masked_array", lambda value: [value.data, np.ma.getmaskarray(value)]),
+
+
+class _Call(NamedTuple):
+    """How a value is made again by a call. `arguments` gives `None` if this one cannot be."""
+
+    name: str
+    arguments: Callable[[Any], Any]
+    make: Callable[..., Any]
+
+
+_CALLS: dict[type, _Call] = {
+    slice: _Call("slice", attrgetter("start", "stop", "step"), slice),
+    bytes: _Call("bytes", lambda value: [value.hex()], bytes.fromhex),
+    date: _Call("date", attrgetter("year", "month", "day"), date),
+    pd.Timestamp: _Call(
+        "timestamp",
+        lambda value: None if value.tz else [value.isoformat()],
+        lambda text: pd.Timestamp(text),
+    ),
+    pd.Interval: _Call("interval", attrgetter("left", "right", "closed"), pd.Interval),
+    np.ma.MaskedArray: _Call(
+        "masked_array",
+        lambda value: [value.data, np.ma.getmaskarray(value)],
+        lambda data, mask: np.ma.MaskedArray(data, mask),
+    ),
 }
+_MAKERS = {call.name: call.make for call in _CALLS.values()}
 
 
 class NotPlainError(TypeError):
@@ -80,8 +143,8 @@ class Encoder:
             if kind is dict:
                 return {"pairs": pairs}
             return {"ordered": [pairs, self._entries(vars(value), path)]}  # As a state dict has.
-        if kind in _CALLS and (arguments := _CALLS[kind][1](value)) is not None:
-            return {"call": [_CALLS[kind][0], *self._items(arguments, path)]}
+        if kind in _CALLS and (arguments := _CALLS[kind].arguments(value)) is not None:
+            return {"call": [_CALLS[kind].name, *self._items(arguments, path)]}
         if isinstance(value, Enum) and value.name in kind.__members__:
             return {"enum": [self._code(kind, path), value.name]}
         if kind is partial:
@@ -206,3 +269,130 @@ def _pickles_as_attributes(value: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return make is copyreg.__newobj__ and arguments == (cls,) and not any(items)  # type: ignore[attr-defined]
+
+
+# numpy pads every string of an array to the longest.
+_MAX_PADDED_CHARACTERS = 1 << 28
+
+
+class Decoder:
+    """Undoes `Encoder`, with a method for each key. `foreign` finds code by its name.
+
+    The data may be hostile. So nothing that it names is called, but for making an empty object and
+    giving it its state, and the memory that is taken is in proportion to the data.
+    """
+
+    def __init__(self, tensors: dict[str, Tensor], foreign: Callable[[Any], Any]) -> None:
+        self._tensors, self._foreign = tensors, foreign
+        self._by_id: dict[int, Any] = {}
+
+    def __call__(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(self, node))
+        if not isinstance(node, dict):
+            return node
+        ((key, content),) = node.items()
+        if key in _SIMPLE:
+            return _SIMPLE[key](self(content))
+        return getattr(self, f"_read_{key}")(content)
+
+    def _read_foreign(self, name: Any) -> Any:
+        return self._foreign(name)
+
+    def _read_same_as(self, number: int) -> Any:
+        return self._by_id[number]
+
+    def _read_dict(self, entries: dict[str, Any]) -> dict[str, Any]:
+        return {name: self(item) for name, item in entries.items()}
+
+    def _read_ordered(self, content: list[Any]) -> OrderedDict[Any, Any]:
+        result = OrderedDict[Any, Any](self(content[0]))
+        vars(result).update(self._read_dict(content[1]))
+        return result
+
+    def _read_call(self, content: list[Any]) -> Any:
+        return _MAKERS[content[0]](*self(content[1:]))
+
+    def _read_enum(self, content: list[Any]) -> Any:
+        return self(content[0]).__members__[content[1]]
+
+    def _read_scalar(self, node: dict[str, Any]) -> Any:
+        return self._array(node)[()]
+
+    def _read_array(self, node: dict[str, Any]) -> np.ndarray:
+        return self._by_id.setdefault(node["id"], self._array(node))  # type: ignore[no-any-return]
+
+    def _array(self, node: dict[str, Any]) -> np.ndarray:
+        if "values" in node:
+            return self._tensors.pop(node["values"]).numpy()
+        items, dtype = self(node["items"]), np.dtype(node["dtype"])
+        if dtype.kind == "U":
+            if len(items) * max(map(len, items), default=0) > _MAX_PADDED_CHARACTERS:
+                raise ValueError("an array of text is too large")
+            return np.array(list(map(str, items)), str).reshape(node["shape"])
+        if dtype.kind not in "biufOMm":
+            raise ValueError(f"an array has the dtype {dtype}")
+        values = np.fromiter(items, np.int64 if dtype.kind in "Mm" else dtype, len(items))
+        return values.astype(dtype).reshape(node["shape"])
+
+    def _read_random_state(self, node: dict[str, Any]) -> np.random.RandomState:
+        generator = self._by_id[node["id"]] = np.random.RandomState()
+        generator.set_state(self(node["state"]))
+        return generator
+
+    def _read_tensor(self, node: dict[str, Any]) -> Tensor:
+        values = self._tensors.pop(node["values"])
+        order = node.get("order", list(range(values.ndim)))
+        tensor = torch.empty_permuted(values.shape, order, dtype=values.dtype, device="cpu")
+        tensor.copy_(values)
+        if "indices" in node:
+            indices, shape = self._tensors.pop(node["indices"]), node["shape"]
+            sizes = torch.tensor(shape[: len(indices)])[:, None]
+            if (indices < 0).any() or (indices >= sizes).any():
+                raise ValueError("a sparse tensor has entries outside its shape")
+            tensor = sparse_tensor(indices, tensor, shape).coalesce()
+        if node.get("parameter"):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        self._by_id[node["id"]] = tensor.requires_grad_(node.get("requires_grad", False))
+        vars(tensor).update(self._read_dict(node.get("attributes", {})))
+        return tensor
+
+    def _read_record(self, node: dict[str, Any]) -> Any:
+        cls: Any = self(node["class"])
+        names = [name for name in ("arguments", "fields", "attributes") if name in node]
+        if issubclass(cls, tuple):
+            obj = self._by_id[node["id"]] = cls(**self._read_dict(node[names[0]]))
+            return obj
+        obj = self._by_id[node["id"]] = cls.__new__(cls)
+        put_together(obj, {name: self._read_dict(node[name]) for name in names})
+        return obj
+
+
+def _class_of_kind(name: str) -> type:
+    # Not a function: a hook that is `skestim.load` would run any pickle.
+    if not isinstance(cls := kind_named(name).resolve(), type):
+        raise ValueError(f"{name} is no class")
+    return cls
+
+
+def _torch_dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name} is no dtype")
+    return dtype
+
+
+_SIMPLE: dict[str, Callable[[Any], Any]] = {
+    "float": {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}.__getitem__,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "pairs": dict,
+    "size": torch.Size,
+    "path": Path,
+    "device": torch.device,
+    "torch_dtype": _torch_dtype,
+    "numpy_dtype": np.dtype,
+    "partial": lambda parts: partial(parts[0], *parts[1], **parts[2]),
+    "kind": _class_of_kind,
+    "library": lambda name: harmless_code()[name],
+}

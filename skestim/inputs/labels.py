@@ -1,9 +1,12 @@
-"""Read sample weights, and match them with labels."""
+"""Read `sample_weight` and `label_shapes`, and match them with each output's labels."""
 
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from skestim.checks import check_count
 from skestim.inputs.nested import Key, Tree, child_name, children
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.inputs.reading import check_finite, check_numeric, read_part
@@ -94,3 +97,36 @@ def row_totals(weights: Part) -> np.ndarray:
         rows = np.repeat(np.arange(len(weights)), weights.lengths())
         return np.bincount(rows, weights.values, len(weights))
     return np.asarray(weights.values.reshape(len(weights), -1).sum(axis=1))
+
+
+def shapes_by_label(label_shapes: Any, keys: list[Key]) -> dict[Key, tuple[int, ...]]:
+    """Return the declared shape of one row, for each label that has one.
+
+    `label_shapes` is one shape, a list with a shape for each label, or a dict of shapes by name.
+    """
+    if label_shapes is None:
+        return {}
+    if isinstance(label_shapes, Mapping):
+        if unknown := [key for key in label_shapes if key not in keys]:
+            labels = "y is a single array" if keys == [None] else f"the labels are {keys}"
+            raise ValueError(f"label_shapes has entries for {unknown}, but {labels}.")
+        given = dict(label_shapes)
+    else:
+        is_list = isinstance(label_shapes, Sequence) and any(
+            not isinstance(size, Integral) for size in label_shapes
+        )
+        shapes = label_shapes if is_list else [label_shapes]
+        if len(shapes) != len(keys):
+            raise ValueError(
+                f"label_shapes has {len(shapes)} shapes, and there are {len(keys)} labels. Give "
+                f"one for each, or a dict by name."
+            )
+        given = dict(zip(keys, shapes, strict=True))
+    return {key: _row_shape(shape) for key, shape in given.items() if shape is not None}
+
+
+def _row_shape(shape: Any) -> tuple[int, ...]:
+    sizes = list(shape) if isinstance(shape, Sequence) else [shape]
+    if sizes[:1] == [-1]:
+        sizes = sizes[1:]
+    return tuple(check_count("Each size in label_shapes", size) for size in sizes)

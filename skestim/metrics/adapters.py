@@ -12,11 +12,10 @@ from torch import Tensor
 
 from skestim.arguments import signature_of
 from skestim.checks import check_choice
-from skestim.metrics.base import Metric
-from skestim.metrics.responses import RESPONSE_METHODS
+from skestim.metrics.all_rows import AllRows, OfAllRows
+from skestim.metrics.base import RESPONSE_METHODS, Metric
 from skestim.metrics.states import State
 from skestim.metrics.values import Coded, Values, tensor_of
-from skestim.metrics.whole import AllRows, OfAllRows
 
 
 def custom(

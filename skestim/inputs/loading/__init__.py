@@ -1,1 +1,0 @@
-"""A torch ``Dataset`` as X of a scikit-learn estimator."""

@@ -1,1 +1,0 @@
-"""Stream batches from Parquet files, a block of rows at a time."""
