@@ -11,6 +11,12 @@ from torch.overrides import TorchFunctionMode
 from skestim.runtime.modes import all_keywords
 from skestim.tensors import tensors_in
 
+# Along an axis of one value, each of these would have the same result for any target.
+_ALONG_AN_AXIS = (
+    *("sort", "argsort", "softmax", "softmin", "log_softmax"),
+    *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
+)
+
 
 class _From(Flag):
     """What a tensor has been computed from."""
@@ -23,9 +29,10 @@ class _From(Flag):
 class RowByRow(TorchFunctionMode):
     """Watches a loss for targets that meet as many values in another shape, as (n,) meets (n, 1).
 
-    If skestim has given the target `added_axes`, or taken some away, it is reshaped back there.
-    Any other such broadcast is an error, which a final ``mean()`` would hide. A loss that pairs
-    rows on purpose compares outputs with outputs and targets with targets, and passes.
+    If skestim has given the target `added_axes`, or taken some away, it is reshaped back there,
+    and where it would be sorted along an added axis. Any other such broadcast is an error, which a
+    final ``mean()`` would hide. A loss that pairs rows on purpose compares outputs with outputs and
+    targets with targets, and passes.
     """
 
     def __init__(
@@ -43,13 +50,18 @@ class RowByRow(TorchFunctionMode):
         operands, origin = tensors_in([args, list((kwargs or {}).values())]), _From.NEITHER
         for operand in operands:
             origin |= self._origin(operand)
-        if _From.TARGET in origin and self._added_axes:
+        name = getattr(function, "__name__", "")
+        if name in _ALONG_AN_AXIS and origin == _From.TARGET and self._added_axes > 0 and args:
+            axis = args[1] if args[1:] else (kwargs or {}).get("dim")
+            if axis in (None, -1) and args[0].ndim > 1 and args[0].shape[-1] == 1:
+                self.has_reshaped, args = True, (args[0].squeeze(-1), *args[1:])
+        elif _From.TARGET in origin and self._added_axes:
             others = [x for x in operands if self._origin(x) != _From.TARGET]
             args = [self._reshaped_back(arg, others) for arg in args]
-            kwargs = {name: self._reshaped_back(x, others) for name, x in (kwargs or {}).items()}
+            kwargs = {key: self._reshaped_back(x, others) for key, x in (kwargs or {}).items()}
             operands = tensors_in([args, list(kwargs.values())])
         size = self._broadcast_size(*operands[:2]) if operands[1:] else None
-        if size and getattr(function, "__name__", "").endswith("_loss"):
+        if size and name.endswith("_loss"):
             raise _error(*operands[:2])
         result = function(*args, **all_keywords(function, kwargs))
         results = tensors_in(result)

@@ -78,24 +78,12 @@ def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: A
     outputs: dict[Key, SingleHead] = {
         key: clone(output) for key, output in head.output_heads().items()
     }
-    classifiers = {key: h for key, h in outputs.items() if isinstance(h, Classification)}
-    regressors = [h for h in outputs.values() if isinstance(h, Numeric)]
+    for key, given in _by_output("classes", classes, head, _takes_classes).items():
+        outputs[key]._take_classes(given)
+    for key, given in _by_output("class_weight", class_weight, head, _takes_class_weight).items():
+        outputs[key].set_params(class_weight=given)
 
-    for name, value in {"class_weight": class_weight, "classes": classes}.items():
-        if value is None or (
-            name == "classes" and not classifiers and head.estimator_type == "classifier"
-        ):
-            continue
-        by_output = isinstance(head, Multi) and isinstance(value, dict)
-        given = value if by_output else dict.fromkeys(classifiers, value)
-        if not given or not given.keys() <= classifiers.keys():
-            raise ValueError(
-                f"{name} would be ignored: it is for outputs with one class per row or step"
-                + (f", which here are {list(classifiers)}." if by_output else ".")
-            )
-        for key, setting in given.items():
-            setattr(classifiers[key], name, setting)
-
+    regressors = [output for output in outputs.values() if isinstance(output, Numeric)]
     check_choice("scale_target", scale_target, ["auto", True, False])
     if not is_auto(scale_target) and scale_target and not regressors:
         raise ValueError("scale_target would be ignored: there is no regression output.")
@@ -104,6 +92,32 @@ def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: A
     if isinstance(head, Multi):
         return Multi(head.join_outputs(outputs), loss_weights=head.loss_weights)
     return outputs[None]
+
+
+def _takes_classes(head: SingleHead) -> bool:
+    return head.estimator_type == "classifier"
+
+
+def _takes_class_weight(head: SingleHead) -> bool:
+    return "class_weight" in head.get_params(deep=False)
+
+
+def _by_output(
+    name: str, value: Any, head: Head, takes: Callable[[SingleHead], bool]
+) -> dict[Key, Any]:
+    """Give an argument to each output that `takes` it. With several, it may be a dict by output."""
+    if value is None:
+        return {}
+    keys = [key for key, output in head.output_heads().items() if takes(output)]
+    is_by_output = isinstance(head, Multi) and isinstance(value, dict)
+    given = value if is_by_output else dict.fromkeys(keys, value)
+    if not given or not given.keys() <= set(keys):
+        raise ValueError(
+            f"{name} would be ignored: it is for outputs with one class per row or step"
+            + (f", which here are {keys}." if is_by_output else ".")
+            + (" A head of your own needs an argument of this name." if name != "classes" else "")
+        )
+    return given
 
 
 def implied_labels(

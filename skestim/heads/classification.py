@@ -120,7 +120,7 @@ class Classification(SingleHead):
 
     estimator_type = "classifier"
     default_metric = "accuracy"
-    keeps_order = True
+    keeps_order = has_class_logits = True
     _named_losses: ClassVar = {"cross_entropy": F.cross_entropy}
     response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
     class_axis_ = -1
@@ -169,6 +169,9 @@ class Classification(SingleHead):
         logits = np.log(np.where(shares > 0, np.maximum(shares, 1e-5), 0.5 / self.n_outputs_))
         return np.asarray(logits - logits.mean())
 
+    def _take_classes(self, classes: Any) -> None:
+        self.classes = classes
+
     def _learn_layout(self, labels: Part, features: Tree) -> None:
         super()._learn_layout(labels, features)
         if self.label_shape_[-1:] == (1,):
@@ -180,13 +183,11 @@ class Classification(SingleHead):
         self.padding_ = sorted({*known, *self._padding_labels(labels, weights, complete, previous)})
         if previous is None:
             self.classes_ = self._find_classes(labels, complete)
-        else:
-            self.classes_, self.class_axis_ = previous.classes_, previous.class_axis_
-            if self.classes is not None and set(self.classes) != set(self.classes_):
-                raise ValueError(
-                    f"classes={listing(self.classes)} is not the same as the classes that the "
-                    f"model was trained with, {listing(self.classes_)}."
-                )
+        elif self.classes is not None and set(self.classes) != set(self.classes_):
+            raise ValueError(
+                f"classes={listing(self.classes)} is not the same as the classes that the model "
+                f"was trained with, {listing(self.classes_)}."
+            )
         self.class_weight_ = None
         if self.class_weight is not None:
             if self.class_weight == "balanced" and not complete:
@@ -276,9 +277,12 @@ class Classification(SingleHead):
         head._unseen = tuple(unseen)
         return head
 
-    def _numbers(self, labels: Part) -> Part:
+    def encode_labels(self, y: np.ndarray) -> np.ndarray:
         classes = np.append(self.classes_, self._unseen) if self._unseen else self.classes_
-        numbers = class_numbers(labels.values, classes)
+        return class_numbers(y, classes)
+
+    def _numbers(self, labels: Part) -> Part:
+        numbers = self.encode_labels(labels.values)
         is_padding = np.isin(labels.values, self.padding_)
         if (is_unknown := (numbers < 0) & ~is_padding).any():
             unknown = distinct_labels(labels.values[is_unknown], labels.name)

@@ -51,11 +51,11 @@ class LogLink(Numeric):
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         super()._learn(labels, weights, complete, previous)
-        if previous is None:
+        if previous is None or previous.largest_ is None:
             return
-        self.log_factor_ = previous.log_factor_
+        self.largest_ = None
         # The rest of a stream may be larger. Of other sizes, the first step says what is wrong.
-        if previous.largest_ is not None and complete and labels.shape == self.label_shape_:
+        if complete and labels.shape == self.label_shape_:
             values, weights = self._by_target(labels, weights)
             largest = values.max(axis=0, where=weights > 0, initial=0)
             self.largest_ = np.asarray(np.maximum(previous.largest_, largest))

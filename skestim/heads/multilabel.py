@@ -81,12 +81,12 @@ class Multilabel(SingleHead):
             raise ValueError(
                 f"n_labels={self.n_labels}, but {labels.name} has {len(self.classes_)}."
             )
-        self.label_dtype_: np.dtype[Any] = (
-            labels.values.dtype if previous is None else previous.label_dtype_
-        )
+        if previous is None:
+            self.label_dtype_: np.dtype[Any] = labels.values.dtype
 
     def _numbers(self, labels: Part) -> Part:
         remedy = "Several labels per row are a matrix of zeros and ones: see MultiLabelBinarizer."
+        labels = labels.with_values(self.encode_labels(labels.values))
         check_numeric(labels, remedy)
         check_finite(labels, remedy)
         if ((labels.values != 0) & (labels.values != 1)).any():

@@ -17,7 +17,6 @@ from skestim.heads.scaling import Choice, Trial, choose_scaling, unscaled
 from skestim.heads.single import SingleHead
 from skestim.inputs.nested import Key
 from skestim.inputs.parts import Part, Ragged
-from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.runtime.accelerator import as_float64
@@ -37,7 +36,8 @@ class Numeric(SingleHead):
         predicted for it. `None` if all have varied.
     """
 
-    keeps_order = keeps_sign = True
+    keeps_order = True
+    _remedy_for_text = "Use a classifier to predict categories."
     scale: bool = False
     constant_targets_: np.ndarray | None = None
     # Whether the module decides. `scale` then says what it usually decides.
@@ -209,8 +209,7 @@ class Numeric(SingleHead):
             warnings.warn(warning, stacklevel=2)
 
     def _numbers(self, labels: Part) -> Part:
-        check_numeric(labels, "Use a classifier to predict categories.")
-        check_finite(labels, "Drop those rows.")
+        labels = super()._numbers(labels)
         values = np.asarray(labels.values, np.float64)
         if self._has_targets(values.shape):
             far = np.abs(values - np.asarray(self.offset_)) / _FAR > self.scale_
@@ -334,6 +333,8 @@ class Regression(Numeric):
         super()._learn(labels, weights, complete, previous)
 
     def ready_target(self, labels: Tensor) -> Tensor | None:
+        if self._overrides("encode_labels"):
+            return None
         target = labels.detach().double()
         is_sound = target.shape[1:] == self.label_shape_ and np.isfinite(target.numpy()).all()
         return target if is_sound else None

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -25,9 +25,19 @@ from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Spa
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
-from skestim.metrics.values import Values, spread_over, tensor_of
+from skestim.metrics.values import Coded, Values, read, spread_over, tensor_of
 from skestim.runtime.accelerator import widest_float
 from skestim.tensors import to_numpy
+
+if TYPE_CHECKING:
+    default = property
+else:
+
+    class default(cached_property):
+        """A property that is computed each time, unless a head has set the attribute itself."""
+
+        def __get__(self, head, owner=None):
+            return self if head is None else self.func(head)
 
 
 class LabelSizeError(ValueError):
@@ -55,6 +65,9 @@ class SingleHead(Head):
         The methods that `response` answers.
     keeps_order : bool
         Whether a greater output always gives a greater prediction, as ``monotonic_cst`` needs.
+    keeps_sign : bool
+        Whether intervals end at zero if no encoded label is negative. By default they do, unless
+        the head has its own `residuals`, as one for angles has.
     n_outputs_ : int
         The width of the module's last layer. By default, the number of values in a label.
     label_shape_ : tuple
@@ -71,7 +84,7 @@ class SingleHead(Head):
     predicts_labels_ = True
     loss_: nn.Module | None = None
     _loss_arguments: Mapping[str, Any] = MappingProxyType({})  # Besides output and target.
-    _unsaved: ClassVar[tuple[str, ...]] = ("prepared_loss", "device_constants")
+    _unsaved: ClassVar[tuple[str, ...]] = ("prepared_loss", "device_constants", "_given_classes")
     adds_weights = False  # Whether `weights_in_loss` makes weights where there were none.
     _divides_by_step = False  # Whether a step's own `total_weight` counts, and not the average.
     loss: Any = None
@@ -81,11 +94,22 @@ class SingleHead(Head):
     response_methods: ClassVar[list[str]] = ["predict"]
     default_metric: Any = "r2"
     keeps_order = False
-    keeps_sign = False  # Whether intervals end at zero if no label is negative.
+    has_class_logits = False  # Whether a softmax makes probabilities of the output.
+    _given_classes: Any = None  # The argument `classes` of a fit.
 
-    @property
+    def __sklearn_clone__(self) -> Self:
+        twin = super().__sklearn_clone__()
+        if self._given_classes is not None:
+            twin._given_classes = self._given_classes
+        return twin
+
+    @default
     def n_outputs_(self) -> int:
         return math.prod(size or 1 for size in self.label_shape_[self.per_step_ :])
+
+    @default
+    def keeps_sign(self) -> bool:
+        return not self._overrides("residuals")
 
     @property
     def flatness(self) -> float:
@@ -102,7 +126,8 @@ class SingleHead(Head):
         y : ndarray
             The labels, row after row. Those of sequences lie end to end.
         sample_weight : ndarray
-            A weight for each value of `y`. It is zero for rows that are held out.
+            A weight for each value of `y`. It is zero for rows that no member trains on. The
+            `classes` that are given to ``fit`` come as further rows of weight zero.
         """
 
     def encode_labels(self, y: np.ndarray) -> np.ndarray:
@@ -244,19 +269,25 @@ class SingleHead(Head):
                 )
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        """Learn from the labels' values, or keep what `previous` has learnt."""
-        if previous is None:
-            self.learn_labels(labels.values, weights)
-        else:
-            learnt = {name: value for name, value in vars(previous).items() if name.endswith("_")}
-            self.__dict__.update(learnt | vars(self))
+        """Check the head's arguments against the labels, and learn what the loss needs of them."""
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(SingleHead, method)
+
+    def _take_classes(self, classes: Any) -> None:
+        """Take the argument of this name of a fit."""
+        self._given_classes = classes
 
     def _numbers(self, labels: Part) -> Part:
         """Check the labels' values, and turn them into numbers."""
         labels = labels.with_values(np.asarray(self.encode_labels(labels.values)))
-        check_numeric(labels, f"Turn them into numbers in {type(self).__name__}.encode_labels.")
+        check_numeric(labels, self._remedy_for_text)
         check_finite(labels, "Drop those rows.")
         return labels
+
+    @property
+    def _remedy_for_text(self) -> str:
+        return f"Turn them into numbers in {type(self).__name__}.encode_labels."
 
     def _in_float32(self, labels: Part) -> Part:
         """Cast float64 labels to float32, for a device that has no float64."""
@@ -376,7 +407,22 @@ class SingleHead(Head):
             weights = torch.ones(len(target), dtype=torch.bool, device=target.device)
         if weights is not None and (self.per_step_ or weights.ndim > 1):
             target, response, weights = self._by_weighted_unit(target, response, weights)
-        return target, response, None if weights is None or weights.dtype == torch.bool else weights
+        true, pred = self._in_label_units(target, response, method)
+        return true, pred, None if weights is None or weights.dtype == torch.bool else weights
+
+    def _in_label_units(
+        self, target: Tensor, response: Tensor, method: str
+    ) -> tuple[Values, Values]:
+        """Return labels as the user has given them, and predictions as the user gets them."""
+
+        def decoded(values: Tensor) -> Values:
+            return read(self.decode(to_numpy(values)), "y", values.device)
+
+        if method != "predict":
+            names = self.response_names if self.has_one_class_per_row else None
+            return target if names is None else Coded(target.long(), names, True), response
+        true = decoded(target) if self._overrides("encode_labels") else target
+        return true, decoded(response) if self._overrides("decode") else response
 
     def _by_weighted_unit(
         self, target: Tensor, response: Tensor, weights: Tensor
@@ -394,6 +440,8 @@ class SingleHead(Head):
 
     def fit_labels(self, survey: Survey, previous: Head | None, key: Key = None) -> Self:
         head: Self = clone(self)
+        if previous is not None:
+            head._go_on_from(previous)
         head.key_ = key
         examples = survey.examples
         labels = _lone_part(examples.labels)
@@ -401,23 +449,36 @@ class SingleHead(Head):
         head.declared_shape_ = shapes_by_label(survey.label_shapes, [None]).get(None)
         if previous is None:
             head._learn_layout(labels, examples.features)
-        elif type(previous) is type(self):
-            for name in ("label_shape_", "per_step_", "label_columns_", "predicts_labels_"):
-                setattr(head, name, getattr(previous, name))
-        else:
-            raise ValueError(
-                f"The model was trained with a {type(previous).__name__} head, and cannot go on "
-                f"with a {type(self).__name__} head. Fit it afresh."
-            )
         labels = head._shaped(labels)
         weights = weights_by_output(examples.weights, {None: labels}).get(None)
         if isinstance(labels, Sparse):
             by_value = np.ones(0)
         else:
             by_value = value_weights(labels, weights, examples.rows)
+        if previous is None:
+            head.learn_labels(*head._with_given_classes(labels.values, by_value))
         head._learn(labels, by_value, survey.complete, previous)
         head._keep_loss(previous)
         return head
+
+    def _go_on_from(self, previous: Head) -> None:
+        """Take over what the head of an earlier fit has learnt, but for its loss."""
+        if type(previous) is not type(self):
+            raise ValueError(
+                f"The model was trained with a {type(previous).__name__} head, and cannot go on "
+                f"with a {type(self).__name__} head. Fit it afresh."
+            )
+        for name, value in vars(previous).items():
+            if name.endswith("_") and name != "loss_":
+                self.__dict__[name] = value
+
+    def _with_given_classes(
+        self, y: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self._given_classes is None or y.ndim > 1:
+            return y, weights
+        classes = np.asarray(self._given_classes)
+        return np.append(y, classes), np.append(weights, np.zeros(len(classes)))
 
     def _keep_loss(self, previous: Any) -> None:
         """Keep a loss that learns, with the weights that one of its kind has in `previous`."""

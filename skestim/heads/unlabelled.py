@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,7 +13,6 @@ from skestim.heads.outputs import first_output, tensor_tree
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves
-from skestim.inputs.parts import Part
 
 _TARGET = "target"
 
@@ -50,9 +48,6 @@ class Unlabelled(SingleHead):
     def takes_labels(self) -> bool:
         loss = self.prepared_loss
         return loss.name is None and "labels" in parameters_of(loss.fn)
-
-    def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
-        self.n_embedded_ = previous and previous.n_embedded_
 
     def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
         self.n_embedded_ = probe.embedding_width()

@@ -73,7 +73,7 @@ class TabularRecipe(Recipe):
         network.start_from(Sample(features, numbers, weights), baseline, rng)
 
         (y, head), *others = outputs
-        if head.has_one_class_per_row and not others:
+        if head.has_class_logits and head.has_one_class_per_row and not others:
             floors = _floors(y[:, 0], baseline)
             if floors.any():
                 network.set_floors(floors)

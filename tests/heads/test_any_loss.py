@@ -323,6 +323,10 @@ def test_a_classifier_takes_a_categorical():
         lambda output, target: torch.where(target > 0, 2, 1) * (output[:, 0] - target).abs(),
         lambda output, target: torch.where(target > 0, output[:, 0] - target, 0).square().sum(),
         lambda output, target: -torch.dot(output.flatten().tanh(), target),
+        lambda output, target: output[target.argsort()].logcumsumexp(0).sum() - output.sum(),
+        lambda output, target: output[:, 0][torch.sort(target)[1]].diff(dim=0).relu().sum(),
+        lambda output, target: -(F.softmax(target, -1) * output[:, 0].log_softmax(-1)).sum(),
+        lambda output, target: (output[:, 0].cumsum(-1) - target.cumsum(dim=-1)).abs().mean(),
     ],
 )
 def test_a_loss_that_shapes_its_own_arguments_gets_the_target_as_it_is(loss):

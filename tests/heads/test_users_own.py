@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import accuracy_score, brier_score_loss
+from sklearn.metrics import accuracy_score, brier_score_loss, f1_score, log_loss, r2_score
 from sklearn.model_selection import GridSearchCV
 from torch.nn import functional as F
 
@@ -150,6 +150,70 @@ def test_intervals_are_decoded():
     low, high = np.log(model.predict_interval(features[2000:]).T)
     assert np.mean((low <= logs[2000:]) & (logs[2000:] <= high)) == pytest.approx(0.9, abs=0.03)
     np.testing.assert_allclose(np.exp((low + high) / 2), model.predict(features[2000:]), rtol=1e-5)
+
+
+class LogRegression(heads.Regression):
+    encode_labels, decode = Logarithm.encode_labels, Logarithm.decode
+
+
+@pytest.mark.parametrize("head", [Logarithm(), LogRegression()])
+def test_metrics_are_in_the_labels_own_units(head):
+    features, logs = (values[:300] for values in noisy_line())
+    y = np.exp(3 * logs)
+    model = TorchRegressor(Net, loss=head, lr=0.02, **SETTINGS).fit(features, y)
+    errors = model.predict(features) - y
+    assert np.median(np.abs(errors) / y) < 0.3
+    assert model.score(features, y) == pytest.approx(r2_score(y, y + errors), rel=1e-5)
+    assert model.evaluate(features, y, metrics="mae")["mae"] == pytest.approx(np.abs(errors).mean())
+
+
+def test_a_classifiers_metrics_get_its_labels():
+    def of_bees(y_true, y_pred):
+        return f1_score(y_true, y_pred, labels=["bee"], average="macro")
+
+    model = TorchClassifier(Net, loss=Softmax(), lr=1e-3, **SETTINGS).fit(X, NAMES)
+    some, names = X[Y > 0], NAMES[Y > 0]
+    results = model.evaluate(some, names, metrics=[metrics.custom("bees", of_bees), "log_loss"])
+    assert results["bees"] == pytest.approx(of_bees(names, model.predict(some)))
+    expected = log_loss(names, model.predict_proba(some), labels=model.classes_)
+    assert results["log_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_head_gets_the_classes_of_a_fit():
+    model = TorchClassifier(Net, loss=Softmax(), **SETTINGS)
+    model.partial_fit(X[Y > 0], NAMES[Y > 0], classes=["ant", "bee", "cat"])
+    expected = TorchClassifier(Net, **SETTINGS)
+    expected.partial_fit(X[Y > 0], NAMES[Y > 0], classes=["ant", "bee", "cat"])
+    assert_same_weights(model.partial_fit(X, NAMES), expected.partial_fit(X, NAMES), atol=1e-5)
+    with pytest.raises(ValueError, match="class_weight.*needs an argument of this name"):
+        TorchClassifier(Net, loss=Softmax(), class_weight="balanced").fit(X, NAMES)
+
+
+def test_the_default_network_takes_an_ordinal_head():
+    class Ordinal(heads.SingleHead):
+        estimator_type, default_metric = "classifier", "accuracy"
+        encode_labels, decode = Softmax.encode_labels, Softmax.decode
+
+        def learn_labels(self, y, sample_weight):
+            self.classes_ = np.unique(y)
+            self.n_outputs_ = len(self.classes_) - 1
+
+        def row_losses(self, output, target):
+            is_above = target[:, None] > torch.arange(self.n_outputs_)
+            return F.binary_cross_entropy_with_logits(output, is_above.float(), reduction="none")
+
+        def response(self, output, method):
+            return (output > 0).sum(dim=1)
+
+    grades = np.digitize(X[:, 0], np.quantile(X[:, 0], [0.3, 0.6, 0.99])) * 10
+    model = TorchClassifier(loss=Ordinal(), random_state=0).fit(X, grades)
+    assert model.score(X, grades) == accuracy_score(grades, model.predict(X)) > 0.8
+
+
+def test_intervals_keep_to_the_sign_of_the_labels():
+    features, line = noisy_line()
+    model = TorchRegressor(Net, loss=Centred(), validation_fraction=0.4, max_epochs=2)
+    assert model.fit(features, np.abs(line)).predict_interval(features).min() == 0
 
 
 def test_a_head_that_predicts_something_else_fits_and_has_no_intervals():
