@@ -18,8 +18,6 @@ from skestim.runtime.accelerator import has_tested_replay
 from skestim.runtime.devices import resolve_precision
 from skestim.runtime.randomness import is_seeded
 
-__all__ = ["STEP_SETTINGS", "Budget", "TrainConfig"]
-
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TrainConfig(TrainingOptions, LabelOptions):

@@ -30,9 +30,9 @@ train_step : callable, optional
     of ``module``, ``features``, ``target``, ``optimizer``, ``loss_fn``, ``sample_weight``,
     ``lengths`` and ``global_step`` that it names.
 optimizer : {"auto", "adamw", "adam", "sgd"}, torch optimizer class, or dict, default="auto"
-    A dict gives several optimizers, by pattern of parameter names. "auto" is AdamW. The hidden
-    layers of `nn.TabularNet` then get Muon, unless `optimizer_params`, `train_step` or a scheduler
-    of torch's is given.
+    A dict gives several optimizers, by pattern of parameter names. "auto" is AdamW. The
+    `update_rules` of the module's `Recipe` then apply too, unless `optimizer_params`, `train_step`
+    or a scheduler of torch's is given.
 optimizer_params : dict, optional
     More arguments for it. In grids they are ``optimizer__name``.
 lr, weight_decay : float or "auto", default="auto"
@@ -57,7 +57,8 @@ accumulate_steps : int, default=1
     How many batches make one optimizer step, with the gradient of all their rows.
 average_decay : float, "auto" or None, default="auto"
     Validate and predict with a moving average of the weights, with this decay per step. With
-    "auto", only `nn.TabularNet` is averaged, over about a tenth of a call with a schedule.
+    "auto", a call with a schedule is averaged over the `averaged_share` of the module's `Recipe`,
+    if that has one.
 freeze : str or list of str, optional
     Patterns of parameters, or of submodules, not to train. Frozen normalisation layers keep
     their running statistics too.
@@ -128,7 +129,7 @@ patience : int or "auto", default="auto"
     How many epochs to go on without improvement; "auto" is 10 for your own modules.
 monitor : metric, "loss" or "auto", default="auto"
     What early stopping and the schedules for plateaus watch. "auto" is `scoring` if that is set,
-    and otherwise the loss. With "auto", the members of `nn.TabularNet` watch the loss.
+    and otherwise the loss. With "auto", the members of an ensemble watch the loss.
 scoring : metric, "loss", or dict by output, optional
     What `score` returns, negated if less is better. By default accuracy or R².
 encode : bool, "auto" or TableEncoder, default="auto"

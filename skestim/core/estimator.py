@@ -283,9 +283,6 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
         state: TrainedState = self._visible_attributes()["_state"]
         return state
 
-    def _placed_model(self) -> Model:
-        return placed_model(self)
-
     def _train_here(self, call: _Call, device: torch.device, *, shared: bool) -> None:
         """Run the loop in this process. If `shared`, it is one of several that make the fit.
 

@@ -22,9 +22,7 @@ from skestim.runtime.modes import differentiable_rnns
 from skestim.runtime.transfer import Backlog
 
 
-def evaluate(
-    inference: Inference, feed: Feed, metrics: Watched, *, loss: bool = True
-) -> dict[str, Any]:
+def evaluate(inference: Inference, feed: Feed, metrics: Watched, *, loss: bool) -> dict[str, Any]:
     """Return the loss and the metrics of one pass."""
     evaluation = Evaluation(inference, metrics, loss=loss, strict=True)
     backlog = Backlog(inference.model.device)

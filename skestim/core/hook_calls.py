@@ -78,8 +78,6 @@ class HookedRun:
         self._step.expose_gradients()
         return self._optimizer.for_user
 
-    torch_optimizer = optimizer
-
     @property
     def batch(self) -> tuple[Tree, Tree] | None:
         if self.latest_batch is None or not self.latest_batch.size:

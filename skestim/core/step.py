@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +19,7 @@ from skestim.heads.objective import Losses, Objective, add_losses, add_losses_on
 from skestim.inputs.batch import AnyBatch, Batch, ResidentData, Selection
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.model.model import Model
+from skestim.objects.user_code import is_ours
 from skestim.optim.optimizers import Optimizer
 from skestim.replay.captured import Captured
 from skestim.replay.replays import record
@@ -370,10 +370,7 @@ def _captured(model: Model, progress: Progress, config: TrainConfig, rank: int) 
 def users_objects(model: Model) -> list[Any]:
     """Return the objects through which a step reaches code or settings of the user's."""
     heads = model.head.output_heads().values()
-    return [
-        model.module,
-        *(h.prepared_loss if type(h).__module__.startswith("skestim.") else h for h in heads),
-    ]
+    return [model.module, *(h.prepared_loss if is_ours(type(h)) else h for h in heads)]
 
 
 def report_of(captured: Captured, failures: Failures) -> str:
@@ -384,32 +381,17 @@ def report_of(captured: Captured, failures: Failures) -> str:
 class Backward:
     """Adds the gradients of a scalar to the parameters' ``grad``.
 
-    It calls torch's private engine, if that works as expected. ``Tensor.backward`` would hide from
-    a proof what the user's code does in the backward pass.
+    It calls torch's private engine, since ``Tensor.backward`` would hide from a proof what the
+    user's code does in the backward pass.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         # The engine casts this to the dtype of the loss.
         self._one = torch.ones((), device=device, dtype=dtype)
-        self._direct = _engine_works()
 
     def __call__(self, loss: Tensor) -> None:
-        if self._direct and type(loss) is Tensor:
-            _run_engine(loss, self._one)
+        if type(loss) is Tensor:
+            engine = torch.autograd.Variable._execution_engine
+            engine.run_backward((loss,), (self._one,), False, False, (), True, True)
         else:
             loss.backward()
-
-
-def _run_engine(loss: Tensor, one: Tensor) -> None:
-    engine = torch.autograd.Variable._execution_engine
-    engine.run_backward((loss,), (one,), False, False, (), True, True)
-
-
-@cache
-def _engine_works() -> bool:
-    weight = torch.full((), 3.0, dtype=torch.float64, device="cpu", requires_grad=True)
-    try:
-        _run_engine(weight * weight, torch.ones((), dtype=torch.float32, device="cpu"))
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-    return weight.grad is not None and weight.grad.item() == 6

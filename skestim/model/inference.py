@@ -21,7 +21,7 @@ from skestim.inputs.source import Feed, Source
 from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model
-from skestim.model.modules import copy_module
+from skestim.objects.copying import copy_whole
 from skestim.objects.references import holds_foreign_code
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.devices import device_advice
@@ -262,7 +262,7 @@ def sampled_responses(
 ) -> Tree:
     """Return the responses of several passes, on a new first axis."""
     # A copy, since other threads may be predicting, and training mode may change buffers.
-    model = replace(model, module=copy_module(model.module).train())
+    model = replace(model, module=copy_whole(model.module).train())
     for layer in model.module.modules():
         if getattr(layer, "track_running_stats", False):
             layer.eval()

@@ -21,7 +21,8 @@ from skestim.inputs.nested import Key, Tree, child_name, children, from_children
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.schema import Schema, schema_of
 from skestim.model.calling import Call
-from skestim.model.modules import build_module, copy_module, members_of
+from skestim.model.modules import build_module, members_of
+from skestim.objects.copying import copy_whole
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.randomness import DrawGuard
 
@@ -232,7 +233,7 @@ class Model:
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return replace(self, module=copy_module(self.module), head=copy.deepcopy(self.head, memo))
+        return replace(self, module=copy_whole(self.module), head=copy.deepcopy(self.head, memo))
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -30,7 +30,7 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
                 f"The module is already built, so its parameters {listing(params)} would be "
                 f"ignored. Pass its class instead: module={type(module).__name__}."
             )
-        return copy_module(module)
+        return copy_whole(module)
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
@@ -111,11 +111,6 @@ def declared_members(module: Any, params: dict[str, Any] | None) -> int | None:
 def members_of(module: nn.Module) -> int:
     """Return how many networks a module holds as an ensemble, or 1 if it is none."""
     return check_count("n_members", module.n_members) if hasattr(module, "forward_members") else 1
-
-
-def copy_module(module: nn.Module) -> nn.Module:
-    """Copy a module with its weights."""
-    return copy_whole(module)
 
 
 def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:

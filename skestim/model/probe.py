@@ -20,7 +20,8 @@ from skestim.inputs.nested import Key, leaves
 from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model
-from skestim.model.modules import copy_module
+from skestim.objects.copying import copy_whole
+from skestim.objects.user_code import is_ours
 from skestim.runtime.modes import differentiable_rnns
 
 _MAX_ROWS = 64
@@ -41,7 +42,7 @@ class Probe:
         self.origin, self.has_own_step = origin, has_own_step
         self.trained = [name for name, p in model.module.named_parameters() if p.requires_grad]
         is_whole = len(self.trained) == len(list(model.module.parameters()))
-        self.is_plain = is_whole and type(model.module).__module__.startswith("skestim.")
+        self.is_plain = is_whole and is_ours(type(model.module))
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -103,7 +104,7 @@ class Probe:
     def _module(self) -> nn.Module:
         module = self._model.module
         with suppress(Exception):  # A module that was built from its class need not be copyable.
-            module = copy_module(module)
+            module = copy_whole(module)
         for layer in module.eval().modules():
             # A batch norm that has seen no rows would normalise nothing in evaluation mode.
             if (n_batches := getattr(layer, "num_batches_tracked", None)) is not None:

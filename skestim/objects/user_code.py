@@ -1,7 +1,7 @@
 """Tell the user's code from that of libraries, and find the variables that it names.
 
-`read_code` is the one place that reads bytecode. Source text will not do: code from ``exec`` or a
-prompt has none, and a file that was edited after its import has the wrong one.
+`read_code` reads bytecode, since source text will not do: code from ``exec`` or a prompt has none,
+and a file that was edited after its import has the wrong one.
 """
 
 import dis

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import torch
 from torch import overrides
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -90,13 +92,6 @@ def _no_default_device() -> Iterator[None]:
 
     Making the CPU the default would slow every call, and have `as_tensor` move tensors off a GPU.
     """
-    try:
-        from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
-        from torch.utils._device import DeviceContext
-    except ImportError:
-        with torch.device("cpu"):
-            yield
-        return
 
     def put(modes: list[overrides.TorchFunctionMode]) -> None:
         for _ in _get_current_function_mode_stack():

@@ -20,7 +20,6 @@ from tests.support import (
     built,
     linear,
     plane,
-    run_python,
     weights_of,
 )
 
@@ -102,25 +101,13 @@ def test_a_parameter_without_a_gradient_stays_as_it_is():
     assert_same_weights(core, module, atol=1e-6)
 
 
-def test_without_torchs_private_functions_its_public_ones_take_over():
-    code = """
-        import sys, torch
-        if sys.argv[1] == "changed":
-            del torch._fused_adamw_
-            real = torch.autograd.Variable._execution_engine
-
-            class Engine:
-                def run_backward(self, outputs, gradients, retain, create, inputs, **options):
-                    return real.run_backward(outputs, gradients, retain, create, inputs, **options)
-
-            torch.autograd.Variable._execution_engine = Engine()
-        from skestim import TorchClassifier
-        from tests.support import Net, blobs
-        model = TorchClassifier(Net, max_epochs=3, random_state=0).fit(*blobs())
-        print(model.history_[-1]["loss"])
-    """
-    changed, usual = (float(run_python(code, state)) for state in ("changed", "usual"))
-    assert changed == pytest.approx(usual, rel=1e-5)
+def test_without_torchs_fused_kernel_its_public_optimizer_takes_over(monkeypatch):
+    monkeypatch.delattr(torch, "_fused_adamw_")
+    module = built(4, 3)
+    core = trained(module, lr=0.01, weight_decay=0.1)
+    assert core.step_report_.startswith("eager: the fused optimizer failed")
+    plain_loop(module, torch.optim.AdamW(module.parameters(), lr=0.01, weight_decay=0.1))
+    assert_same_weights(core, module, atol=1e-6)
 
 
 def test_clipping():

@@ -1,7 +1,6 @@
 """A fit that is paused before each step, so that a stack of fits of its structure can make it."""
 
 import time
-import zlib
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from skestim.core.step import OnGradients, Outputs, Step, StepRunner, users_obje
 from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import leaves, map_leaves
 from skestim.model.modules import named_tensors
+from skestim.objects.sameness import describe
 from skestim.replay.captured import reason_of
 from skestim.replay.footprint import Footprint
 from skestim.replay.known import CannotCaptureError
@@ -23,7 +23,6 @@ from skestim.replay.tracing import Trace
 from skestim.runtime.randomness import get_rng_states, set_rng_states
 from skestim.runtime.transfer import Backlog, Failures
 from skestim.search.stacking.updates import update_rules
-from skestim.tensors import to_numpy
 
 # A step sees these arguments of a head only through what the head has made of them.
 _HEAD_INPUTS = {"class_weight", "classes", "heads", "loss", "metrics"}
@@ -83,7 +82,7 @@ def structure_key(
     description = repr(
         [
             state.outline,
-            [_checksum(tensor) for tensor in state.tensors if tensor not in stacked],
+            [describe(tensor) for tensor in state.tensors if tensor not in stacked],
             len(set(storages)),
             map_leaves(lambda x: (x.shape, x.dtype, x.device), (tensors, batch.tensors)),
             [_settings(part) for part in (head, *head.output_heads().values())],
@@ -94,10 +93,6 @@ def structure_key(
     )
     # Code is compared by value: a worker gets a script's classes anew with each fit.
     return description, tuple(state.code), tuple(update_rules(loop.optimizer).items())
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(to_numpy(tensor.to_dense()).tobytes())
 
 
 def _settings(head: Any) -> list[Any]:
