@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from skestim.arguments import signature_of, unwrapped
 from skestim.checks import check_count, listing
 from skestim.objects.copying import copy_whole
-from skestim.objects.references import attributes_of, is_a, named_by_code
+from skestim.objects.references import attributes_of, is_a, memory_of, named_by_code, walk
 from skestim.objects.user_code import is_ours
 from skestim.recipe import carried_recipe
 from skestim.runtime.interrupts import interruptible
@@ -34,6 +34,20 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not callable(module):
         raise TypeError(f"module must be a torch module, its class or a factory, got {module!r}.")
 
+    built = _call_factory(module, params, sizes)
+    if is_ours(unwrapped(module)):  # It builds all of its own layers.
+        return built
+    try:
+        return copy_whole(built, borrowed=_held_by(module))  # Its layers may be the caller's.
+    except Exception:
+        # One that cannot be copied will do if all its layers are new, which building again shows.
+        again = _call_factory(module, params, sizes)
+        if _layers_and_memory(built) & _layers_and_memory(again):
+            raise
+        return again
+
+
+def _call_factory(module: Any, params: dict[str, Any] | None, sizes: dict[str, Any]) -> nn.Module:
     arguments = _arguments(module, copy_whole(params) if params else {}, sizes)
     try:
         with interruptible():  # It may be downloading weights.
@@ -48,12 +62,15 @@ def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, An
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")
     check_not_scripted(built)
-    if is_ours(unwrapped(module)):  # It builds all of its own layers.
-        return built
-    return copy_whole(built, borrowed=_at_hand(module))  # Any of its layers may be the caller's.
+    return built
 
 
-def _at_hand(factory: Any) -> set[int]:
+def _layers_and_memory(module: nn.Module) -> set[int]:
+    parts = [part for part in walk([module]) if is_a(part, nn.Module | torch.Tensor)]
+    return {id(part) if is_a(part, nn.Module) else memory_of(part) for part in parts}
+
+
+def _held_by(factory: Any) -> set[int]:
     """Return the ids of what a class or a factory holds or names, except layers and tensors."""
     function = unwrapped(factory)
     owner = getattr(function, "__self__", function)

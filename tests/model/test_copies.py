@@ -176,6 +176,41 @@ def test_a_layer_from_a_cache_is_not_trained_in_place():
     assert_same_weights(pretrained(), built(4, 3))
 
 
+class Caching(Net):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.scale = functools.cache(self.uncached_scale)
+
+    def uncached_scale(self, width):
+        return torch.ones(width)
+
+    def forward(self, x):
+        return super().forward(x * self.scale(4))
+
+
+class Uncopyable(Net):
+    def __deepcopy__(self, memo):
+        raise RuntimeError("It cannot be copied.")
+
+
+@pytest.mark.parametrize("module", [Caching, Uncopyable])
+def test_a_module_that_is_all_new_need_not_be_copyable(module):
+    model = TorchClassifier(module, **SGD | {"random_state": 0})
+    assert_same_weights(clone(model).fit(X, Y), model.fit(X, Y))
+
+
+def test_a_module_that_cannot_be_copied_may_borrow_no_weight():
+    donor = built(4, 3)
+
+    def tied():
+        net = Uncopyable(4, 3)
+        net.last.weight.data = donor.last.weight.data
+        return net
+
+    with pytest.raises(RuntimeError, match="cannot be copied"):
+        TorchClassifier(tied, **SGD).fit(X, Y)
+
+
 def test_a_new_module_shares_the_lists_and_generators_that_it_was_given():
     seen = []
 
