@@ -14,8 +14,8 @@ from skestim.compat.default_model import default_module
 from skestim.compat.fit import Fitted
 from skestim.compat.skcompat import SKCompat
 from skestim.core import docstrings
+from skestim.core.config import LabelOptions, TrainingOptions
 from skestim.core.estimator import Estimator
-from skestim.core.options import LabelOptions, TrainingOptions
 from skestim.heads.choosing import classifier_head, regressor_head
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part

@@ -17,11 +17,10 @@ from torch import nn
 
 from skestim.checks import is_auto
 from skestim.core import docstrings
-from skestim.core.config import TrainConfig
+from skestim.core.config import LabelOptions, TrainConfig, TrainingOptions
 from skestim.core.evaluation import evaluate
 from skestim.core.launch import run_everywhere
 from skestim.core.loop import Loop, taken_runner
-from skestim.core.options import LabelOptions, TrainingOptions
 from skestim.core.params import Parametrised
 from skestim.core.plan import open_plan
 from skestim.core.replicas import Replicas, joined, local_rank

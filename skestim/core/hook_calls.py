@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from skestim.core.checkpoints import Resumed
 from skestim.core.config import Budget, TrainConfig
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.core.step import StepRunner
 from skestim.heads.goals import with_defaults
-from skestim.hooks.checkpoints import Resumed
 from skestim.hooks.protocol import CallInfo, Hook, RunView, interfering, listeners, setting_up
 from skestim.inputs.batch import AnyBatch
 from skestim.inputs.nested import Tree

@@ -11,24 +11,21 @@ from typing import Any
 import torch
 
 from skestim.checks import is_auto
+from skestim.core.averaging import Averaging, NormStatistics, tracking_layers
 from skestim.core.batch_transform import BatchTransform
 from skestim.core.config import Budget, TrainConfig
 from skestim.core.faults import check_weights, checked_losses
 from skestim.core.hook_calls import HookedRun
-from skestim.core.norm_statistics import NormStatistics, tracking_layers
-from skestim.core.open_epoch import OpenEpoch
 from skestim.core.plan import Plan
-from skestim.core.progress import Progress
+from skestim.core.progress import OpenEpoch, Progress
 from skestim.core.rates import Rates
 from skestim.core.replicas import broadcast_parameters, check_same_pass
 from skestim.core.scorecard import Scorecard
 from skestim.core.step import Outputs, Step, StepRunner
-from skestim.core.stopping import EarlyStopping
 from skestim.core.users_step import UsersStep
-from skestim.core.validation import Validation
+from skestim.core.validation import EarlyStopping, Validation
 from skestim.inputs.batch import AnyBatch
 from skestim.model.model import Model
-from skestim.optim.averaging import Averaging
 from skestim.optim.optimizers import Optimizer
 from skestim.runtime import interrupts
 from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs, seed_python_rngs
@@ -151,7 +148,9 @@ class Loop:
             self._averaging.raw_weights(),
             self.optimizer.training(),
         ):
-            self._open_epoch = OpenEpoch(progress, self.plan, self.step.sums, self._backlog)
+            self._open_epoch = OpenEpoch(
+                progress, self.plan.feed, self._replicas, self.step.sums, self._backlog
+            )
             remaining = self._open_epoch.enter(self._watched(batches), seed)
             self._run.epoch = progress.epoch + 1
             # A resumed epoch keeps only its loss. Metrics of just the remainder would mislead.

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from skestim.core.checkpoints import Checkpoints, open_checkpoints
 from skestim.core.config import TrainConfig
+from skestim.core.identity import process_identity
 from skestim.core.replicas import Replicas, broadcast_parameters, check_own_gpus, check_same_fit
-from skestim.core.resuming import open_checkpoints, process_identity
 from skestim.core.state import TrainedState
 from skestim.heads import goals
-from skestim.hooks.checkpoints import Checkpoints
 from skestim.hooks.protocol import TimeLimit, as_list, called_by_rank, listeners
 from skestim.hooks.reporting import ProgressBar
 from skestim.inputs.source import Feed, Source
@@ -67,24 +67,18 @@ def open_plan(
     """
     model, hooks = state.model, [*state.hooks, *as_list(config.call_hooks)]
     if replicas.size > 1:
-        shared = {
-            "step": state.progress.step,
-            "metrics": config.metrics,
-            "checkpoints": [config.model_dir is None, config.checkpoint_steps, config.resume],
-            "hooks": bool(listeners(hooks, "on_batch_begin")),
-            **config.budget,
-        }
-        identity = process_identity(config, state, source, validation)
-        check_same_fit(replicas, identity | {name: describe(x) for name, x in shared.items()})
-        check_own_gpus(replicas, model.device)
+        _check_processes_agree(config, state, (source, validation), hooks, replicas)
     failures: Failures = []
     check_ids = IdCheck(model) if model.has_embeddings and model.device.type != "meta" else None
 
     def feed(data: Source, *, training: bool) -> Feed:
-        format = model.format(training=training, by_member=data.by_member)
-        format = replace(format, shard=replicas.shard, failures=failures)
         is_changed_first = training and (config.batch_transform or config.train_step)
-        format = replace(format, check_ids=None if is_changed_first else check_ids)
+        format = replace(
+            model.format(training=training, by_member=data.by_member),
+            shard=replicas.shard,
+            failures=failures,
+            check_ids=None if is_changed_first else check_ids,
+        )
         return data.open(format, training=training)
 
     with ExitStack() as cleanup:
@@ -113,3 +107,22 @@ def open_plan(
             failures=failures,
             check_ids=check_ids,
         )
+
+
+def _check_processes_agree(
+    config: TrainConfig,
+    state: TrainedState,
+    sources: tuple[Source, Source | None],
+    hooks: list[Any],
+    replicas: Replicas,
+) -> None:
+    shared = {
+        "step": state.progress.step,
+        "metrics": config.metrics,
+        "checkpoints": [config.model_dir is None, config.checkpoint_steps, config.resume],
+        "hooks": bool(listeners(hooks, "on_batch_begin")),
+        **config.budget,
+    }
+    identity = process_identity(config, state, *sources)
+    check_same_fit(replicas, identity | {name: describe(x) for name, x in shared.items()})
+    check_own_gpus(replicas, state.model.device)

@@ -7,8 +7,7 @@ from functools import partial
 
 import torch
 
-from skestim.core.config import TrainConfig
-from skestim.core.options import STEP_SETTINGS
+from skestim.core.config import STEP_SETTINGS, TrainConfig
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.model.model import Model

@@ -1,34 +1,35 @@
-"""What a trained `Estimator` holds, and how a call of ``train`` gets it ready."""
+"""What a trained `Estimator` holds, and how a call of ``train`` builds or copies its model."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from skestim.checks import is_auto, is_same
-from skestim.core.building import adapt_module, new_model, suit_heads_to_module
 from skestim.core.config import TrainConfig
 from skestim.core.faults import check_loss_is_separate
-from skestim.core.hook_links import (
-    copy_hooks,
-    copy_with_hooks,
-    keep_linked_losses,
-    share_losses,
-)
+from skestim.core.hook_links import copy_hooks, copy_with_hooks, keep_linked_losses, share_losses
 from skestim.core.progress import Progress
 from skestim.core.replicas import Replicas
-from skestim.heads.base import Survey, losses_in
+from skestim.heads.base import Origin, Survey, losses_in
 from skestim.hooks.protocol import as_list
+from skestim.inputs.nested import leaves
+from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.model.model import Model
 from skestim.model.other_state import Donor, copy_other_state, make_room_for_buffers
+from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
-from skestim.model.warm_start import core_of, load_weights
+from skestim.model.probe import Probe
+from skestim.model.warm_start import core_of, head_of, load_weights
+from skestim.recipe import TrainingData, carried_recipe
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.devices import resolve_precision
-from skestim.runtime.randomness import fork_rng, resolve_seed
+from skestim.runtime.randomness import Purpose, derive, fork_rng, resolve_seed
 
 
 @dataclass
@@ -100,9 +101,11 @@ def next_state(
     else:
         state = _copied_state(config, survey, progress, last)
     model = state.model
-    _place(config, model, device, is_chosen=replicas.size > 1 or not is_auto(config.device))
+    _move_to_device(
+        config, model, device, is_chosen=replicas.size > 1 or not is_auto(config.device)
+    )
     if last is None and model.device.type != "meta":
-        suit_heads_to_module(config, model, survey, state.warm_start_report)
+        _suit_heads_to_module(config, model, survey, state.warm_start_report)
 
     if "hooks" in changed:
         state.hooks = copy_hooks(arguments["hooks"], model.head, config.module)
@@ -127,7 +130,7 @@ def _first_state(
     config: TrainConfig, survey: Survey, progress: Progress, device: torch.device
 ) -> TrainedState:
     """Build a model, and give it the weights that it starts from."""
-    model = new_model(config, survey, device, progress.seed)
+    model = _new_model(config, survey, device, progress.seed)
     _set_dtype(config, model)
     report = None if config.warm_start_from is None else _warm_start(config, model, survey, device)
     return TrainedState(model, progress, lasting_arguments(config), [], report)
@@ -141,7 +144,7 @@ def _copied_state(
     module, hooks = copy_with_hooks(last.model, last.hooks)
     model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
     _set_dtype(config, model)
-    adapt_module(config, model, survey)
+    _adapt_module(config, model, survey)
     arguments = lasting_arguments(config)
     return replace(last, model=model, progress=progress, built_from=arguments, hooks=hooks)
 
@@ -153,7 +156,9 @@ def _set_dtype(config: TrainConfig, model: Model) -> None:
         model.module.to(dtype)
 
 
-def _place(config: TrainConfig, model: Model, device: torch.device, *, is_chosen: bool) -> None:
+def _move_to_device(
+    config: TrainConfig, model: Model, device: torch.device, *, is_chosen: bool
+) -> None:
     """Move the module to its device, and with it any loss that learns."""
     model.module.to(suited_device(model, device, is_chosen=is_chosen))
     if model.trainable is not model.module:
@@ -168,7 +173,7 @@ def _warm_start(
     if (core := core_of(config.warm_start_from)) is not None:
         make_room_for_buffers(model.module, core.module_)
     report = load_weights(model.module, config.warm_start_from, config.warm_start_skip)
-    adapt_module(config, model, survey)
+    _adapt_module(config, model, survey)
     if core is None:
         return report
     theirs = {name: core._trained().built_from[name] for name in ("module", "module_params")}
@@ -182,3 +187,52 @@ def _warm_start(
     donor = Donor(core.module_, untrained, not isinstance(theirs["module"], torch.nn.Module))
     copy_other_state(model.module, donor, report["missing"] + report["reshaped"])
     return report
+
+
+def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: int) -> Model:
+    """Fit the head to the labels, and build a module that its recipe has initialised."""
+    with fork_rng(device, derive(seed, Purpose.INITIALISATION), python=config.seeds_python):
+        model = Model.build(
+            config.builds, config.module_params, config.head, survey, config.input_dtypes
+        )
+        if not isinstance(config.builds, nn.Module) and _is_dense_in_memory(survey):
+            with torch.no_grad():
+                config.recipe.initialize(model.module, TrainingData(model.head, survey.examples))
+    if carried_recipe(config.builds) is None and carried_recipe(model.module) is not None:
+        name = type(model.module).__name__
+        warnings.warn(
+            f"The factory has built a {name}, and does not carry its recipe, so the defaults are "
+            f"those of any module. Set factory.recipe = {name}.recipe, or to skestim.Recipe().",
+            stacklevel=2,
+        )
+    if (donor := head_of(config.warm_start_from)) is not None:
+        model.head.follow_donor(donor)
+    return model
+
+
+def _adapt_module(config: TrainConfig, model: Model, survey: Survey) -> None:
+    """Show the recipe the rows that a module with trained weights is about to get."""
+    if _is_dense_in_memory(survey):
+        data = TrainingData(model.head, survey.examples, trains=any(config.budget.values()))
+        with torch.no_grad():
+            config.recipe.adapt(model.module, data)
+
+
+def _is_dense_in_memory(survey: Survey) -> bool:
+    parts = leaves((survey.examples.features, survey.examples.labels))
+    return survey.complete and all(isinstance(part, Dense) for part in parts)
+
+
+def _suit_heads_to_module(
+    config: TrainConfig, model: Model, survey: Survey, report: dict[str, list[str]] | None
+) -> None:
+    """Let the heads learn what depends on the module, with the weights that it starts from."""
+    origin = Origin.GIVEN if isinstance(config.module, nn.Module) else Origin.BUILT
+    if report is not None:
+        origin = Origin.GIVEN if report["missing"] or report["reshaped"] else Origin.LOADED
+    with (
+        fork_rng(model.device, 0, python=config.seeds_python),
+        frozen(model.trainable, config.freeze),
+    ):
+        has_own_step = config.train_step is not None
+        model.head.suit_module(Probe(model, survey.examples, origin, has_own_step=has_own_step))

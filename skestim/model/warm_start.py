@@ -71,6 +71,13 @@ def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[st
             f"warm_start_from has no weight that fits the module. It has {listing(given, 4)}, and "
             f"the module has {listing(current, 4)}."
         )
+    _check_skipped(report, allowed)
+    module.load_state_dict({name: given[name] for name in loadable}, strict=False)
+    return report
+
+
+def _check_skipped(report: dict[str, list[str]], allowed: list[str]) -> None:
+    """Raise if weights are left out that `warm_start_skip` does not allow for."""
     problems = [
         f"{problem} {listing(report[kind])}"
         for kind, problem in _PROBLEMS.items()
@@ -86,8 +93,6 @@ def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[st
             f"warm_start_from {'; and '.join(problems)}. To go on without them, set "
             f"warm_start_skip={needed!r}."
         )
-    module.load_state_dict({name: given[name] for name in loadable}, strict=False)
-    return report
 
 
 def weights_of(source: Any) -> Mapping[str, Any]:

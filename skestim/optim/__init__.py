@@ -1,1 +1,1 @@
-"""Optimizers, learning-rate schedules and the averaging of weights."""
+"""Optimizers and learning-rate schedules."""

@@ -25,7 +25,7 @@ from skestim.tensors import tensors_in
 
 # These say that a name or an item is absent. Others may depend on a tensor's values.
 _LOOKUP_ERRORS = (AttributeError, GeneratorExit, KeyError, StopIteration)
-_OUTSIDE_THE_STEP = {f"{__package__}.{name}" for name in ("captured", "proof")}
+_CALLER_OF_STEP = f"{__package__}.captured"
 
 
 class Line(NamedTuple):
@@ -51,7 +51,7 @@ def users_line(frames: Iterable[tuple[FrameType, int]], *, installed: bool = Tru
     """
     lines = []
     for frame, number in frames:
-        if (module := _module_of(frame)) in _OUTSIDE_THE_STEP:
+        if (module := _module_of(frame)) == _CALLER_OF_STEP:
             break
         if not (is_known_module(module) or module.partition(".")[0] == "torch"):
             lines.append(Line(frame.f_code, number))

@@ -1,25 +1,42 @@
 """Run a search's tasks in one process: pause each where its training begins, and train together.
 
-The tasks that are paused at one time, as many as memory allows, are a *wave*.
+The tasks that are paused at one time, as many as memory allows, are a *wave*. Its fits are sorted
+into stacks.
 """
 
+import math
 import threading
 import time
 import warnings
-from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 
 from skestim.core.loop import RUNNER, Loop
+from skestim.replay.captured import reason_of
 from skestim.runtime import interrupts
 from skestim.runtime.accelerator import current_gpu, free_bytes, is_accelerator
+from skestim.runtime.randomness import fork_rng
+from skestim.runtime.torch_settings import TorchDefaults
 from skestim.runtime.turns import ON_BEHALF_OF, caller
-from skestim.search.stacking.obstacles import obstacle
-from skestim.search.stacking.paused_fit import PausedFit
-from skestim.search.stacking.together import train_together
+from skestim.search.stacking.obstacles import obstacle, obstacle_in
+from skestim.search.stacking.paused_fit import PausedFit, Structure
+from skestim.search.stacking.stack import Stack
+
+MAX_WAVE = 128
+# Weights, gradients, two moments, and the best weights or a dry run's copy.
+_COPIES_OF_WEIGHTS = 6
+# On a CPU, a stack's step should stay in the cache.
+_STACK_BYTES_CPU = 1 << 23
+_STACK_SHARE_OF_GPU = 0.05
+_MIN_FITS = 3
+_STEPS_BETWEEN_REPORTS = 64
+
+Task = Callable[[], list[dict[str, Any]]]
+Report = list[dict[str, Any]]
 
 
 class Fiber:
@@ -87,21 +104,13 @@ class Fiber:
             raise self._failure
 
 
-MAX_WAVE = 128
-# Weights, gradients, two moments, and the best weights or a dry run's copy.
-_COPIES_OF_WEIGHTS = 6
-
-Task = Callable[[], list[dict[str, Any]]]
-Report = list[dict[str, Any]]
-
-
 def run_tasks(
     tasks: list[Task],
     max_bytes: float,
     gpu: int | None = None,
     on_progress: Callable[[float], None] = lambda n_done: None,
 ) -> tuple[list[Any], Report]:
-    """Return each task's result, and what `train_together` reports."""
+    """Return each task's result, and a report of the stacks."""
     gpu = current_gpu() if gpu is None else gpu  # The current GPU is set per thread.
     fibers = [Fiber(task, gpu) for task in tasks]
     unstarted, report = deque(fibers), []
@@ -123,7 +132,7 @@ def run_tasks(
             on_progress(n_done + sum(map(_share_done, fits)))
 
         with interrupts.delayed():
-            report.extend(train_together(fits, show_progress))
+            report.extend(_train_wave(fits, show_progress))
         for fiber, fit in zip(wave, fits, strict=True):
             fiber.idle_seconds -= fit.seconds
             resume(fiber, fit.error)
@@ -176,3 +185,77 @@ def _timed_result(fiber: Fiber) -> Any:
         if isinstance(result, dict) and "fit_time" in result:
             result["fit_time"] = max(result["fit_time"] - fiber.idle_seconds, 0.0)
     return fiber.result
+
+
+def _train_wave(fits: list[PausedFit], on_progress: Callable[[], None]) -> Report:
+    """Run every fit's loop to its end. Return the size of each stack, or why there was none."""
+    report: Report = []
+
+    def train_alone(fit: PausedFit, reason: str, *, begun: bool = True) -> None:
+        if begun:
+            fit.step.stack_report = None  # Its stack may have failed on the way.
+        fit.finish_alone(begun=begun)
+        report.append({"n_fits": 1, "note": reason})
+        on_progress()
+
+    with ExitStack() as cleanup:
+        cleanup.enter_context(TorchDefaults())
+        seeds_python = any(fit.loop.config.seeds_python for fit in fits)
+        for device in {fit.loop.model.device for fit in fits}:
+            cleanup.enter_context(fork_rng(device, 0, python=seeds_python))
+        groups, known = defaultdict(list), dict[Hashable, Structure]()
+        for fit in fits:
+            cleanup.callback(fit.close)
+            if (reason := obstacle(fit.loop)) is not None:
+                train_alone(fit, reason, begun=False)
+            elif (reason := fit.begin(known) or obstacle_in(fit.structure.tape)) is not None:
+                train_alone(fit, reason)
+            else:
+                groups[fit.structure].append(fit)
+
+        for group in (part for similar in groups.values() for part in _cut_to_memory(similar)):
+            is_enough = len(group) >= _MIN_FITS
+            reason = _train_stacked(group, on_progress) if is_enough else "too few fits are like it"
+            if reason is None:
+                report.append({"n_fits": len(group), "note": "stacked"})
+            else:
+                for fit in group:
+                    train_alone(fit, reason)
+    return report
+
+
+def _cut_to_memory(fits: list[PausedFit]) -> list[list[PausedFit]]:
+    """Split a group evenly to suit memory, sorted so that equal batch sizes are adjacent."""
+    tape = fits[0].structure.tape
+    on_cpu = tape.device.type == "cpu"
+    room = _STACK_BYTES_CPU if on_cpu else _STACK_SHARE_OF_GPU * free_bytes(tape.device)
+    n_parts = min(math.ceil(len(fits) * sum(tape.sizes) / room), len(fits))
+    fits = sorted(fits, key=lambda fit: len(fit.loop.plan.feed.examples or ()))
+    size = math.ceil(len(fits) / n_parts)
+    return [fits[start : start + size] for start in range(0, len(fits), size)]
+
+
+def _train_stacked(fits: list[PausedFit], on_progress: Callable[[], None]) -> str | None:
+    """Train the fits, restacking whenever a third have ended. Return why that failed, if so."""
+    check = True
+    while len(fits) >= _MIN_FITS:
+        start = time.perf_counter()
+        try:
+            with closing(Stack(fits)) as stack:
+                stack.assemble(check=check)
+                n_steps = 0
+                while 3 * len(stack.active) > 2 * len(fits):
+                    stack.step()
+                    n_steps += 1
+                    if not n_steps % _STEPS_BETWEEN_REPORTS:
+                        on_progress()
+        except Exception as error:
+            # The fits go on alone. One that caused the error will raise it again there.
+            return reason_of(error)
+        finally:
+            for fit in fits:
+                fit.seconds += (time.perf_counter() - start) / len(fits)
+        fits, check = [fit for fit in fits if fit.request is not None], False
+    for fit in fits:
+        fit.finish_alone()
+    return None

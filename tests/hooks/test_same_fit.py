@@ -317,6 +317,17 @@ def test_an_instance_is_known_by_its_layers_and_their_arguments(other, tmp_path)
         model(other).fit(X, Y, resume=True)
 
 
+def test_a_partial_is_known_by_its_positional_arguments_too(tmp_path):
+    def scaled(factor):
+        net = Net(4, 3)
+        net.factor = factor
+        return net
+
+    small(tmp_path, partial(scaled, 1)).fit(X, Y)
+    with pytest.raises(ValueError, match="other model"):
+        small(tmp_path, partial(scaled, 2)).fit(X, Y, resume=True)
+
+
 def test_a_factorys_recipe_is_part_of_the_fit(tmp_path):
     def model(lr):
         (factory := partial(Net, hidden=4)).recipe = Recipe(lr=lr)

@@ -347,6 +347,8 @@ ALONE = {
     "a way that a stack cannot follow": {"module": Listed},
     "hooks": {"hooks": lambda run: None},
     "not plain": {"optimizer": torch.optim.RMSprop},
+    "sets accumulate_steps": {"accumulate_steps": 2},
+    "sets batch_transform": {"batch_transform": lambda x, y: (2 * x, y)},
     "too short": {"max_epochs": 1},
     "no faster": {"module_params": {"hidden": 4096, "dropout": 0.5}, "device": "cpu"},
 }

@@ -2,6 +2,7 @@
 
 import math
 
+from skestim.core.config import STEP_SETTINGS, TrainConfig
 from skestim.core.loop import Loop
 from skestim.core.step import Step
 from skestim.objects.references import gradient_hooks
@@ -14,20 +15,26 @@ _FIT_BYTES_CPU = 1 << 20
 _NO_FASTER = "a stack would be no faster"
 # Setting a stack up costs as much as this many steps of each fit.
 _MIN_STEPS = 30
+# A stack applies these. A fit is trained alone if any other setting of the step is not its default.
+_STACKED_SETTINGS = {
+    *("optimizer", "optimizer_params", "lr", "weight_decay", "param_groups", "clip_norm"),
+    *("schedule", "schedule_params", "average_decay", "freeze"),
+}
 
 
 def obstacle(loop: Loop) -> str | None:
     """Say why a fit cannot be stacked, if its settings show that."""
     plan, config = loop.plan, loop.config
-    if not isinstance(loop.step, Step):
-        return "it has a train_step"
+    for name in STEP_SETTINGS:
+        if name not in _STACKED_SETTINGS and getattr(config, name) != getattr(TrainConfig, name):
+            return f"it sets {name}"
+    assert isinstance(loop.step, Step)
     obstacles = {
         "it has hooks, callbacks, verbose or max_time": plan.hooks,
         "it is distributed": plan.replicas.size > 1,
         "it writes checkpoints": plan.checkpoints is not None,
         "its data is a stream": plan.feed.examples is None,
         "it goes on from an earlier fit": loop.progress.step,
-        "it accumulates gradients": config.accumulate_steps > 1,
         "its schedule is a scheduler of torch's": loop.rates.scheduler is not None,
         "its optimizer is not plain AdamW, Adam or SGD": not _stacks(loop.optimizer),
         "its weights have hooks": any(map(gradient_hooks, loop.model.module.parameters())),
@@ -35,7 +42,6 @@ def obstacle(loop: Loop) -> str | None:
             "module" in head.prepared_loss.takes for head in loop.model.head.output_heads().values()
         ),
         "its loss has parameters": loop.model.trainable is not loop.model.module,
-        "it has a batch_transform": config.batch_transform is not None,
         "it trains in 16 bits": config.autocast_dtype is not None,
         "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
         _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,

@@ -1,25 +1,18 @@
-"""Tell which fit this is, and find its checkpoints."""
+"""Tell which fit this is, for its checkpoints and for its other processes."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import fields
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from skestim.checks import is_same
-from skestim.core.config import TrainConfig
-from skestim.core.options import STEP_SETTINGS
-from skestim.core.progress import Progress
-from skestim.core.replicas import Replicas
+from skestim.core.config import STEP_SETTINGS, TrainConfig
 from skestim.core.state import TrainedState
-from skestim.hooks.checkpoints import Checkpoints, Resumed
 from skestim.hooks.protocol import as_list, interfering, setting_up
 from skestim.inputs.source import Source
-from skestim.model.other_state import put_plain_state
 from skestim.model.warm_start import core_of, weights_of
 from skestim.objects.references import holds_foreign_code
 from skestim.objects.sameness import Fingerprint, describe, describe_layers
@@ -76,9 +69,11 @@ def _identity(config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
     """Describe each setting as text, and the module by its kind, arguments and shapes."""
     module, params = settings[MODEL]
     kind, weights = kind_of(type(module)), module.state_dict()
+    by_position = dict(enumerate(config.builds.args)) if isinstance(config.builds, partial) else {}
+    by_name = {**getattr(config.builds, "keywords", {}), **(params or {})}
     model = {
         "kind": type(module).__name__ if kind is None else kind.name,
-        "arguments": describe({**getattr(config.builds, "keywords", {}), **(params or {})}),
+        "arguments": describe(by_position | by_name),
         "shapes": describe({name: getattr(x, "shape", ()) for name, x in weights.items()}),
         # An instance or a factory of the user's has arguments that skestim never sees.
         "layers": None if is_ours(config.builds) else describe_layers(module),
@@ -86,10 +81,10 @@ def _identity(config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: model if name == MODEL else describe(value) for name, value in settings.items()}
 
 
-def _checkpoints(
+def describe_run(
     config: TrainConfig, state: TrainedState, source: Source, validation: Source | None
-) -> Checkpoints:
-    """Describe this run, as ``run.json`` does."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the content of ``run.json``, and the values that its ``identity`` describes."""
     with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
         data = {
             **source.identity(),
@@ -115,8 +110,7 @@ def _checkpoints(
         "setup": Fingerprint(setting_up(hooks)).digest,
         "fingerprint": fingerprint,
     }
-    every, keep = config.checkpoint_steps, config.keep_checkpoints
-    return Checkpoints(config.model_dir, run, settings, every, keep)
+    return run, settings
 
 
 def _arguments(config: TrainConfig) -> dict[str, Any]:
@@ -137,49 +131,3 @@ def _starting_point(config: TrainConfig, state: TrainedState) -> list[Any]:
 def _is_known(data: Any) -> bool:
     """Tell whether a source could identify its rows. A generator or a random dataset cannot."""
     return data is not None and not (isinstance(data, list) and None in data)
-
-
-@contextmanager
-def open_checkpoints(
-    config: TrainConfig,
-    state: TrainedState,
-    sources: tuple[Source, Source | None],
-    replicas: Replicas,
-    last_folder: Path | None,
-) -> Iterator[Checkpoints]:
-    """Open the checkpoints. Only rank 0 reads and writes them, so no shared disk is needed."""
-    checkpoints = _checkpoints(config, state, *sources)
-    if not replicas.rank:
-        checkpoints.check_writable()
-    with closing(checkpoints):
-        progress: Progress | None = None
-        if config.resume:
-            if not replicas.rank:
-                progress = checkpoints.resume(state.model, exactly=config.resume == "auto")
-            progress = replicas.first(progress)
-        if progress is not None:
-            _check_not_overrun(config, progress)
-            state.progress = progress
-            checkpoints.resumed = Resumed._make(replicas.first(list(checkpoints.resumed or ())))
-            state.model.head.use_scalings(checkpoints.resumed.scalings)
-            put_plain_state(state.model, checkpoints.resumed.attributes)
-        elif last_folder is not None and not replicas.rank:
-            checkpoints.claim(last_folder)
-        try:
-            yield checkpoints
-        finally:
-            state.checkpoint_dir = checkpoints.folder or state.checkpoint_dir
-        state.checkpoint_dir = replicas.first(state.checkpoint_dir)
-
-
-def _check_not_overrun(config: TrainConfig, progress: Progress) -> None:
-    """Refuse to resume a run that is already past the end of this call's budget."""
-    n_steps, first = config.n_steps(progress.call["step"]), progress.call
-    n_epochs = progress.epoch + bool(progress.open_epoch) - first["epoch"]
-    if (n_steps is not None and progress.step - first["step"] > n_steps) or (
-        config.epochs is not None and n_epochs > config.epochs
-    ):
-        raise ValueError(
-            f"Cannot resume: the newest checkpoint is from step {progress.step}, in epoch "
-            f"{n_epochs}, which is past the end of this run."
-        )

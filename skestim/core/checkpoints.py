@@ -5,16 +5,23 @@ import os
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 
 from skestim.checks import check_count, listing
+from skestim.core.config import TrainConfig
+from skestim.core.identity import describe_run
+from skestim.core.progress import Progress
+from skestim.core.replicas import Replicas
+from skestim.core.state import TrainedState
+from skestim.inputs.source import Source
 from skestim.model.model import Model
 from skestim.model.modules import copy_weights, put_weights
-from skestim.model.other_state import PlainState, plain_state
+from skestim.model.other_state import PlainState, plain_state, put_plain_state
 from skestim.storage import FORMAT_VERSION, old_runs
 from skestim.storage.checkpoint_files import (
     newest_first,
@@ -52,7 +59,7 @@ class Checkpoints:
 
     Parameters
     ----------
-    model_dir : path
+    config : TrainConfig
     run : dict
         ``identity`` is all that must be the same for a checkpoint to belong to this run, and so is
         the ``code`` of each function, as compiled by this ``python``. The ``budget`` may change,
@@ -60,19 +67,15 @@ class Checkpoints:
         with the same weights, and is `None` where that cannot be known.
     settings : dict
         The values that ``identity`` describes, to compare with runs of earlier formats.
-    every : int or None
-        The steps between checkpoints; `None` for one after each epoch.
-    keep : int
     """
 
-    def __init__(
-        self, model_dir: Any, run: dict[str, Any], settings: dict[str, Any], every: Any, keep: Any
-    ) -> None:
+    def __init__(self, config: TrainConfig, run: dict[str, Any], settings: dict[str, Any]) -> None:
+        model_dir, every = config.model_dir, config.checkpoint_steps
         if not isinstance(model_dir, str | os.PathLike) or "://" in str(model_dir):
             raise ValueError(f"model_dir must be the path of a folder, got {model_dir!r}.")
         self.root = Path(model_dir)
         self.every = None if every is None else check_count("checkpoint_steps", every)
-        self.keep = check_count("keep_checkpoints", keep)
+        self.keep = check_count("keep_checkpoints", config.keep_checkpoints)
         self.folder: Path | None = None
         self.resumed: Resumed | None = None
         self._run: dict[str, Any] = {"version": FORMAT_VERSION, **run}
@@ -97,13 +100,11 @@ class Checkpoints:
     def claim(self, folder: Path) -> None:
         """Go on writing to `folder`, unless it is gone or another fit is at work there."""
         if folder.parent.resolve() == self.root.resolve() and folder.is_dir():
-            try:
+            with suppress(filelock.Timeout):
                 self._locks.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
                 self.folder = folder
-            except filelock.Timeout:
-                pass
 
-    def save(self, model: Model, progress: Any, hooks: dict[str, Any]) -> None:
+    def save(self, model: Model, progress: Progress, hooks: dict[str, Any]) -> None:
         try:
             if self.folder is None:
                 self.root.mkdir(parents=True, exist_ok=True)
@@ -129,7 +130,7 @@ class Checkpoints:
         for file in [*stale, *self.folder.glob(".*.partial")]:
             file.unlink()
 
-    def resume(self, model: Model, *, exactly: bool) -> Any:
+    def resume(self, model: Model, *, exactly: bool) -> Progress | None:
         """Load the newest whole checkpoint of this run, and return its `Progress` or `None`.
 
         If the run must be `exactly` this one, others are passed over. If not, finding only other
@@ -144,28 +145,29 @@ class Checkpoints:
             )
         matching = self._same_fits(runs) if exactly else self._continuable(runs)
         for path, content in whole_checkpoints(matching):
-            if (progress := _restored(path, content, model, may_skip=exactly)) is None:
-                continue
-            self.claim(path.parent)
-            run = runs[path.parent]
-            if run.get("python", self._run["python"]) != self._run["python"] and run.get("code"):
-                warnings.warn(
-                    f"{path} was written with Python {run['python']}, so skestim cannot tell "
-                    f"whether your code has changed since.",
-                    stacklevel=2,
-                )
-            if not self._is_same_fit(run):
-                self._run["fingerprint"] = None  # It is now part one fit and part another.
-            has_same_setup = run.get("setup") == self._run["setup"]
-            self.resumed = Resumed(
-                content["attributes"], content["hooks"], has_same_setup, run["scalings"]
-            )
-            return progress
+            if (progress := _restored(path, content, model, may_skip=exactly)) is not None:
+                self._continue_run(path, runs[path.parent], content)
+                return progress
         if matching and not exactly:
             raise ValueError(
                 f"Cannot resume: every checkpoint of this run in {self.root} is damaged."
             )
         return None
+
+    def _continue_run(self, path: Path, run: dict[str, Any], content: dict[str, Any]) -> None:
+        self.claim(path.parent)
+        if run.get("python", self._run["python"]) != self._run["python"] and run.get("code"):
+            warnings.warn(
+                f"{path} was written with Python {run['python']}, so skestim cannot tell "
+                f"whether your code has changed since.",
+                stacklevel=2,
+            )
+        if not self._is_same_fit(run):
+            self._run["fingerprint"] = None  # It is now part one fit and part another.
+        has_same_setup = run.get("setup") == self._run["setup"]
+        self.resumed = Resumed(
+            content["attributes"], content["hooks"], has_same_setup, run["scalings"]
+        )
 
     def _same_fits(self, runs: dict[Path, Any]) -> list[Path]:
         alike = {folder: run for folder, run in runs.items() if not self._differences(run)}
@@ -228,11 +230,13 @@ class Checkpoints:
         return [name for name, code in self._run["code"].items() if stored.get(name, code) != code]
 
 
-def _restored(path: Path, content: dict[str, Any], model: Model, *, may_skip: bool) -> Any:
+def _restored(
+    path: Path, content: dict[str, Any], model: Model, *, may_skip: bool
+) -> Progress | None:
     """Load a checkpoint's weights and return its `Progress`, or `None` if it is skipped."""
     before = copy_weights(model.trainable)
     try:
-        return restore_checkpoint(content, model.trainable)
+        progress: Progress = restore_checkpoint(content, model.trainable)
     except RuntimeError as error:
         put_weights(model.trainable, before)
         reason = (
@@ -243,3 +247,50 @@ def _restored(path: Path, content: dict[str, Any], model: Model, *, may_skip: bo
             raise ValueError(reason) from error
         warnings.warn(reason, stacklevel=2)
         return None
+    return progress
+
+
+@contextmanager
+def open_checkpoints(
+    config: TrainConfig,
+    state: TrainedState,
+    sources: tuple[Source, Source | None],
+    replicas: Replicas,
+    last_folder: Path | None,
+) -> Iterator[Checkpoints]:
+    """Open the checkpoints. Only rank 0 reads and writes them, so no shared disk is needed."""
+    checkpoints = Checkpoints(config, *describe_run(config, state, *sources))
+    if not replicas.rank:
+        checkpoints.check_writable()
+    with closing(checkpoints):
+        progress: Progress | None = None
+        if config.resume:
+            if not replicas.rank:
+                progress = checkpoints.resume(state.model, exactly=config.resume == "auto")
+            progress = replicas.first(progress)
+        if progress is not None:
+            _check_not_overrun(config, progress)
+            state.progress = progress
+            checkpoints.resumed = Resumed._make(replicas.first(list(checkpoints.resumed or ())))
+            state.model.head.use_scalings(checkpoints.resumed.scalings)
+            put_plain_state(state.model, checkpoints.resumed.attributes)
+        elif last_folder is not None and not replicas.rank:
+            checkpoints.claim(last_folder)
+        try:
+            yield checkpoints
+        finally:
+            state.checkpoint_dir = checkpoints.folder or state.checkpoint_dir
+        state.checkpoint_dir = replicas.first(state.checkpoint_dir)
+
+
+def _check_not_overrun(config: TrainConfig, progress: Progress) -> None:
+    """Refuse to resume a run that is already past the end of this call's budget."""
+    n_steps, first = config.n_steps(progress.call["step"]), progress.call
+    n_epochs = progress.epoch + bool(progress.open_epoch) - first["epoch"]
+    if (n_steps is not None and progress.step - first["step"] > n_steps) or (
+        config.epochs is not None and n_epochs > config.epochs
+    ):
+        raise ValueError(
+            f"Cannot resume: the newest checkpoint is from step {progress.step}, in epoch "
+            f"{n_epochs}, which is past the end of this run."
+        )
