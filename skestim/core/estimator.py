@@ -19,7 +19,7 @@ from skestim.checks import is_auto
 from skestim.core import docstrings
 from skestim.core.config import LabelOptions, TrainConfig, TrainingOptions
 from skestim.core.evaluation import evaluate
-from skestim.core.launch import run_everywhere
+from skestim.core.launch import run_on_devices
 from skestim.core.loop import Loop, taken_runner
 from skestim.core.params import Parametrised
 from skestim.core.plan import open_plan
@@ -322,7 +322,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
     def _train_in_new_processes(self, call: _Call, devices: list[torch.device]) -> None:
         if self.__sklearn_is_fitted__():
             changed_arguments(call.config, self._state)
-        outcome = run_everywhere(partial(_train_replica, self, call), devices)
+        outcome = run_on_devices(partial(_train_replica, self, call), devices)
         if outcome.value is not None:
             state = load(outcome.value)
             state.built_from = lasting_arguments(call.config)

@@ -19,15 +19,15 @@ from skestim.inputs.source import Feed
 from skestim.metrics.values import spread_over
 from skestim.model.inference import Inference, check_finite, check_rows, over_feed
 from skestim.runtime.modes import differentiable_rnns
-from skestim.runtime.transfer import Backlog
+from skestim.runtime.transfer import ReadQueue
 
 
 def evaluate(inference: Inference, feed: Feed, metrics: Watched, *, loss: bool) -> dict[str, Any]:
     """Return the loss and the metrics of one pass."""
     evaluation = Evaluation(inference, metrics, loss=loss, strict=True)
-    backlog = Backlog(inference.model.device)
-    evaluation.run(feed, backlog)
-    backlog.drain()
+    read_queue = ReadQueue(inference.model.device)
+    evaluation.run(feed, read_queue)
+    read_queue.drain()
     return evaluation.results(Replicas())[0]
 
 
@@ -57,13 +57,13 @@ class Evaluation:
                 Scorecard(model.head, member_goal.metrics, warns=False) for _ in range(n_members)
             ]
 
-    def run(self, feed: Feed, backlog: Backlog) -> None:
-        """Make the pass. Its `results` are there once the backlog has been drained."""
+    def run(self, feed: Feed, read_queue: ReadQueue) -> None:
+        """Make the pass. Its `results` are there once the queue has been drained."""
 
         def queue(batch: Batch) -> None:
             outputs, losses = self._outputs_and_losses(batch)
             tensors = [*(outputs[key] for key in self._heads), *losses]
-            backlog.add(tensors, partial(self._add, batch.host_labels))
+            read_queue.add(tensors, partial(self._add, batch.host_labels))
 
         for _ in over_feed(feed, queue):
             pass

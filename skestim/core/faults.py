@@ -11,7 +11,7 @@ from skestim.core.scorecard import Scorecard
 from skestim.heads.base import Head, losses_in
 from skestim.heads.losses import trained_parameters
 from skestim.optim.optimizers import Optimizer
-from skestim.runtime.transfer import Backlog
+from skestim.runtime.transfer import ReadQueue
 
 # No trained weight is this large, and products of such weights soon overflow float32.
 _ABSURD_WEIGHT = 1e15
@@ -25,15 +25,15 @@ def checked_losses(scorecard: Scorecard, optimizer: Optimizer, step: int) -> dic
     return losses
 
 
-def check_weights(optimizer: Optimizer, step: int, backlog: Backlog) -> None:
-    """Queue a check on the backlog, which raises if a weight is huge or not finite."""
+def check_weights(optimizer: Optimizer, step: int, read_queue: ReadQueue) -> None:
+    """Queue a check that raises if a weight is huge or not finite."""
 
     def check(largest: list[torch.Tensor]) -> None:
         if not largest[0].item() < _ABSURD_WEIGHT:
             raise _diverged("the weights have blown up", optimizer, step)
 
     weights = [weight for weight in optimizer.parameters if weight.numel()]
-    backlog.add([torch.nn.utils.get_total_norm(weights, math.inf)], check)
+    read_queue.add([torch.nn.utils.get_total_norm(weights, math.inf)], check)
 
 
 def _diverged(symptom: str, optimizer: Optimizer, step: int) -> ValueError:
@@ -43,7 +43,7 @@ def _diverged(symptom: str, optimizer: Optimizer, step: int) -> ValueError:
     )
 
 
-def check_reach(loss: Tensor, module: nn.Module) -> None:
+def check_foreign_parameters(loss: Tensor, module: nn.Module) -> None:
     """Raise if `loss` reaches the module that `module` was copied from, and warn of any other."""
     trained = set(module.parameters())
     foreign = [weight for weight in _parameters_behind(loss) if weight not in trained]

@@ -31,7 +31,9 @@ def copy_hooks(hooks: list[Any], head: Head, module: Any) -> list[Any]:
     """Copy the hooks. A loss that they hold is copied with them, and put into `head`."""
     if not hooks:
         return []
-    if isinstance(module, nn.Module) and _reach(hooks, [*module.modules(), *module.parameters()]):
+    if isinstance(module, nn.Module) and _refer_to(
+        hooks, [*module.modules(), *module.parameters()]
+    ):
         warnings.warn(
             "A hook refers to the module that you passed, but the fit trains a copy of that. Use "
             "run.module in the hook, or give it a deepcopy if it needs the starting weights.",
@@ -40,7 +42,7 @@ def copy_hooks(hooks: list[Any], head: Head, module: Any) -> list[Any]:
     memo = named_by_losses(losses_in(head))
     copies = copied(hooks, memo, losses_in(head))
     for output in head.output_heads().values():
-        if _is_object(output) and _steer(copies, twin := deep_copy(output.loss, memo)):
+        if _is_object(output) and _can_change(copies, twin := deep_copy(output.loss, memo)):
             output.loss = twin
     return copies
 
@@ -59,7 +61,7 @@ def keep_linked_losses(hooks: list[Any], head: Head, before: Head) -> None:
     for output, earlier in zip(
         head.output_heads().values(), before.output_heads().values(), strict=True
     ):
-        if hooks and _is_object(earlier) and _steer(hooks, earlier.loss):
+        if hooks and _is_object(earlier) and _can_change(hooks, earlier.loss):
             output.loss = earlier.loss
 
 
@@ -69,7 +71,7 @@ def share_losses(hooks: list[Any], head: Head, given: Head) -> None:
     `given` is the user's own head. A loss of theirs that learns is never trained itself.
     """
     for output in head.output_heads().values() if hooks else ():
-        if not (_is_object(output) and _steer(hooks, output.loss)):
+        if not (_is_object(output) and _can_change(hooks, output.loss)):
             continue
         if output.loss_ is None:
             output.prepared_loss.share(output.loss)
@@ -87,12 +89,12 @@ def share_losses(hooks: list[Any], head: Head, given: Head) -> None:
             output.loss_ = output.prepared_loss.fn
 
 
-def _steer(hooks: list[Any], loss: Any) -> bool:
+def _can_change(hooks: list[Any], loss: Any) -> bool:
     """Tell whether the hooks get at a loss, or at anything within it that they could change."""
-    return _reach(hooks, changeable_parts([loss]).values())
+    return _refer_to(hooks, changeable_parts([loss]).values())
 
 
-def _reach(hooks: list[Any], wanted: Iterable[Any]) -> bool:
+def _refer_to(hooks: list[Any], wanted: Iterable[Any]) -> bool:
     """Tell whether the hooks hold or name one of these, other than within a whole estimator."""
     hooks = [hook for hook in hooks if not is_ours(type(hook))]  # Those change no loss.
     held = list(walk(hooks, lambda part: not hasattr(type(part), "fit")))

@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
     was_interrupted: bool = False
 
 
-def run_everywhere(job: Callable[[torch.device], Any], devices: list[torch.device]) -> Outcome:
+def run_on_devices(job: Callable[[torch.device], Any], devices: list[torch.device]) -> Outcome:
     """Call `job` with each device, in one process group, and return the outcome of the first.
 
     An error in any process is raised here. Ctrl-C is passed on. No process outlives the call.

@@ -18,7 +18,7 @@ from skestim.core.faults import check_weights, checked_losses
 from skestim.core.hook_calls import HookedRun
 from skestim.core.plan import Plan
 from skestim.core.progress import OpenEpoch, Progress
-from skestim.core.rates import Rates
+from skestim.core.rates import LearningRates
 from skestim.core.replicas import broadcast_parameters, check_same_pass
 from skestim.core.scorecard import Scorecard
 from skestim.core.step import Outputs, Step, StepRunner
@@ -29,13 +29,13 @@ from skestim.model.model import Model
 from skestim.optim.optimizers import Optimizer
 from skestim.runtime import interrupts
 from skestim.runtime.randomness import Purpose, derive, fork_rng, keep_python_rngs, seed_python_rngs
-from skestim.runtime.transfer import Backlog
+from skestim.runtime.transfer import ReadQueue
 from skestim.runtime.turns import TURNS
 
 _STEPS_BETWEEN_CHECKS = 1000
 
-Request = list[AnyBatch] | Backlog
-"""What the loop is about to do: a step on these batches, or a read of this backlog."""
+Request = list[AnyBatch] | ReadQueue
+"""What the loop is about to do: a step on these batches, or a read of this queue."""
 Requests = Generator[Request, None, None]
 
 
@@ -50,9 +50,9 @@ class Loop:
         self._module, self._device, self._replicas = model.trainable, model.device, plan.replicas
         budget = self._budget = Budget.of(config, progress.call, plan.feed.n_batches)
         self.last_step = budget.last_step
-        self.rates = Rates(config, plan, progress, self._device, budget.n_steps)
+        self.rates = LearningRates(config, plan, progress, self._device, budget.n_steps)
         self._run = HookedRun(model, progress, config, plan, budget)
-        self._backlog = Backlog(self._device)
+        self._read_queue = ReadQueue(self._device)
         self._build_step()
         self._decay = config.decay_of_average(budget.n_steps)
         self._averaging = Averaging(self._module, self._decay, progress.averaging)
@@ -93,7 +93,7 @@ class Loop:
             while not self._is_done():
                 interrupts.check()
                 yield from self._run_epoch()
-            check_weights(self.optimizer, self.progress.step, self._backlog)
+            check_weights(self.optimizer, self.progress.step, self._read_queue)
             yield from self._drain()
             if self._stopping is not None:
                 self.progress.best_epoch = self._stopping.restore_best()
@@ -149,7 +149,7 @@ class Loop:
             self.optimizer.training(),
         ):
             self._open_epoch = OpenEpoch(
-                progress, self.plan.feed, self._replicas, self.step.sums, self._backlog
+                progress, self.plan.feed, self._replicas, self.step.sums, self._read_queue
             )
             remaining = self._open_epoch.enter(self._watched(batches), seed)
             self._run.epoch = progress.epoch + 1
@@ -217,7 +217,7 @@ class Loop:
         if scorecard.metrics and outputs:
             for batch, by_head in zip((b for b in batches if b.size), outputs, strict=True):
                 scored = [by_head[key] for key in scorecard.scored_outputs]
-                self._backlog.add(scored, partial(scorecard.add_outputs, batch.host_labels))
+                self._read_queue.add(scored, partial(scorecard.add_outputs, batch.host_labels))
             scorecard.flush()
 
     def _between_steps(self, scorecard: Scorecard, python_seed: int | None) -> None:
@@ -267,8 +267,8 @@ class Loop:
         if (validation := self._validation) is None:
             yield from self._drain()
             return {}, [], None
-        latest = validation.run(self._backlog)
-        best = validation.run_best(self._stopping, self._backlog)
+        latest = validation.run(self._read_queue)
+        best = validation.run_best(self._stopping, self._read_queue)
         yield from self._drain()
         return *validation.results(latest), None if best is None else validation.results(best)[1]
 
@@ -300,9 +300,9 @@ class Loop:
         return self.config.seeds_python and (self.rates.calls_user_each_step or is_unseeded)
 
     def _drain(self) -> Requests:
-        if self._backlog:
-            yield self._backlog
-            self._backlog.drain()
+        if self._read_queue:
+            yield self._read_queue
+            self._read_queue.drain()
 
     def _is_stopped(self) -> bool:
         """Tell whether a hook has asked to stop, in any process."""
@@ -334,7 +334,7 @@ class Loop:
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
         batches = self.plan.feed.batches(seed)
-        return batches if self._replicas.size == 1 else self._replicas.in_step(batches)
+        return batches if self._replicas.size == 1 else self._replicas.in_lockstep(batches)
 
     def _check_loss(self, scorecard: Scorecard) -> None:
         """Queue a read of the loss so far into the scorecard. It raises if that is not finite."""
@@ -343,7 +343,7 @@ class Loop:
             scorecard.set_sums(sums)
             checked_losses(scorecard.pooled(self._replicas), self.optimizer, self.progress.step)
 
-        self._backlog.add([self.step.sums], check)
+        self._read_queue.add([self.step.sums], check)
 
     def _agree_on_stop(self, scorecard: Scorecard) -> None:
         """Stop after this step if a hook or Ctrl-C has asked any process to stop."""
@@ -363,8 +363,8 @@ class Loop:
 
     def _save_checkpoint(self) -> None:
         if self.plan.checkpoints is not None:
-            check_weights(self.optimizer, self.progress.step, self._backlog)
-            self._backlog.drain()
+            check_weights(self.optimizer, self.progress.step, self._read_queue)
+            self._read_queue.drain()
             self.optimizer.save()
             if not self._replicas.rank:
                 self.plan.checkpoints.save(self.model, self.progress, self._run.stored_effects())

@@ -20,10 +20,24 @@ from skestim.runtime.turns import caller
 from skestim.storage import Stored
 
 EXPORTERS: dict[str, Callable[[Any, Any, Any], None]] = {}
+_PREFIXES = ("module", "optimizer", "schedule", "loss", "loader")
+_PARAM_NAMES = WeakKeyDictionary[type, list[str]]()
 
 
-class Exportable:
-    """Mixin for the estimators that can be exported."""
+class _Cloned(NamedTuple):
+    """An argument that scikit-learn's ``clone`` is to take as it is."""
+
+    value: Any
+
+    def __sklearn_clone__(self) -> Any:
+        return self.value
+
+
+class Parametrised(Stored, BaseEstimator):
+    """Base class of skestim's estimators.
+
+    ``module__hidden`` stands for an entry of ``module_params``, in grids and `set_params`.
+    """
 
     def to_onnx(self, path: str | os.PathLike[str], X: Any = None) -> None:
         """Write the fitted model as one ONNX file, to be served without torch or skestim.
@@ -39,26 +53,6 @@ class Exportable:
             The rows to check it on. By default they are made up.
         """
         EXPORTERS["onnx"](self, path, X)
-
-
-_PREFIXES = ("module", "optimizer", "schedule", "loss", "loader")
-_PARAM_NAMES = WeakKeyDictionary[type, list[str]]()
-
-
-class _Cloned(NamedTuple):
-    """An argument that scikit-learn's ``clone`` is to take as it is."""
-
-    value: Any
-
-    def __sklearn_clone__(self) -> Any:
-        return self.value
-
-
-class Parametrised(Exportable, Stored, BaseEstimator):
-    """Base class of skestim's estimators.
-
-    ``module__hidden`` stands for an entry of ``module_params``, in grids and `set_params`.
-    """
 
     @classmethod
     def _get_param_names(cls) -> list[str]:

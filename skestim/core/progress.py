@@ -15,7 +15,7 @@ from skestim.inputs.batch import AnyBatch
 from skestim.inputs.nested import Key, leaves
 from skestim.inputs.source import Feed
 from skestim.runtime.randomness import Purpose, derive, get_rng_states, seed_rngs, set_rng_states
-from skestim.runtime.transfer import Backlog, overwrite
+from skestim.runtime.transfer import ReadQueue, overwrite
 
 
 @dataclass
@@ -100,10 +100,15 @@ class OpenEpoch:
     _first_batch: AnyBatch
 
     def __init__(
-        self, progress: Progress, feed: Feed, replicas: Replicas, sums: Tensor, backlog: Backlog
+        self,
+        progress: Progress,
+        feed: Feed,
+        replicas: Replicas,
+        sums: Tensor,
+        read_queue: ReadQueue,
     ) -> None:
         self._progress, self._feed, self._replicas = progress, feed, replicas
-        self._sums, self._backlog, self._device = sums, backlog, sums.device
+        self._sums, self._read_queue, self._device = sums, read_queue, sums.device
 
     def enter(self, batches: Iterator[AnyBatch], seed: int) -> Iterator[AnyBatch]:
         """Return the batches that are left. If the input has changed, a new epoch begins."""
@@ -133,8 +138,8 @@ class OpenEpoch:
         self._progress.open_epoch["generators"] = get_rng_states(self._device)
 
     def note_totals(self, scorecard: Scorecard) -> Scorecard:
-        self._backlog.add([self._sums], scorecard.set_sums)
-        self._backlog.drain()
+        self._read_queue.add([self._sums], scorecard.set_sums)
+        self._read_queue.drain()
         scorecard = scorecard.pooled(self._replicas)
         self._progress.open_epoch.update(sums=scorecard.sums, digest=self._digest())
         return scorecard

@@ -13,7 +13,7 @@ from skestim.core.progress import Progress
 from skestim.model.model import Model
 from skestim.objects.sameness import describe
 from skestim.optim.optimizers import LossScale, Optimizer
-from skestim.optim.options import given_options, lay_out
+from skestim.optim.options import given_options, group_parameters
 from skestim.optim.schedules import Schedule
 from skestim.optim.torch_scheduler import SchedulerArguments, TorchScheduler, is_torch_scheduler
 from skestim.runtime.randomness import Purpose, derive, fork_rng
@@ -27,7 +27,7 @@ _BY_EPOCH = (
 )
 
 
-class Rates:
+class LearningRates:
     """The learning rates of one call of ``train``, which has `n_steps` if that is known.
 
     Attributes
@@ -77,7 +77,7 @@ class Rates:
         """Build the optimizer for the parameters that are trainable now, and drive that."""
         config, last = self._config, self._optimizer
         recipe = config.recipe.for_head(model.head)
-        layout = lay_out(
+        grouping = group_parameters(
             model.trainable,
             recipe,
             config.optimizer,
@@ -88,10 +88,10 @@ class Rates:
             for_train_step=config.train_step is not None,
         )
         if last is not None:
-            last.hand_over(layout)
+            last.hand_over(grouping)
         is_scaled = config.autocast_dtype == torch.float16
         optimizer = self._optimizer = Optimizer(
-            layout,
+            grouping,
             self._progress.optimizer,
             self._failures,
             clip_norm=config.clip_norm,

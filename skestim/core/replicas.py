@@ -84,7 +84,7 @@ class Replicas:
             self._communicate(dist.broadcast, buffer, group=self._data, group_src=0)
             tensor.detach().copy_(buffer)
 
-    def in_step(self, batches: Generator[AnyBatch, None, None]) -> Generator[Batch, None, None]:
+    def in_lockstep(self, batches: Generator[AnyBatch, None, None]) -> Generator[Batch, None, None]:
         """Yield equally many batches in every process, each marked with the global batch size."""
         with closing(batches):
             while True:

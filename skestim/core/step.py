@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from skestim.core.config import TrainConfig
-from skestim.core.faults import check_reach
+from skestim.core.faults import check_foreign_parameters
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.core.replicas import GradientSum
@@ -21,10 +21,10 @@ from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.model.model import Model
 from skestim.objects.user_code import is_ours
 from skestim.optim.optimizers import Optimizer
-from skestim.replay.captured import Captured
+from skestim.replay.replayer import Replayer
 from skestim.replay.replays import record
 from skestim.replay.tape import Tape
-from skestim.replay.tracing import unexamined
+from skestim.replay.tracing import untraced
 from skestim.runtime.accelerator import widest_float
 from skestim.runtime.devices import autocast
 from skestim.runtime.randomness import Purpose, derive, fork_rng, seed_python_rngs
@@ -165,9 +165,9 @@ class Step(StepRunner):
         self._latest: Tensor | None = None
         self._replayed_gradients: Tree = None
         self._on_gradients: OnGradients = None
-        self.captured = _captured(model, progress, config, plan.replicas.rank)
+        self.replayer = _replayer(model, progress, config, plan.replicas.rank)
         if not optimizer.keeps_memory:
-            self.captured.refuse("its optimizer is not one of torch's")
+            self.replayer.stay_eager("its optimizer is not one of torch's")
 
     def _run(self, inputs: Tree, job: _Pass) -> Tree:
         """Compute the step. This is what is replayed.
@@ -200,7 +200,7 @@ class Step(StepRunner):
             elif job.counts_loss:
                 add_losses(self.sums, losses, batch.size)
         if job.updates:
-            unexamined(optimizer.update)
+            untraced(optimizer.update)
         return total, tuple(outputs), tuple(uncounted), tuple(p.grad for p in optimizer.parameters)
 
     def _forward(self, batch: Batch, *, is_first: bool) -> Forward:
@@ -214,16 +214,16 @@ class Step(StepRunner):
         return forward
 
     def _check_first_loss(self, loss: Tensor, forward: Forward, batch: Batch) -> None:
-        check_reach(loss, self._model.trainable)
+        check_foreign_parameters(loss, self._model.trainable)
         if self._replicas.size > 1:
             self._objective.warn_if_rows_interact(forward, batch)
 
     def begin_epoch(self, on_gradients: OnGradients) -> None:
         self._on_gradients = on_gradients
-        self.captured.recheck()
+        self.replayer.recheck()
 
     def __call__(self, batches: Sequence[AnyBatch]) -> Outputs:
-        self.captured.refuse(self._obstacle(batches[0]))
+        self.replayer.stay_eager(self._obstacle(batches[0]))
         if self._replicas.size > 1:
             with self._own_dropout():
                 outputs = self._step_in_two_parts(batches, self._shared_gradients)
@@ -238,27 +238,27 @@ class Step(StepRunner):
     def after_step(self) -> None:
         """Expect the user's code, if that may run before the next step."""
         if self._users_code_every and not (self._progress.step + 1) % self._users_code_every:
-            self.captured.recheck()
+            self.replayer.recheck()
 
     def end_epoch(self) -> None:
-        self.captured.audit_state()
+        self.replayer.audit_state()
 
     def latest_loss(self) -> float:
         return math.nan if self._latest is None else self._latest.item() / self._model.n_members
 
     def expose_gradients(self) -> None:
         """Give the parameters copies of a replay's gradients, which its next run overwrites."""
-        if self._replayed_gradients is not None and self.captured.refusal is None:
+        if self._replayed_gradients is not None and self.replayer.why_eager is None:
             self._set_gradients(map_leaves(Tensor.clone, self._replayed_gradients))
             self._replayed_gradients = None
 
     def close(self) -> None:
         self._on_gradients = self._replayed_gradients = None
-        self.captured.close()
+        self.replayer.close()
 
     @property
     def report(self) -> str:
-        return report_of(self.captured, self._failures)
+        return report_of(self.replayer, self._failures)
 
     def gradients(self, batch: Batch) -> Tree:
         """Return the gradients of `batch` and make no update. Buffers change as in a step."""
@@ -267,7 +267,7 @@ class Step(StepRunner):
     def tape(self, batch: Batch) -> Tape:
         """Record a dry run of `batch` without randomness. Its last output is the gradients."""
         inputs, job = _split([batch], counts_loss=False)
-        return record(lambda: self._run(inputs, job), self._device, steady=True)
+        return record(lambda: self._run(inputs, job), self._device, fixed_noise=True)
 
     def _obstacle(self, batch: AnyBatch) -> str | None:
         """Say why there can be no replay from here on, if anything shows that."""
@@ -290,7 +290,7 @@ class Step(StepRunner):
         self._optimizer.load_rates()
         self._latest, outputs, gradients = self._pass(*_split(batches, updates=True))
         # A replay sets no `grad`, but has the same tensors each time.
-        if self.captured.refusal is None and gradients is not self._replayed_gradients:
+        if self.replayer.why_eager is None and gradients is not self._replayed_gradients:
             self._set_gradients(gradients)
         return outputs
 
@@ -302,7 +302,7 @@ class Step(StepRunner):
 
         def closure() -> Tensor:
             if seen and self._on_gradients is not None:
-                self.captured.recheck()
+                self.replayer.recheck()
             # Only the first call counts the batches. Later ones use another replay and its outputs.
             loss, outputs, gradients = backward(batches, is_new=not seen)
             seen.append(outputs)
@@ -320,7 +320,7 @@ class Step(StepRunner):
 
     def _pass(self, inputs: Tree, job: _Pass) -> Tree:
         """Call or replay `_run`, and return the loss, the outputs and the gradients."""
-        loss, outputs, losses, gradients = self.captured(self._run, inputs, job)
+        loss, outputs, losses, gradients = self.replayer(self._run, inputs, job)
         for (size, _, _), batch_losses in zip(job.outlines, losses, strict=False):
             add_losses_on_cpu(self.sums.numpy(), batch_losses, size)
         return loss, outputs, gradients
@@ -354,7 +354,7 @@ class Step(StepRunner):
         return int(sum(sizes))
 
 
-def _captured(model: Model, progress: Progress, config: TrainConfig, rank: int) -> Captured:
+def _replayer(model: Model, progress: Progress, config: TrainConfig, rank: int) -> Replayer:
     seeds_python, first_seed = config.seeds_python, derive(progress.seed, Purpose.STEPS, rank)
 
     # Not a method of the step, which would then be part of a cycle and be freed late.
@@ -362,9 +362,9 @@ def _captured(model: Model, progress: Progress, config: TrainConfig, rank: int) 
         if seeds_python:
             seed_python_rngs(first_seed + progress.step)
 
-    refusal = None if isinstance(config.compile, str) else f"compile={config.compile}"
+    why_eager = None if isinstance(config.compile, str) else f"compile={config.compile}"
     replays = config.replays_on(model.device)
-    return Captured(model.device, refusal, users_objects(model), before_eager, replays=replays)
+    return Replayer(model.device, why_eager, users_objects(model), before_eager, replays=replays)
 
 
 def users_objects(model: Model) -> list[Any]:
@@ -373,9 +373,9 @@ def users_objects(model: Model) -> list[Any]:
     return [model.module, *(h.prepared_loss if is_ours(type(h)) else h for h in heads)]
 
 
-def report_of(captured: Captured, failures: Failures) -> str:
+def report_of(replayer: Replayer, failures: Failures) -> str:
     """Return what ``step_report_`` is to say."""
-    return f"eager: {failures[0]}" if failures else captured.report
+    return f"eager: {failures[0]}" if failures else replayer.report
 
 
 class Backward:

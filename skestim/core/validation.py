@@ -22,7 +22,7 @@ from skestim.model.model import Model
 from skestim.model.modules import copy_weights, named_tensors, put_weights
 from skestim.recipe import Recipe
 from skestim.runtime.randomness import Purpose, derive, fork_rng
-from skestim.runtime.transfer import Backlog
+from skestim.runtime.transfer import ReadQueue
 
 
 class EarlyStopping:
@@ -150,25 +150,25 @@ class Validation:
         self._model, self._feed, self._config, self._plan = model, feed, config, plan
         self._seed = derive(seed, Purpose.VALIDATION)
 
-    def run(self, backlog: Backlog) -> Evaluation:
-        """Make a pass, which has its `results` once the backlog has been drained."""
+    def run(self, read_queue: ReadQueue) -> Evaluation:
+        """Make a pass, which has its `results` once the queue has been drained."""
         plan = self._plan
         metrics = with_defaults(self._model.head, plan.metrics)
         member_goal = plan.goal if plan.validates_members else None
         evaluation = Evaluation(Inference(self._model), metrics, member_goal)
         with self._fork_rng():
-            evaluation.run(self._feed, backlog)
+            evaluation.run(self._feed, read_queue)
         check_same_pass(plan.replicas, self._feed)
         return evaluation
 
-    def run_best(self, stopping: EarlyStopping | None, backlog: Backlog) -> Evaluation | None:
+    def run_best(self, stopping: EarlyStopping | None, read_queue: ReadQueue) -> Evaluation | None:
         """Make one with the best weights so far, if the loss that they won by may have changed."""
         heads = self._model.head.output_heads().values()
         may_change = any(head.prepared_loss.may_change for head in heads)
         if stopping is None or not stopping.has_best or not may_change or self._plan.goal.metrics:
             return None
         with stopping.best_weights(self._first_predictions):
-            return self.run(backlog)
+            return self.run(read_queue)
 
     def results(self, evaluation: Evaluation) -> tuple[dict[str, Any], list[float]]:
         """Return the results of a pass, and its score, or that of each member."""

@@ -40,7 +40,7 @@ _TOLERANCE = 1e-3
 
 @with_torch_defaults
 def to_onnx(estimator: Any, path: Any, X: Any) -> None:
-    """Do the work of `Exportable.to_onnx`."""
+    """Do the work of `Parametrised.to_onnx`."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     is_compat = isinstance(estimator, SKCompat)

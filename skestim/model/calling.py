@@ -104,10 +104,10 @@ class Call:
         if self._keyword is not None and self._takes_by_name(self._keyword):
             names = [self._keyword]
         n_positional = 0 if names else len(list(children(schema))[: self._n_taken])
-        fault = self._fit(n_positional, names, computes_loss)
+        fault = self._try_binding(n_positional, names, computes_loss)
         self._takes_dict = False
         if fault and names and parameters.keys().isdisjoint(names):
-            self._takes_dict = self._fit(1, [], computes_loss) is None
+            self._takes_dict = self._try_binding(1, [], computes_loss) is None
         self._fault = None if self._takes_dict else fault
         self._is_by_name = bool(names) and not self._takes_dict
         # Whether a dataset's only input is wanted in its dict. The first call shows it.
@@ -118,13 +118,13 @@ class Call:
         if name in parameters:
             return parameters[name].kind is not Parameter.POSITIONAL_ONLY
         is_wrapper = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
-        return not is_wrapper and self._fit(0, [name], computes_loss=True) is None
+        return not is_wrapper and self._try_binding(0, [name], computes_loss=True) is None
 
     def _takes_only_one(self) -> bool:
         parameters = self._signature.parameters.values()
         return [p.kind in _BY_POSITION and p.default is p.empty for p in parameters] == [True]
 
-    def _fit(self, n_positional: int, names: list[str], computes_loss: bool) -> str | None:
+    def _try_binding(self, n_positional: int, names: list[str], computes_loss: bool) -> str | None:
         """Fill the arguments that these inputs leave open. Return why the whole does not bind."""
         inputs = children(self._schema)
         sequences = [key for key, part in inputs.items() if isinstance(part, Schema) and part.shape]

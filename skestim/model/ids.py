@@ -111,14 +111,14 @@ class IdCheck:
             if len(table):
                 places = np.concatenate([table.argmax(axis=0), table.argmin(axis=0)])
                 extremes = np.concatenate([table.max(axis=0), -table.min(axis=0).astype(float)])
-                is_new = self._beat((number, n_columns), extremes)
+                is_new = self._exceeds_record((number, n_columns), extremes)
                 found.append(owners[places[is_new] * len(owners) // len(table)])
         lengths = part.lengths(rows) if isinstance(part, Ragged) else np.array([part.row_size])
-        if self._beat((number, "length"), lengths.max(keepdims=True)).any():
+        if self._exceeds_record((number, "length"), lengths.max(keepdims=True)).any():
             found.append(rows[[lengths.argmax()]])
         return np.concatenate(found)
 
-    def _beat(self, key: Any, values: np.ndarray) -> np.ndarray:
+    def _exceeds_record(self, key: Any, values: np.ndarray) -> np.ndarray:
         before = self._records.get(key, -np.inf)
         self._records[key] = np.fmax(before, values)
         return np.asarray(values > before)

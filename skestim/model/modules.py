@@ -58,6 +58,11 @@ def _call_factory(module: Any, params: dict[str, Any] | None, sizes: dict[str, A
                 f"X has several inputs, so n_features is {n_features}. In a dataset's item, all "
                 f"but the label are inputs; weights go in sample_weight."
             )
+        elif n_features is not None and (keyword := getattr(sizes["schema"], "keyword", None)):
+            error.add_note(
+                f"The dataset's only input, {keyword!r}, counts as a single array, so n_features "
+                f"is {n_features} and not a dict."
+            )
         raise
     if not isinstance(built, nn.Module):
         raise TypeError(f"{_name(module)} must return a torch module, got {type(built).__name__}.")

@@ -11,7 +11,7 @@ from skestim.checks import nearest
 from skestim.model.modules import named_tensors
 
 
-def fits(name: str, pattern: str) -> bool:
+def matches_pattern(name: str, pattern: str) -> bool:
     """Tell whether a name matches `pattern`, or lies in a submodule that does."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
@@ -20,7 +20,7 @@ def matching(pattern: Any, names: Collection[str], argument: str) -> list[str]:
     """Return the names that match `pattern`, and raise if there are none."""
     if not isinstance(pattern, str):
         raise TypeError(f'{argument} takes patterns such as "encoder.*", got {pattern!r}.')
-    matches = [name for name in names if fits(name, pattern)]
+    matches = [name for name in names if matches_pattern(name, pattern)]
     if not matches:
         raise ValueError(
             f"The pattern {pattern!r} in {argument} matches no parameter. The nearest names are "

@@ -29,7 +29,7 @@ class Combined(torch.optim.Optimizer):
 
 
 class LazyAdam(torch.optim.SparseAdam):
-    """torch's ``SparseAdam``, but quick for an ensemble's tables, whose rows have two indices."""
+    """torch's ``SparseAdam``, but quick for a stack of tables, whose rows have two indices."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -92,14 +92,14 @@ def step_with_gradients(
     optimizer.step(again)
 
 
-def placed(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+def moved_state(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     """Bring a parameter's state to its device and dtype, in place. Counters stay on the CPU."""
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(moved, value))
         if isinstance(value, dict):
-            return placed(value, parameter)
+            return moved_state(value, parameter)
         if not isinstance(value, Tensor):
             return value
         return value.to(parameter.device, parameter.dtype if value.is_floating_point() else None)

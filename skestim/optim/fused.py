@@ -98,7 +98,7 @@ def takes_options(kind: OptimizerClass, group: Options) -> bool:
 
 def can_fuse(group: Group, device: torch.device) -> bool:
     """Tell whether a kernel would do exactly what the group's optimizer does."""
-    kind, parameters = group.choice.kind, group.options["params"]
+    kind, parameters = group.spec.kind, group.options["params"]
     return (
         has_kernel(kind)
         and takes_options(kind, group.options)
@@ -150,11 +150,11 @@ class Kernels:
         self._states: list[State] = []
         for group, lr in zip(groups, self._rates.unbind(), strict=True):
             own = [states[parameter] for parameter in group.options["params"]]
-            self._kernels.append(make_kernel(group.choice.kind, group.options, own, lr, failures))
+            self._kernels.append(make_kernel(group.spec.kind, group.options, own, lr, failures))
             self._states += own
         self._held = self._state_values()
         self._fixed = [
-            {name: group.options[name] for name in default_options(group.choice.kind)}
+            {name: group.options[name] for name in default_options(group.spec.kind)}
             for group in groups
         ]
         for options in self._fixed:
@@ -180,7 +180,7 @@ class Kernels:
         return all(fixed.items() <= group.options.items() for fixed, group in pairs)
 
     def take_their_options(self) -> bool:
-        return all(takes_options(group.choice.kind, group.options) for group in self._groups)
+        return all(takes_options(group.spec.kind, group.options) for group in self._groups)
 
     def have_same_states(self) -> bool:
         """Tell whether the states still hold the very tensors that the kernels update."""

@@ -13,13 +13,13 @@ from skestim.optim.adapters import (
     Combined,
     LazyAdam,
     has_modes,
-    placed,
+    moved_state,
     share_states,
     step_with_gradients,
     takes_closure,
 )
 from skestim.optim.fused import Kernels, State, can_fuse, can_skip, default_options, has_kernel
-from skestim.optim.options import Choice, Group, Layout, Options
+from skestim.optim.options import Group, Grouping, OptimizerSpec, Options
 from skestim.runtime.transfer import Failures
 
 _FIRST_SCALE = 2.0**12
@@ -65,7 +65,7 @@ class Optimizer:
 
     Parameters
     ----------
-    layout : Layout
+    grouping : Grouping
     state : dict
         What earlier steps have left, as plain data. It is updated in place.
     failures : list of str
@@ -88,7 +88,7 @@ class Optimizer:
 
     def __init__(
         self,
-        layout: Layout,
+        grouping: Grouping,
         state: dict[str, Any],
         failures: Failures,
         *,
@@ -96,85 +96,87 @@ class Optimizer:
         scale: LossScale | None,
         fuses: bool,
     ) -> None:
-        if state.get("kind") != layout.kind:
+        if state.get("kind") != grouping.kind:
             state.clear()
-            state.update(kind=layout.kind, states={})
-        self.layout, self._state, self._failures = layout, state, failures
+            state.update(kind=grouping.kind, states={})
+        self.grouping, self._state, self._failures = grouping, state, failures
         self.clip_norm, self.scale, self._fuses = clip_norm, scale, fuses
-        self.lr, self.lr_factor, self.scheduled = layout.lr, 1.0, set[str]()
-        self.parameters = list(layout.trainable.values())
+        self.lr, self.lr_factor, self.scheduled = grouping.lr, 1.0, set[str]()
+        self.parameters = list(grouping.trainable.values())
         self.states: dict[str, State] = {
-            name: placed(state["states"].setdefault(name, {}), parameter)
-            for name, parameter in layout.trainable.items()
+            name: moved_state(state["states"].setdefault(name, {}), parameter)
+            for name, parameter in grouping.trainable.items()
         }
         self._states = dict(zip(self.parameters, self.states.values(), strict=True))
-        self.groups = list(layout.groups.values())
-        self._built: dict[Choice, torch.optim.Optimizer] = {}
+        self.groups = list(grouping.groups.values())
+        self._built: dict[OptimizerSpec, torch.optim.Optimizer] = {}
         self._handed_out: list[tuple[torch.optim.Optimizer, list[Options]]] = []
-        self._choices = list(dict.fromkeys(group.choice for group in self.groups))
-        for choice in self._choices:
-            self._fill_in_defaults(choice)
-        self._records = [_Record(group, state) for group in self.groups]
+        self._specs = list(dict.fromkeys(group.spec for group in self.groups))
+        for spec in self._specs:
+            self._fill_in_defaults(spec)
+        self._records = [_GroupRecord(group, state) for group in self.groups]
         for record in self._records:
             self.lr = record.base_lr if record.has_own_lr else self.lr
-        self._sparse = {
-            parameter
-            for group in self.groups
-            if group.choice.kind in _TAKE_SPARSE
-            for parameter in group.options["params"]
-        }
         self._choose_kernels()
         self.is_replayable = not self._plain
 
-    def _groups_of(self, choice: Choice) -> list[Group]:
-        return [group for group in self.groups if group.choice is choice]
+    @cached_property
+    def _takes_sparse(self) -> set[Tensor]:
+        """The parameters whose gradients may stay sparse."""
+        groups = [group for group in self.groups if group.spec.kind in _TAKE_SPARSE]
+        return {parameter for group in groups for parameter in group.options["params"]}
 
-    def _fill_in_defaults(self, choice: Choice) -> None:
-        groups = self._groups_of(choice)
-        if has_kernel(choice.kind):
+    def _groups_of(self, spec: OptimizerSpec) -> list[Group]:
+        return [group for group in self.groups if group.spec is spec]
+
+    def _fill_in_defaults(self, spec: OptimizerSpec) -> None:
+        groups = self._groups_of(spec)
+        if has_kernel(spec.kind):
             for group in groups:
-                group.options.update(default_options(choice.kind) | group.options)
+                group.options.update(default_options(spec.kind) | group.options)
             return
-        built = self._torch(choice).param_groups
+        built = self._torch(spec).param_groups
         if [id(options) for options in built] != [id(group.options) for group in groups]:
             # It has sorted the parameters into groups of its own.
             self.groups = [group for group in self.groups if group not in groups]
-            names = {parameter: name for name, parameter in self.layout.trainable.items()}
+            names = {parameter: name for name, parameter in self.grouping.trainable.items()}
             for options in built:
                 members = [names[p] for p in options["params"] if p in names]
-                place = next((g.place for g in groups if set(members) & set(g.names)), 0)
-                self.groups.append(Group(choice, options, members, place))
+                pattern_index = next(
+                    (g.pattern_index for g in groups if set(members) & set(g.names)), 0
+                )
+                self.groups.append(Group(spec, options, members, pattern_index))
 
-    def _torch(self, choice: Choice) -> torch.optim.Optimizer:
-        if choice not in self._built:
-            groups = [group.options for group in self._groups_of(choice)]
-            self._built[choice] = optimizer = choice.kind(groups, **choice.options)
+    def _torch(self, spec: OptimizerSpec) -> torch.optim.Optimizer:
+        if spec not in self._built:
+            groups = [group.options for group in self._groups_of(spec)]
+            self._built[spec] = optimizer = spec.kind(groups, **spec.options)
             share_states(optimizer, self._states)
-        return self._built[choice]
+        return self._built[spec]
 
     def _choose_kernels(self) -> None:
         """Step each optimizer by kernels if all its groups can have one, or else by ``step``."""
         fused: list[Group] = []
         self._plain: list[tuple[torch.optim.Optimizer, bool]] = []
-        for choice in self._choices:
-            groups = self._groups_of(choice)
-            if self._can_fuse(choice):
+        for spec in self._specs:
+            groups = self._groups_of(spec)
+            if self._can_fuse(spec):
                 fused += [group for group in groups if group.options["params"]]
                 continue
-            optimizer = self._torch(choice)
-            if has_kernel(choice.kind):  # A kernel keeps its counters on the device.
+            optimizer = self._torch(spec)
+            if has_kernel(spec.kind):  # A kernel keeps its counters on the device.
                 own = [p for group in groups for p in group.options["params"]]
-                share_states(optimizer, {p: placed(self._states[p], p) for p in own})
+                share_states(optimizer, {p: moved_state(self._states[p], p) for p in own})
             self._plain.append((optimizer, takes_closure(optimizer)))
         self._kernels = Kernels(fused, self._states, self._failures) if fused else None
 
-    def _can_fuse(self, choice: Choice) -> bool:
+    def _can_fuse(self, spec: OptimizerSpec) -> bool:
         device = self.parameters[0].device
         if not self._fuses or self._has_step_hooks():
             return False
-        if not all(can_fuse(group, device) for group in self._groups_of(choice)):
+        if not all(can_fuse(group, device) for group in self._groups_of(spec)):
             return False
-        if self.scale is not None and not can_skip(choice.kind, device):
+        if self.scale is not None and not can_skip(spec.kind, device):
             self._failures.append("the fused optimizer cannot skip a step that has overflowed")
             return False
         return True
@@ -188,16 +190,16 @@ class Optimizer:
     @cached_property
     def as_one(self) -> torch.optim.Optimizer:
         """Torch's optimizer, or several combined. Call `refresh` when other code has used it."""
-        parts = [self._torch(choice) for choice in self._choices]
+        parts = [self._torch(spec) for spec in self._specs]
         groups = [group.options for group in self.groups]
         return self._hand_out(Combined(parts, groups) if parts[1:] else parts[0])
 
     @cached_property
     def for_user(self) -> TorchOptimizers:
         """`as_one`, or a dict if the user has given one."""
-        if self._choices[0].pattern is None:
+        if self._specs[0].pattern is None:
             return self.as_one
-        return {str(c.pattern): self._hand_out(self._torch(c)) for c in self._choices}
+        return {str(c.pattern): self._hand_out(self._torch(c)) for c in self._specs}
 
     def _hand_out(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         # Its ``step`` may never be called, and a scheduler would warn that it has come first.
@@ -212,7 +214,7 @@ class Optimizer:
     @property
     def keeps_memory(self) -> bool:
         """Whether it is known neither to replace the weights' memory nor to keep the gradients'."""
-        return all(_is_known(choice) for choice in self._choices)
+        return all(_is_known(spec) for spec in self._specs)
 
     @property
     def averages_weights(self) -> bool:
@@ -228,17 +230,17 @@ class Optimizer:
         """Tell whether other parameters are trainable now than when this was built."""
         return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
 
-    def hand_over(self, layout: Layout) -> None:
-        """Prepare for an `Optimizer` with another `layout` to go on from this one.
+    def hand_over(self, grouping: Grouping) -> None:
+        """Prepare for an `Optimizer` with another `grouping` to go on from this one.
 
         That gets the same dicts as its groups, so a hook's scheduler still reaches them.
         """
         self.save()
-        self._state["kind"] = layout.kind
-        for key, group in layout.groups.items() if not self.scheduled else ():
-            if key in self.layout.groups:
-                self.layout.groups[key].options.update(group.options)
-                group.options = self.layout.groups[key].options
+        self._state["kind"] = grouping.kind
+        for key, group in grouping.groups.items() if not self.scheduled else ():
+            if key in self.grouping.groups:
+                self.grouping.groups[key].options.update(group.options)
+                group.options = self.grouping.groups[key].options
 
     def set_lr_factor(self, factor: float) -> None:
         """Set the rate of each group to this multiple of its own."""
@@ -252,7 +254,7 @@ class Optimizer:
         if not self._handed_out:
             return
         for optimizer, groups in self._handed_out:
-            self._reclaim(optimizer, groups)
+            self._restore_shared_dicts(optimizer, groups)
         if "lr" in self.scheduled and any(x.options["lr"] != x.lr for x in self._records):
             raise ValueError(
                 "Your code sets the learning rate, and the scheduler would overwrite it. Set "
@@ -275,7 +277,9 @@ class Optimizer:
             if not self._kernels.take_their_options():
                 self._choose_kernels()
 
-    def _reclaim(self, optimizer: torch.optim.Optimizer, groups: list[Options]) -> None:
+    def _restore_shared_dicts(
+        self, optimizer: torch.optim.Optimizer, groups: list[Options]
+    ) -> None:
         """Where ``load_state_dict`` has replaced our dicts, refill them and put them back."""
         if self._fuses and len(optimizer.param_groups) != len(groups):
             raise ValueError(
@@ -378,7 +382,7 @@ class Optimizer:
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse:
-                    lazy = parameter in self._sparse
+                    lazy = parameter in self._takes_sparse
                     parameter.grad = gradient = gradient.coalesce() if lazy else gradient.to_dense()
                 values.append(gradient.values() if gradient.is_sparse else gradient)
         if self.clip_norm is not None:
@@ -386,12 +390,12 @@ class Optimizer:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
 
 
-def _is_known(choice: Choice) -> bool:
-    kind = choice.kind
+def _is_known(spec: OptimizerSpec) -> bool:
+    kind = spec.kind
     return kind.__module__.startswith("torch.optim") or kind is LazyAdam or has_kernel(kind)
 
 
-class _Record:
+class _GroupRecord:
     """Keeps what has been written into a group in `state`, and puts it back from there.
 
     ``state["changed"]`` has what the user's code has set, which holds for one call.
@@ -432,7 +436,7 @@ class _Record:
         options = {name: x for name, x in self.options.items() if name not in left_out}
         if self.has_own_lr and "lr" not in scheduled:
             self._store("changed", {"lr": self.base_lr})
-        if _is_known(self._group.choice):
+        if _is_known(self._group.spec):
             stored = self._stored("changed")
             options = {name: x for name, x in options.items() if name in first}
             changed = [k for k, x in options.items() if k in stored or not is_same(x, first[k])]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from skestim.arguments import signature_of
 from skestim.checks import check_choice, check_number, is_auto, listing, unless_auto
 from skestim.model.modules import sparse_tables
-from skestim.model.patterns import fits, matching
+from skestim.model.patterns import matches_pattern, matching
 from skestim.optim.adapters import LazyAdam, has_modes
 from skestim.recipe import Recipe
 
@@ -27,7 +27,7 @@ _SGD_LR = 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class OptimizerSpec:
     """An optimizer's class and arguments. One of several that the user gave has a `pattern`."""
 
     kind: OptimizerClass
@@ -41,22 +41,22 @@ class Group:
 
     Attributes
     ----------
-    choice : Choice
+    spec : OptimizerSpec
     options : dict
         The very dict that torch's optimizer has. Its ``"params"`` are the trainable ones.
     names : list of str
         Of its parameters, frozen or not.
-    place : int
+    pattern_index : int
         The position of its pattern in the argument ``param_groups``. Other parameters come last.
     """
 
-    choice: Choice
+    spec: OptimizerSpec
     options: Options
     names: list[str]
-    place: int
+    pattern_index: int
 
 
-class Layout(NamedTuple):
+class Grouping(NamedTuple):
     """How the parameters of a module are to be optimized.
 
     Attributes
@@ -71,7 +71,7 @@ class Layout(NamedTuple):
         The rate outside of any pattern.
     has_given_lr : bool
         Whether the user has set any rate.
-    n_places : int
+    n_patterns : int
         The patterns in ``param_groups``, and one more if there are other parameters.
     """
 
@@ -80,10 +80,10 @@ class Layout(NamedTuple):
     kind: str
     lr: float
     has_given_lr: bool
-    n_places: int
+    n_patterns: int
 
 
-def lay_out(
+def group_parameters(
     module: nn.Module,
     recipe: Recipe,
     optimizer: OptimizerArgument,
@@ -93,7 +93,7 @@ def lay_out(
     default_lr: float,
     for_scheduler: bool,
     for_train_step: bool,
-) -> Layout:
+) -> Grouping:
     """Sort the parameters into groups. `given` is the result of `given_options`.
 
     Groups with equal options are merged, and those with nothing to train are left out. But a
@@ -105,49 +105,56 @@ def lay_out(
         raise ValueError("There is nothing to train: the module has no parameter that is free.")
     arguments = optimizer if isinstance(optimizer, Mapping) else {None: optimizer}
     asked = {pattern: _class_and_options(argument) for pattern, argument in arguments.items()}
-    choices = [
-        Choice(kind, _with_defaults(kind, options | given, recipe, default_lr), pattern)
+    specs = [
+        OptimizerSpec(kind, _with_defaults(kind, options | given, recipe, default_lr), pattern)
         for pattern, (kind, options) in asked.items()
     ]
-    chosen = _choices_by_parameter(module, choices)
-    used = [choice for choice in choices if any(chosen[p] is choice for p in trainable.values())]
+    chosen = _specs_by_parameter(module, specs)
+    used = [spec for spec in specs if any(chosen[p] is spec for p in trainable.values())]
     main = used[0]
     if main.pattern is None and main.kind in _ADAMS and not for_train_step:
         # SparseAdam refuses to start from a rate of zero, though its groups may have one.
-        chosen |= dict.fromkeys(sparse_tables(module), Choice(LazyAdam, {"lr": 1.0}))
+        chosen |= dict.fromkeys(sparse_tables(module), OptimizerSpec(LazyAdam, {"lr": 1.0}))
     ruled = _ruled_parameters(named, recipe, main) if is_auto(optimizer) else {}
-    patterns, places = _patterns(module, param_groups)
+    patterns, indices = _patterns(module, param_groups)
 
     groups: dict[object, Group] = {}
     for name, weight in (trainable | named).items():
-        if (choice := ruled.get(weight) or chosen.get(weight)) is None:
+        if (spec := ruled.get(weight) or chosen.get(weight)) is None:
             continue
-        place = places[weight]
-        is_exempt = any(fits(name, pattern) for pattern in recipe.without_decay)
-        options = _group_options(choice, main, patterns[place], is_exempt=is_exempt)
-        key = choice.kind, choice.pattern, repr(options), place if for_scheduler else None
+        index = indices[weight]
+        is_exempt = any(matches_pattern(name, pattern) for pattern in recipe.without_decay)
+        options = _group_options(spec, main, patterns[index], is_exempt=is_exempt)
+        key = spec.kind, spec.pattern, repr(options), index if for_scheduler else None
         if key not in groups:
-            groups[key] = Group(choice, {**_checked(choice.kind, options), "params": []}, [], place)
+            groups[key] = Group(spec, {**_checked(spec.kind, options), "params": []}, [], index)
         groups[key].names.append(name)
         if weight.requires_grad:
             groups[key].options["params"].append(weight)
 
-    kept = [key for key, group in groups.items() if for_scheduler or group.options["params"]]
-    kept.sort(key=lambda k: groups[k].place if for_scheduler else groups[k].choice.kind is LazyAdam)
-    kinds = ", ".join(c.kind.__name__ for c in [*used, *dict.fromkeys(ruled.values())])
+    groups = _in_order(groups, for_scheduler=for_scheduler)
+    kinds = ", ".join(spec.kind.__name__ for spec in [*used, *dict.fromkeys(ruled.values())])
     has_lr = any("lr" in x for x in [given, *patterns, *(options for _, options in asked.values())])
-    groups = {key: groups[key] for key in kept}
-    return Layout(trainable, groups, kinds, main.options["lr"], has_lr, len(patterns))
+    return Grouping(trainable, groups, kinds, main.options["lr"], has_lr, len(patterns))
 
 
-def _choices_by_parameter(module: nn.Module, choices: list[Choice]) -> dict[Tensor, Choice]:
-    if choices and choices[0].pattern is None:
-        return dict.fromkeys(module.parameters(), choices[0])
+def _in_order(groups: dict[object, Group], *, for_scheduler: bool) -> dict[object, Group]:
+    if for_scheduler:
+        return dict(sorted(groups.items(), key=lambda item: item[1].pattern_index))
+    kept = [(key, group) for key, group in groups.items() if group.options["params"]]
+    return dict(sorted(kept, key=lambda item: item[1].spec.kind is LazyAdam))
+
+
+def _specs_by_parameter(
+    module: nn.Module, specs: list[OptimizerSpec]
+) -> dict[Tensor, OptimizerSpec]:
+    if specs and specs[0].pattern is None:
+        return dict.fromkeys(module.parameters(), specs[0])
     named = dict(module.named_parameters(remove_duplicate=False))
-    chosen: dict[Tensor, Choice] = {}
-    for choice in choices:
-        for name in matching(str(choice.pattern), named, "optimizer"):
-            chosen.setdefault(named[name], choice)
+    chosen: dict[Tensor, OptimizerSpec] = {}
+    for spec in specs:
+        for name in matching(str(spec.pattern), named, "optimizer"):
+            chosen.setdefault(named[name], spec)
     if left := [name for name, p in named.items() if p.requires_grad and p not in chosen]:
         raise ValueError(
             f"No pattern in optimizer matches {listing(left)}, which would not be trained. Add "
@@ -157,55 +164,57 @@ def _choices_by_parameter(module: nn.Module, choices: list[Choice]) -> dict[Tens
 
 
 def _ruled_parameters(
-    named: dict[str, Tensor], recipe: Recipe, main: Choice
-) -> dict[Tensor, Choice]:
+    named: dict[str, Tensor], recipe: Recipe, main: OptimizerSpec
+) -> dict[Tensor, OptimizerSpec]:
     """Return the parameters that the recipe's `update_rules` take from the `main` optimizer."""
-    ruled: dict[Tensor, Choice] = {}
+    ruled: dict[Tensor, OptimizerSpec] = {}
     for pattern, rule in recipe.update_rules.items():
         kind, options = _class_and_options(rule)
         shared = {name: main.options[name] for name in ("lr", "weight_decay")}
-        choice = Choice(kind, _checked(kind, _accepted_of(kind, shared) | options))
+        spec = OptimizerSpec(kind, _checked(kind, _accepted_of(kind, shared) | options))
         for name, weight in named.items():
-            if fits(name, pattern):
-                ruled.setdefault(weight, choice)
+            if matches_pattern(name, pattern):
+                ruled.setdefault(weight, spec)
     return ruled
 
 
 def _patterns(
     module: nn.Module, param_groups: Mapping[str, Options] | None
 ) -> tuple[list[Options], dict[Tensor, int]]:
-    """Return the options of each place, and the place of each parameter. The first match wins."""
+    """Return each pattern's options, and for each parameter the index of its first match."""
     if not isinstance(param_groups or {}, Mapping):
         raise TypeError('param_groups must be a dict such as {"encoder.*": {"lr": 1e-5}}.')
     named = dict(module.named_parameters(remove_duplicate=False))
     patterns: list[Options] = []
-    places: dict[Tensor, int] = {}
+    indices: dict[Tensor, int] = {}
     for pattern, options in (param_groups or {}).items():
         for name in matching(pattern, named, "param_groups"):
-            places.setdefault(named[name], len(patterns))
+            indices.setdefault(named[name], len(patterns))
         patterns.append(options)
-    if rest := [weight for weight in named.values() if weight not in places]:
-        places |= dict.fromkeys(rest, len(patterns))
+    if rest := [weight for weight in named.values() if weight not in indices]:
+        indices |= dict.fromkeys(rest, len(patterns))
         patterns.append({})
-    return patterns, places
+    return patterns, indices
 
 
-def _group_options(choice: Choice, main: Choice, pattern: Options, *, is_exempt: bool) -> Options:
-    if choice.kind is LazyAdam:
+def _group_options(
+    spec: OptimizerSpec, main: OptimizerSpec, pattern: Options, *, is_exempt: bool
+) -> Options:
+    if spec.kind is LazyAdam:
         options = main.options | _checked(main.kind, pattern)
         return {name: options[name] for name in ("lr", "betas", "eps") if name in options}
-    if choice is not main and choice.pattern is None:  # A rule takes the options that it has.
-        own = _accepted_of(choice.kind, pattern)
+    if spec is not main and spec.pattern is None:  # A rule takes the options that it has.
+        own = _accepted_of(spec.kind, pattern)
         _checked(main.kind, {name: x for name, x in pattern.items() if name not in own})
         pattern = own
-    no_decay = {"weight_decay": 0.0} if is_exempt and "weight_decay" in choice.options else {}
-    return {**choice.options, **no_decay, **pattern}
+    no_decay = {"weight_decay": 0.0} if is_exempt and "weight_decay" in spec.options else {}
+    return {**spec.options, **no_decay, **pattern}
 
 
 def needs_no_schedule(optimizer: OptimizerArgument) -> bool:
     """Tell whether the `optimizer` argument is schedule-free, as one with modes is."""
-    choices = optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]
-    return any(has_modes(getattr(choice, "func", choice)) for choice in choices)
+    specs = optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]
+    return any(has_modes(getattr(spec, "func", spec)) for spec in specs)
 
 
 def _class_and_options(optimizer: Any) -> tuple[OptimizerClass, Options]:

@@ -16,7 +16,7 @@ from skestim.optim.optimizers import Optimizer
 
 _LENGTHS = ("total_steps", "epochs", "steps_per_epoch")
 _BY_GROUP = ("max_lr", "base_lr", "min_lr", "swa_lr", "lr_lambda", "base_momentum", "max_momentum")
-_LEVEL = (lr_scheduler.ReduceLROnPlateau, lr_scheduler.ConstantLR, lr_scheduler.LinearLR)
+_MAY_KEEP_RATE = (lr_scheduler.ReduceLROnPlateau, lr_scheduler.ConstantLR, lr_scheduler.LinearLR)
 
 
 def is_torch_scheduler(schedule: Any) -> bool:
@@ -63,7 +63,7 @@ class SchedulerArguments:
         self._given = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
         self.n_steps, self._monitor = n_steps, listing(monitored or ["loss"])
         self.per_step = issubclass(kind, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-        self.keeps_rate = issubclass(kind, _LEVEL)
+        self.keeps_rate = issubclass(kind, _MAY_KEEP_RATE)
         self.is_subclass = not kind.__module__.startswith("torch.optim.")
         values = [x for v in given.values() for x in (v if isinstance(v, list | tuple) else [v])]
         self.has_users_code = self.is_subclass or any(map(callable, values))
@@ -86,7 +86,7 @@ class SchedulerArguments:
 
     def _for_groups(self, optimizer: Optimizer) -> dict[str, Any]:
         """Spread lists by pattern over the groups, of which a pattern may have several."""
-        arguments, n_places = dict(self._given), optimizer.layout.n_places
+        arguments, n_patterns = dict(self._given), optimizer.grouping.n_patterns
         if not self.is_subclass and isinstance(arguments.get("eta_min"), list | tuple):
             raise ValueError(
                 f"{self.kind.__name__} takes one eta_min for all groups. For a floor in each, use "
@@ -95,11 +95,11 @@ class SchedulerArguments:
         for name in _BY_GROUP:
             if not isinstance(values := arguments.get(name), list | tuple):
                 continue
-            if len(values) == n_places:
-                arguments[name] = [values[group.place] for group in optimizer.groups]
+            if len(values) == n_patterns:
+                arguments[name] = [values[group.pattern_index] for group in optimizer.groups]
             elif not self.is_subclass:
                 raise ValueError(
-                    f"{name} has {len(values)} values, and needs {n_places}. A list by group has "
+                    f"{name} has {len(values)} values, and needs {n_patterns}. A list by group has "
                     f"an entry for each pattern in param_groups, and then one for all other "
                     f"parameters, frozen or not, if there are any."
                 )
@@ -168,14 +168,14 @@ class TorchScheduler:
         """Build the scheduler on this optimizer, and bring it to where it was."""
         state, self._optimizer = self._state, optimizer
         self._groups, rates = optimizer.as_one.param_groups, optimizer.base_rates
-        settings = [*self._settings, [group.place for group in optimizer.groups]]
+        settings = [*self._settings, [group.pattern_index for group in optimizer.groups]]
         if state.get("settings") != settings:
             state.update(settings=settings, snapshot=None)
         optimizer.scheduled.add("lr")
         self._done, before = 0, list(map(dict, self._groups))
         with self._fork_rng(0):
             scheduler = self._scheduler = self.arguments.build(optimizer, state["length"])
-        if self.arguments.per_step and optimizer.layout.has_given_lr:
+        if self.arguments.per_step and optimizer.grouping.has_given_lr:
             self._warn_if_ignored(rates)
         if state["snapshot"] is not None:
             self._done, saved, saved_groups = copy.deepcopy(state["snapshot"])

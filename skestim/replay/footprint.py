@@ -60,7 +60,7 @@ class Footprint(Snapshot):
 
     Attributes
     ----------
-    objection : str or None
+    why_unsafe : str or None
         The first thing in it that is not known to be safe.
     outline : list
         All of the state but the values of tensors, and but the code of its functions.
@@ -70,7 +70,7 @@ class Footprint(Snapshot):
 
     def __init__(self, roots: Iterable[Any], trace: Trace) -> None:
         super().__init__()
-        self.objection: str | None = None
+        self.why_unsafe: str | None = None
         self.outline: list[Any] = []
         self.code: list[CodeType] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # By id: its number, and the object itself.
@@ -85,7 +85,7 @@ class Footprint(Snapshot):
         self._seen.clear()
         for code, numbers in self._unreached.items():
             line = self._to_blame(Line(code, min(numbers)))
-            self._object(f"it runs {code.co_qualname}, whose state cannot be seen", line)
+            self._note_unsafe(f"it runs {code.co_qualname}, whose state cannot be seen", line)
 
     def covers(self, call: Trace) -> bool:
         """Tell whether the library code of another call with the same lines has no other names."""
@@ -107,11 +107,11 @@ class Footprint(Snapshot):
         self._names = self._users_names.union(_ALWAYS_READ, *library_names)
         self._computes_names = not self._users_names.isdisjoint(known.COMPUTED_NAMES)
 
-    def _object(self, reason: str, line: Line | None) -> None:
-        self.objection = self.objection or located(reason, line)
+    def _note_unsafe(self, reason: str, line: Line | None) -> None:
+        self.why_unsafe = self.why_unsafe or located(reason, line)
 
-    def _refuse(self, origin: Origin, why: str = "is not known to be safe") -> None:
-        self._object(f"it uses {origin.name}, which {why}", origin.line)
+    def _note_unsafe_value(self, origin: Origin, why: str = "is not known to be safe") -> None:
+        self._note_unsafe(f"it uses {origin.name}, which {why}", origin.line)
 
     def _named(self, name: str, owner: Origin) -> Origin:
         return Origin(name, self._lines.get(name, owner.line))
@@ -143,7 +143,7 @@ class Footprint(Snapshot):
             elif known.has_visible_state(cls):
                 self._visit_object(value, origin)
             else:
-                self._refuse(origin)
+                self._note_unsafe_value(origin)
 
     def _visit_builtin(self, function: Any, origin: Origin) -> None:
         self.outline.append((function.__name__, getattr(function, "__module__", None)))
@@ -151,7 +151,7 @@ class Footprint(Snapshot):
         if isinstance(function, np.ufunc) or known.is_known_builtin(function):
             return
         if owner is None or isinstance(owner, ModuleType):
-            self._refuse(origin)
+            self._note_unsafe_value(origin)
         else:
             self._pending.append((owner, origin))
 
@@ -196,7 +196,7 @@ class Footprint(Snapshot):
         if not items:
             self.values.add(len, container, origin)
         elif len(items) + len(self._items) > _MAX_ITEMS:
-            self._refuse(origin, "is too large to watch")
+            self._note_unsafe_value(origin, "is too large to watch")
         else:
             self._items += items  # This keeps their ids from being reused.
             self.values.add(_item_ids, container, origin)
@@ -220,7 +220,7 @@ class Footprint(Snapshot):
         while isinstance(owner, np.ndarray):
             owner = owner.base
         if array.nbytes > _MAX_ARRAY_BYTES or isinstance(owner, Tensor):
-            self._refuse(origin, "is an array that cannot be watched: make it a buffer")
+            self._note_unsafe_value(origin, "is an array that cannot be watched: make it a buffer")
             return
         self.values.add(_describe_array, array, origin)
         if array.dtype == object:
@@ -231,7 +231,7 @@ class Footprint(Snapshot):
     def _visit_class(self, cls: type, origin: Origin) -> None:
         self.outline.append((cls.__module__, cls.__qualname__))
         if not known.is_known_class(cls):
-            self._refuse(origin)
+            self._note_unsafe_value(origin)
         for base in (*cls.__mro__, *type(cls).__mro__):
             if known.is_compiled(base) or known.is_known_module(base.__module__):
                 continue
@@ -247,7 +247,7 @@ class Footprint(Snapshot):
         """Visit a module that the code passes around, so that any of its names may be meant."""
         self.outline.append(name := module.__name__)
         if self._computes_names and not (name in _TENSOR_MODULES or name.startswith("torch.nn")):
-            self._refuse(origin)
+            self._note_unsafe_value(origin)
         for name in sorted(self._users_names & vars(module).keys()):
             self._follow(vars(module).get, name, self._named(name, origin))
 
@@ -281,7 +281,7 @@ class Footprint(Snapshot):
             for name in mentions.imports:
                 origin = Origin(name, line)
                 if name not in sys.modules:  # It is a relative import.
-                    self._refuse(origin)
+                    self._note_unsafe_value(origin)
                     continue
                 self._pending += [(sys.modules[n], origin) for n in (name, name.partition(".")[0])]
         for nested in code.co_consts:

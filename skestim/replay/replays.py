@@ -76,12 +76,12 @@ _SHARE_OF_GPU = 0.1
 _TRIALS_ON_GPU = 3
 
 
-def record(call: Callable[[], Tree], device: torch.device, *, steady: bool = False) -> Tape:
+def record(call: Callable[[], Tree], device: torch.device, *, fixed_noise: bool = False) -> Tape:
     """Record a dry run of `call`, which leaves tensors and random generators as they were."""
     limit = _MAX_BYTES_CPU if device.type == "cpu" else int(_SHARE_OF_GPU * free_bytes(device))
     states = get_rng_states(device)
     try:
-        return Tape(call, device, limit, steady=steady)
+        return Tape(call, device, limit, fixed_noise=fixed_noise)
     finally:
         set_rng_states(device, states)
 

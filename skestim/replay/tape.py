@@ -136,7 +136,7 @@ _PLAIN_DRAWS = {"bernoulli", "exponential", "normal", "rand", "randn", "uniform"
 class Tape(TorchDispatchMode):
     """Records the kernels of a dry run of `call`, and then restores all tensors that it changed.
 
-    If it is `steady`, every random draw is replaced by a constant, so that runs can be compared.
+    With `fixed_noise`, every random draw is replaced by a constant, so that runs can be compared.
 
     Attributes
     ----------
@@ -147,7 +147,7 @@ class Tape(TorchDispatchMode):
     outside : dict
         The blocks that the call did not allocate: its inputs, weights and constants.
     written : set of int
-        The outside blocks that the call changed. It is filled only if the run is `steady`.
+        The outside blocks that the call changed. It is filled only with `fixed_noise`.
     host : HostConstants
         What a step on a GPU has read from the CPU.
     host_blocks : set of int
@@ -162,7 +162,7 @@ class Tape(TorchDispatchMode):
         device: torch.device,
         max_bytes: int,
         *,
-        steady: bool = False,
+        fixed_noise: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device = device
@@ -171,7 +171,7 @@ class Tape(TorchDispatchMode):
         self.outside: dict[int, UntypedStorage] = {}
         self.host, self.host_blocks = HostConstants(), set[int]()
         self._has_host = device.type != "cpu"
-        self._spare_bytes, self._steady = max_bytes, steady
+        self._spare_bytes, self._fixed_noise = max_bytes, fixed_noise
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         # For each outside block that the call could change: its memory, and a copy from before.
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -179,7 +179,7 @@ class Tape(TorchDispatchMode):
             with self:
                 self.outputs = call()
             map_leaves(self.place, self.outputs)
-            self.written = self._changed() if steady else set()
+            self.written = self._changed() if fixed_noise else set()
         finally:
             self.rewind()
 
@@ -274,7 +274,10 @@ class Tape(TorchDispatchMode):
                 raise CannotCaptureError(READS_VALUES)
             args = self._sent_to_device(name, args, kwargs)
         check_replayable(operator, args)
+        return self._record(operator, name, args, kwargs)
 
+    def _record(self, operator: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """Call a kernel, and note it with the places of its arguments and results."""
         if name in ("index", "index_select"):
             placed = [self.place(args[0], is_source=True), *self._placed(args[1:])]
         else:
@@ -282,8 +285,8 @@ class Tape(TorchDispatchMode):
         placed_kwargs = {key: self._placed(value) for key, value in kwargs.items()}
         n_blocks = len(self.sizes)
         result = operator(*args, **kwargs)
-        if self._steady and torch.Tag.nondeterministic_seeded in operator.tags:
-            _steady(name, args, result)
+        if self._fixed_noise and torch.Tag.nondeterministic_seeded in operator.tags:
+            _fix_noise(name, args, result)
 
         results = [
             self.place(value, is_new=True) if isinstance(value, Tensor) else None
@@ -338,7 +341,7 @@ class Tape(TorchDispatchMode):
         return self.place(value)
 
 
-def _steady(name: str, args: Any, result: Any) -> None:
+def _fix_noise(name: str, args: Any, result: Any) -> None:
     if name == "native_dropout":
         result[0].copy_(args[0])
         result[1].fill_(True)

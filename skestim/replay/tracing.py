@@ -25,7 +25,7 @@ from skestim.tensors import tensors_in
 
 # These say that a name or an item is absent. Others may depend on a tensor's values.
 _LOOKUP_ERRORS = (AttributeError, GeneratorExit, KeyError, StopIteration)
-_CALLER_OF_STEP = f"{__package__}.captured"
+_CALLER_OF_STEP = f"{__package__}.replayer"
 
 
 class Line(NamedTuple):
@@ -94,7 +94,7 @@ def no_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def unexamined(function: Callable[[], None]) -> None:
+def untraced(function: Callable[[], None]) -> None:
     """Call a function that a `Trace` is not to follow, since it is declared safe to replay."""
     function()
 
@@ -110,7 +110,7 @@ class Trace(TorchFunctionMode):
         The other code objects, by their ids.
     tensors : set of int
         The ids of the tensors that torch's functions were given.
-    objection : str or None
+    why_unsafe : str or None
         The first thing that the call did which a replay could not repeat.
     """
 
@@ -119,7 +119,7 @@ class Trace(TorchFunctionMode):
         self.lines: set[Line] = set()
         self.library_code: dict[int, CodeType] = {}
         self.tensors: set[int] = set()
-        self.objection: str | None = None
+        self.why_unsafe: str | None = None
         self._allowed = allowed
         self._callers: dict[CodeType, Line | None] = {}
         self._is_within_torch = self._is_paused = False
@@ -128,7 +128,7 @@ class Trace(TorchFunctionMode):
     def following(self) -> Iterator[None]:
         """Follow the block."""
         if (tool := running_tool()) is not None:
-            self.objection = tool
+            self.why_unsafe = tool
             yield
             return
         # A GPU's backward pass would otherwise run in a thread that is not followed, and
@@ -145,8 +145,8 @@ class Trace(TorchFunctionMode):
         """For a line of an installed package, return the user's line that has led there, if any."""
         return self._callers.get(line.code) or line
 
-    def _object(self, reason: str, frame: FrameType) -> None:
-        self.objection = self.objection or located(reason, users_line(walk_stack(frame)))
+    def _note_unsafe(self, reason: str, frame: FrameType) -> None:
+        self.why_unsafe = self.why_unsafe or located(reason, users_line(walk_stack(frame)))
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         code, module, caller = frame.f_code, _module_of(frame), frame.f_back
@@ -156,7 +156,7 @@ class Trace(TorchFunctionMode):
         # torch imports some of its parts when it first needs them. And from 2.13, some of its
         # kernels are Python code, which a tape records as it does any kernel.
         is_import = is_for_library and module.startswith("importlib")
-        if is_import or module.startswith("torch._native") or code is unexamined.__code__:
+        if is_import or module.startswith("torch._native") or code is untraced.__code__:
             self._is_paused = True
             return self._on_paused_frame
         if is_known_code(code, module) or (is_for_library and _is_helper(code, module)):
@@ -165,7 +165,7 @@ class Trace(TorchFunctionMode):
         if not is_users_file(code.co_filename):
             self._callers.setdefault(code, users_line(walk_stack(caller), installed=False))
         if self._is_within_torch:  # There, a mode is not told of its reads of tensors.
-            self._object("its code is called back by one of torch's functions", frame)
+            self._note_unsafe("its code is called back by one of torch's functions", frame)
         return self._on_line
 
     def _on_paused_frame(self, frame: FrameType, event: str, _: Any) -> Any:
@@ -178,7 +178,7 @@ class Trace(TorchFunctionMode):
             if self._allowed is not None and line not in self._allowed:
                 raise CannotCaptureError(located("some batches take another way through it", line))
         elif event == "exception" and not issubclass(detail[0], _LOOKUP_ERRORS):
-            self._object(f"it catches a {detail[0].__name__}", frame)
+            self._note_unsafe(f"it catches a {detail[0].__name__}", frame)
         return self._on_line
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -194,5 +194,5 @@ class Trace(TorchFunctionMode):
         self.tensors.update(map(id, tensors_in(arguments)))
         name = getattr(func, "__name__", "")
         if reveals_values(func.__self__.__name__ if name == "__get__" else name, arguments, result):
-            self._object(READS_VALUES, sys._getframe())
+            self._note_unsafe(READS_VALUES, sys._getframe())
         return result

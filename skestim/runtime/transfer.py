@@ -95,7 +95,7 @@ _MAX_VALUES = 1 << 20
 Consumer = Callable[[list[Tensor]], Any]
 
 
-class Backlog:
+class ReadQueue:
     """A queue of tensor lists to copy to the host, each with a callback that receives it.
 
     The callbacks run in order. On the CPU they run at once, since nothing needs copying. A very
@@ -134,9 +134,9 @@ class Backlog:
             consume(tensors)
 
 
-def fetch(backlogs: Iterable[Backlog]) -> None:
-    """Bring the tensors of several backlogs of one device to the host in a single transfer."""
-    lists = [tensors for backlog in backlogs for tensors, _ in backlog._entries]
+def fetch(queues: Iterable[ReadQueue]) -> None:
+    """Bring the tensors of several queues of one device to the host in a single transfer."""
+    lists = [tensors for read_queue in queues for tensors, _ in read_queue._entries]
     slots = [(entry, i) for entry in lists for i, tensor in enumerate(entry) if not tensor.is_cpu]
     for (entry, i), tensor in zip(slots, to_host([entry[i] for entry, i in slots]), strict=True):
         entry[i] = tensor

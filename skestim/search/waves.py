@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from skestim.core.loop import RUNNER, Loop
-from skestim.replay.captured import reason_of
+from skestim.replay.replayer import reason_of
 from skestim.runtime import interrupts
 from skestim.runtime.accelerator import current_gpu, free_bytes, is_accelerator
 from skestim.runtime.randomness import fork_rng

@@ -35,7 +35,7 @@ class _Forward(nn.Module):
 
 
 @contextmanager
-def _holding(heads: dict[Key, Any], constants: dict[Key, Any]) -> Iterator[None]:
+def _swapped_constants(heads: dict[Key, Any], constants: dict[Key, Any]) -> Iterator[None]:
     """Give the heads other constants for the length of the block."""
     before = {key: head.device_constants for key, head in heads.items()}
     try:
@@ -104,7 +104,7 @@ class StackedGradients:
             else:
                 constants[name[0]][name[1]] = value
         objective, batch = Objective(self.model, means), Batch(size, *inputs)
-        with _holding(heads, constants):
+        with _swapped_constants(heads, constants):
             row_weights = objective.weigh(batch)
             objective.count(objective.tally([batch], [row_weights]))
             with StackedFunctions():
@@ -127,7 +127,7 @@ class StackedFunctions(TorchFunctionMode):
     """Calls the functions below in place of torch's, which are wrong or slow under vmap."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FORMS.get(func, func)(*args, **all_keywords(func, kwargs))
+        return _REPLACEMENTS.get(func, func)(*args, **all_keywords(func, kwargs))
 
 
 def _embedding(
@@ -169,7 +169,7 @@ def _cross_entropy(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-_FORMS: dict[Any, Any] = {
+_REPLACEMENTS: dict[Any, Any] = {
     F.embedding: _embedding,
     F.linear: _linear,
     F.cross_entropy: _cross_entropy,

@@ -46,11 +46,11 @@ def obstacle(loop: Loop) -> str | None:
         "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
         _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,
     }
-    return next((text for text, holds in obstacles.items() if holds), loop.step.captured.refusal)
+    return next((text for text, holds in obstacles.items() if holds), loop.step.replayer.why_eager)
 
 
 def _stacks(optimizer: Optimizer) -> bool:
-    return optimizer.is_replayable and all(can_stack(g.choice.kind) for g in optimizer.groups)
+    return optimizer.is_replayable and all(can_stack(g.spec.kind) for g in optimizer.groups)
 
 
 def obstacle_in(tape: Tape) -> str | None:

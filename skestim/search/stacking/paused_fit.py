@@ -15,13 +15,13 @@ from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import leaves, map_leaves
 from skestim.model.modules import named_tensors
 from skestim.objects.sameness import describe
-from skestim.replay.captured import reason_of
 from skestim.replay.footprint import Footprint
 from skestim.replay.known import CannotCaptureError
+from skestim.replay.replayer import reason_of
 from skestim.replay.tape import Tape
 from skestim.replay.tracing import Trace
 from skestim.runtime.randomness import get_rng_states, set_rng_states
-from skestim.runtime.transfer import Backlog, Failures
+from skestim.runtime.transfer import Failures, ReadQueue
 from skestim.search.stacking.updates import update_rules
 
 # A step sees these arguments of a head only through what the head has made of them.
@@ -199,12 +199,12 @@ class PausedFit:
         """
         assert isinstance(self.loop.step, Step)
         self.loop.step = self.step = StackedStep(self.loop.step, self.loop.plan.failures)
-        captured, structure = self.step.own.captured, None
+        replayer, structure = self.step.own.replayer, None
         with self._running_alone():
             self._advance_to_step(None)
             while isinstance(self.request, list):
                 batch, outputs = self.request[0], self._step()
-                reason, n_steps = captured.refusal, self.loop.progress.step + 1
+                reason, n_steps = replayer.why_eager, self.loop.progress.step + 1
                 if structure is None and reason is None and self.request is not None:
                     self.batch = batch.gathered().copy()
                     try:
@@ -222,7 +222,7 @@ class PausedFit:
 
     def check_state(self) -> None:
         """Raise if what its step reads has changed since `begin`: a stack would not follow."""
-        if self._checked_at != (now := self.step.own.captured.n_outside_runs):
+        if self._checked_at != (now := self.step.own.replayer.n_outside_runs):
             self._checked_at = now
             if (change := self.footprint.change()) is not None:
                 raise CannotCaptureError(change.between_steps)
@@ -265,7 +265,7 @@ class PausedFit:
 
     def _advance_to_step(self, outputs: Outputs | None) -> None:
         self.advance(outputs)
-        while isinstance(self.request, Backlog):
+        while isinstance(self.request, ReadQueue):
             self.advance()
 
     def _step(self) -> Outputs | None:
@@ -279,17 +279,17 @@ class PausedFit:
     def _find_structure(self, known: dict[Hashable, Structure], n_steps: int) -> Structure | None:
         """After a step, return the fit's structure if that is clear by now."""
         loop, tensors = self.loop, self.tensors()
-        captured = self.step.own.captured
+        replayer = self.step.own.replayer
         if n_steps == 1:  # That step is no part of a proof: in it, torch imports and sets up much.
             for trace in {frozenset(x.trace.lines): x.trace for x in known.values()}.values():
                 self.footprint = Footprint(users_objects(loop.model), trace)
                 key = structure_key(loop, self.batch, tensors, self.footprint)
-                if key in known and self.footprint.objection is None:
+                if key in known and self.footprint.why_unsafe is None:
                     return known[key]
-            captured.prove_now()
-        if (proof := captured.proof) is None or not proof.holds:
+            replayer.prove_now()
+        if (proof := replayer.proof) is None or not proof.holds:
             if n_steps >= _MAX_STEPS_ALONE:
-                raise CannotCaptureError(captured.doubt)
+                raise CannotCaptureError(replayer.why_unproved)
             return None
         self.footprint = proof.footprint
         if proof.footprint.stashes:

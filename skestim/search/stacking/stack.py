@@ -13,13 +13,13 @@ from skestim.heads.objective import add_losses
 from skestim.inputs.batch import AnyBatch, Batch, ResidentData, Selection
 from skestim.inputs.nested import Tree, children, from_children, map_leaves
 from skestim.model.modules import named_tensors
-from skestim.replay.captured import Captured
 from skestim.replay.footprint import Footprint
 from skestim.replay.known import CannotCaptureError
+from skestim.replay.replayer import Replayer
 from skestim.replay.replays import record
 from skestim.replay.tracing import Trace, located
 from skestim.runtime.randomness import Purpose, derive, seed_rngs
-from skestim.runtime.transfer import Backlog, Failures, fetch
+from skestim.runtime.transfer import Failures, ReadQueue, fetch
 from skestim.search.stacking.gradients import StackedGradients
 from skestim.search.stacking.paused_fit import PausedFit
 from skestim.search.stacking.updates import StackedOptimizer
@@ -64,10 +64,10 @@ class Stack:
             fit.footprint.accept_moves()
         self._tensors = tensors
         self._gradients = StackedGradients(leader.loop.model, tensors, trained, written)
-        roots, replays = users_objects(self._gradients.model), leader.step.own.captured.replays
-        self._captured = Captured(self._device, None, roots, replays=replays)
+        roots, replays = users_objects(self._gradients.model), leader.step.own.replayer.replays
+        self._replayer = Replayer(self._device, None, roots, replays=replays)
         if replays:
-            self._captured.prove_now()
+            self._replayer.prove_now()
         self._checked_sizes = {leader.batch.size}
         if check:
             _check_stack(self._gradients, leader, _stacked([fit.batch for fit in fits]), alone)
@@ -93,14 +93,15 @@ class Stack:
         for index in self.active:
             self._fits[index].check_state()
         if self._failures:
-            self._captured.refuse(self._failures[0])
+            self._replayer.stay_eager(self._failures[0])
         self._optimizer.apply_lr_factors()
         # Fits whose batches have one size lie side by side, and are run together.
         runs = [list(run) for _, run in groupby(self._batches(), lambda batch: batch.size)]
         shapes, inputs = tuple([(len(run), run[0].size) for run in runs]), None
         for (_, size), run in zip(shapes, runs, strict=True):
             if size not in self._checked_sizes:
-                _check_same_way(self._gradients, self._fits[0], _stacked([run[0].gathered()]), size)
+                call = partial(self._gradients, _stacked([run[0].gathered()]), 0, 1, size)
+                _checked_trace(self._gradients, self._fits[0], call)
                 self._checked_sizes.add(size)
         if self._is_random:  # The fits' loops reseed the generators as they please.
             self._seed += 1
@@ -109,7 +110,7 @@ class Stack:
             inputs = tuple([_stacked([batch.gathered() for batch in run]) for run in runs])
         else:
             torch.cat([batch.tensors for run in runs for batch in run], out=self._indices(shapes))
-        self._advance(self._captured(self._whole_step, inputs, shapes))
+        self._advance(self._replayer(self._whole_step, inputs, shapes))
 
     def _indices(self, shapes: _Shapes) -> Tensor:
         """Return the buffer from which a step reads the row indices of all fits."""
@@ -159,7 +160,7 @@ class Stack:
         waiting = [self._fits[index] for index in self.active]
         for index, fit in zip(self.active, waiting, strict=True):
             fit.advance(answers[index])
-        while waiting := [fit for fit in waiting if type(fit.request) is Backlog]:
+        while waiting := [fit for fit in waiting if type(fit.request) is ReadQueue]:
             fetch([fit.request for fit in waiting])  # type: ignore[misc]
             for fit in waiting:
                 fit.advance()
@@ -173,9 +174,9 @@ class Stack:
         for tensor in self._views[index]:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
         step = self._fits[index].step
-        step.own.captured.recheck()
+        step.own.replayer.recheck()
         if self._optimizer is not None:
-            step.stack_report = report_of(self._captured, self._failures)
+            step.stack_report = report_of(self._replayer, self._failures)
 
     def close(self) -> None:
         """Give each remaining fit tensors of its own again."""
@@ -214,8 +215,8 @@ def _check_stack(
     call = partial(gradients, inputs, 0, len(alone), first.batch.size)
     # vmap warns where it has no batched kernel, and would loop over the fits.
     with warnings.catch_warnings(action="error", category=UserWarning):
-        trace = _traced(gradients, first, call)
-        tape = record(lambda: call().gradients, first.structure.tape.device, steady=True)
+        trace = _checked_trace(gradients, first, call)
+        tape = record(lambda: call().gradients, first.structure.tape.device, fixed_noise=True)
     # Under vmap, no tensor seems to require gradients, so a module may leave out its hooks.
     for line in first.structure.trace.lines - trace.lines:
         raise CannotCaptureError(located("stacked, it leaves a part of its code out", line))
@@ -228,19 +229,13 @@ def _check_stack(
         raise CannotCaptureError("stacked, it gave other gradients")
 
 
-def _check_same_way(
-    gradients: StackedGradients, leader: PausedFit, inputs: Tree, size: int
-) -> None:
-    """Raise unless a batch of another size, for one fit, runs only lines that were proved safe."""
-    _traced(gradients, leader, partial(gradients, inputs, 0, 1, size))
-
-
-def _traced(gradients: StackedGradients, leader: PausedFit, call: partial[Tree]) -> Trace:
+def _checked_trace(gradients: StackedGradients, leader: PausedFit, call: partial[Tree]) -> Trace:
+    """Make a stacked call, and raise unless it runs only lines that were proved safe."""
     footprint = Footprint(users_objects(gradients.model), leader.structure.trace)
     with (trace := Trace(leader.structure.trace.lines)).following():
         call()
-    if trace.objection is not None:
-        raise CannotCaptureError(trace.objection)
+    if trace.why_unsafe is not None:
+        raise CannotCaptureError(trace.why_unsafe)
     if (change := footprint.change()) is not None:
         raise CannotCaptureError(change.within_step)
     for model in (gradients.model, leader.loop.model):

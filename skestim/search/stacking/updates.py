@@ -27,7 +27,7 @@ def update_rules(optimizer: Optimizer) -> dict[str, tuple[Hashable, str]]:
     """Describe how each parameter is updated, but for the rate and decay. A stack has one way."""
     rules: dict[str, tuple[Hashable, str]] = {}
     for group in optimizer.groups:
-        kind: Any = group.choice.kind
+        kind: Any = group.spec.kind
         shared = sorted(default_options(kind).keys() - {"lr", "weight_decay"})
         rules |= dict.fromkeys(group.names, (kind, repr([group.options[k] for k in shared])))
     return {name: rules[name] for name in optimizer.states}
@@ -55,7 +55,7 @@ class StackedOptimizer:
         self._base_rates = template.new_tensor([[lr for _, lr in fit] for fit in groups]).T
         decays = [[group.options.get("weight_decay", 0) for group, _ in fit] for fit in groups]
         self._has_decay = any(map(any, decays))
-        self._are_coupled = [group.choice.kind in _COUPLED for group, _ in groups[0]]
+        self._are_coupled = [group.spec.kind in _COUPLED for group, _ in groups[0]]
         signs = template.new_tensor([[1 if x else -1] for x in self._are_coupled])
         self._decays = self._columns(signs * template.new_tensor(decays).T)
         self._rates, self._factors = self._base_rates.clone(), template.new_ones(len(optimizers))
@@ -85,7 +85,7 @@ class StackedOptimizer:
             options = {**group.options, "lr": 1.0, "weight_decay": 0.0}
             options["params"] = [changes[name] for name in names]
             states = [self._states[name] for name in names]
-            kernels.append(make_kernel(group.choice.kind, options, states, one, failures))
+            kernels.append(make_kernel(group.spec.kind, options, states, one, failures))
         return kernels
 
     def _columns(self, table: Tensor) -> list[Tensor]:

@@ -43,9 +43,9 @@ class Proof:
     Attributes
     ----------
     holds : bool
-    objection : str or None
+    why_unsafe : str or None
         Why it never will.
-    doubt : str
+    why_unproved : str
         Why the latest call has settled nothing, if it has not.
     """
 
@@ -54,14 +54,14 @@ class Proof:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.holds = False
-        self.objection: str | None = None
-        self.doubt = "its code takes another way in each step"
+        self.why_unsafe: str | None = None
+        self.why_unproved = "its code takes another way in each step"
         self.n_calls = 0
         self._roots = list(roots)
 
     @property
     def is_settled(self) -> bool:
-        return self.holds or self.objection is not None
+        return self.holds or self.why_unsafe is not None
 
     def follow(self, call: Callable[[], Any]) -> Any:
         """Make the call, and return its result."""
@@ -69,23 +69,23 @@ class Proof:
         self.n_calls += 1
         with (trace := Trace()).following():
             result = call()
-        if is_second and trace.objection is not None:
-            self.objection = trace.objection
+        if is_second and trace.why_unsafe is not None:
+            self.why_unsafe = trace.why_unsafe
         elif is_second and trace.lines == self.trace.lines and self.footprint.covers(trace):
-            self.objection = self.footprint.objection or self._side_effect(trace)
-            self.holds = self.objection is None
+            self.why_unsafe = self.footprint.why_unsafe or self._side_effect(trace)
+            self.holds = self.why_unsafe is None
         else:
             try:
                 self.footprint = Footprint(self._roots, trace)
             except Exception as error:  # The step itself has succeeded, and must stand.
-                self.objection = f"its state could not be examined ({first_line(error)})"
+                self.why_unsafe = f"its state could not be examined ({first_line(error)})"
         self.trace = trace
         return result
 
     def is_current(self) -> bool:
         """Tell whether the state is still as the latest call has left it."""
         if (change := self.footprint.change()) is not None:
-            self.doubt = change.between_steps
+            self.why_unproved = change.between_steps
         return change is None
 
     def _side_effect(self, trace: Trace) -> str | None:
@@ -106,7 +106,7 @@ class _Shape:
     checked_at: int = -1
 
 
-class Captured:
+class Replayer:
     """Calls ``function(inputs, constants)``: eagerly at first, and then as a replay if it can.
 
     The function must be the same in every call. It gets copies of the inputs, and may change any
@@ -115,7 +115,7 @@ class Captured:
     Parameters
     ----------
     device : torch.device
-    refusal : str or None
+    why_eager : str or None
         The reason why it always runs eagerly, if it does. The attribute may be set later.
     roots : iterable
         The objects through which the function reaches code of the user's.
@@ -126,7 +126,7 @@ class Captured:
 
     Attributes
     ----------
-    doubt : str
+    why_unproved : str
         Why there is no replay yet.
     proof : Proof or None
         The one that has followed a call most recently.
@@ -137,7 +137,7 @@ class Captured:
     def __init__(
         self,
         device: torch.device,
-        refusal: str | None,
+        why_eager: str | None,
         roots: Iterable[Any],
         before_eager: Callable[[], None] = lambda: None,
         *,
@@ -145,28 +145,32 @@ class Captured:
     ) -> None:
         self.replays = self._proves = replays
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
-        self.refusal = refusal or ("it runs on meta" if device.type == "meta" else running_tool())
+        self.why_eager = why_eager or (
+            "it runs on meta" if device.type == "meta" else running_tool()
+        )
         self._n_proved_at_once = 0
         self.proof: Proof | None = None
         self._shapes: dict[Hashable, _Shape] = {}
-        self.doubt = "no shape of batch was common enough"
+        self.why_unproved = "no shape of batch was common enough"
         self._first_audit, self._audit_every = (
             _AUDITS_ON_CPU if device.type == "cpu" else _AUDITS_ON_GPU
         )
-        self._lead = 0  # How many more calls were replayed than not.
+        self._replayed_minus_eager = 0  # How many more calls were replayed than not.
         self._had_replays = False
         self.n_outside_runs = 0
 
     @property
     def report(self) -> str:
-        if self.refusal is None and not self.replays:
+        if self.why_eager is None and not self.replays:
             return (
                 f"eager: replay has not been tested on a real {self._device.type} device, so it "
                 f'takes compile="replay"'
             )
-        if self.refusal is None and (self._lead > 0 or self._had_replays or self._count_replays()):
+        if self.why_eager is None and (
+            self._replayed_minus_eager > 0 or self._had_replays or self._count_replays()
+        ):
             return "replayed"
-        return f"eager: {self.refusal or self.doubt}"
+        return f"eager: {self.why_eager or self.why_unproved}"
 
     def recheck(self) -> None:
         """Say that other code has run, which may have changed what the function reads."""
@@ -177,7 +181,7 @@ class Captured:
         for shape in self._shapes.values():
             is_trusted = shape.replay is not None and shape.checked_at == self.n_outside_runs
             if is_trusted and shape.proof is not None and not shape.proof.is_current():
-                return self._disown(shape, shape.proof.doubt)
+                return self._fail_audit(shape, shape.proof.why_unproved)
 
     def prove_now(self) -> None:
         """Begin a proof for each shape of the next calls, without waiting for it to recur."""
@@ -189,14 +193,14 @@ class Captured:
         self._had_replays = self._had_replays or bool(self._count_replays())
         self._shapes.clear()
 
-    def refuse(self, reason: str | None) -> None:
+    def stay_eager(self, reason: str | None) -> None:
         """Run eagerly from now on, if there is a reason."""
-        if reason is not None and self.refusal is None:
-            self.refusal = reason
+        if reason is not None and self.why_eager is None:
+            self.why_eager = reason
             self._shapes.clear()
 
     def __call__(self, function: Function, inputs: Tree, constants: Hashable) -> Tree:
-        if self.refusal is not None or not self._proves:
+        if self.why_eager is not None or not self._proves:
             self._before_eager()
             return function(_copies(inputs), constants)
         tensors = leaves(inputs)
@@ -214,14 +218,14 @@ class Captured:
             self._before_eager()
             return self._call_eagerly(lambda given: function(given, constants), inputs, key)
 
-        self._lead += 1
+        self._replayed_minus_eager += 1
         shape.n_replayed += 1
         if shape.n_replayed % self._audit_every == self._first_audit:
             return self._audit(lambda given: function(given, constants), inputs, shape)
         try:
             return shape.replay(tensors)
         except CannotCaptureError as error:
-            self.refuse(str(error))
+            self.stay_eager(str(error))
             return self(function, inputs, constants)
 
     def _count_replays(self) -> int:
@@ -231,7 +235,7 @@ class Captured:
         """Drop a shape's proof. Unless that has paid off, wait twice as long for the next."""
         old = self._shapes[key]
         assert old.proof is not None
-        self.doubt = old.proof.doubt
+        self.why_unproved = old.proof.why_unproved
         wait = 0 if old.n_replayed >= _CALLS_TO_PAY_OFF else 2 * old.wait + _CALLS_BEFORE_PROOF
         self._shapes[key] = _Shape(wait)
         return self._shapes[key]
@@ -242,7 +246,7 @@ class Captured:
             return call(_copies(inputs))
         shape.n_eager += 1
         self._n_proved_at_once -= 1
-        self._lead -= 1
+        self._replayed_minus_eager -= 1
         self.recheck()  # For other shapes, this call is outside code.
         if shape.n_eager <= shape.wait or self._count_replays() >= _MAX_REPLAYS:
             return call(_copies(inputs))
@@ -251,7 +255,7 @@ class Captured:
             return self._capture(call, inputs, shape) if self.replays else call(_copies(inputs))
 
         outputs = proof.follow(lambda: call(_copies(inputs)))
-        self.refuse(proof.objection)
+        self.stay_eager(proof.why_unsafe)
         if proof.holds:
             shape.inputs = _copies(inputs)
         elif not proof.is_settled and proof.n_calls >= _MAX_CALLS_OF_PROOF:
@@ -267,10 +271,10 @@ class Captured:
             shape.replay = Replay(tape, recorded, stashes)
             outcomes = shape.replay.try_out(leaves(inputs))
         except Exception as error:
-            self.refuse(reason_of(error))
+            self.stay_eager(reason_of(error))
             return call(_copies(inputs))
         outputs, difference = shape.replay.compare(outcomes, call, leaves(inputs))
-        self.refuse(difference)
+        self.stay_eager(difference)
         return outputs
 
     def _audit(self, call: Callable[[Tree], Tree], inputs: Tree, shape: _Shape) -> Tree:
@@ -278,20 +282,20 @@ class Captured:
         replay, proof, tensors = shape.replay, shape.proof, leaves(inputs)
         assert replay is not None
         assert proof is not None
-        difference = None if proof.is_current() else proof.doubt
+        difference = None if proof.is_current() else proof.why_unproved
         try:
             outcomes = replay.try_out(tensors)
         except CannotCaptureError as error:  # The earlier replays were not affected.
-            self.refuse(str(error))
+            self.stay_eager(str(error))
             outcomes = []
         self._before_eager()
         outputs, other_result = replay.compare(outcomes, call, tensors)
         if (difference := difference or other_result) is not None:
-            self._disown(shape, difference)
+            self._fail_audit(shape, difference)
         return outputs
 
-    def _disown(self, shape: _Shape, difference: str) -> None:
-        self.refuse(f"an audit found that {difference}")
+    def _fail_audit(self, shape: _Shape, difference: str) -> None:
+        self.stay_eager(f"an audit found that {difference}")
         warnings.warn(
             f"The replay of the training step no longer does what the module and the loss do: "
             f"{difference}. Up to {min(shape.n_replayed, self._audit_every)} updates may be "
