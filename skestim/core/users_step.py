@@ -20,7 +20,6 @@ from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import Tree, leaves
 from skestim.model.ids import CheckedLookups
 from skestim.model.model import Model
-from skestim.model.modules import sparse_tables
 from skestim.optim.optimizers import Optimizer
 from skestim.runtime.accelerator import is_accelerator
 from skestim.runtime.devices import autocast
@@ -55,7 +54,6 @@ class UsersStep(StepRunner):
         self._handles = [
             each.register_step_pre_hook(self._before_update) for each in leaves(optimizer.for_user)
         ]
-        self._clips = config.clip_norm is not None or bool(sparse_tables(model.module))
         self._has_updated = False
         self._first_size: Tensor | None = None
         self._latest: Tensor | None = None
@@ -170,9 +168,8 @@ class UsersStep(StepRunner):
         self._has_updated = True
         if self._on_gradients is not None:
             self._on_gradients()
-        if self._clips:
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            self._optimizer.clip_gradients(parameters)
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._optimizer.prepare_gradients(parameters)
 
     def _check_weights_apply(self, batch: Batch) -> None:
         heads = self._model.head.output_heads().values()

@@ -342,7 +342,7 @@ class Optimizer:
         """Update the parameters from their gradients, while `is_replayable`."""
         assert self._kernels
         overflow = self._unscale()
-        self.clip_gradients(self.parameters)
+        self.prepare_gradients(self.parameters)
         self._kernels.step(overflow)
 
     def step(self, backward: Callable[[], Tensor], on_gradients: Callable[[], None] | None) -> None:
@@ -355,7 +355,7 @@ class Optimizer:
             overflows.append(self._unscale())
             if on_gradients is not None:
                 on_gradients()
-            self.clip_gradients(self.parameters)
+            self.prepare_gradients(self.parameters)
             return loss
 
         loss, overflow = closure(), overflows[0]
@@ -376,8 +376,11 @@ class Optimizer:
             return None
         return self.scale.unscale([p.grad for p in self.parameters if p.grad is not None])
 
-    def clip_gradients(self, parameters: list[Tensor]) -> None:
-        """Make sparse gradients dense where the optimizer needs that, and clip."""
+    def prepare_gradients(self, parameters: list[Tensor]) -> None:
+        """Make sparse gradients dense where the optimizer needs that, and clip.
+
+        It comes before every update, also a ``train_step``'s, and may be replayed.
+        """
         values = []
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
