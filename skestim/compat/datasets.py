@@ -98,6 +98,12 @@ def items_of(
             n_inputs = n_fields
         elif n_inputs > max(arity.n_positions, 1):
             n_inputs = 1  # Reading the batch then says that it has too many fields.
+    elif arity is None and n_fields == 3 and _may_end_in_label_and_weight(batch):
+        raise ValueError(
+            f"The items of {loader.name} have 3 fields, which may be (x, label, weight) or two "
+            f"inputs and a label, and a factory does not show how many inputs its module takes. "
+            f"Give two inputs as ((first, second), label), and weights as sample_weight."
+        )
     items = Items(loader, n_inputs)
     features = items.fields(batch).features
     if isinstance(features, dict) and len(features) == 1:
@@ -105,6 +111,18 @@ def items_of(
         if not isinstance(values, Mapping | tuple):
             return Items(loader, is_named=False, keyword=name)
     return items
+
+
+def _may_end_in_label_and_weight(batch: Any) -> bool:
+    """Tell whether the second of three fields is a single value, or the third a single float."""
+    _, second, third = batch
+
+    def is_single(values: Any) -> bool:
+        return isinstance(values, Tensor | np.ndarray) and values.ndim == 1
+
+    if is_single(second) and not is_ragged(second):
+        return True
+    return is_single(third) and to_numpy(third).dtype.kind == "f"
 
 
 def _requires_last_field(arity: Arity, n_given: int, first: Loaded, y: Tree) -> bool:
@@ -193,7 +211,7 @@ class DatasetReader:
     loader_params, module
         The estimator's arguments.
     inputs : tree or None
-        The structure of the model's inputs, if that is settled.
+        The `Layout` of each of the model's inputs, if that is settled.
     is_labelled : bool
         Whether labels are needed, from y or else from the items.
     is_seeded : bool
@@ -288,8 +306,14 @@ class DatasetReader:
         return items_of(loader, first, y, arity_of(self.module), needs_label=needs_label)
 
     def _fitted_items(self, loader: Loader) -> Items:
-        n_inputs = len(self.inputs) if isinstance(self.inputs, tuple) else 1
-        return Items(loader, n_inputs, is_named=isinstance(self.inputs, dict))
+        if isinstance(self.inputs, dict):
+            return Items(loader)
+        if isinstance(self.inputs, tuple):
+            return Items(loader, len(self.inputs), is_named=False)
+        # If `forward` has several arguments, an input of another name may be meant for another.
+        arity = arity_of(self.module)
+        needs_name = arity is not None and arity.n_positions > 1
+        return Items(loader, is_named=False, keyword=self.inputs.keyword if needs_name else None)
 
 
 def _warn_of_other_labels(y: Tree, of_items: Any, rows: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves, matched
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_table, read_tree
+from skestim.inputs.schema import without_keyword
 from skestim.model.warm_start import unfrozen
 from skestim.recipe import Recipe
 from skestim.runtime.devices import resolve_precision
@@ -49,6 +50,8 @@ def _read_input(data: Any, name: str) -> Part:
 
 def prepared(features: Tree, inputs: Tree, owner: str, name: str = "X") -> Tree:
     """Check and encode each input."""
+    if isinstance(inputs, Input):
+        features = without_keyword(features, inputs.layout.keyword)
     features = matched(features, inputs, name)
     return map_leaves(lambda part, fitted: fitted.prepare(part, owner), features, inputs)
 

@@ -26,6 +26,7 @@ from skestim.export.ports import Arrays, Port, ports_of
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves, matched
+from skestim.inputs.schema import without_keyword
 from skestim.layers import SparseLinear
 from skestim.model import inference
 from skestim.model.inference import RESULT_NAMES
@@ -128,7 +129,10 @@ def _copy_for_export(model: Model) -> Model:
 
 
 def _arrays(ports: Tree, X: Any) -> Arrays:
-    parts = matched(read_features(X), ports, "X")
+    features = read_features(X)
+    if isinstance(ports, Port):
+        features = without_keyword(features, ports.keyword)
+    parts = matched(features, ports, "X")
     by_port = [port.arrays(part) for port, part in zip(leaves(ports), leaves(parts), strict=True)]
     arrays = {name: values for port_arrays in by_port for name, values in port_arrays.items()}
     if len(arrays) < sum(map(len, by_port)):

@@ -31,12 +31,14 @@ class Port(ABC):
     patterns : dict
         For each input of strings, the regular expressions that make it one-hot for torch.
     is_ragged : bool
+    keyword : str or None
+        As in `Schema`.
     """
 
     is_ragged = False
 
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
-        self.name, self.dtype = name, dtype
+    def __init__(self, name: str, dtype: torch.dtype, keyword: str | None) -> None:
+        self.name, self.dtype, self.keyword = name, dtype, keyword
         self.patterns: dict[str, list[str]] = {}
 
     @abstractmethod
@@ -56,7 +58,7 @@ class _Plain(Port):
     """Numbers that reach the module as they are."""
 
     def __init__(self, name: str, dtype: torch.dtype, schema: Schema, takes_lengths: bool) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, schema.keyword)
         self._schema, self.is_ragged = schema, None in schema.shape
         self._lengths = f"{name}_lengths" if self.is_ragged and takes_lengths else None
 
@@ -91,7 +93,7 @@ class _Table(Port):
     """An input that passes through the encoder: one matrix of numbers, or one input per column."""
 
     def __init__(self, name: str, dtype: torch.dtype, fitted: Input, is_only: bool) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, fitted.layout.keyword)
         assert fitted.encoding is not None
         self._layout, self._encoding = fitted.layout, fitted.encoding
         columns, titles = self._encoding.columns, fitted.layout.columns
@@ -159,7 +161,8 @@ def ports_of(model: Model, inputs: Tree) -> Tree:
     def port(schema: Tree, dtype: Tree, fitted: Tree, name: str | None) -> Tree:
         if isinstance(schema, Schema):
             if fitted is None or fitted.encoder is None:
-                return _Plain(name or "X", dtype, schema, model.call.knows_padding)
+                name = name or schema.keyword or "X"
+                return _Plain(name, dtype, schema, model.call.knows_padding)
             return _Table(name or "X", dtype, fitted, is_only=name is None)
         branches = {}
         for key, branch in children(schema).items():

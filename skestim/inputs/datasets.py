@@ -72,7 +72,7 @@ class Items:
     is_named : bool
         Whether the model takes a dict of inputs. If not, it takes a dict's only entry.
     keyword : str or None
-        The name of that entry, for a model that is yet to be built.
+        The name that this entry must have, if it matters.
     """
 
     loader: Loader
@@ -89,7 +89,13 @@ class Items:
             return Fields(features, labels)
         inputs = {key: x for key, x in features.items() if not is_text(x)} or dict(features)
         if len(inputs) == 1 and not self.is_named:
-            return Fields(next(iter(inputs.values())), labels)
+            ((name, values),) = inputs.items()
+            if self.keyword not in (None, name):
+                raise ValueError(
+                    f"The items of {self.loader.name} have the input {name!r}, but the model takes "
+                    f"{self.keyword!r}."
+                )
+            return Fields(values, labels)
         # A stored model may take a mapping of the user's own class as its one input.
         mapping = batch if isinstance(batch, Mapping) else features
         return Fields(inputs if self.is_named or isinstance(mapping, dict) else mapping, labels)
@@ -183,7 +189,7 @@ def _rows_of(part: Part, rows: np.ndarray) -> Part:
 
 def unread(features: Tree, n_rows: int) -> Tree:
     """Stand in for all rows of the inputs that a first batch has shown."""
-    return map_leaves(lambda part: Unread(part.name, part, n_rows), features)
+    return map_leaves(lambda part: Unread(part.name, part, n_rows, keyword=part.keyword), features)
 
 
 def scan_labels(items: Items) -> tuple[Tree, Tree, int]:

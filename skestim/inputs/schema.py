@@ -125,6 +125,12 @@ def schema_of(
     )
 
 
+def without_keyword(tree: Tree, keyword: str | None) -> Tree:
+    """Take a model's only input out of its dict, if that has just the entry named `keyword`."""
+    is_wrapped = keyword is not None and isinstance(tree, dict) and list(tree) == [keyword]
+    return tree[keyword] if is_wrapped else tree
+
+
 def conformed(features: Tree, schema: Tree) -> Tree:
     """Order inputs and columns as in the schema, and make ragged what it says is ragged."""
 
@@ -136,4 +142,6 @@ def conformed(features: Tree, schema: Tree) -> Tree:
 
     if schema is None:
         return features
+    if isinstance(schema, Schema):
+        features = without_keyword(features, schema.keyword)
     return map_leaves(conform, matched(features, schema, "X"), schema)

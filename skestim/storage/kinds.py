@@ -50,7 +50,7 @@ KINDS = [
     # What is known of X.
     ("input", "tables.inputs.Input", "layout encoder"),
     ("input.texts", "tables.inputs.TextInput", "ngrams"),
-    ("layout", "tables.layout.Layout", "shape columns"),
+    ("layout", "tables.layout.Layout", "shape columns keyword"),
     (
         "features",
         "inputs.schema.Schema",

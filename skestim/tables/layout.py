@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,10 +16,14 @@ _Part = TypeVar("_Part", bound=Part)
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of one row of an input, and its column names if it has any."""
+    """The shape of one row of an input, and its column names if it has any.
+
+    `keyword` is the name that a model's only input had in the items of a dataset.
+    """
 
     shape: Shape
     columns: tuple[Any, ...] | None
+    keyword: str | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, part: Part) -> Self:
@@ -28,7 +32,7 @@ class Layout:
                 f"{part.name} has 0 feature(s) (shape={(len(part), *part.shape)}) while a "
                 f"minimum of 1 is required."
             )
-        return cls(part.shape, part.columns)
+        return cls(part.shape, part.columns, part.keyword)
 
     @staticmethod
     def check_matrix(part: Part) -> None:
@@ -65,6 +69,11 @@ class Layout:
                 return None
             if places := column_places(columns, self.columns, part.name, optional):
                 return places
+        self._check_shape(part, owner)
+        self._warn_of_positions(part, owner)
+        return None
+
+    def _check_shape(self, part: Part, owner: str) -> None:
         shape = part.shape
         if self.shape[:1] == (None,) and shape:
             shape = (None, *shape[1:])
@@ -81,19 +90,21 @@ class Layout:
                 f"Each row of {part.name} has shape {shape}, but {owner} was fitted on rows of "
                 f"shape {self.shape}.{remedy}"
             )
+
+    def _warn_of_positions(self, part: Part, owner: str) -> None:
+        columns = part.columns
         if is_named(self.columns) and not is_named(columns):
             warnings.warn(
                 f"{part.name} does not have valid feature names, but {owner} was fitted with "
                 f"feature names. Its columns are taken by position.",
-                stacklevel=4,
+                stacklevel=5,
             )
         elif columns and self.columns and self.columns != tuple(range(len(columns))):
             warnings.warn(
                 f"{part.name} has the columns {listing(columns, 3)}, but {owner} was fitted on "
                 f"{listing(self.columns, 3)}. They are taken by position.",
-                stacklevel=4,
+                stacklevel=5,
             )
-        return None
 
     def annotate(self, estimator: Any) -> None:
         """Set the attributes by which scikit-learn knows an estimator's input."""

@@ -26,12 +26,14 @@ from torch.utils.data import (
 from skestim import (
     BatchedGridSearchCV,
     Estimator,
+    Inputs,
     TorchClassifier,
     TorchRegressor,
     array_input_fn,
     heads,
 )
 from skestim.hooks import Hook
+from skestim.nn import MLP
 from tests.inputs.two_processes import in_two_processes
 from tests.plain import PLAIN, batches_of, cross_entropy, plain_loop, resumed, seeded
 from tests.support import Net, Tagger, assert_same_weights, blobs, built, sequences, weights_differ
@@ -432,7 +434,23 @@ def test_the_only_input_of_a_dict_is_sized_as_an_array_and_keeps_its_name(encode
     model = TorchClassifier(ByName, encode=encode, **PLAIN).fit(Rows(lone))
     expected = TorchClassifier(Net, encode=encode, **PLAIN).fit(X, Y)
     loaded = pickle.loads(pickle.dumps(model))
-    np.testing.assert_allclose(loaded.predict_proba(X), expected.predict_proba(X), atol=1e-5)
+    for given in (X, Inputs(image=X), {"image": X}):
+        found = loaded.predict_proba(given)
+        np.testing.assert_allclose(found, expected.predict_proba(X), atol=1e-5)
+    loaded.partial_fit(Inputs(image=X), Y)
+    assert_same_weights(loaded, expected.partial_fit(X, Y), atol=1e-5)
+    for misnamed in ({"other": X}, Rows(lambda x, y: {"other": x})):
+        with pytest.raises(ValueError, match="'other'"):
+            loaded.predict(misnamed)
+
+
+@pytest.mark.parametrize("kind", [TorchClassifier, TorchRegressor])
+@pytest.mark.parametrize(
+    "make", [lambda x, y: (x, y, 0.5), lambda x, y: (x, y, 2), lambda x, y: (x, x[:2], 0.5)]
+)
+def test_a_factory_never_learns_to_predict_the_weight_from_the_label(kind, make):
+    with pytest.raises(ValueError, match="weights as sample_weight"):
+        kind(lambda n_features, n_outputs: MLP(n_features, n_outputs), **PLAIN).fit(Rows(make))
 
 
 @pytest.mark.parametrize("second", ["b", "y", "mask"])

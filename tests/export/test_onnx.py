@@ -214,3 +214,11 @@ def test_a_table_of_one_number_is_served(tmp_path):
     rows = np.linspace(-20, 20, 9)[:, None]
     found = served(model, tmp_path, X=rows)["predictions"]
     np.testing.assert_allclose(found, model.predict(rows), rtol=1e-4, atol=1e-4)
+
+
+def test_the_only_input_of_a_datasets_dicts_keeps_its_name(tmp_path):
+    items = [{"image": x, "label": y} for x, y in zip(X, Y, strict=True)]
+    model = TorchClassifier(Net, max_epochs=1).fit(items)
+    model.to_onnx(tmp_path / "model.onnx", {"image": X})
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert [port.name for port in session.get_inputs()] == ["image"]
