@@ -50,7 +50,8 @@ class Predictions:
         dtype = torch.float64 if self.is_whole.any() or torch.float64 in dtypes else torch.float32
         if dtype == torch.float64 and not has_float64(device):
             device = torch.device("cpu")
-        self._device, self.function = model.device, Function(self._call, device, dtype, size)
+        self._device = model.device
+        self.function = Function(self._call, device, dtype, size)
 
     def _call(self, matrix: Tensor) -> Tensor:
         responses = [x.reshape(len(matrix), -1) for x in self._responses(matrix).values()]

@@ -310,16 +310,15 @@ class Shapley:
             if not additive or groups.size > max(_FEW_ADDITIVE_GROUPS, budget // 2):
                 pooled = ~nonsmooth_groups(function, background, groups, budget // _MIN_ORDERS)
         self._players = np.where(pooled, (~pooled).sum(), (~pooled).cumsum() - 1)  # Pool last.
-        n_players, self._gradients = int(self._players.max()) + 1, None
+        n_players = int(self._players.max()) + 1
+        self._gradients = None
         if pooled.any():
             for_coalitions = min(2 * budget // 3, 4 * _MIN_ORDERS * (n_players - 1))
             n_nodes = max((budget - for_coalitions) // _GRADIENT_COST, _MIN_LINES * _N_NODES)
             n_lines = 1 if additive else min(n_nodes // _N_NODES, len(background))
             starts = _representatives(background, groups, n_lines)
-            self._gradients, budget = (
-                IntegratedGradients(starts, n_nodes // n_lines, pooled),
-                for_coalitions,
-            )
+            self._gradients = IntegratedGradients(starts, n_nodes // n_lines, pooled)
+            budget = for_coalitions
         self._coalitions = coalitions_within(0 if additive else budget, n_players, len(background))
         references = _representatives(background, groups, self._coalitions.references.max() + 1)
         self._references = references[self._coalitions.references]

@@ -74,10 +74,12 @@ def fit_inputs(
     encoder = copy.copy(encode) if is_custom else TableEncoder(keep_constant=partial)
     encoder.dtype = np.float64 if _is_float64(core) else np.float32
     always, weights = bool(unless_auto(encode, recipe.encode)), training.row_weights()
-    rich = recipe.takes_ids and _gets_schema(core)
-    rich &= core.batch_transform is None  # It might mix ids, or add noise to them.
+    with_ids = recipe.takes_ids and _gets_schema(core)
+    with_ids &= core.batch_transform is None  # It might mix ids, or add noise to them.
     inputs = map_leaves(
-        lambda part: Input.fit(part, weights, encoder if encode else None, always, rich=rich),
+        lambda part: Input.fit(
+            part, weights, encoder if encode else None, always, with_ids=with_ids
+        ),
         features,
     )
     inputs = _with_free_lengths(inputs)

@@ -202,8 +202,8 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
         """
         if (epochs, steps, max_steps) == (None, None, None):
             epochs = 1
-        source = as_source(input_fn, training=True)
-        validation = None if eval_input_fn is None else as_source(eval_input_fn, training=False)
+        source = as_source(input_fn)
+        validation = None if eval_input_fn is None else as_source(eval_input_fn)
         config = self._config(
             epochs=epochs,
             steps=steps,
@@ -407,7 +407,7 @@ def measure(
 
 def _started(input_fn: Any) -> Source:
     """Begin a pass outside training. A ``DataLoader`` draws a seed then, even if it is in order."""
-    source = as_source(input_fn, training=False)
+    source = as_source(input_fn)
     if not source.complete:
         with fork_rng(torch.device("cpu"), 0, python=False):
             source.sample()

@@ -73,7 +73,7 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
         feeds = [_arrays(ports, rows) for rows in trials]
     content, served = _export_and_run(model, ports, example, feeds)
     for result, outputs in zip(results, served, strict=True):
-        _compare(model, result, dict(zip(output_names(model), outputs, strict=True)))
+        _compare(model, result, dict(zip(_output_names(model), outputs, strict=True)))
     write_whole(Path(path), lambda file: file.write(content))
 
 
@@ -96,7 +96,7 @@ def _export_and_run(
     """Return the content of the file, and onnxruntime's outputs for each of the `feeds`."""
     runtime = import_extra("onnxruntime", "onnx")
     try:
-        proto = exported(model, ports, example)
+        proto = _onnx_model(model, ports, example)
         _add_classes(proto, model)
         content = proto.SerializeToString()
         options = runtime.SessionOptions()
@@ -142,9 +142,9 @@ def _arrays(ports: Tree, X: Any) -> Arrays:
 
 def _add_classes(proto: Any, model: Model) -> None:
     """Record in the metadata which class each column of probabilities stands for."""
-    for name, (key, method) in output_names(model).items():
+    for name, (key, method) in _output_names(model).items():
         if method == "predict_proba":
-            classes = plain_labels(model.head.output_heads()[key].classes_).tolist()
+            classes = _plain_labels(model.head.output_heads()[key].classes_).tolist()
             proto.metadata_props.add(key=f"{name}_classes", value=json.dumps(classes))
 
 
@@ -156,7 +156,7 @@ def _root_cause(error: BaseException) -> str:
 
 def _compare(model: Model, expected: dict[str, Tree], served: Arrays) -> None:
     heads = model.head.output_heads()
-    for name, (key, method) in output_names(model).items():
+    for name, (key, method) in _output_names(model).items():
         wanted, actual = children(expected[method])[key], served[name]
         if isinstance(wanted, list):  # Sequences, which come back padded.
             actual = np.concatenate(
@@ -179,11 +179,11 @@ def _compare(model: Model, expected: dict[str, Tree], served: Arrays) -> None:
         )
 
 
-OPSET = 20  # The first with regular expressions.
+_OPSET = 20  # The first with regular expressions.
 _RESULTS = {method: RESULT_NAMES[method] for method in ("predict", "predict_proba")}
 
 
-def output_names(model: Model) -> dict[str, tuple[Key, str]]:
+def _output_names(model: Model) -> dict[str, tuple[Key, str]]:
     """Return the graph's outputs, each with its head's key and the method that it stands for."""
     return {
         result if key is None else f"{key}_{result}": (key, method)
@@ -193,7 +193,7 @@ def output_names(model: Model) -> dict[str, tuple[Key, str]]:
     }
 
 
-class _Served(nn.Module):
+class _ExportedModule(nn.Module):
     """The numeric part of the exported model. Classes come out as indices, not as labels."""
 
     def __init__(self, model: Model, ports: Tree, names: list[str]) -> None:
@@ -211,11 +211,11 @@ class _Served(nn.Module):
         heads = model.head.output_heads()
         return tuple(
             heads[key].response(outputs[key], method)
-            for key, method in output_names(model).values()
+            for key, method in _output_names(model).values()
         )
 
 
-def exported(model: Model, ports: Tree, example: Arrays) -> Any:
+def _onnx_model(model: Model, ports: Tree, example: Arrays) -> Any:
     """Return the ONNX model. `model` is a copy on the CPU, which may be changed."""
     all_ports: list[Port] = leaves(ports)
     patterns = {name: regexes for port in all_ports for name, regexes in port.patterns.items()}
@@ -229,15 +229,15 @@ def exported(model: Model, ports: Tree, example: Arrays) -> Any:
     axes = [{0: "rows"} | ({1: f"{name}_steps"} if name in ragged else {}) for name in example]
     # Placeholder names: the real ones could clash with those that torch gives to other values.
     inputs = {f"skestim.input.{index}": name for index, name in enumerate(example)}
-    outputs = {f"skestim.output.{index}": name for index, name in enumerate(output_names(model))}
-    served = _Served(model, ports, list(example)).eval()
+    outputs = {f"skestim.output.{index}": name for index, name in enumerate(_output_names(model))}
+    served = _ExportedModule(model, ports, list(example)).eval()
     proto = _traced(served, tensors, list(inputs), list(outputs), axes)
-    editor = _Editor(proto.graph, {*inputs.values(), *outputs.values()})
+    editor = _GraphEditor(proto.graph, {*inputs.values(), *outputs.values()})
     for value in proto.graph.input:
         name = inputs[value.name]
         editor.add_input(value, name, patterns.get(name))
     heads = model.head.output_heads()
-    for value, (key, method) in zip(proto.graph.output, output_names(model).values(), strict=True):
+    for value, (key, method) in zip(proto.graph.output, _output_names(model).values(), strict=True):
         has_labels = method == "predict" and heads[key].estimator_type == "classifier"
         editor.add_output(value, outputs[value.name], heads[key] if has_labels else None)
     return proto
@@ -258,7 +258,7 @@ def _traced(
             input_names=inputs,
             output_names=outputs,
             dynamic_shapes=(tuple(axes),),
-            opset_version=OPSET,
+            opset_version=_OPSET,
             optimize=False,
             verbose=False,
         )
@@ -272,7 +272,7 @@ def _traced(
     return program.model_proto
 
 
-class _Editor:
+class _GraphEditor:
     """Edits a graph so that its inputs and outputs have their public names and types."""
 
     def __init__(self, graph: Any, public_names: set[str]) -> None:
@@ -308,7 +308,7 @@ class _Editor:
             self._graph.node.append(node("Identity", [inner], [name]))
         else:
             is_flag = value.type.tensor_type.elem_type == self._onnx.TensorProto.BOOL
-            labels = plain_labels(
+            labels = _plain_labels(
                 classifier.decode(np.arange(2 if is_flag else len(classifier.classes_)))
             )
             table = self.constant(f"{inner}.labels", labels)
@@ -324,6 +324,6 @@ class _Editor:
         return name
 
 
-def plain_labels(labels: np.ndarray) -> np.ndarray:
+def _plain_labels(labels: np.ndarray) -> np.ndarray:
     """Return labels as ONNX can hold them: numbers and booleans as they are, the rest as text."""
     return labels if labels.dtype.kind in "biuf" else labels.astype(str).astype(object)

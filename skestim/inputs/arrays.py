@@ -134,7 +134,7 @@ class ArrayInput(RowSource):
             size = self._large_size(gatherer) if enlarges else self.batch_size
             sizes = ordering.batch_sizes(n_rows, size, format.min_rows)
         if training:
-            gatherer.settle()
+            gatherer.preload()
 
         def batches(seed: int) -> Generator[AnyBatch, None, None]:
             yield from gatherer.batches(sizes, self.rng(seed, training), training=training)

@@ -30,10 +30,11 @@ from skestim.inputs.collated import (
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer, host_labels
 from skestim.inputs.labels import weights_by_output
-from skestim.inputs.loader import BatchRequest, Loaded, Loader, Seeding, StreamWatch
+from skestim.inputs.loader import BatchRequest, Loaded, Loader, Seeding, WorkerCheck
 from skestim.inputs.nested import Tree, children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, Shape, Sparse
 from skestim.inputs.reading import read_part, read_tree
+from skestim.inputs.samplers import SampledBatches
 from skestim.inputs.source import Feed, Identity, RowSource
 from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
@@ -208,8 +209,7 @@ def scan_labels(items: Items) -> tuple[Tree, Tree, int]:
             n_values += sum(to_numpy(part.values).size for part in leaves(labels))
     labels = map_leaves(joined, *kept)
     # A function that pads has made each batch as long as it needs.
-    is_padded = items.loader.has_collate_fn and _has_ragged(leaves(labels))
-    if is_padded:
+    if items.loader.has_collate_fn and _has_ragged(leaves(labels)):
         return None, map_leaves(_in_shape_of, labels, kept[0]), n_rows
     return (labels, None, n_rows) if len(leaves(labels)[0]) == n_rows else (None, labels, n_rows)
 
@@ -296,16 +296,16 @@ class DatasetSource(RowSource):
         return str(known and Examples(known.labels, None, known.weights, known.rows).digest())
 
     def open(self, format: Format, *, training: bool) -> Feed:
-        opened = self._open_stream if self._loader.is_iterable else self._open_rows
-        (loaded, n_batches), make = opened(format, training), _BatchMaker(self.examples, format)
-        loader = self._loader
+        loader, maker = self._loader, _BatchMaker(self.examples, format)
+        open_loader = self._open_stream if loader.is_iterable else self._open_rows
+        loaded, n_batches = open_loader(format, training)
 
         def batches(seed: int) -> Generator[Batch, None, None]:
-            made = make.batches(loaded(seed), training=training)
+            made = maker.batches(loaded(seed), training=training)
             if loader.is_iterable and format.min_rows > 1 and format.shard is None:
                 made = merge_single_rows(made)
             loads_ahead = self._is_seeded and not (loader.is_iterable or loader.has_workers)
-            yield from _loaded_ahead(made) if loads_ahead else made
+            yield from _prefetched(made) if loads_ahead else made
 
         return Feed(
             batches,
@@ -332,10 +332,9 @@ class DatasetSource(RowSource):
 
         if training:
             loader.check_workers()
-        is_sampled = training and loader.has_sampler
-        plan = (
-            loader.sampled(self._row_numbers(), size, format.min_rows) if is_sampled else in_order
-        )
+        plan: Callable[[int, int], list[np.ndarray]] = in_order
+        if training and loader.has_sampler:
+            plan = SampledBatches(loader, self._row_numbers(), size, format.min_rows)
         is_checked = self.examples.first is not None or not checks_order
 
         def loaded(seed: int) -> Iterator[tuple[Any, np.ndarray]]:
@@ -347,7 +346,8 @@ class DatasetSource(RowSource):
             requests = list(
                 map(BatchRequest, batches, seeds.integers(1 << 62, size=len(batches)).tolist())
             )
-            requests[0], is_checked = requests[0]._replace(checks_order=not is_checked), True
+            requests[0] = requests[0]._replace(checks_order=not is_checked)
+            is_checked = True
             return zip(load(requests), batches, strict=True)
 
         return loaded, len(plan(0, self.epoch or 0))
@@ -361,13 +361,14 @@ class DatasetSource(RowSource):
             )
 
         rounded = math.floor if training and loader.batching.get("drop_last") else math.ceil
-        n_batches, watch = rounded(n_rows / size) if n_rows else None, StreamWatch(loader.name)
+        n_batches = rounded(n_rows / size) if n_rows else None
+        checked = WorkerCheck(loader.name)
 
         def loaded(seed: int) -> Iterator[tuple[Any, np.ndarray]]:
             start = 0
             batches = loader.stream(size, seed, in_order=not training, shard=format.shard)
             n_workers = loader.n_workers if training else 0
-            for batch, span, n in watch(batches, loader.dataset, n_workers, n_batches):
+            for batch, span, n in checked(batches, loader.dataset, n_workers, n_batches):
                 yield batch, start + np.array(span, np.int64)
                 start += n
             drops = training and loader.batching.get("drop_last")
@@ -460,7 +461,7 @@ class _BatchMaker:
                 is_plain = all(isinstance(x.values, Tensor) for x in leaves(gatherer.features))
                 is_narrowed = self._format.narrow_labels is not None
                 self._has_checked = gatherer.is_collated and is_plain and not is_narrowed
-                yield from gatherer.as_one(training=training, first_row=n_before)
+                yield from gatherer.as_one_batch(training=training, first_row=n_before)
             n_before += len(rows)
 
     def _cast_only(self, batch: Any, rows: np.ndarray) -> Batch | None:
@@ -500,7 +501,7 @@ class _BatchMaker:
         return to_device(tensor, self._format.device, dtype, self._format.failures)
 
 
-def _loaded_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+def _prefetched(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Yield the batches, loading several small ones at a time."""
     for first in batches:
         n_values = sum(

@@ -87,8 +87,8 @@ def column_places(
         return None
     fitted_set = set(fitted)
     exact = {title: index for index, title in enumerate(given)}
-    loose = {_spelt(title): index for title, index in exact.items() if title not in fitted_set}
-    places = [exact[t] if t in exact else loose.get(_spelt(t), -1) for t in fitted]
+    loose = {_normalised(title): index for title, index in exact.items() if title not in fitted_set}
+    places = [exact[t] if t in exact else loose.get(_normalised(t), -1) for t in fitted]
     found = Counter(places)
     if found.keys() == {-1} and is_named(given) != is_named(fitted):
         return None  # Only one side has names, so the other is as good as an array.
@@ -107,7 +107,7 @@ def column_places(
     return places
 
 
-def _spelt(title: Any) -> str:
+def _normalised(title: Any) -> str:
     """Undo what a file does to a name: 2023 becomes "2023", and spaces or capitals creep in."""
     return str(title).strip().casefold()
 

@@ -94,7 +94,7 @@ class Gatherer:
     def _parts(self) -> list[Part]:
         return leaves((self.features, self.labels, self.weights))
 
-    def settle(self) -> None:
+    def preload(self) -> None:
         """Prepare for many passes: move dense data to the device, once, if it fits."""
         device, parts = self.format.device, self._parts()
         in_memory = all(isinstance(p, Dense) and not isinstance(p.values, np.memmap) for p in parts)
@@ -159,7 +159,7 @@ class Gatherer:
             )
             yield from (next(batches) if len(span) else EMPTY for span in spans)
 
-    def as_one(self, *, training: bool, first_row: int) -> Iterator[Batch]:
+    def as_one_batch(self, *, training: bool, first_row: int) -> Iterator[Batch]:
         """Yield rows that were read as one batch. Only sequences may have to be split up."""
         if not self.is_collated:
             batches = self.batches([len(self.rows)], None, training=training, first_row=first_row)

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -22,10 +21,11 @@ from skestim.inputs.collated import arrays_in, collate, collate_stream_rows
 from skestim.runtime import generators
 from skestim.runtime.randomness import fork_rng
 
-_TRIED_ROWS, _MAX_DRAWS = 8, 100
+_TRIED_ROWS = 8
+_ROUNDS = 4  # Workers take turns. Those that agree in so many batches are taken to repeat.
 _CPU = torch.device("cpu")
-_OF_ESTIMATOR = {"batch_size": "batch_size", "shuffle": "shuffle", "generator": "random_state"}
-_OF_BATCHING = ("collate_fn", "sampler", "batch_sampler", "drop_last")
+_SET_BY_ESTIMATOR = {"batch_size": "batch_size", "shuffle": "shuffle", "generator": "random_state"}
+_BATCHING_PARAMS = ("collate_fn", "sampler", "batch_sampler", "drop_last")
 _OWN_COLLATES = (collate, collate_stream_rows)
 
 Collate = Callable[[list[Any]], Any]
@@ -73,11 +73,12 @@ class Loader:
     def __init__(
         self, dataset: Any, params: Any, name: str, seeding: Seeding, default: Collate = collate
     ) -> None:
-        self.dataset, self.name, params = dataset, name, _checked(params)
-        self.batching = {key: params.pop(key) for key in _OF_BATCHING if key in params}
+        self.dataset, self.name = dataset, name
+        params = _checked_params(params)
+        self.batching = {key: params.pop(key) for key in _BATCHING_PARAMS if key in params}
         self._params, self.n_workers = params, params.get("num_workers", 0)
         self.has_workers = bool(self.n_workers)
-        self._begun: _Begun | None = None
+        self._peeked: _PeekedStream | None = None
         self.collate = self.batching.get("collate_fn", default)
         self.has_collate_fn = self.collate is not default
         self.is_iterable = isinstance(dataset, IterableDataset)
@@ -101,12 +102,15 @@ class Loader:
 
     def batches_of_rows(self) -> Callable[[list[BatchRequest]], Iterable[Any]]:
         """Return a function that loads requests. Persistent workers last as long as it does."""
-        batches, pending = _Batches(self.dataset, self.collate, self.seeding), list[BatchRequest]()
+        batches, pending = (
+            _BatchDataset(self.dataset, self.collate, self.seeding),
+            list[BatchRequest](),
+        )
         if not self.has_workers:
             return lambda requests: map(batches.__getitem__, requests)
         generator = torch.Generator()
         params = {**self._params, "in_order": True, "generator": generator}
-        loader = DataLoader(batches, None, sampler=pending, collate_fn=_as_it_is, **params)  # type: ignore[arg-type,var-annotated]
+        loader = DataLoader(batches, None, sampler=pending, collate_fn=_identity, **params)  # type: ignore[arg-type,var-annotated]
 
         def load(requests: list[BatchRequest]) -> Iterable[Any]:
             pending[:] = requests
@@ -131,7 +135,7 @@ class Loader:
         if first != second:
             in_next_epoch, _ = map(digest_of, load([request, BatchRequest(nothing, 1)]))
             if first in (*others, in_next_epoch):
-                warn_of_copied_generator(self.name)
+                _warn_of_copied_generator(self.name)
 
     def _peek(self, n_items: int, checks_order: bool) -> tuple[Any, int]:
         """Return an iterable's first batch, and its size. The next pass still has those items."""
@@ -140,7 +144,7 @@ class Loader:
             items = list(islice(rest, n_items))
             if not items:
                 raise self._no_items()
-            self._begun = _Begun(chain(items, rest))
+            self._peeked = _PeekedStream(chain(items, rest))
             if checks_order:
                 _check_keeps_order(self.collate, items, self.seeding)
             return self.collate(list(map(copy.copy, items))), len(items)
@@ -171,11 +175,11 @@ class Loader:
         return len(set(map(digest_of, self.batches_of_rows()(requests)))) > 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_begun": None}
+        return {**vars(self), "_peeked": None}
 
     def rewind(self) -> None:
         """Have the next pass start anew."""
-        self._begun = None
+        self._peeked = None
 
     def _no_items(self) -> ValueError:
         return ValueError(
@@ -189,11 +193,12 @@ class Loader:
         """Yield an iterable's batches: each with its places among the items of the whole batch."""
         # Workers take turns, and so would change the order.
         params = {} if in_order else self._params
-        begun, self._begun = None if params.get("num_workers") else self._begun, None
+        peeked = None if params.get("num_workers") else self._peeked
+        self._peeked = None
         loader = DataLoader(
-            begun or self.dataset,
+            peeked or self.dataset,
             batch_size,
-            collate_fn=_Share(self.collate, shard, in_order, self.seeding),
+            collate_fn=_CollateShard(self.collate, shard, in_order, self.seeding),
             drop_last=bool(self.batching.get("drop_last")) and not in_order,
             generator=torch.Generator().manual_seed(seed),
             **params,
@@ -209,53 +214,6 @@ class Loader:
                 return
             yield batch
 
-    def sampled(
-        self, rows: np.ndarray, batch_size: int, min_rows: int
-    ) -> Callable[[int, int], list[np.ndarray]]:
-        """Return a function from a seed and an epoch to the sampler's batches of `rows`.
-
-        A sampler knows all rows of the dataset. Those that are held out are passed over.
-        """
-        is_kept = np.zeros(self.n_rows or 0, bool)
-        is_kept[rows] = True
-        is_batched = "batch_sampler" in self.batching
-        sampler = self.batching["batch_sampler" if is_batched else "sampler"]
-        if callable(sampler):
-            with self.seeding.fork(0):
-                sampler = sampler(self.dataset)
-
-        def length_in(epoch: int) -> int:
-            with self.seeding.fork(0):
-                return len(_sampler_for_pass(sampler, 0, epoch))
-
-        def draw(seed: int, epoch: int) -> list[np.ndarray]:
-            with self.seeding.fork(seed):
-                own = _sampler_for_pass(sampler, seed, epoch)
-                drawn = list(islice(own, len(own)))
-            batches = [np.array(x, np.int64) for x in (drawn if is_batched else [drawn])]
-            if (last := max(batch.max(initial=0) for batch in batches)) >= len(is_kept):
-                raise ValueError(
-                    f"The sampler asks for row {last}, and {self.name} has {len(is_kept)}. In a "
-                    f"search, each fit has only some of the rows. Give a function that makes the "
-                    f"sampler for a dataset, as in sampler=lambda dataset: ..."
-                )
-            return [kept for batch in batches if len(kept := batch[is_kept[batch]])]
-
-        n_rows = sum(map(len, draw(0, 0)))
-        if not n_rows:
-            raise ValueError(f"The sampler picks none of the training rows of {self.name}.")
-        if is_batched:
-            return draw
-
-        def batches(seed: int, epoch: int) -> list[np.ndarray]:
-            # Held-out rows take the same share of every epoch, so that a schedule can be planned.
-            size = math.ceil(n_rows * length_in(epoch) / length_in(0))
-            draws = (draw(seed + attempt, epoch) for attempt in range(_MAX_DRAWS))
-            order = islice(chain.from_iterable(chain.from_iterable(draws)), size)
-            return self.cut(np.fromiter(order, np.int64), batch_size, min_rows)
-
-        return batches
-
     def cut(self, order: np.ndarray, batch_size: int, min_rows: int) -> list[np.ndarray]:
         """Cut rows into the batches of training."""
         if self.batching.get("drop_last"):
@@ -267,7 +225,7 @@ class Loader:
         return ordering.cut(order, ordering.batch_sizes(len(order), batch_size, min_rows))
 
 
-def _checked(params: Any) -> dict[str, Any]:
+def _checked_params(params: Any) -> dict[str, Any]:
     if not isinstance(params or {}, Mapping):
         raise TypeError(
             f'loader_params must be a dict such as {{"num_workers": 2}}, got {params!r}.'
@@ -277,9 +235,9 @@ def _checked(params: Any) -> dict[str, Any]:
     params = {name: value for name, value in (params or {}).items() if value is not None}
     known = list(inspect.signature(DataLoader.__init__).parameters)[2:]
     for name in params:
-        if name in _OF_ESTIMATOR:
+        if name in _SET_BY_ESTIMATOR:
             raise ValueError(
-                f"loader_params has {name}. Set the estimator's {_OF_ESTIMATOR[name]}."
+                f"loader_params has {name}. Set the estimator's {_SET_BY_ESTIMATOR[name]}."
             )
         if name not in known:
             raise ValueError(f"A DataLoader has no setting {name!r}. It has {listing(known, 20)}.")
@@ -288,11 +246,11 @@ def _checked(params: Any) -> dict[str, Any]:
     return dict(params)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-class _Batches:
+class _BatchDataset:
     """A dataset whose items are whole batches. To ``worker_init_fn`` it is the user's."""
 
     def __init__(self, dataset: Any, collate_fn: Collate, seeding: Seeding) -> None:
@@ -326,7 +284,7 @@ class _Batches:
             return self._collate(items)
 
 
-class _Begun(IterableDataset[Any]):
+class _PeekedStream(IterableDataset[Any]):
     """A pass that has been looked into. A stream may not give its first items a second time."""
 
     def __init__(self, items: Iterator[Any]) -> None:
@@ -336,7 +294,7 @@ class _Begun(IterableDataset[Any]):
         return self._items
 
 
-class _Share:
+class _CollateShard:
     """Collates one process's share of an iterable's batch."""
 
     def __init__(
@@ -372,67 +330,12 @@ def _check_keeps_order(collate_fn: Collate, items: Any, seeding: Seeding) -> Non
             )
 
 
-def _nested_samplers(sampler: Any) -> Iterator[Any]:
-    """Yield a sampler and those within it, such as the one that a ``BatchSampler`` draws from."""
-    while sampler is not None:
-        yield sampler
-        sampler = getattr(sampler, "sampler", None)
-
-
-def _copied_sampler(sampler: Any) -> Any:
-    """Copy a sampler of the user's, so that it can be steered and theirs stays as it is."""
-    twin = copy.copy(sampler)
-    if getattr(sampler, "sampler", None) is not None:
-        twin.sampler = _copied_sampler(sampler.sampler)
-    return twin
-
-
-def _counts_epochs(sampler: Any) -> bool:
-    """Tell whether a sampler is to be told the epoch, as ``DistributedSampler`` is."""
-    return any(hasattr(part, "set_epoch") for part in _nested_samplers(sampler))
-
-
-def _set_epoch(sampler: Any, epoch: int) -> None:
-    """Tell it to a sampler and to those within it."""
-    for part in reversed(list(_nested_samplers(sampler))):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-
-
-def _sampler_for_pass(sampler: Any, seed: int, epoch: int) -> Any:
-    """Return a sampler that draws from `seed`, and knows the epoch."""
-    generators = [getattr(part, "generator", None) for part in _nested_samplers(sampler)]
-    if not (_counts_epochs(sampler) or any(isinstance(g, torch.Generator) for g in generators)):
-        return sampler
-    twin = _copied_sampler(sampler)
-    for part, generator in zip(_nested_samplers(twin), generators, strict=True):
-        if isinstance(generator, torch.Generator):
-            part.generator = torch.Generator().manual_seed(seed)
-    _set_epoch(twin, epoch)
-    return twin
-
-
-def at_epoch(loader: DataLoader[Any], epoch: int, twin: DataLoader[Any] | None) -> DataLoader[Any]:
-    """Return a loader whose sampler knows the epoch: `twin`, a new twin, or the loader itself."""
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    if twin is None and not _counts_epochs(getattr(loader, name)):
-        return loader
-    if twin is None:  # It has workers and a sampler of its own.
-        twin = copy.copy(loader)
-        vars(twin).update({name: _copied_sampler(getattr(loader, name)), "_iterator": None})
-    _set_epoch(getattr(twin, name), epoch)
-    return twin
-
-
-_ROUNDS = 4  # Workers take turns. Those that agree in so many batches are taken to repeat.
-
-
 def digest_of(batch: Any) -> str:
     """Return a fingerprint of a batch's values."""
     return str(joblib.hash(arrays_in(batch)))
 
 
-def warn_of_copied_generator(name: str) -> None:
+def _warn_of_copied_generator(name: str) -> None:
     """Say that a dataset's random choices are the same in each worker or each epoch."""
     warnings.warn(
         f"{name} has a random generator of its own, and each worker gets a copy of that, so what "
@@ -442,8 +345,12 @@ def warn_of_copied_generator(name: str) -> None:
     )
 
 
-class StreamWatch:
-    """Follows the first passes that workers make over an ``IterableDataset``."""
+class WorkerCheck:
+    """Warns if the workers of an ``IterableDataset`` repeat each other, or the epoch before.
+
+    Each has a copy of the dataset. Only the dataset's own code can mend that, and a fit would show
+    no other sign of it.
+    """
 
     def __init__(self, name: str) -> None:
         self._name, self._n_passes = name, 0
@@ -479,7 +386,7 @@ class StreamWatch:
         if n_workers > 1 and start[0::n_workers] == start[1::n_workers]:
             self._warn_of_repeats(n_workers)
         elif has_generator and start == self._first_start:
-            warn_of_copied_generator(self._name)
+            _warn_of_copied_generator(self._name)
         self._first_start = start
 
     def _warn_of_repeats(self, n_workers: int) -> None:

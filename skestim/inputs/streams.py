@@ -13,15 +13,16 @@ from skestim.inputs.collated import read_stream_batch
 from skestim.inputs.datasets import DatasetInput, digest_of_rows
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
-from skestim.inputs.loader import Loader, Seeding, StreamWatch, at_epoch
+from skestim.inputs.loader import Loader, Seeding, WorkerCheck
+from skestim.inputs.samplers import at_epoch
 from skestim.inputs.source import DEFAULT_BATCH_SIZE, Feed, Identity, Source
 from skestim.runtime.interrupts import interruptible
 
 _END = object()
-_OF_WORKERS = ("num_workers", "worker_init_fn", "persistent_workers", "multiprocessing_context")
+_WORKER_PARAMS = ("num_workers", "worker_init_fn", "persistent_workers", "multiprocessing_context")
 
 
-def as_source(input_fn: object, *, training: bool = True) -> Source:
+def as_source(input_fn: object) -> Source:
     """Accept a `Source`, an `input_fn`, a ``DataLoader`` or a ``Dataset``."""
     if isinstance(input_fn, Source):
         return input_fn
@@ -73,7 +74,9 @@ class BatchSource(Source):
             for examples in self.read():
                 if format.shard is not None and examples.labels is not None:
                     checksum = zlib.crc32(Examples(examples.labels).digest().encode(), checksum)
-                yield from Gatherer(examples, format).as_one(training=training, first_row=n_rows)
+                yield from Gatherer(examples, format).as_one_batch(
+                    training=training, first_row=n_rows
+                )
                 n_rows += len(examples)
 
         def batches(seed: int) -> Generator[Batch, None, None]:
@@ -96,7 +99,7 @@ class Stream(BatchSource):
         self._first: Any = _END
         self._rest: Iterator[Any] | None = None
         self._loaders: tuple[DataLoader[Any], DataLoader[Any]] | None = None  # Given, and used.
-        self._watch = StreamWatch("the loader's dataset")
+        self._worker_check = WorkerCheck("the loader's dataset")
 
     def _start(self) -> None:
         """Begin a pass, unless `sample` has begun one: an iterator may not be restartable."""
@@ -122,9 +125,9 @@ class Stream(BatchSource):
     def _for_training(self, given: DataLoader[Any], epoch: int) -> Iterable[Any]:
         """Return a loader's batches of one epoch, and see to it that its workers do not repeat."""
         if isinstance(given.dataset, IterableDataset):
-            return self._watch(given, given.dataset, given.num_workers, self.n_batches)
+            return self._worker_check(given, given.dataset, given.num_workers, self.n_batches)
         if self._loaders is None and given.num_workers and isinstance(given.dataset, Sized):
-            params = {name: getattr(given, name) for name in _OF_WORKERS}
+            params = {name: getattr(given, name) for name in _WORKER_PARAMS}
             params["collate_fn"] = list if given.batch_sampler is None else given.collate_fn
             Loader(given.dataset, params, "The loader's dataset", Seeding.TORCH).check_workers()
         twin = self._loaders[1] if self._loaders and self._loaders[0] is given else None

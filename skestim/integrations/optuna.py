@@ -1,8 +1,9 @@
-"""Report to an Optuna trial, and end the fit if its pruner says so."""
+"""Optuna: ask a trial for parameters, report to it, and end a fit if its pruner says so."""
 
 import copy
 import math
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
@@ -18,6 +19,22 @@ _OTHER_PROCESSES = (
     "trial's own process, with no n_jobs and on one device, and run the trials in parallel "
     "instead; or remove the hook."
 )
+
+
+def suggest(
+    trial: Any, rates: Mapping[str, Any], counts: Mapping[str, Any], choices: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Ask a trial for floats and integers from log-uniform ranges, and for choices."""
+    if not hasattr(trial, "suggest_float"):
+        raise TypeError(
+            f"trial must be an Optuna trial, got {type(trial).__name__}. For scikit-learn's "
+            f"searches, call search_space() with none."
+        )
+    return {
+        **{name: trial.suggest_float(name, *ends, log=True) for name, ends in rates.items()},
+        **{name: trial.suggest_int(name, *ends, log=True) for name, ends in counts.items()},
+        **{name: trial.suggest_categorical(name, values) for name, values in choices.items()},
+    }
 
 
 @dataclass

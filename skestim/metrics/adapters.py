@@ -102,7 +102,7 @@ class _MethodRequested(Exception):
     """Carries the name of the method that a scorer looked for."""
 
 
-class _Replay(BaseEstimator):
+class _StubEstimator(BaseEstimator):
     """Stands in for an estimator, with predictions that were made before."""
 
     def __init__(self, response: Any = None, classes: Any = None) -> None:
@@ -134,7 +134,7 @@ class SklearnScorer(OfAllRows):
         self.name, self.scorer = name, scorer
         try:
             # Scorers do not say which predictions they take, so watch which they ask for.
-            scorer(_Replay(classes=np.arange(2)), [[0], [0]], [0, 1])
+            scorer(_StubEstimator(classes=np.arange(2)), [[0], [0]], [0, 1])
         except _MethodRequested as asked:
             self.response_method = asked.args[0]
 
@@ -149,8 +149,8 @@ class SklearnScorer(OfAllRows):
             classes = np.unique(y_true).tolist() if classes is None else classes
             if self.response_method == "predict_proba" and response.ndim == 1:
                 response = np.column_stack([1 - response, response])
-        replay = _Replay(response, None if classes is None else np.asarray(classes))
-        return self.scorer(replay, y_true, y_true, **_weighted(weights))
+        estimator = _StubEstimator(response, None if classes is None else np.asarray(classes))
+        return self.scorer(estimator, y_true, y_true, **_weighted(weights))
 
 
 def _weighted(weights: np.ndarray | None) -> dict[str, np.ndarray]:

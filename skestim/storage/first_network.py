@@ -63,6 +63,3 @@ class FirstTabularNet(TabularNet):
         first, *hidden, last = self.layers
         x = torch.cat([*parts, x.expand(self.n_members, -1, -1)], dim=1)
         return last(self._hidden(first(x), hidden))  # type: ignore[no-any-return]
-
-    def _get_name(self) -> str:
-        return TabularNet.__name__  # The checkpoints of 0.1.0 know their module by its repr.

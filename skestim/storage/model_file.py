@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import pkgutil
 import sys
 import zlib
@@ -132,9 +133,9 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] | bool | None = No
         Or whatever was stored, such as a ``Pipeline``.
     """
     with open(path, "rb") as file:
-        is_plain = is_plain_file(file.read(32))
+        start = file.read(32)
         file.seek(0)
-        if is_plain:
+        if is_plain_file(start):
             return read(file.read(), partial(_trusted_code, trusted))
         if trusted not in (None, True) or Path(path).suffix == ".safetensors":
             raise StoredModelError(
@@ -142,7 +143,11 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] | bool | None = No
                 f"that you trust, open it with joblib.load."
             )
         try:
-            return joblib.load(file)
+            model = joblib.load(file)
+            # After a damaged length, the bytes of an array may pass for the end of the pickle.
+            if start.startswith(pickle.PROTO) and file.read(1):
+                raise ValueError("the pickle ends before the file does")
+            return model
         except StoredModelError:
             raise
         except Exception as error:

@@ -36,8 +36,8 @@ from skestim.tensors import sparse_tensor
 
 
 @cache
-def harmless_code() -> dict[str, Any]:
-    """Return number types, scikit-learn's splitters, and what torch builds and trains with."""
+def _allowed_code() -> dict[str, Any]:
+    """Return what a file may name untrusted: number types, splitters, and torch's own parts."""
     found: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str)}
     found |= {
         f"numpy.{name}": getattr(np, name)
@@ -64,9 +64,9 @@ def _subclasses(prefix: str, module: Any, base: type) -> dict[str, type]:
 
 
 @cache
-def harmless_names() -> dict[int, str]:
-    """Return the names in `harmless_code`, by the id of what they name."""
-    return {id(code): name for name, code in harmless_code().items()}
+def _allowed_names() -> dict[int, str]:
+    """Return the names in `_allowed_code`, by the id of what they name."""
+    return {id(code): name for name, code in _allowed_code().items()}
 
 
 _TENSOR_DTYPES = {
@@ -239,8 +239,8 @@ class Encoder:
     def _code(self, value: Any, path: str) -> Any:
         if isinstance(value, type) and (kind := kind_of(value)) is not None:
             return {"kind": kind.name}
-        if id(value) in harmless_names():
-            return {"library": harmless_names()[id(value)]}
+        if id(value) in _allowed_names():
+            return {"library": _allowed_names()[id(value)]}
         return {"foreign": self._foreign(value, path)}
 
 
@@ -394,5 +394,5 @@ _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "numpy_dtype": np.dtype,
     "partial": lambda parts: partial(parts[0], *parts[1], **parts[2]),
     "kind": _class_of_kind,
-    "library": lambda name: harmless_code()[name],
+    "library": lambda name: _allowed_code()[name],
 }

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from skestim.arguments import signature_of
@@ -116,10 +117,7 @@ def take_apart(cls: type, attributes: dict[str, Any]) -> dict[str, dict[str, Any
 def put_together(obj: Any, parts: dict[str, dict[str, Any]]) -> None:
     """Undo `take_apart`, into an object that has not been initialised."""
     names = attributes_by_field(type(obj))
-    stored = parts.get("fields", {}).items()
-    fields = {names[field]: value for field, value in stored if field not in RETIRED_FIELDS}
-    if "built_from" in fields:
-        _name_todays_module(fields["built_from"])
+    fields = {names[field]: value for field, value in _upgraded(parts.get("fields", {})).items()}
     attributes = {**parts.get("arguments", {}), **fields, **parts.get("attributes", {})}
     if isinstance(obj, nn.Module):
         attributes = vars(nn.Module()) | attributes
@@ -129,11 +127,20 @@ def put_together(obj: Any, parts: dict[str, dict[str, Any]]) -> None:
         vars(obj).update(attributes)
 
 
-def _name_todays_module(built_from: dict[str, Any]) -> None:
-    """Have a fit that 0.2.0 continued from 0.1.0 name its module as the user does."""
-    module = built_from.get("module")
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Drop retired fields, and fill in those that 0.1.0 lacked. 0.2.0 passed such gaps on."""
+    fields = {name: value for name, value in stored.items() if name not in RETIRED_FIELDS}
+    if "n_rare" in fields:  # A column of categories.
+        fields.setdefault("rare_share", 0.5 if fields["n_rare"] else 0.0)
+        fields.setdefault("missing_share", float(None in fields["levels"]))
+    if "flagged" in fields:  # A table encoder.
+        fields.setdefault("missing_shares", np.ones(len(fields["flagged"])))
+        fields.setdefault("repeated", {})
+    # A fit that 0.2.0 continued from 0.1.0 is to name its module as the user does.
+    module = fields.get("built_from", {}).get("module")
     if isinstance(module, type) and kind_of(module) == BY_NAME["nn.FirstTabularNet"]:
-        built_from["module"] = module.__base__
+        fields["built_from"]["module"] = module.__base__
+    return fields
 
 
 def attributes_of(obj: Any) -> Any:

@@ -58,14 +58,9 @@ def upgrade_network(network: nn.Module) -> None:
         vars(network.embedding).setdefault("gain", 0.3)
 
 
-# Version 1 knew classes by their names. For one that is renamed, add its old name and its kind.
-RENAMED: dict[str, str] = {}
-
-
 def named(name: str) -> Any:
     """Return the class or function that version 1 called `name`."""
-    kind = BY_CLASS_NAME.get(name)
-    return kind_named(RENAMED.get(name, name if kind is None else kind.name)).resolve()
+    return (BY_CLASS_NAME.get(name) or kind_named(name)).resolve()
 
 
 def upgrade_progress(fields: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ class Scaling:
         cls, values: np.ndarray, weights: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> Self:
         """Learn from a sample of rows, and from the extremes of all rows."""
-        lower, centre, upper = weighted_quantiles(values, weights, [0.25, 0.5, 0.75])
+        lower, centre, upper = _weighted_quantiles(values, weights, [0.25, 0.5, 0.75])
         many = ((values > low) & (values < high)).any(axis=0)
         # Where most values are the same, the range is the only scale there is.
         scale = np.where(upper > lower, upper - lower, (high - low) / (1 + many))
@@ -64,10 +64,10 @@ def _knots(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """
     distinct, codes = np.unique(values, return_inverse=True)
     mass = np.bincount(codes, weights) / weights.sum() + 1 / len(distinct)
-    return weighted_quantiles(distinct[:, None], mass, np.linspace(0, 1, _N_KNOTS).tolist())[:, 0]
+    return _weighted_quantiles(distinct[:, None], mass, np.linspace(0, 1, _N_KNOTS).tolist())[:, 0]
 
 
-def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:
+def _weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:
     """Return weighted quantiles by column, ignoring NaN."""
     order = np.argsort(values, axis=0)
     ordered = np.take_along_axis(values, order, axis=0)
@@ -91,17 +91,17 @@ _SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 20, 1000
 Places = Sequence[int]  # For each column of `fit`, where it is in the table at hand.
 
 
-def as_compared(values: np.ndarray) -> np.ndarray:
+def _rounded(values: np.ndarray) -> np.ndarray:
     """Round fractions to float32, so that a column's dtype does not matter. Codes stay whole."""
     with np.errstate(over="ignore"):
         return np.where(values == np.floor(values), values, values.astype(np.float32))
 
 
-def repeated_values(sample: np.ndarray, places: np.ndarray) -> dict[int, np.ndarray]:
+def _repeated_values(sample: np.ndarray, places: np.ndarray) -> dict[int, np.ndarray]:
     """Return, for those columns at `places` that mostly repeat, a row of values and of counts."""
     found = {}
     for place in places.tolist():
-        column = as_compared(sample[:, place])
+        column = _rounded(sample[:, place])
         values, counts = np.unique(column[np.isfinite(column)], return_counts=True)
         if len(values) <= _FEW_VALUES:
             continue
@@ -114,7 +114,7 @@ def repeated_values(sample: np.ndarray, places: np.ndarray) -> dict[int, np.ndar
 
 
 class ExactValues:
-    """Looks up the ids of all columns of `repeated_values` at once."""
+    """Looks up the ids of all columns of `_repeated_values` at once."""
 
     def __init__(self, repeated: dict[int, np.ndarray]) -> None:
         self.places, self._repeated = list(repeated), repeated
@@ -142,7 +142,7 @@ def _keys(values: np.ndarray, columns: np.ndarray | int) -> np.ndarray:
     """Join each column and value in one complex number, which numpy sorts by both."""
     # A missing value gets the column -1, and so matches nothing.
     is_given = np.isfinite(values)
-    return np.where(is_given, columns, -1) + 1j * np.where(is_given, as_compared(values), 0)
+    return np.where(is_given, columns, -1) + 1j * np.where(is_given, _rounded(values), 0)
 
 
 class Block(Protocol):
@@ -228,7 +228,7 @@ def fit_numbers(
     weights: np.ndarray | None,
     *,
     keep_constant: bool,
-    rich: bool,
+    with_ids: bool,
 ) -> tuple[np.ndarray, np.ndarray, Scaling, np.ndarray, dict[int, np.ndarray]]:
     """Learn the arguments of `Numbers` from these rows."""
     sources = _slots(columns)
@@ -240,7 +240,7 @@ def fit_numbers(
     if not keep_constant:
         for slot in np.flatnonzero(~is_kept & (np.abs(low) >= EXACT_INTEGERS)):
             alerts.warn_of_dropped(table.column_name(sources[slot]), _EQUAL_AS_FLOATS)
-    if rich:
+    if with_ids:
         # Within about a year, the day of the year is the time again, until it falls back to zero.
         for time in np.flatnonzero(is_first):
             if isinstance(columns[sources[time]], Date) and high[time] - low[time] < _SEASONAL_SPAN:
@@ -253,8 +253,8 @@ def fit_numbers(
         low[varying],
         high[varying],
     )
-    are_numbers = [rich and isinstance(columns[index], Number) for index in sources[varying]]
-    repeated = repeated_values(values, np.flatnonzero(are_numbers))
+    are_numbers = [with_ids and isinstance(columns[index], Number) for index in sources[varying]]
+    repeated = _repeated_values(values, np.flatnonzero(are_numbers))
     return varying, flagged, scaling, n_missing[flagged] / len(rows), repeated
 
 
@@ -271,7 +271,7 @@ class Numbers:
         varying: np.ndarray,
         flagged: np.ndarray,
         scaling: Scaling,
-        missing_shares: np.ndarray | None,
+        missing_shares: np.ndarray,
         repeated: dict[int, np.ndarray],
     ) -> None:
         slots = _slots(columns)
@@ -286,7 +286,7 @@ class Numbers:
         self._slots = slots[is_read]
         self._read_varying, self._read_flagged = position[varying], position[flagged]
         self._missing_shares = np.zeros(len(columns))
-        self._missing_shares[slots[flagged]] = 1 if missing_shares is None else missing_shares
+        self._missing_shares[slots[flagged]] = missing_shares
         read = [columns[index] for index in self.sources]
         self._has_dates = any(isinstance(column, Date) for column in read)
         self._were_plain = [isinstance(column, Number) and not column.from_text for column in read]

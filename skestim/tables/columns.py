@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -23,15 +23,12 @@ from skestim.tables.numbers import (
 from skestim.tables.table import RawColumn
 
 # Gives the centre and the scale that a column had in `fit`. During `fit` there is none yet.
-Usual = Callable[[], tuple[float, float]] | None
+FittedRange = Callable[[], tuple[float, float]] | None
 
 
 @dataclass(frozen=True)
 class Column:
-    """What `fit` has settled about a column. Only its fields are stored.
-
-    Fields that 0.1.0 did not have are left out of the repr, by which checkpoints know their data.
-    """
+    """What `fit` has settled about a column. Only its fields are stored."""
 
     kind: ClassVar[str]
     n_numbers: ClassVar[int] = 0  # How many arrays of numbers `read` returns, for scaling.
@@ -44,7 +41,7 @@ class Column:
         """Parse the column, and warn if much of it is lost."""
         raise NotImplementedError
 
-    def _stored_attributes(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Any]:
         names = {entry.name for entry in fields(self)}
         return {name: value for name, value in vars(self).items() if name in names}
 
@@ -73,7 +70,7 @@ class Number(Column):
     decimal_mark: str = "."
     from_text: bool = False
     lenient: bool = False
-    unit: str | None = field(default=None, repr=False)
+    unit: str | None = None
     kind = "number"
     n_numbers = 1
 
@@ -83,7 +80,7 @@ class Number(Column):
         unit = notes.get(self.unit, f", in {self.unit}")
         return f"read from text{mark}{unit}" if self.from_text else ""
 
-    def read(self, raw: RawColumn, usual: Usual = None) -> list[np.ndarray]:
+    def read(self, raw: RawColumn, usual: FittedRange = None) -> list[np.ndarray]:
         """Return one array of numbers, in any dtype."""
         if (values := native_numbers(raw.array)) is not None:
             if self.from_text and self.unit and not is_duration(raw.array):
@@ -101,7 +98,7 @@ class Number(Column):
         return [numbers[cells.codes]]
 
     def _converted(
-        self, parsed: Quantities, foreign: list[str], raw: RawColumn, usual: Usual
+        self, parsed: Quantities, foreign: list[str], raw: RawColumn, usual: FittedRange
     ) -> np.ndarray:
         """Read the numbers in units that `fit` did not see: as they are, rescaled, or as NaN."""
         numbers, units = parsed.numbers.copy(), [self.unit] if self.unit else []
@@ -126,7 +123,7 @@ class Number(Column):
                 )
         return numbers
 
-    def _takes(self, unit: str, usual: Usual) -> bool:
+    def _takes(self, unit: str, usual: FittedRange) -> bool:
         """Tell whether text in this unit is a number here, or stray text."""
         if unit == YES_NO:
             return not self.from_text and usual is not None and usual() in [(0, 1), (1, 1)]
@@ -137,7 +134,7 @@ class Number(Column):
         return is_symbol(unit) or not (self.from_text or self.lenient)
 
     def _check_bare(
-        self, bare: np.ndarray, marked: np.ndarray, raw: RawColumn, usual: Usual
+        self, bare: np.ndarray, marked: np.ndarray, raw: RawColumn, usual: FittedRange
     ) -> None:
         """Warn where numbers without the column's unit are likely to be in another."""
         bare = bare[~np.isnan(bare) & (bare != 0)]
@@ -178,7 +175,7 @@ class Date(Column):
     dayfirst: bool | None = None
     zone: str = "UTC"
     lenient: bool = False
-    yearfirst: bool = field(default=False, repr=False)
+    yearfirst: bool = False
     kind = "date"
     n_numbers = len(dates.DATE_PARTS)
 
@@ -186,7 +183,7 @@ class Date(Column):
         order = {None: "", True: "day first", False: "month first"}[self.dayfirst]
         return "year first" if self.yearfirst else order
 
-    def read(self, raw: RawColumn, usual: Usual = None) -> list[np.ndarray]:
+    def read(self, raw: RawColumn, usual: FittedRange = None) -> list[np.ndarray]:
         """Return an array for each of `DATE_PARTS`."""
         if dates.is_native_date(raw.array):
             return dates.date_parts(dates.native_dates(raw.array, self.zone))
@@ -209,9 +206,9 @@ class Category(Column):
 
     levels: tuple[str | None, ...]
     n_rare: int
-    exact: tuple[str, ...] = field(default=(), repr=False)
-    rare_share: float | None = field(default=None, repr=False)
-    missing_share: float | None = field(default=None, repr=False)
+    exact: tuple[str, ...] = ()
+    rare_share: float = 0.0
+    missing_share: float = 0.0
     kind = "category"
 
     def describe(self) -> str:
@@ -256,9 +253,8 @@ class Category(Column):
     ) -> None:
         """Warn if far more values are unknown than in `fit` or than `max_rare`, or are missing."""
         is_blank = np.array([text is None for text in cells.texts])
-        # Encoders of 0.1.0 know only whether they saw rare levels and missing values.
-        rare = 0.5 * bool(self.n_rare) if self.rare_share is None else self.rare_share
-        missing = float(None in self.by_key) if self.missing_share is None else self.missing_share
-        alerts.check_unknown(cells, (places < 0) & ~is_blank, raw, self.levels, min(rare, max_rare))
+        rare = min(self.rare_share, max_rare)
+        alerts.check_unknown(cells, (places < 0) & ~is_blank, raw, self.levels, rare)
         is_missing = is_blank & ((places < 0) | (places == self.by_key.get(None, -1)))
-        alerts.check_missing(cells.counts()[is_missing].sum(), len(cells.codes), raw, missing)
+        n_missing = cells.counts()[is_missing].sum()
+        alerts.check_missing(n_missing, len(cells.codes), raw, self.missing_share)

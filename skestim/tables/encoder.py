@@ -1,8 +1,6 @@
 """`TableEncoder`, and the `Encoding` through which other packages use a fitted one."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -74,8 +72,6 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     """
 
     _unsaved = ("_encoding",)
-    _missing_shares: np.ndarray | None = None  # 0.1.0 did not record them.
-    _repeated: Mapping[int, np.ndarray] = MappingProxyType({})
 
     def __init__(
         self,
@@ -161,27 +157,31 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
         return tags
 
-    def _fit(self, table: Table, weights: np.ndarray | None, *, rich: bool = False) -> Self:
+    def _fit(self, table: Table, weights: np.ndarray | None, *, with_ids: bool = False) -> Self:
         rows = np.arange(len(table)) if weights is None else np.flatnonzero(weights)
         layout = Layout.of(table)
         columns = self._choose_columns(
-            table, slice(None) if len(rows) == len(table) else rows, rich
+            table, slice(None) if len(rows) == len(table) else rows, with_ids
         )
         self._varying, self._flagged, self._scaling, self._missing_shares, self._repeated = (
-            fit_numbers(table, columns, rows, weights, keep_constant=self.keep_constant, rich=rich)
+            fit_numbers(
+                table, columns, rows, weights, keep_constant=self.keep_constant, with_ids=with_ids
+            )
         )
         self._layout, self._columns = layout, columns
         layout.annotate(self)
         self._encoding = self._make_encoding()  # Now, so that `transform` changes nothing.
         return self
 
-    def _choose_columns(self, table: Table, rows: np.ndarray | slice, rich: bool) -> list[Column]:
+    def _choose_columns(
+        self, table: Table, rows: np.ndarray | slice, with_ids: bool
+    ) -> list[Column]:
         inference = KindInference(
             check_count("max_categories", self.max_categories),
             check_choice("dayfirst", self.dayfirst, [None, True, False]),
             check_choice("decimal", self.decimal, [None, ".", ","]),
             self.keep_constant,
-            rich,
+            with_ids,
         )
         # Integers that are too long for a float must be looked at column by column.
         has_int64 = table.is_matrix and table.values.dtype in (np.int64, np.uint64)
@@ -215,17 +215,17 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
             self._flagged,
             self._scaling,
             self._missing_shares,
-            dict(self._repeated),
+            self._repeated,
         )
         return Encoding(self._columns, numbers, self.dtype)
 
 
 def fitted_copy(
-    encoder: TableEncoder, table: Table, weights: np.ndarray | None, *, rich: bool
+    encoder: TableEncoder, table: Table, weights: np.ndarray | None, *, with_ids: bool
 ) -> TableEncoder:
-    """Fit a clone of `encoder`. If `rich`, it adds ids of levels and features of free text."""
+    """Fit a clone of `encoder`. `with_ids` adds ids of levels, and features of free text."""
     copy: TableEncoder = clone(encoder)
-    return copy._fit(table, weights, rich=rich)
+    return copy._fit(table, weights, with_ids=with_ids)
 
 
 def encoding_of(encoder: TableEncoder) -> "Encoding":

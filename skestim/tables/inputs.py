@@ -29,7 +29,7 @@ class Input:
         encoder: TableEncoder | None,
         always: bool,
         *,
-        rich: bool = False,
+        with_ids: bool = False,
     ) -> Self:
         """Fit a copy of `encoder` to a table: `always`, or only if it is not all numbers."""
         if isinstance(part, Texts):
@@ -37,7 +37,7 @@ class Input:
         layout = Layout.of(part)
         if encoder is None or not isinstance(part, Dense) or not (always or _has_text(part)):
             return cls(layout, None)
-        return cls(layout, fitted_copy(encoder, Table.of(part), weights, rich=rich))
+        return cls(layout, fitted_copy(encoder, Table.of(part), weights, with_ids=with_ids))
 
     @property
     def encoding(self) -> Encoding | None:

@@ -51,7 +51,7 @@ class KindInference:
     dayfirst: bool | None
     decimal: str | None
     keep_constant: bool
-    rich: bool
+    with_ids: bool
 
     def choose(self, raw: RawColumn, rows: np.ndarray | slice, kind: str | None) -> Column:
         """Return a column's reader, judged by `rows`. `kind` is the user's choice, if any."""
@@ -126,32 +126,40 @@ class KindInference:
             level for level, count in counts.items() if count > 1 or len(counts) <= _FEW_LEVELS
         ]
         common.sort(key=lambda level: (-counts[level], level or ""))
-        n_rows, n_missing = counts.total(), counts[None]
-
-        def category(levels: list[str | None]) -> Category:
-            n_known = sum(counts[level] for level in levels if level is not None)
-            rare_share = 1 - n_known / (n_rows - n_missing) if n_rows > n_missing else 0.0
-            kept_exact = tuple(sorted(exact.intersection(levels)))
-            n_rare = len(counts) - len(levels)
-            return Category(tuple(levels), n_rare, kept_exact, rare_share, n_missing / n_rows)
-
+        n_rows = counts.total()
         is_cut_off, n_once = len(common) > self.max_categories, len(counts) - len(common)
         grams = None
-        if self.rich and (is_cut_off or n_once > max(_FEW_LEVELS, _DIRTY * n_rows)):
+        if self.with_ids and (is_cut_off or n_once > max(_FEW_LEVELS, _DIRTY * n_rows)):
             tally = cells.tally(rows)
             grams = Grams.fit(tally) if _are_words(tally, raw.title) else None
-        is_open = grams is not None or (self.rich and is_cut_off)
+        is_open = grams is not None or (self.with_ids and is_cut_off)
         kept = common[: _MAX_LEVELS if is_open else self.max_categories]
-        column = category(kept if is_open else sorted(kept, key=lambda level: level or ""))
+        levels = kept if is_open else sorted(kept, key=lambda level: level or "")
+        column = _category_of(levels, counts, exact)
         if grams is None and not kept:
             return _dropped(raw, "no value occurs twice, as with a row id or free text")
-        if grams is None and (column.rare_share or 0) > 0.5:
+        if grams is None and column.rare_share > 0.5:
             alerts.warn_of_rare(raw, is_cut_off=is_cut_off and not is_open)
         if not is_open:
             return column
         sizes = np.array([counts[level] for level in kept], np.int64)
         n_hot = min(int((sizes >= _COMMON * n_rows).sum()), self.max_categories)
         return OpenEnded(column, n_hot, sizes, grams)
+
+
+def _category_of(
+    levels: list[str | None], counts: Counter[str | None], exact: set[str]
+) -> Category:
+    """Return the column that keeps these `levels` of all that were counted."""
+    n_rows, n_missing = counts.total(), counts[None]
+    n_known = sum(counts[level] for level in levels if level is not None)
+    return Category(
+        tuple(levels),
+        n_rare=len(counts) - len(levels),
+        exact=tuple(sorted(exact.intersection(levels))),
+        rare_share=1 - n_known / (n_rows - n_missing) if n_rows > n_missing else 0.0,
+        missing_share=n_missing / n_rows,
+    )
 
 
 def _level_counts(raw: RawColumn, by_value: np.ndarray) -> tuple[Counter[str | None], set[str]]:

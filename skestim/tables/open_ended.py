@@ -126,7 +126,7 @@ class Grams:
         ids[rows[fits], slots[fits]] = presence.indices[is_word][fits] + 1
         return np.hstack([topics, ids]), np.diff(presence.indptr) > 0
 
-    def _stored_attributes(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
 

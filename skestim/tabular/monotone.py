@@ -167,10 +167,6 @@ class MonotoneNet(TabularNet):
     def _add_signs(self, name: str, signs: Sequence[Any]) -> None:
         self.register_buffer(name, self.skip.new_tensor(signs)[:, None], persistent=False)
 
-    def extra_repr(self) -> str:
-        # A checkpoint knows its module by the repr.
-        return f"signs={ {column: sign for column, sign in enumerate(self.signs) if sign} }"
-
     def start_from(self, sample: Sample, baseline: np.ndarray, rng: np.random.Generator) -> None:
         others = self.output.bias.detach()[:, self._sizes[0] :, 0].cpu().numpy()
         super().start_from(sample, np.hstack([baseline, others]), rng)

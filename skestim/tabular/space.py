@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import loguniform
 
+from skestim.integrations.optuna import suggest
 from skestim.tabular.network import TabularNet
 
 _RECIPE = TabularNet.recipe
@@ -43,25 +44,16 @@ def search_space(trial: Any = None, *, prefix: str = "") -> dict[str, Any]:
     >>> from skestim import TorchRegressor, search_space
     >>> search = RandomizedSearchCV(TorchRegressor(), search_space() | {"loss": ["mse", "huber"]})
     """
-    if trial is not None and not hasattr(trial, "suggest_float"):
-        raise TypeError(
-            f"trial must be an Optuna trial, got {type(trial).__name__}. For scikit-learn's "
-            f"searches, call search_space() with none."
-        )
     rates, counts, choices = (
         {prefix + name: values for name, values in group.items()}
         for group in (_RATES, _COUNTS, _CHOICES)
     )
-    if trial is None:
-        return {
-            **{name: loguniform(*ends) for name, ends in rates.items()},
-            **{name: _log_spaced_integers(*ends) for name, ends in counts.items()},
-            **{name: list(values) for name, values in choices.items()},
-        }
+    if trial is not None:
+        return suggest(trial, rates, counts, choices)
     return {
-        **{name: trial.suggest_float(name, *ends, log=True) for name, ends in rates.items()},
-        **{name: trial.suggest_int(name, *ends, log=True) for name, ends in counts.items()},
-        **{name: trial.suggest_categorical(name, values) for name, values in choices.items()},
+        **{name: loguniform(*ends) for name, ends in rates.items()},
+        **{name: _log_spaced_integers(*ends) for name, ends in counts.items()},
+        **{name: list(values) for name, values in choices.items()},
     }
 
 

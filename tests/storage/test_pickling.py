@@ -160,6 +160,9 @@ def test_a_damaged_file_is_an_error_and_never_another_model(dump, tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match="cut short or damaged"):
             skestim.load(path)
+    path.write_bytes(pickle.dumps(np.zeros(0)) + whole)
+    with pytest.raises(ValueError, match="ends before the file does"):
+        skestim.load(path)
     n_refused = 0
     for position in rng.integers(len(whole), size=100):
         path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
@@ -285,11 +288,14 @@ def test_an_attribute_can_be_renamed_without_a_new_format(tmp_path):
     code = """
         import sys, skestim
         from skestim.storage import schema
-        kind = schema.BY_NAME["column.category"]._replace(fields="levels n_rare=n_pooled")
+        kind = schema.BY_NAME["column.category"]
+        kind = kind._replace(fields=kind.fields.replace("n_rare", "n_rare=n_pooled"))
         schema.BY_NAME[kind.name] = schema.BY_CLASS_NAME[kind.class_name] = kind
         for path in sys.argv[1:]:
             print(*vars(skestim.load(path).encoder_._columns[2]))
     """
     old = ROOT / "tests" / "golden" / "v1" / "tabular_classifier.joblib"
     skestim.load(old).save(tmp_path / "new")
-    assert run_python(code, old, tmp_path / "new") == "levels n_pooled\n" * 2
+    assert (
+        run_python(code, old, tmp_path / "new") == "levels n_pooled rare_share missing_share\n" * 2
+    )
