@@ -19,7 +19,7 @@ from skestim.inputs.collated import Collated
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
 from skestim.inputs.parts import Part, Ragged
-from skestim.inputs.schema import Schema, schema_of
+from skestim.inputs.schema import Schema, schema_of, without_keyword
 from skestim.model.calling import Call
 from skestim.model.modules import build_module, members_of
 from skestim.objects.copying import copy_whole
@@ -209,6 +209,8 @@ class Model:
         needs_pairs = training and any(isinstance(layer, _BatchNorm) for layer in layers)
         embeds = self.has_embeddings
         dtype, heads = self.dtype, self.head.output_heads().values()
+        keyword = self.schema.keyword if isinstance(self.schema, Schema) else None
+        given_dtypes = without_keyword(self.input_dtypes, keyword)
 
         def default_dtype(part: Schema) -> torch.dtype:
             if part.dtype is not None:
@@ -218,7 +220,7 @@ class Model:
         return Format(
             device=self.device,
             dtype=dtype,
-            dtypes=_overridden(map_leaves(default_dtype, self.schema), self.input_dtypes, "X"),
+            dtypes=_overridden(map_leaves(default_dtype, self.schema), given_dtypes, "X"),
             keep_sparse=bool(getattr(self.module, "accepts_sparse", False)),
             n_members=self.n_members if training or by_member else 1,
             min_rows=2 if needs_pairs else 1,
