@@ -105,7 +105,7 @@ class Predictions:
 
 def _response(head: SingleHead, output: Tensor) -> Tensor:
     values = head.expectation(output)
-    if "predict_proba" in head.response_methods or type(head).decode is SingleHead.decode:
+    if "predict_proba" in head.response_methods or not head.decodes:
         return values
     return torch.tensor(np.asarray(head.decode(to_numpy(values)), np.float64))
 

@@ -212,6 +212,11 @@ class SingleHead(Head):
         return self.picks_one_class and not self.label_shape_
 
     @property
+    def decodes(self) -> bool:
+        """Whether `decode` changes what `response` gives."""
+        return self._overrides("decode")
+
+    @property
     def has_long_tail(self) -> bool:
         """Whether a few labels are expected to be many times as large as the rest."""
         return False
@@ -422,7 +427,7 @@ class SingleHead(Head):
             names = self.response_names if self.has_one_class_per_row else None
             return target if names is None else Coded(target.long(), names, True), response
         true = decoded(target) if self._overrides("encode_labels") else target
-        return true, decoded(response) if self._overrides("decode") else response
+        return true, decoded(response) if self.decodes else response
 
     def _by_weighted_unit(
         self, target: Tensor, response: Tensor, weights: Tensor
