@@ -47,6 +47,7 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     is_compat = isinstance(estimator, SKCompat)
     estimator, core = _copy_on_cpu(estimator)
     model = _copy_for_export(placed_model(core))
+    _check_heads(model)
     ports = ports_of(model, fit_result(estimator).inputs if is_compat else None)
     rng = np.random.default_rng(0)
 
@@ -78,6 +79,15 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
 
 
 EXPORTERS["onnx"] = to_onnx
+
+
+def _check_heads(model: Model) -> None:
+    for head in model.head.output_heads().values():
+        if head.decodes and head.estimator_type != "classifier":
+            raise ValueError(
+                f"{type(head).__name__}.decode works on arrays, and cannot be exported to ONNX. To "
+                f"export this model, transform the labels in row_losses and back in response."
+            )
 
 
 def _copy_on_cpu(estimator: Any) -> tuple[Any, Any]:

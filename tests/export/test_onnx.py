@@ -178,6 +178,15 @@ def test_other_spellings_are_served_as_they_are_predicted(tmp_path):
     np.testing.assert_allclose(served[-1], model.predict_proba(table), atol=1e-5)
 
 
+def test_a_head_that_decodes_numbers_is_named(tmp_path):
+    class Logarithm(heads.Regression):
+        encode_labels, decode = staticmethod(np.log), staticmethod(np.exp)
+
+    model = TorchRegressor(loss=Logarithm(), max_epochs=1).fit(np.eye(3), [1.0, 2.0, 3.0])
+    with pytest.raises(ValueError, match=r"Logarithm\.decode"):
+        model.to_onnx(tmp_path / "model.onnx")
+
+
 def test_an_estimator_that_is_not_fitted(tmp_path):
     with pytest.raises(NotFittedError):
         TorchClassifier().to_onnx(tmp_path / "model.onnx")
