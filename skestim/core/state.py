@@ -15,7 +15,7 @@ from skestim.core.faults import check_loss_is_separate
 from skestim.core.hook_links import copy_hooks, copy_with_hooks, keep_linked_losses, share_losses
 from skestim.core.progress import Progress
 from skestim.core.replicas import Replicas
-from skestim.heads.base import Origin, Survey, losses_in
+from skestim.heads.base import DataSample, Origin, losses_in
 from skestim.hooks.protocol import as_list
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Dense
@@ -94,18 +94,18 @@ def next_state(
     if "random_state" in changed:
         progress.seed = replicas.first(resolve_seed(config.random_state))
     progress.begin_call(whole_epochs=config.epochs is not None)
-    survey = _survey(config, source, progress, device)
+    sample = _data_sample(config, source, progress, device)
 
     if last is None:
-        state = _first_state(config, survey, progress, device)
+        state = _first_state(config, sample, progress, device)
     else:
-        state = _copied_state(config, survey, progress, last)
+        state = _copied_state(config, sample, progress, last)
     model = state.model
     _move_to_device(
         config, model, device, is_chosen=replicas.size > 1 or not is_auto(config.device)
     )
     if last is None and model.device.type != "meta":
-        _suit_heads_to_module(config, model, survey, state.warm_start_report)
+        _suit_heads_to_module(config, model, sample, state.warm_start_report)
 
     if "hooks" in changed:
         state.hooks = copy_hooks(arguments["hooks"], model.head, config.module)
@@ -116,35 +116,35 @@ def next_state(
     return state
 
 
-def _survey(
+def _data_sample(
     config: TrainConfig, source: Source, progress: Progress, device: torch.device
-) -> Survey:
+) -> DataSample:
     """Look at the rows that the call begins with."""
     source.set_epoch(progress.epoch)
     with fork_rng(device, progress.order_seed(), python=config.seeds_python):
         shapes = source.label_shapes if config.label_shapes is None else config.label_shapes
-        return Survey(source.sample(), source.complete, shapes, source.all_labels())
+        return DataSample(source.sample(), source.complete, shapes, source.all_labels())
 
 
 def _first_state(
-    config: TrainConfig, survey: Survey, progress: Progress, device: torch.device
+    config: TrainConfig, sample: DataSample, progress: Progress, device: torch.device
 ) -> TrainedState:
     """Build a model, and give it the weights that it starts from."""
-    model = _new_model(config, survey, device, progress.seed)
+    model = _new_model(config, sample, device, progress.seed)
     _set_dtype(config, model)
-    report = None if config.warm_start_from is None else _warm_start(config, model, survey, device)
+    report = None if config.warm_start_from is None else _warm_start(config, model, sample, device)
     return TrainedState(model, progress, lasting_arguments(config), [], report)
 
 
 def _copied_state(
-    config: TrainConfig, survey: Survey, progress: Progress, last: TrainedState
+    config: TrainConfig, sample: DataSample, progress: Progress, last: TrainedState
 ) -> TrainedState:
     """Copy the model of the last call, and prepare it for these rows."""
-    head = config.head.fit_labels(survey.of_labels(), last.model.head)
+    head = config.head.fit_labels(sample.of_labels(), last.model.head)
     module, hooks = copy_with_hooks(last.model, last.hooks)
     model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
     _set_dtype(config, model)
-    _adapt_module(config, model, survey)
+    _adapt_module(config, model, sample)
     arguments = lasting_arguments(config)
     return replace(last, model=model, progress=progress, built_from=arguments, hooks=hooks)
 
@@ -167,13 +167,13 @@ def _move_to_device(
 
 
 def _warm_start(
-    config: TrainConfig, model: Model, survey: Survey, device: torch.device
+    config: TrainConfig, model: Model, sample: DataSample, device: torch.device
 ) -> dict[str, list[str]]:
     """Give a new module the weights of `warm_start_from`, and all else if that is an estimator."""
     if (core := core_of(config.warm_start_from)) is not None:
         make_room_for_buffers(model.module, core.module_)
     report = load_weights(model.module, config.warm_start_from, config.warm_start_skip)
-    _adapt_module(config, model, survey)
+    _adapt_module(config, model, sample)
     if core is None:
         return report
     theirs = {name: core._trained().built_from[name] for name in ("module", "module_params")}
@@ -182,22 +182,22 @@ def _warm_start(
         untrained = core.module_  # If they do not suit these rows, all that differs is kept.
         with suppress(ValueError), fork_rng(device, 0, python=config.seeds_python):
             untrained = Model.build(
-                theirs["module"], theirs["module_params"], config.head, survey, config.input_dtypes
+                theirs["module"], theirs["module_params"], config.head, sample, config.input_dtypes
             ).module.to(model.dtype)
     donor = Donor(core.module_, untrained, not isinstance(theirs["module"], torch.nn.Module))
     copy_other_state(model.module, donor, report["missing"] + report["reshaped"])
     return report
 
 
-def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: int) -> Model:
+def _new_model(config: TrainConfig, sample: DataSample, device: torch.device, seed: int) -> Model:
     """Fit the head to the labels, and build a module that its recipe has initialised."""
     with fork_rng(device, derive(seed, Purpose.INITIALISATION), python=config.seeds_python):
         model = Model.build(
-            config.builds, config.module_params, config.head, survey, config.input_dtypes
+            config.builds, config.module_params, config.head, sample, config.input_dtypes
         )
-        if not isinstance(config.builds, nn.Module) and _is_dense_in_memory(survey):
+        if not isinstance(config.builds, nn.Module) and _is_dense_in_memory(sample):
             with torch.no_grad():
-                config.recipe.initialize(model.module, TrainingData(model.head, survey.examples))
+                config.recipe.initialize(model.module, TrainingData(model.head, sample.examples))
     if carried_recipe(config.builds) is None and carried_recipe(model.module) is not None:
         name = type(model.module).__name__
         warnings.warn(
@@ -210,21 +210,21 @@ def _new_model(config: TrainConfig, survey: Survey, device: torch.device, seed: 
     return model
 
 
-def _adapt_module(config: TrainConfig, model: Model, survey: Survey) -> None:
+def _adapt_module(config: TrainConfig, model: Model, sample: DataSample) -> None:
     """Show the recipe the rows that a module with trained weights is about to get."""
-    if _is_dense_in_memory(survey):
-        data = TrainingData(model.head, survey.examples, trains=any(config.budget.values()))
+    if _is_dense_in_memory(sample):
+        data = TrainingData(model.head, sample.examples, trains=any(config.budget.values()))
         with torch.no_grad():
             config.recipe.adapt(model.module, data)
 
 
-def _is_dense_in_memory(survey: Survey) -> bool:
-    parts = leaves((survey.examples.features, survey.examples.labels))
-    return survey.complete and all(isinstance(part, Dense) for part in parts)
+def _is_dense_in_memory(sample: DataSample) -> bool:
+    parts = leaves((sample.examples.features, sample.examples.labels))
+    return sample.complete and all(isinstance(part, Dense) for part in parts)
 
 
 def _suit_heads_to_module(
-    config: TrainConfig, model: Model, survey: Survey, report: dict[str, list[str]] | None
+    config: TrainConfig, model: Model, sample: DataSample, report: dict[str, list[str]] | None
 ) -> None:
     """Let the heads learn what depends on the module, with the weights that it starts from."""
     origin = Origin.GIVEN if isinstance(config.module, nn.Module) else Origin.BUILT
@@ -235,4 +235,4 @@ def _suit_heads_to_module(
         frozen(model.trainable, config.freeze),
     ):
         has_own_step = config.train_step is not None
-        model.head.suit_module(Probe(model, survey.examples, origin, has_own_step=has_own_step))
+        model.head.suit_module(Probe(model, sample.examples, origin, has_own_step=has_own_step))

@@ -174,7 +174,7 @@ class UsersStep(StepRunner):
     def _check_weights_apply(self, batch: Batch) -> None:
         heads = self._model.head.output_heads().values()
         has_weights = any(weights.dtype != torch.bool for weights in batch.weights.values())
-        has_weights |= any(getattr(head, "class_weight_", None) is not None for head in heads)
+        has_weights |= any(head.weighs_classes for head in heads)
         if has_weights and {"loss_fn", "sample_weight"}.isdisjoint(self._arguments.names):
             raise ValueError(
                 "sample_weight or class_weight would be ignored by this train_step. Have it take "
@@ -192,7 +192,7 @@ def _check_settings(model: Model, config: TrainConfig, plan: Plan) -> None:
         "compile=True. Compile the module or the function yourself": config.uses_torch_compile,
         "an ensemble such as the default module. Give another, such as nn.MLP": model.n_members > 1,
         "scaled targets. Scale y yourself, as TransformedTargetRegressor does": any(
-            getattr(head, "scale_", None) is not None for head in heads
+            head.scales_targets for head in heads
         ),
     }
     for text in filter(conflicts.get, conflicts):

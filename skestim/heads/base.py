@@ -27,10 +27,16 @@ if TYPE_CHECKING:
 LabelledOutput = tuple[Tensor, Tensor, Tensor | None]
 """A batch's output, its encoded labels and their weights, if it has any."""
 
+# A step sees the first five only through what the head has made of them.
+_NOT_IN_STEPS = {
+    *("class_weight", "classes", "heads", "loss", "metrics"),
+    *("device_constants", "prepared_loss"),
+}
+
 
 @dataclass(frozen=True)
-class Survey:
-    """The training data that a head is fitted to.
+class DataSample:
+    """The training data that a head is fitted to: all of it, or the first rows of a stream.
 
     Attributes
     ----------
@@ -48,9 +54,11 @@ class Survey:
     label_shapes: Any = None
     all_labels: Examples | None = None
 
-    def of_labels(self) -> "Survey":
-        """Return the survey that shows the most labels."""
-        return self if self.all_labels is None else Survey(self.all_labels, True, self.label_shapes)
+    def of_labels(self) -> "DataSample":
+        """Return the sample that shows the most labels."""
+        if self.all_labels is None:
+            return self
+        return DataSample(self.all_labels, True, self.label_shapes)
 
 
 class Origin(Enum):
@@ -129,7 +137,7 @@ class Head(Stored, BaseEstimator, ABC):
         """The width of the module's last layer; by output if there are several."""
 
     @abstractmethod
-    def fit_labels(self, survey: Survey, previous: "Head | None") -> Self:
+    def fit_labels(self, sample: DataSample, previous: "Head | None") -> Self:
         """Return a copy fitted to the labels. It keeps what `previous` has learnt about them."""
 
     @abstractmethod
@@ -182,6 +190,15 @@ class Head(Stored, BaseEstimator, ABC):
             with closing(rows_of(key)) as batches:
                 head.finish(batches)
             head.device_constants.clear()
+
+    def step_settings(self) -> list[object]:
+        """Describe what a step depends on. Of a `constant`, which is an input, only the shape."""
+        constants = {name for name, *_ in getattr(self, "device_constants", ())}
+        return [type(self).__qualname__] + [
+            (name, np.shape(value) if name in constants or isinstance(value, np.ndarray) else value)
+            for name, value in sorted(vars(self).items())
+            if name not in _NOT_IN_STEPS and not name.startswith("_")
+        ]
 
     def join_outputs(self, by_output: dict[Key, Any]) -> Tree:
         """Give results the structure of the labels."""

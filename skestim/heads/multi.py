@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from skestim.checks import check_number, is_same
-from skestim.heads.base import Head, Survey
+from skestim.heads.base import DataSample, Head
 from skestim.heads.single import SingleHead
 from skestim.inputs.labels import given_by_output, shapes_by_label
 from skestim.inputs.nested import Key, Tree, child_name, children, describe
@@ -72,7 +72,7 @@ class Multi(Head):
         takes_all = "output" not in first.prepared_loss.takes
         return takes_all and all(is_same(head.loss, first.loss) for head in others)
 
-    def fit_labels(self, survey: Survey, previous: Head | None) -> Self:
+    def fit_labels(self, sample: DataSample, previous: Head | None) -> Self:
         heads = self.output_heads()
         if not heads or not all(isinstance(head, SingleHead) for head in heads.values()):
             raise TypeError(f"Multi takes heads of one output each, got {self.heads!r}.")
@@ -81,15 +81,15 @@ class Multi(Head):
             raise ValueError(
                 f"The model was trained with the outputs {list(before)}. Fit it afresh."
             )
-        labels = self._split_labels(survey.examples.labels)
-        weights = given_by_output(survey.examples.weights, list(heads))
-        shapes = shapes_by_label(survey.label_shapes, list(heads))
+        labels = self._split_labels(sample.examples.labels)
+        weights = given_by_output(sample.examples.weights, list(heads))
+        shapes = shapes_by_label(sample.label_shapes, list(heads))
 
         fitted = {}
         for key, head in heads.items():
-            examples = replace(survey.examples, labels=labels[key], weights=weights.get(key))
+            examples = replace(sample.examples, labels=labels[key], weights=weights.get(key))
             fitted[key] = head.fit_labels(
-                Survey(examples, survey.complete, shapes.get(key)), before[key], key
+                DataSample(examples, sample.complete, shapes.get(key)), before[key], key
             )
         result = copy.copy(self)
         result.heads = self.join_outputs(fitted)

@@ -47,6 +47,10 @@ class Numeric(SingleHead):
     _unsaved = (*SingleHead._unsaved, "_standard", "_scaling", "_warning")
 
     @property
+    def scales_targets(self) -> bool:
+        return getattr(self, "scale_", None) is not None
+
+    @property
     def _is_unitless(self) -> bool:
         return self.prepared_loss.name is not None or self.prepared_loss.torch_name in UNITLESS
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from skestim.checks import listing
-from skestim.heads.base import Head, LabelledOutput, ModuleProbe, Survey
+from skestim.heads.base import DataSample, Head, LabelledOutput, ModuleProbe
 from skestim.heads.losses import Loss, check_per_row
 from skestim.heads.outputs import check_logits, first_output, mean_of
 from skestim.inputs.labels import shapes_by_label, value_weights, weights_by_output
@@ -217,6 +217,14 @@ class SingleHead(Head):
         return self._overrides("decode")
 
     @property
+    def weighs_classes(self) -> bool:
+        return getattr(self, "class_weight_", None) is not None
+
+    @property
+    def scales_targets(self) -> bool:
+        return False
+
+    @property
     def has_long_tail(self) -> bool:
         """Whether a few labels are expected to be many times as large as the rest."""
         return False
@@ -333,7 +341,7 @@ class SingleHead(Head):
 
     def _check_unweighted(self, weights: Tensor | None) -> None:
         """Refuse weights, for a loss that has returned a single number."""
-        if getattr(self, "class_weight_", None) is not None:
+        if self.weighs_classes:
             cause = "class_weight cannot apply"
         elif weights is not None and weights.dtype != torch.bool:
             cause = "sample_weight cannot apply"
@@ -443,15 +451,15 @@ class SingleHead(Head):
         kept = weights > 0
         return target[kept], response[kept], weights[kept]
 
-    def fit_labels(self, survey: Survey, previous: Head | None, key: Key = None) -> Self:
+    def fit_labels(self, sample: DataSample, previous: Head | None, key: Key = None) -> Self:
         head: Self = clone(self)
         if previous is not None:
             head._go_on_from(previous)
         head.key_ = key
-        examples = survey.examples
+        examples = sample.examples
         labels = _lone_part(examples.labels)
         head.label_name_ = labels.column_name(0) if len(labels.columns or ()) == 1 else labels.name
-        head.declared_shape_ = shapes_by_label(survey.label_shapes, [None]).get(None)
+        head.declared_shape_ = shapes_by_label(sample.label_shapes, [None]).get(None)
         if previous is None:
             head._learn_layout(labels, examples.features)
         labels = head._shaped(labels)
@@ -462,7 +470,7 @@ class SingleHead(Head):
             by_value = value_weights(labels, weights, examples.rows)
         if previous is None:
             head.learn_labels(*head._with_given_classes(labels.values, by_value))
-        head._learn(labels, by_value, survey.complete, previous)
+        head._learn(labels, by_value, sample.complete, previous)
         head._keep_loss(previous)
         return head
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm  # The only common base of the batch norms.
 
 from skestim.heads import Head
-from skestim.heads.base import Survey, checked_head
+from skestim.heads.base import DataSample, checked_head
 from skestim.inputs.batch import Batch, Format
 from skestim.inputs.collated import Collated
 from skestim.inputs.gathering import Gatherer
@@ -99,17 +99,19 @@ class Model:
     input_dtypes: Any = None
 
     @classmethod
-    def build(cls, module: Any, params: Any, head: Head, survey: Survey, input_dtypes: Any) -> Self:
+    def build(
+        cls, module: Any, params: Any, head: Head, sample: DataSample, input_dtypes: Any
+    ) -> Self:
         """Build a module whose sizes suit the data. This draws from torch's generator."""
-        head = checked_head(head).fit_labels(survey.of_labels(), None)
-        examples, outputs = survey.examples, head.output_heads()
+        head = checked_head(head).fit_labels(sample.of_labels(), None)
+        examples, outputs = sample.examples, head.output_heads()
         labels = head.labels_by_output(examples.labels)
         tags = [labels[key] for key, output in outputs.items() if output.per_step_]
 
         def describe(part: Part) -> Schema:
             tagged = any(_have_same_steps(part, tag) for tag in tags)
             schema = schema_of(
-                part, examples.rows, complete=survey.complete, labels_per_step=tagged
+                part, examples.rows, complete=sample.complete, labels_per_step=tagged
             )
             # Beside other inputs, a dataset's integers are lengths or indices, and stay so.
             if isinstance(part, Collated) and part is not examples.features:
@@ -124,7 +126,7 @@ class Model:
         model = cls(build_module(module, params, sizes), head, schema, input_dtypes)
 
         if any(nn.parameter.is_lazy(tensor) for tensor in model._tensors()):
-            gatherer = Gatherer(survey.examples, model.format(labelled=False))
+            gatherer = Gatherer(sample.examples, model.format(labelled=False))
             with torch.no_grad():
                 model.call.bind(model.module.eval(), gatherer.gather(gatherer.rows[:2]))()
         return model

@@ -25,7 +25,7 @@ from skestim.storage.upgrades import upgrade_network
 from skestim.tabular.members import IdEmbedding, MemberLinear, PiecewiseLinear
 from skestim.tabular.muon import Muon
 from skestim.tabular.recipe import TabularRecipe
-from skestim.tabular.shrinkage import Sample, half_counts, log_scales
+from skestim.tabular.shrinkage import Sample, log_scales, prior_strengths
 from skestim.tabular.trend import Trend
 from skestim.tensors import matrix_product
 
@@ -145,7 +145,7 @@ class TabularNet(nn.Module):
         scales = log_scales(sample._replace(features=sample.features[:, plain]), rng)
         self.scales.copy_(torch.tensor(scales / _SCALE_GAIN)[:, None])
         if self.ids is not None:
-            self.ids.shrink(self._id_groups, half_counts(sample, self._id_groups, plain))
+            self.ids.shrink(self._id_groups, prior_strengths(sample, self._id_groups, plain))
 
     def set_floors(self, floors: np.ndarray) -> None:
         """Add these to the probabilities of the classes, outside training."""

@@ -68,7 +68,7 @@ def _importances(sample: Sample, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(totals / totals.mean(axis=1, keepdims=True))
 
 
-def half_counts(sample: Sample, ids: list[Ids], plain: np.ndarray) -> np.ndarray:
+def prior_strengths(sample: Sample, ids: list[Ids], plain: np.ndarray) -> np.ndarray:
     """Return, by member and group of ids, the rows at which an id's effect is shrunk by half.
 
     That is the variance of rows over that of the ids' effects, in what a linear model of the

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from skestim.core.loop import Loop, Request
@@ -23,10 +22,6 @@ from skestim.replay.tracing import Trace
 from skestim.runtime.randomness import get_rng_states, set_rng_states
 from skestim.runtime.transfer import Failures, ReadQueue
 from skestim.search.stacking.updates import update_rules
-
-# A step sees these arguments of a head only through what the head has made of them.
-_HEAD_INPUTS = {"class_weight", "classes", "heads", "loss", "metrics"}
-_HEAD_TOOLS = {"device_constants", "prepared_loss"}  # These are stacked, or in the footprint.
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +80,7 @@ def structure_key(
             [describe(tensor) for tensor in state.tensors if tensor not in stacked],
             len(set(storages)),
             map_leaves(lambda x: (x.shape, x.dtype, x.device), (tensors, batch.tensors)),
-            [_settings(part) for part in (head, *head.output_heads().values())],
+            [part.step_settings() for part in (head, *head.output_heads().values())],
             loop.model.call.padding,
             list(loop.optimizer.states),
             loop.config.replays_on(loop.model.device),
@@ -93,16 +88,6 @@ def structure_key(
     )
     # Code is compared by value: a worker gets a script's classes anew with each fit.
     return description, tuple(state.code), tuple(update_rules(loop.optimizer).items())
-
-
-def _settings(head: Any) -> list[Any]:
-    """Describe a head. What reaches a step as a `constant` tensor is stacked, and may differ."""
-    constants = {name for name, *_ in getattr(head, "device_constants", ())}
-    return [type(head).__qualname__] + [
-        (name, np.shape(value) if name in constants or isinstance(value, np.ndarray) else value)
-        for name, value in sorted(vars(head).items())
-        if name not in _HEAD_INPUTS | _HEAD_TOOLS and not name.startswith("_")
-    ]
 
 
 _MAX_STEPS_ALONE = 12
