@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from skestim import TorchClassifier, TorchRegressor
 from skestim.inputs.schema import Ids
-from skestim.tabular.shrinkage import Sample, half_counts, log_scales
+from skestim.tabular.shrinkage import Sample, log_scales, prior_strengths
 
 QUICK = {"module_params": {"n_members": 4, "hidden": (48, 48)}, "random_state": 0}
 
@@ -153,7 +153,7 @@ def test_a_member_starts_from_nothing_that_its_validation_rows_show():
     def evidence(targets):
         sample = Sample(features, targets, weights)
         scales = log_scales(sample, np.random.default_rng(0))
-        return np.hstack([scales, half_counts(sample, ids, np.arange(1, 51))])
+        return np.hstack([scales, prior_strengths(sample, ids, np.arange(1, 51))])
 
     before = evidence(targets)
     for member in range(4):
