@@ -8,14 +8,17 @@ PYTEST := $(BIN)/python -m pytest
 # A file's tests share fits and imports, so they stay in one process. The smallest files come last.
 BY_FILE := -n 2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test simulate-cuda simulate-mps test-slow test-engines test-newer-python gpu lint docs bench
-.PHONY: environments
+.PHONY: demo test test-simulated simulate-cuda simulate-mps test-slow test-engines test-newer-python
+.PHONY: gpu lint docs bench environments
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/penguins.py
 
 test: $(VENV)/.dev
 	$(PYTEST) $(BY_FILE) -m "not slow and not engines"
+
+# The tests of devices, on both kinds of simulated GPU.
+test-simulated: $(VENV)/.dev
 	$(MAKE) --jobs=2 --output-sync simulate-cuda simulate-mps
 
 simulate-cuda simulate-mps: simulate-%: $(VENV)/.dev
