@@ -7,7 +7,7 @@ what its functions merely enclose. Whatever refers to a part of the original ref
 import copy
 import sys
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
@@ -25,6 +25,7 @@ from skestim.objects.references import (
     WEAK,
     Uncopyable,
     by_id,
+    empty_tables,
     is_a,
     memory_of,
     named_by_code,
@@ -148,8 +149,9 @@ class _Copier(dict[int, Any], Generic[T]):
             return default
         if self._is_shared(value):
             return value
-        if type(value) in (OrderedDict, set) and not value:  # Each layer has a dozen of these.
-            return self.setdefault(key, type(value)())
+        if is_a(value, nn.Module):
+            for table in map(vars(value).get, empty_tables(vars(value))):
+                self.setdefault(id(table), type(table)())  # Far quicker than `deepcopy` makes it.
         if is_a(value, Tensor):
             return self._tensor(value)
         if is_a(value, (MethodType, *_REFERRING)):

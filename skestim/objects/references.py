@@ -42,6 +42,7 @@ GRADIENT_HOOKS = {
     "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
 }
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+_TABLES = [name for name, part in vars(nn.Module()).items() if isinstance(part, dict | set)]
 DERIVED = ("_flat_weights", "_flat_weight_refs", "_compiled_call_impl")
 """What torch works out again from a module's other attributes."""
 
@@ -95,10 +96,16 @@ def parts_of(value: Any) -> Iterable[Any]:
     if issubclass(kind, WEAK):
         return [referent(value)]
     if hasattr(kind, "__deepcopy__") or kind.__getstate__ is nn.Module.__getstate__:
-        return [
-            part for name, part in getattr(value, "__dict__", {}).items() if name not in DERIVED
-        ]
+        attributes = getattr(value, "__dict__", {})
+        skipped = {*DERIVED, *empty_tables(attributes)}
+        return [part for name, part in attributes.items() if name not in skipped]
     return reduced(value)[1:]
+
+
+def empty_tables(attributes: dict[str, Any]) -> list[str]:
+    """Name a layer's tables of hooks and weights that hold nothing. They are most of its parts."""
+    plain = [name for name in _TABLES if type(attributes.get(name)) in (dict, OrderedDict, set)]
+    return [name for name in plain if not attributes[name]]
 
 
 def reduced(value: Any) -> Sequence[Any]:
