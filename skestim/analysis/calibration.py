@@ -168,6 +168,9 @@ class Calibration:
                 band.around(seen.table(key, target), spreads[target], coverage)
                 for target, band in enumerate(bands)
             ]
+            for band, pair in zip(bands, ends, strict=True):
+                if band.is_nonnegative and heads[key].decodes:  # A square would rise again.
+                    pair.clip(min=0, out=pair)
             by_end = np.stack(ends, axis=-1).swapaxes(0, 1).reshape(2, -1, *heads[key].label_shape_)
             result[key] = np.sort(np.stack(list(map(heads[key].decode, by_end)), axis=-1), axis=-1)
         return result

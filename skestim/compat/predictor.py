@@ -25,7 +25,7 @@ from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.model import inference
 from skestim.model.model import Model
-from skestim.model.modules import declared_members
+from skestim.model.modules import declared_members, members_of
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import is_seeded
 from skestim.runtime.torch_settings import TorchDefaults
@@ -180,10 +180,16 @@ class Predictor(Parametrised):
         params, layouts = self._core_params(), None
         module = params["module"]
         encodes = bool(unless_auto(self.encode, recipe_of(module).encode))
-        encodes |= (declared_members(module, self._core_settings.module_params) or 1) > 1
+        # An ensemble's members take rows of their own, which must be in memory too.
+        n_members = declared_members(module, self._core_settings.module_params)
+        if n_members is None:
+            encodes |= hasattr(unwrapped(module), "forward_members")
+        else:
+            encodes |= n_members > 1
         if fitted is not None:
             layouts = fitted.layouts
             encodes = any(part.encoder is not None for part in leaves(fitted.inputs))
+            encodes |= members_of(fitted.core.module_) > 1
         owner = type(self).__name__
         seeded = is_seeded(params["random_state"], params["distributed"], params["device"])
         return Reader(owner, self._head(), module, self.loader_params, encodes, seeded, layouts)

@@ -1,4 +1,4 @@
-"""Keep a loss from comparing every row's output with every row's target."""
+"""See which shape of target a loss is written for, and keep it from broadcasting across rows."""
 
 from collections.abc import Callable, Iterable
 from enum import Flag, auto
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from skestim.runtime.modes import all_keywords
 from skestim.tensors import tensors_in
 
+_FLATTENING = ("squeeze", "flatten", "ravel", "view", "reshape", "__getitem__", "select", "unbind")
 # Along an axis of one value, each of these would have the same result for any target.
 _ALONG_AN_AXIS = (
     *("sort", "argsort", "softmax", "softmin", "log_softmax"),
@@ -27,48 +28,76 @@ class _From(Flag):
 
 
 class RowByRow(TorchFunctionMode):
-    """Watches a loss for targets that meet as many values in another shape, as (n,) meets (n, 1).
+    """Watches one call of a loss, whose targets may have `added_axes` to match the outputs.
 
-    If skestim has given the target `added_axes`, or taken some away, it is reshaped back there,
-    and where it would be sorted along an added axis. Any other such broadcast is an error, which a
-    final ``mean()`` would hide. A loss that pairs rows on purpose compares outputs with outputs and
-    targets with targets, and passes.
+    Where a target meets as many values in the shape that it had before, it is reshaped back. Any
+    other broadcast of (n,) with (n, 1) is an error, which a final ``mean()`` would hide. A loss
+    that pairs rows on purpose compares outputs with outputs and targets with targets, and passes.
+
+    Attributes
+    ----------
+    has_used_new_shape : bool
+        Whether anything has been computed from a target that was not reshaped back.
     """
 
     def __init__(
         self, outputs: Iterable[Tensor], targets: Iterable[Tensor], added_axes: int
     ) -> None:
         super().__init__()
-        self._added_axes, self.has_reshaped = added_axes, False
+        self._added_axes, self._targets = added_axes, {id(x): x for x in targets}
+        self.has_used_new_shape = self._has_reshaped = False
+        self._flattens_output = self._uses_added_axis = False
         # The tensors are kept, so that no other gets their ids.
         self._origins = {id(x): (x, _From.OUTPUT) for x in outputs}
-        self._origins |= {id(x): (x, _From.TARGET) for x in targets}
+        self._origins |= {key: (x, _From.TARGET) for key, x in self._targets.items()}
+
+    @property
+    def wants_given_shape(self) -> bool:
+        """Whether the loss is written for targets in the shape that they have in y."""
+        is_flat = self._added_axes > 0 and self._flattens_output and not self._uses_added_axis
+        return self._has_reshaped or is_flat
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        operands, origin = tensors_in([args, list((kwargs or {}).values())]), _From.NEITHER
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        operands, origin = tensors_in([args, list(kwargs.values())]), _From.NEITHER
         for operand in operands:
             origin |= self._origin(operand)
-        name = getattr(function, "__name__", "")
-        if name in _ALONG_AN_AXIS and origin == _From.TARGET and self._added_axes > 0 and args:
-            axis = args[1] if args[1:] else (kwargs or {}).get("dim")
-            if axis in (None, -1) and args[0].ndim > 1 and args[0].shape[-1] == 1:
-                self.has_reshaped, args = True, (args[0].squeeze(-1), *args[1:])
+        axis = args[1] if args[1:] else kwargs.get("dim")
+        if name in _ALONG_AN_AXIS and origin == _From.TARGET and self._added_axes > 0:
+            self._has_reshaped |= axis in (None, -1) and _is_column(operands[0])
         elif _From.TARGET in origin and self._added_axes:
             others = [x for x in operands if self._origin(x) != _From.TARGET]
             args = [self._reshaped_back(arg, others) for arg in args]
-            kwargs = {key: self._reshaped_back(x, others) for key, x in (kwargs or {}).items()}
+            kwargs = {key: self._reshaped_back(x, others) for key, x in kwargs.items()}
             operands = tensors_in([args, list(kwargs.values())])
         size = self._broadcast_size(*operands[:2]) if operands[1:] else None
         if size and name.endswith("_loss"):
             raise _error(*operands[:2])
         result = function(*args, **all_keywords(function, kwargs))
-        results = tensors_in(result)
-        if size and results and results[0].numel() == size:
+        if not (results := tensors_in(result)):
+            return result
+        if size and results[0].numel() == size:
             raise _error(*operands[:2])
-        self._origins |= {id(x): (x, origin) for x in results if origin}
+        if origin:
+            self._note_shapes(name, axis, operands, results[0])
+            self._origins |= {id(x): (x, origin) for x in results}
         return result
+
+    def _note_shapes(self, name: str, axis: object, operands: list[Tensor], result: Tensor) -> None:
+        """Note a flattened output, and a target that is flattened, transposed or meets a column."""
+        self.has_used_new_shape |= any(id(x) in self._targets for x in operands)
+        columns = [self._origin(x) for x in operands if _is_column(x)]
+        is_flattened = result.shape == operands[0].shape[:-1]
+        if columns == [_From.OUTPUT]:
+            self._flattens_output |= is_flattened and name in _FLATTENING
+        elif columns == [_From.TARGET]:
+            is_transposed = result.ndim > 1 and result.shape == operands[0].shape[::-1]
+            names_axis = name in _FLATTENING or (isinstance(axis, int) and axis > 0)
+            self._uses_added_axis |= is_transposed or (is_flattened and names_axis)
+        elif _From.TARGET in columns and len(set(columns)) > 1:
+            self._uses_added_axis |= len({x.shape for x in operands if _is_column(x)}) == 1
 
     def _origin(self, tensor: Tensor) -> _From:
         return self._origins.get(id(tensor), (None, _From.NEITHER))[1]
@@ -79,7 +108,7 @@ class RowByRow(TorchFunctionMode):
         for other in others:
             has_same_rows = (other.shape[:1], other.numel()) == (value.shape[:1], value.numel())
             if has_same_rows and (value.ndim - other.ndim) * self._added_axes > 0:
-                self.has_reshaped, value = True, value.reshape(other.shape)
+                self._has_reshaped, value = True, value.reshape(other.shape)
                 self._origins[id(value)] = (value, _From.TARGET)
                 break
         return value
@@ -96,6 +125,10 @@ class RowByRow(TorchFunctionMode):
         except RuntimeError:
             return None
         return size if size > first.numel() else None
+
+
+def _is_column(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and tensor.shape[-1] == 1
 
 
 def _error(first: Tensor, second: Tensor) -> ValueError:

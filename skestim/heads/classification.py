@@ -142,6 +142,11 @@ class Classification(SingleHead):
         self.class_weight = class_weight
         self.metrics = metrics
 
+    def __sklearn_clone__(self) -> Self:
+        twin = super().__sklearn_clone__()
+        twin.classes = copy.deepcopy(self.classes)  # A subclass may have no such argument.
+        return twin
+
     @property
     def flatness(self) -> float:
         return 1
@@ -294,7 +299,7 @@ class Classification(SingleHead):
         return labels.with_values(np.where(is_padding, -1, numbers))
 
     def ready_target(self, labels: Tensor) -> Tensor | None:
-        if labels.dtype != torch.int64:
+        if labels.dtype != torch.int64 or self._overrides("encode_labels"):
             return None
         classes, values = self.classes_, labels.numpy()
         is_numbered = (
@@ -371,7 +376,8 @@ class Classification(SingleHead):
         return (logits, target) if target.ndim == 1 else (logits.flatten(0, -2), target.flatten())
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if self.prepared_loss.name is None or target.is_floating_point():
+        is_named = self.prepared_loss.name is not None and not self._overrides("row_losses")
+        if not is_named or target.is_floating_point():
             return super()._mean_loss(output, target)
         if target.ndim == 1 and output.shape == (*target.shape, len(self.classes_)):
             return self.prepared_loss.mean(output, target)

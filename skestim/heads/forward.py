@@ -157,7 +157,9 @@ class Forward:
         head, mean, labels = self._heads[key], self.outputs[key], self._batch.labels[key]
         if head.prepared_loss.is_users_own:
             losses = self._call_loss(key, output, target)
-        elif isinstance(head, Regression) and head.loss is None:
+        elif (
+            isinstance(head, Regression) and head.loss is None and not head._overrides("row_losses")
+        ):
             losses = -output.log_prob(head._like_output(head._scaled(labels, mean), mean))
         else:
             return None

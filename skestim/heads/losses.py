@@ -74,7 +74,8 @@ class Loss:
         self.ignore_index: int | None = None
         self.takes = ["output", "target"]
         self.learns = self.is_scalar = self.divides_by_weights = self._is_shared = False
-        self._is_watched = True  # Until a batch has shown that it needs no `RowByRow`.
+        self._is_watched = True  # Until a batch of several rows has shown how it treats shapes.
+        self._takes_given_shape = False
         self.reduction: Any = None
         self._placed: dict[Any, nn.Module] = {}
         self._is_unreduced = self._has_been_asked = self._must_check_reduction = False
@@ -217,19 +218,35 @@ class Loss:
 
         A target that has been shaped like the output comes with the target `as_given`.
         """
+        if self._takes_given_shape and as_given is not None:
+            values = {**values, "target": as_given}
         if self.torch_name or not self._is_watched:
             return self._call(values, like)
+        return self._watched_call(values, like, as_given)
+
+    def _watched_call(self, values: Mapping[str, Any], like: Tensor, as_given: Any) -> Tensor:
+        """Call it, and settle which shape of target it gets from now on."""
         targets, given = (tensors_in(leaves(x)) for x in (values["target"], as_given))
         added_axes = sum(new.ndim - old.ndim for new, old in zip(targets, given, strict=False))
         outputs = tensors_in(leaves(tensor_tree((values["output"], values["outputs"]))))
+        watch, was_scalar = RowByRow(outputs, targets, added_axes), self.is_scalar
         try:
-            with RowByRow(outputs, targets, added_axes) as rows:
+            with watch:
                 losses = self._call(values, like)
         except Exception as error:
-            self._explain_arguments(error, values["outputs"], is_reshaped=bool(added_axes))
-            raise
-        self._is_watched = rows.has_reshaped or like.shape[:1] == (1,)
-        return losses
+            if not watch.wants_given_shape:
+                self._explain_arguments(error, values["outputs"], is_reshaped=bool(added_axes))
+                raise
+        else:
+            if like.shape[:1] == (1,):  # One row has all shapes alike.
+                return losses
+            if not (watch.wants_given_shape and watch.has_used_new_shape):
+                self._takes_given_shape |= watch.wants_given_shape
+                self._is_watched = False
+                return losses
+        # It has worked on the target in a shape that it was not written for.
+        self._takes_given_shape, self.is_scalar = True, was_scalar
+        return self.call(values, like, as_given)
 
     def _explain_arguments(self, error: Exception, outputs: object, *, is_reshaped: bool) -> None:
         if "output" not in self.takes and not isinstance(outputs, Tensor):

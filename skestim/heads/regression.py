@@ -60,6 +60,7 @@ class Numeric(SingleHead):
 
     def __sklearn_clone__(self) -> Self:
         twin: Self = super().__sklearn_clone__()
+        twin.scale = self.scale  # A subclass may have no such argument.
         if self._scale_is_auto:
             twin._scale_is_auto = True
         return twin
@@ -344,7 +345,7 @@ class Regression(Numeric):
         return target if is_sound else None
 
     def _mean_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if self.prepared_loss.name is None:
+        if self.prepared_loss.name is None or self._overrides("row_losses"):
             return super()._mean_loss(output, target)
         return self.prepared_loss.mean(
             output, self._like_output(self._scaled(target, output), output)

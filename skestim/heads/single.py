@@ -26,6 +26,7 @@ from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
 from skestim.metrics.values import Coded, Values, read, spread_over, tensor_of
+from skestim.objects.user_code import is_ours
 from skestim.runtime.accelerator import widest_float
 from skestim.tensors import to_numpy
 
@@ -214,7 +215,7 @@ class SingleHead(Head):
     @property
     def decodes(self) -> bool:
         """Whether `decode` changes what `response` gives."""
-        return self._overrides("decode")
+        return type(self).decode is not SingleHead.decode
 
     @property
     def weighs_classes(self) -> bool:
@@ -285,7 +286,8 @@ class SingleHead(Head):
         """Check the head's arguments against the labels, and learn what the loss needs of them."""
 
     def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(SingleHead, method)
+        """Tell whether a method is a user's, and not the default or a built-in head's."""
+        return not is_ours(getattr(type(self), method))
 
     def _take_classes(self, classes: Any) -> None:
         """Take the argument of this name of a fit."""
@@ -310,7 +312,7 @@ class SingleHead(Head):
     def _losses(self, output: Tensor, target: Tensor) -> Tensor:
         """Call `row_losses` with the target as the loss is to see it."""
         losses = self.row_losses(output, self._scaled(target, output))
-        if not self._named_losses:  # It is a user's own head.
+        if self._overrides("row_losses"):
             check_per_row(losses, output, target)
         return losses
 

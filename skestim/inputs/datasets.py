@@ -458,11 +458,19 @@ class _BatchMaker:
                 gatherer = Gatherer(
                     self._examples.read_batch(batch, rows, self._format), self._format
                 )
+                self._check_members(gatherer)
                 is_plain = all(isinstance(x.values, Tensor) for x in leaves(gatherer.features))
                 is_narrowed = self._format.narrow_labels is not None
                 self._has_checked = gatherer.is_collated and is_plain and not is_narrowed
                 yield from gatherer.as_one_batch(training=training, first_row=n_before)
             n_before += len(rows)
+
+    def _check_members(self, gatherer: Gatherer) -> None:
+        if gatherer.is_collated and self._format.n_members > 1:
+            raise ValueError(
+                "An ensemble needs its dataset read into memory, and the factory does not show "
+                "that it builds one. Give it an argument n_members, or pass the module's class."
+            )
 
     def _cast_only(self, batch: Any, rows: np.ndarray) -> Batch | None:
         """Make a batch of plain tensors with no checks. Return `None` for any other."""

@@ -312,9 +312,41 @@ def test_a_classifier_takes_a_categorical():
     assert_same_weights(model, plain_loop(built(4, 3), batches_of(X, Y), cross_entropy), atol=1e-5)
 
 
+def cox(output, target):
+    at_risk = target[None, :] >= target[:, None]
+    return (output.view(-1).exp() * at_risk).sum(dim=1).log().mean() - output.mean()
+
+
 @pytest.mark.parametrize(
     "loss",
     [
+        lambda output, target: (output[..., 0] - target[..., 0]).square(),
+        lambda output, target: (output.squeeze(1) - target.squeeze(1)).square(),
+        lambda output, target: (output.squeeze() - target.sum(dim=1)).square(),
+        lambda output, target: (output - target).abs().sum(-1) / (1 + target.abs().sum(-1)),
+        lambda output, target: (output - target).abs().mean() + output.squeeze().diff().std(),
+        lambda output, target: (output - output.T - (target - target.T)).square().mean(),
+        lambda output, target: ((target - target.T) * output.view(-1)).mean(),
+        lambda output, target: (output.cumsum(0) - target.cumsum(0)).abs().mean(),
+    ],
+)
+def test_a_loss_that_is_written_for_columns_gets_them(loss):
+    net = built(4, 1)
+    model = TorchRegressor(net, loss=loss, **PLAIN).fit(X / 4, NUMBERS)
+    batches = batches_of(X / 4, NUMBERS[:, None])
+    expected = plain_loop(net, batches, lambda net, x, y: loss(net(x), y).mean())
+    assert_same_weights(model, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        cox,
+        lambda output, target: (target.roll(1, -1) - output.squeeze()).square().mean(),
+        lambda output, target: (output - target.flip(-1)[:, None]).square().mean(),
+        lambda output, target: (output.squeeze().diff() - target.diff()).square().mean(),
+        lambda output, target: torch.stack([output.flatten(), target]).var(dim=0).mean(),
+        lambda output, target: output.squeeze().tanh().sum(-1) / target.abs().sum(-1),
         lambda output, target: (output.squeeze() - target).square().mean(),
         lambda output, target: (output - target.unsqueeze(1)).square().mean(),
         lambda output, target: (output[:, 0] - target).square(),

@@ -216,6 +216,50 @@ def test_intervals_keep_to_the_sign_of_the_labels():
     assert model.fit(features, np.abs(line)).predict_interval(features).min() == 0
 
 
+def test_intervals_of_a_root_cover_targets_of_zero():
+    class Root(Logarithm):
+        encode_labels, decode = staticmethod(np.sqrt), staticmethod(np.square)
+
+    features, line = noisy_line()
+    y = line.clip(min=0)
+    model = TorchRegressor(Net, loss=Root(), validation_fraction=0.4, max_epochs=10, lr=0.02)
+    model.set_params(random_state=0).fit(features[:2000], y[:2000])
+    low, high = model.predict_interval(features[2000:]).T
+    assert np.mean((low <= y[2000:]) & (y[2000:] <= high)) > 0.87
+
+
+class Pinball(heads.Regression):
+    def __init__(self, level=0.9):
+        super().__init__()
+        self.level = level
+
+    def row_losses(self, output, target):
+        errors = target - output[:, 0]
+        return torch.maximum(self.level * errors, (self.level - 1) * errors)
+
+
+@pytest.mark.parametrize("scale_target", ["auto", True])
+def test_a_subclass_of_regression_trains_by_its_own_losses(scale_target):
+    features, y = plane()
+    model = TorchRegressor(Net, loss=Pinball(), scale_target=scale_target, **SETTINGS)
+    expected = TorchRegressor(Net, loss=heads.Quantile(0.9), **SETTINGS)
+    assert_same_weights(*(m.fit(features, 1000 * y) for m in (model, expected)), atol=1e-5)
+
+
+def test_a_subclass_of_classification_trains_by_its_own_losses():
+    def smoothed(output, target):
+        return F.cross_entropy(output, target, label_smoothing=0.5, reduction="none")
+
+    class Smoothed(heads.Classification):
+        row_losses = staticmethod(smoothed)
+
+        def __init__(self):
+            super().__init__()
+
+    fits = (TorchClassifier(Net, loss=loss, **SETTINGS) for loss in (Smoothed(), smoothed))
+    assert_same_weights(*(m.fit(X, Y, classes=range(4)) for m in fits), atol=1e-5)
+
+
 def test_a_head_that_predicts_something_else_fits_and_has_no_intervals():
     class WithDeviation(heads.SingleHead):
         n_outputs_ = 2

@@ -137,3 +137,22 @@ def test_a_recipe_is_stored_with_the_module_that_carries_it(tmp_path):
     model.save(tmp_path / "model")
     for loaded in (skestim.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert loaded.module.recipe == module.recipe
+
+
+def test_an_ensemble_takes_a_dataset_as_it_takes_arrays():
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    model, expected = TorchRegressor(Bag, **QUICK).fit(dataset), TorchRegressor(Bag, **QUICK)
+    assert_same_weights(model, expected.fit(X, Y))
+    intervals = model.predict_interval(dataset, coverage=0.8)
+    np.testing.assert_allclose(intervals, expected.predict_interval(X, coverage=0.8))
+
+
+@pytest.mark.parametrize("early_stopping", [True, False])
+def test_a_factory_must_show_its_ensemble_to_take_a_dataset(early_stopping):
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    hiding = carrying(Bag.recipe, lambda: Bag(4, 1))
+    with pytest.raises(ValueError, match="argument n_members"):
+        TorchRegressor(hiding, early_stopping=early_stopping, **QUICK).fit(dataset)
+    showing = carrying(Bag.recipe, lambda n_members=3: Bag(4, 1, n_members))
+    model = TorchRegressor(showing, early_stopping=early_stopping, **QUICK).fit(dataset)
+    assert model.score(dataset) > 0.5
