@@ -311,9 +311,6 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
     ) -> None:
         """Change the module of a core that is about to train, now that X's encoding is known."""
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> Examples:
-        return self._reader().labelled(X, y, sample_weight)
-
     def _initialize(self, X: Any, y: Any, classes: Any) -> Self:
         afresh = copy.copy(self)
         afresh.__dict__.pop("_fitted", None)

@@ -1,6 +1,7 @@
 """Tell which fit this is, for its checkpoints and for its other processes."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from skestim.checks import is_same
 from skestim.core.config import STEP_SETTINGS, TrainConfig
 from skestim.core.state import TrainedState
 from skestim.hooks.protocol import as_list, interfering, setting_up
-from skestim.inputs.source import Source
+from skestim.inputs.source import Identity, Source
 from skestim.model.warm_start import core_of, weights_of
 from skestim.objects.references import holds_foreign_code
 from skestim.objects.sameness import Fingerprint, describe, describe_layers
@@ -34,13 +35,22 @@ def process_identity(
     config: TrainConfig, state: TrainedState, source: Source, validation: Source | None
 ) -> dict[str, Any]:
     """Describe what all the processes of one fit must agree on."""
-    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
-        data = {
-            **source.fingerprint(),
-            "validation data": validation and validation.fingerprint()["data"],
-        }
+    data = _data(config, source, validation, lambda each: each.fingerprint())
     settings = _settings(config, state) | {"scale_target": state.model.head.scalings()}
     return _identity(config, data | settings)
+
+
+def _data(
+    config: TrainConfig,
+    source: Source,
+    validation: Source | None,
+    described: Callable[[Source], Identity],
+) -> Identity:
+    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
+        return {
+            **described(source),
+            "validation data": validation and described(validation)["data"],
+        }
 
 
 def _settings(config: TrainConfig, state: TrainedState) -> dict[str, Any]:
@@ -85,11 +95,7 @@ def describe_run(
     config: TrainConfig, state: TrainedState, source: Source, validation: Source | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the content of ``run.json``, and the values that its ``identity`` describes."""
-    with fork_rng(torch.device("cpu"), 0, python=config.seeds_python):  # A dataset may draw.
-        data = {
-            **source.identity(),
-            "validation data": validation and validation.identity()["data"],
-        }
+    data = _data(config, source, validation, lambda each: each.identity())
     settings = data | _settings(config, state)
     fit = Fingerprint([state.model.module, _arguments(config)], without_weights=state.model.module)
     hooks = interfering([*state.hooks, *as_list(config.call_hooks)])

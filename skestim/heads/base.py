@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -115,6 +115,10 @@ class Head(Stored, BaseEstimator, ABC):
     is_supervised = True
     """False if the module learns from its input alone, and makes no predictions."""
 
+    # A fit copies the loss itself, together with the hooks that hold it. Subclasses add what the
+    # estimator's arguments set, for which a user's subclass may have no argument of its own.
+    _kept_in_clones: ClassVar[tuple[str, ...]] = ("loss",)
+
     def __sklearn_clone__(self) -> Self:
         if isinstance(vars(self).get("loss"), torch.jit.ScriptFunction):
             raise TypeError(
@@ -122,8 +126,8 @@ class Head(Stored, BaseEstimator, ABC):
                 "Pass the plain function, or one that calls the scripted one."
             )
         twin: Self = super().__sklearn_clone__()
-        if "loss" in vars(self):  # A fit copies it, together with the hooks that hold it.
-            twin.__dict__["loss"] = vars(self)["loss"]
+        for name in vars(self).keys() & self._kept_in_clones:
+            twin.__dict__[name] = vars(self)[name]
         return twin
 
     @property

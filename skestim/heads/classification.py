@@ -124,6 +124,7 @@ class Classification(SingleHead):
     _named_losses: ClassVar = {"cross_entropy": F.cross_entropy}
     response_methods: ClassVar = ["predict", "predict_proba", "decision_function"]
     class_axis_ = -1
+    _kept_in_clones = (*SingleHead._kept_in_clones, "classes")
     # Labels that are being evaluated and that training did not see. They are never predicted.
     _unseen: tuple[Any, ...] = ()
 
@@ -141,11 +142,6 @@ class Classification(SingleHead):
         self.loss = loss
         self.class_weight = class_weight
         self.metrics = metrics
-
-    def __sklearn_clone__(self) -> Self:
-        twin = super().__sklearn_clone__()
-        twin.classes = copy.deepcopy(self.classes)  # A subclass may have no such argument.
-        return twin
 
     @property
     def flatness(self) -> float:

@@ -45,6 +45,7 @@ class Numeric(SingleHead):
     _scaling: str | None = None  # What it has decided, in a model that has just been built.
     _warning: str | None = None  # The warning that goes with the decision.
     _unsaved = (*SingleHead._unsaved, "_standard", "_scaling", "_warning")
+    _kept_in_clones = (*SingleHead._kept_in_clones, "scale", "_scale_is_auto")
 
     @property
     def scales_targets(self) -> bool:
@@ -57,13 +58,6 @@ class Numeric(SingleHead):
     @property
     def _allows_scaling(self) -> bool:
         return self._is_unitless or self.prepared_loss.torch_name in WITH_THRESHOLD
-
-    def __sklearn_clone__(self) -> Self:
-        twin: Self = super().__sklearn_clone__()
-        twin.scale = self.scale  # A subclass may have no such argument.
-        if self._scale_is_auto:
-            twin._scale_is_auto = True
-        return twin
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         self.prepared_loss.refuse(

@@ -97,12 +97,7 @@ class SingleHead(Head):
     keeps_order = False
     has_class_logits = False  # Whether a softmax makes probabilities of the output.
     _given_classes: Any = None  # The argument `classes` of a fit.
-
-    def __sklearn_clone__(self) -> Self:
-        twin = super().__sklearn_clone__()
-        if self._given_classes is not None:
-            twin._given_classes = self._given_classes
-        return twin
+    _kept_in_clones: ClassVar[tuple[str, ...]] = (*Head._kept_in_clones, "_given_classes")
 
     @default
     def n_outputs_(self) -> int:
@@ -214,8 +209,8 @@ class SingleHead(Head):
 
     @property
     def decodes(self) -> bool:
-        """Whether `decode` changes what `response` gives."""
-        return type(self).decode is not SingleHead.decode
+        """Whether a user's `decode` changes what `response` gives."""
+        return self._overrides("decode")
 
     @property
     def weighs_classes(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from skestim.arguments import signature_of
+from skestim.arguments import signature_of, unwrapped
 from skestim.checks import check_choice, check_number, is_auto, listing, unless_auto
 from skestim.model.modules import sparse_tables
 from skestim.model.patterns import matches_pattern, matching
@@ -214,7 +214,7 @@ def _group_options(
 def needs_no_schedule(optimizer: OptimizerArgument) -> bool:
     """Tell whether the `optimizer` argument is schedule-free, as one with modes is."""
     specs = optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]
-    return any(has_modes(getattr(spec, "func", spec)) for spec in specs)
+    return any(has_modes(unwrapped(spec)) for spec in specs)
 
 
 def _class_and_options(optimizer: Any) -> tuple[OptimizerClass, Options]:
