@@ -2,9 +2,11 @@
 
 import inspect
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from traceback import walk_stack
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,7 +26,7 @@ _DATA = (
     *(bytearray, np.ndarray, pd.DataFrame, pd.Series, torch.Tensor, torch.nn.Module),
     *(random.Random, np.random.RandomState, np.random.Generator, torch.Generator),
 )
-# All that has been passed to the constructor of a hook, by its id.
+# All that a hook has been given, as an argument or as an attribute, by its id.
 _GIVEN = WeakValueDictionary[int, Any]()
 
 
@@ -35,6 +37,16 @@ def note_given(arguments: Iterable[Any]) -> None:
             note_given(value.values() if isinstance(value, dict) else value)
         elif type(value).__weakrefoffset__:
             _GIVEN[id(value)] = value
+
+
+def note_assigned(hook: object, hook_class: type, name: str, value: object) -> None:
+    """Count ``hook.name = value`` as an argument, unless a hook's own code is at work."""
+    # Copying and unpickling fill slots by assignment, too.
+    if type(value) in ATOMS or inspect.ismemberdescriptor(getattr(type(hook), name, None)):
+        return
+    callers = walk_stack(sys._getframe(2))  # From the caller of `__setattr__` outwards.
+    if not any(isinstance(frame.f_locals.get("self"), hook_class) for frame, _ in callers):
+        note_given([value])
 
 
 def copy_hook(hook: Any, hook_class: type, memo: dict[int, Any], losses: Iterable[Any]) -> Any:

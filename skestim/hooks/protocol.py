@@ -8,7 +8,7 @@ from torch import nn
 
 from skestim.checks import check_number
 from skestim.heads.goals import Goal, Watched
-from skestim.hooks.copying import copy_hook, note_given
+from skestim.hooks.copying import copy_hook, note_assigned, note_given
 
 
 class Run(Protocol):
@@ -151,6 +151,10 @@ class Hook:
             raise TypeError(f"{cls.__name__}() takes no arguments")
         note_given([args, kwargs])
         return super().__new__(cls)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        note_assigned(self, Hook, name, value)
+        super().__setattr__(name, value)
 
     def on_train_begin(self, run: Run) -> None:
         """Called first."""

@@ -153,11 +153,45 @@ class Declared(Tallying):
     tally: Tally = field(default_factory=Tally)
 
 
-@pytest.mark.parametrize("kind", [Resetting, Defaulting, Declared])
-def test_what_a_hook_has_made_is_its_own_however_it_made_it(kind):
-    def counts(hook):
-        model = TorchClassifier(Net, max_epochs=2, hooks=hook)
-        return [clone(model).fit(*blobs()).hooks_[0].tally.n for _ in range(2)] + [hook.tally.n]
+@dataclass(slots=True)
+class Slotted(Tallying):
+    tally: Tally = field(default_factory=Tally)
 
+
+def equip(hook):
+    hook.tally = Tally()
+
+
+class Equipped(Tallying):
+    def __init__(self):
+        equip(self)
+
+
+def counts(hook):
+    """Return the tallies of two fits, and then that of the hook itself."""
+    model = TorchClassifier(Net, max_epochs=2, hooks=hook)
+    return [clone(model).fit(*blobs()).hooks_[0].tally.n for _ in range(2)] + [hook.tally.n]
+
+
+@pytest.mark.parametrize("kind", [Resetting, Defaulting, Declared, Slotted, Equipped])
+def test_what_a_hook_has_made_is_its_own_however_it_made_it(kind):
     assert counts(kind()) == [2, 2, 0]
-    assert kind is Resetting or counts(kind(Tally())) == [2, 4, 4]
+    assert counts(copy.deepcopy(kind())) == [2, 2, 0]
+
+
+@pytest.mark.parametrize("kind", [Defaulting, Declared, Slotted])
+def test_an_argument_is_shared_although_the_hook_can_make_its_like(kind):
+    assert counts(kind(Tally())) == [2, 4, 4]
+
+
+@pytest.mark.parametrize("kind", [Resetting, Defaulting, Declared, Equipped])
+def test_what_is_assigned_to_a_hook_is_shared_although_it_has_made_its_like(kind):
+    hook = kind()
+    hook.tally = Tally()
+    assert counts(hook) == [2, 4, 4]
+
+
+def test_what_a_hook_makes_anew_is_its_own():
+    hook = Resetting()
+    hook.reset()
+    assert counts(hook) == [2, 2, 0]
