@@ -14,10 +14,14 @@ from skestim.arguments import unwrapped
 from skestim.heads import Head
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, map_leaves
+from skestim.integrations.protocols import Traits
 from skestim.tensors import to_numpy
 
 ModuleArgument = nn.Module | Callable[..., nn.Module]
 """A module, its class, or a function that builds it."""
+
+# The usual rate would make a pretrained transformer forget what it has learnt.
+_FINE_TUNING_LR = 5e-5
 
 
 class TrainingData:
@@ -142,8 +146,8 @@ class Recipe:
             return self.constant_lr
         if self.lr is not None:
             return self.lr
-        if (lr := integrations.of(module).learning_rate(module)) is not None:
-            return lr
+        if _fine_tunes(module):
+            return _FINE_TUNING_LR
         # Weights start at about 1 / sqrt(fan-in), and Adam moves each by about the rate.
         fan_in = max((math.prod(weight.shape[1:]) for weight in module.parameters()), default=1)
         return max(0.03 / math.sqrt(fan_in or 1), 1e-3)
@@ -196,6 +200,15 @@ class Recipe:
         return scores
 
 
+def _fine_tunes(module: nn.Module) -> bool:
+    """Tell whether most of a pretrained model is trained. An adapter takes the usual rate."""
+    for model, traits in integrations.library_models(module).items():
+        sizes = [weight.numel() for weight in model.parameters() if weight.requires_grad]
+        if traits.is_pretrained and 2 * sum(sizes) > sum(x.numel() for x in model.parameters()):
+            return True
+    return False
+
+
 def carried_recipe(module: ModuleArgument) -> Recipe | None:
     """Return the recipe that a module, its class or its factory carries."""
     for carrier in (module, unwrapped(module)):
@@ -209,6 +222,11 @@ def carried_recipe(module: ModuleArgument) -> Recipe | None:
     return None
 
 
-def recipe_of(module: ModuleArgument) -> Recipe:
-    """Return the defaults for a module, its class or its factory."""
-    return carried_recipe(module) or Recipe()
+def recipe_of(module: ModuleArgument, traits: Traits | None = None) -> Recipe:
+    """Return the defaults for a module, its class or its factory, given the module's `traits`."""
+    usual = _PRETRAINED if traits is not None and traits.is_pretrained else Recipe()
+    return carried_recipe(module) or usual
+
+
+# It differs only in the batches and the length of a fit, which the core is told.
+_PRETRAINED = Recipe(max_batch_size=16, epochs=3, min_steps=150, max_epochs=20)

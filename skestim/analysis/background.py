@@ -10,7 +10,7 @@ import numpy as np
 from skestim.analysis.shapley import Groups
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves
-from skestim.tables.inputs import Input, TextInput
+from skestim.tables.inputs import Input
 from skestim.tensors import to_numpy
 
 _N_ROWS = 128  # The most rows that are drawn, and the most slices.
@@ -174,7 +174,7 @@ _ENOUGH_ROWS = 2000  # Later calls of `partial_fit` leave the summary as it is.
 def is_table(fitted: Input) -> bool:
     """Tell whether an input has columns, or is a single one."""
     shape = fitted.layout.shape
-    return len(shape) <= 1 and None not in shape and not isinstance(fitted, TextInput)
+    return len(shape) <= 1 and None not in shape and type(fitted) is Input
 
 
 def groups_of(inputs: Tree) -> tuple[Groups, np.ndarray]:

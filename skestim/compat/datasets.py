@@ -15,7 +15,17 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from skestim import integrations
 from skestim.compat.labels import without_weightless_rows
-from skestim.inputs.collated import Collated, Fields, is_library_item, is_ragged
+from skestim.inputs.collated import (
+    Collated,
+    Fields,
+    ItemLabels,
+    collate,
+    collate_field,
+    collate_inputs,
+    is_library_item,
+    is_ragged,
+    stacked_labels,
+)
 from skestim.inputs.containers import LazyDataset, check_same_rows
 from skestim.inputs.datasets import (
     SAMPLE_ROWS,
@@ -28,7 +38,7 @@ from skestim.inputs.datasets import (
     unread,
 )
 from skestim.inputs.labels import read_weights
-from skestim.inputs.loader import Loaded, Loader, Seeding
+from skestim.inputs.loader import Begun, Loaded, Loader, Seeding
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.reading import read_tree
@@ -116,6 +126,8 @@ def items_of(
 def _may_end_in_label_and_weight(batch: Any) -> bool:
     """Tell whether the second of three fields is a single value, or the third a single float."""
     _, second, third = batch
+
+    third = collate_field(third) if isinstance(third, ItemLabels) else third
 
     def is_single(values: Any) -> bool:
         return isinstance(values, Tensor | np.ndarray) and values.ndim == 1
@@ -216,6 +228,10 @@ class DatasetReader:
         Whether labels are needed, from y or else from the items.
     is_seeded : bool
         Whether the estimator fixes what the dataset draws from Python's and numpy's generators.
+    is_raw : bool
+        Whether the labels of items are passed on as they are.
+    begun : dict or None
+        As for a `Loader`.
     """
 
     loader_params: Any
@@ -223,6 +239,8 @@ class DatasetReader:
     inputs: Tree
     is_labelled: bool
     is_seeded: bool
+    is_raw: bool
+    begun: Begun | None
 
     def for_prediction(self, X: Any) -> DatasetRows:
         loader = self._loader(X, "X")
@@ -297,13 +315,22 @@ class DatasetReader:
 
     def _loader(self, X: Any, name: str) -> Loader:
         dataset = X.to_numpy() if isinstance(X, pd.Series) else X
-        return Loader(dataset, self.loader_params, name, _seeding(self.is_seeded))
+        default = collate_inputs if self.is_raw else collate
+        return Loader(
+            dataset, self.loader_params, name, _seeding(self.is_seeded), default, self.begun
+        )
 
     def _items(self, loader: Loader, first: Loaded, y: Tree, *, has_y: bool) -> Items:
         if self.inputs is not None:
-            return self._fitted_items(loader)
-        needs_label = self.is_labelled and not has_y
-        return items_of(loader, first, y, arity_of(self.module), needs_label=needs_label)
+            items = self._fitted_items(loader)
+        else:
+            needs_label = self.is_labelled and not has_y
+            items = items_of(loader, first, y, arity_of(self.module), needs_label=needs_label)
+        if not self.is_raw:
+            return items
+        labels = items.fields(first.batch).labels
+        stacks = isinstance(labels, ItemLabels) and stacked_labels(labels) is not None
+        return replace(items, label_form="stacked" if stacks else "listed")
 
     def _fitted_items(self, loader: Loader) -> Items:
         if isinstance(self.inputs, dict):

@@ -31,7 +31,7 @@ _importances: WeakKeyDictionary[Estimator, tuple[int, np.ndarray]] = WeakKeyDict
 
 
 def _predicts(estimator: Predictor) -> bool:
-    return estimator._head().is_supervised
+    return estimator._head().is_supervised and not estimator._current_head().is_raw
 
 
 class Explainer(Predictor):

@@ -1,25 +1,30 @@
 """Read X, and settle how a new fit encodes it."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from skestim.arguments import signature_of, unwrapped
-from skestim.checks import check_choice, is_auto, unless_auto
+from skestim.checks import is_auto, unless_auto
 from skestim.core.estimator import Estimator
+from skestim.inputs.datasets import DatasetRows
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import Tree, leaves, map_leaves, matched
+from skestim.inputs.frames import is_numeric
+from skestim.inputs.nested import Tree, describe, leaves, map_leaves, matched
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_table, read_tree
 from skestim.inputs.schema import without_keyword
+from skestim.integrations.protocols import Traits
 from skestim.model.warm_start import unfrozen
 from skestim.recipe import Recipe
 from skestim.runtime.devices import resolve_precision
 from skestim.tables.encoder import TableEncoder
 from skestim.tables.inputs import Input, TextInput
 from skestim.tables.layout import Layout
+from skestim.tables.pretrained import Unencoded, fit_pretrained
 from skestim.tables.table import Table
 from skestim.tables.texts import holds_texts, read_texts
 
@@ -30,13 +35,14 @@ def read_features(X: Any, name: str = "X") -> Tree:
         raise ValueError(f"{name} is None.")
     if (texts := read_texts(X, name)) is not None:
         return texts
-    features = read_tree(X, name, _read_input)
+    features = read_tree(X, name, read_input)
     if isinstance(features, Part):
         Layout.check_matrix(features)
     return features
 
 
-def _read_input(data: Any, name: str) -> Part:
+def read_input(data: Any, name: str) -> Part:
+    """Read one input of X."""
     part = read_table(data, name)
     # The same `Table` goes to `Input.fit` and to `prepare`, so that its text is parsed once.
     if (
@@ -57,17 +63,66 @@ def prepared(features: Tree, inputs: Tree, owner: str, name: str = "X") -> Tree:
 
 
 def fit_inputs(
-    training: Examples, encode: Any, core: Estimator, recipe: Recipe, *, partial: bool
+    training: Examples,
+    encode: Any,
+    core: Estimator,
+    recipe: Recipe,
+    traits: Traits,
+    *,
+    partial: bool,
 ) -> Tree:
     """Return an `Input` for each part of X."""
+    features = training.features
+    if isinstance(features, Unencoded):
+        return fit_pretrained(encode, features, training.labels, traits)
+    if traits.task is not None and not isinstance(training, DatasetRows):
+        _check_encoded(features)
+    if not isinstance(encode, dict):
+        inputs = _fit_tables(training, encode, core, recipe, partial=partial)
+        return inputs if isinstance(encode, TableEncoder) else _as_in_warm_start(inputs, core)
+    if not isinstance(features, dict) or not encode.keys() <= features.keys():
+        raise ValueError(f"encode has entries for {list(encode)}, but X is {describe(features)}.")
+    inputs = {}
+    for key, part in features.items():
+        own = encode.get(key, "auto")
+        if isinstance(part, Unencoded):
+            inputs[key] = fit_pretrained(own, part, None, replace(traits, labels_tokens=False))
+        else:
+            inputs[key] = _fit_tables(
+                replace(training, features=part), own, core, recipe, partial=partial
+            )
+    has_encoder = any(isinstance(own, TableEncoder) for own in encode.values())
+    return inputs if has_encoder else _as_in_warm_start(inputs, core)
+
+
+def _check_encoded(features: Tree) -> None:
+    """Refuse texts and other objects, for a model that takes the numbers of its own encoder."""
+    for part in leaves(features):
+        if isinstance(part, Unencoded):
+            continue
+        frame = getattr(part, "frame", None)
+        if not (
+            part.is_numeric if frame is None else all(map(is_numeric, frame.infer_objects().dtypes))
+        ):
+            raise ValueError(
+                f"{part.name} holds raw texts or images, and the module takes numbers. Give the "
+                f"estimator the model's tokenizer or image processor, as in encode=tokenizer."
+            )
+
+
+def _fit_tables(
+    training: Examples, encode: Any, core: Estimator, recipe: Recipe, *, partial: bool
+) -> Tree:
     is_custom = isinstance(encode, TableEncoder)
-    if not is_custom:
-        check_choice("encode", encode, ["auto", True, False])
+    if not is_custom and not (isinstance(encode, bool | np.bool_ | int) or is_auto(encode)):
+        raise ValueError(
+            f'encode must be one of "auto", True, False, a TableEncoder, a tokenizer or an image '
+            f"processor, or a dict of these by input, got {encode!r:.80}."
+        )
     features = training.features
     takes_texts = recipe.takes_texts or getattr(unwrapped(core.module), "accepts_sparse", False)
     if takes_texts and encode in ("auto", True) and holds_texts(features):
-        texts = TextInput.of(features, training.row_weights(), expects_more=partial)
-        return _as_in_warm_start(texts, core)
+        return TextInput.of(features, training.row_weights(), expects_more=partial)
     has_table = any(isinstance(part, Dense) for part in leaves(features))
     if encode and not is_auto(encode) and not has_table:
         raise ValueError("encode would be ignored: X is sparse or ragged, and not a dense table.")
@@ -82,8 +137,7 @@ def fit_inputs(
         ),
         features,
     )
-    inputs = _with_free_lengths(inputs)
-    return inputs if is_custom else _as_in_warm_start(inputs, core)
+    return _with_free_lengths(inputs)
 
 
 def _gets_schema(core: Estimator) -> bool:
@@ -109,10 +163,18 @@ def _as_in_warm_start(inputs: Tree, core: Estimator) -> Tree:
     def outline(fitted: Input) -> Any:
         if isinstance(fitted, TextInput):
             return "texts"
+        if type(fitted) is not Input:
+            return [type(fitted), getattr(fitted, "form", None)]
         return [fitted.layout.shape, set(fitted.layout.columns or ()), fitted.encoder is None]
 
     same_layout = map_leaves(outline, donor.inputs) == map_leaves(outline, inputs)
-    return copy.deepcopy(donor.inputs) if same_layout else inputs
+    if not same_layout:
+        return inputs
+
+    def chosen(theirs: Input, own: Input) -> Input:
+        return own if hasattr(own, "pretrained") else copy.deepcopy(theirs)
+
+    return map_leaves(chosen, donor.inputs, inputs)
 
 
 def _is_float64(core: Estimator) -> bool:

@@ -11,8 +11,10 @@ import numpy as np
 
 from skestim.analysis.background import Summary, summarise
 from skestim.analysis.calibration import Calibration
+from skestim.arguments import unwrapped
 from skestim.checks import check_choice, check_count, is_auto, is_same, unless_auto
 from skestim.compat.features import fit_inputs
+from skestim.compat.known import Known, may_turn_raw
 from skestim.compat.reader import encoded
 from skestim.compat.splitting import (
     FitSettings,
@@ -30,6 +32,7 @@ from skestim.core.estimator import (
     forked_rng,
     initialize,
     placed_model,
+    reviewed,
     trained_state,
 )
 from skestim.heads.base import LabelledOutput
@@ -39,8 +42,10 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Part
 from skestim.inputs.source import RowSource, Source
+from skestim.integrations.protocols import Task
 from skestim.model.inference import labelled_outputs
 from skestim.model.modules import declared_members, members_of
+from skestim.objects.user_code import is_ours
 from skestim.optim.options import needs_no_schedule
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import Purpose, derive, resolve_seed
@@ -100,6 +105,7 @@ class Fit:
         classes: Any,
         resume: bool | str,
         suit_module: SuitModule,
+        known: Known,
     ) -> None:
         trained = None if previous is None else previous.core
         resumed_dir = core_params["model_dir"] if resume is True else None
@@ -109,8 +115,8 @@ class Fit:
         self._suit_module, self._resume = suit_module, resume
         self._settings, self._previous, self._partial = settings, previous, partial
         self._examples, self._validation = examples, validation
-        self._owner = owner
-        self._recipe = recipe_of(self._builds)
+        self._owner, self._known = owner, known
+        self._recipe = recipe_of(self._builds, known.traits)
         self._core = self._make_core(core_params, classes)
         self._first_step = 0 if previous is None else previous.core.global_step_
         self.goes_on = previous is not None
@@ -130,6 +136,12 @@ class Fit:
         given: tuple[Any, Any, Any] = (None, None, None),
     ) -> None:
         """Train. `given` has X, y and the groups as the user gave them, to split by."""
+        if self._has_nothing_to_learn():
+            if self._previous is None:
+                self.initialize()
+            return
+        if self._builds_elsewhere():
+            self._trial(device="cpu", distributed=False)
         split_seed = self._split_seed() if self._previous is None else self._previous.split_seed
         stops = self._stops_early(steps)
         training, validation = self._split(split_seed, *given, stops=stops)
@@ -139,7 +151,7 @@ class Fit:
         if self._validation is not None:
             validation = self._encoded(self._validation, inputs, "X_val")
         elif validation is not None:
-            validation = replace(validation, features=training.features)
+            validation = training.subset(validation.row_numbers())
 
         source = self._training_source(training, len(training), batch_size)
         source.encoding = [part.encoding.summary() for part in leaves(inputs) if part.encoding]
@@ -151,12 +163,39 @@ class Fit:
             self._core.schedule, self._core.schedule_params = "constant", None  # No end is known.
         if arguments["epochs"] != 1:
             source.rewind()  # Each epoch is to start from its own seed.
-        self._core.train(source, **arguments, hooks=hooks, resume=self._resume)
+        with reviewed(self._core, self._known):
+            self._core.train(source, **arguments, hooks=hooks, resume=self._resume)
 
         if not self._partial and len(training):  # A dataset with no length may have no end.
             self._finish(replace(training, rows=self._examples.rows))
         if validation is not None and not is_stream(validation):  # A stream may be used up.
             self._calibrate(training, validation)
+
+    def _has_nothing_to_learn(self) -> bool:
+        """Tell whether this is a pretrained encoder with no loss, which is used as it is."""
+        core = self._core
+        if self._known.traits.task is not Task.EMBED or core.head.is_supervised:
+            return False
+        is_fixed = getattr(core.head, "loss", None) is None and core.train_step is None
+        if is_fixed and not is_auto(core.lr):
+            raise ValueError("lr would be ignored: an encoder is trained only if you give a loss.")
+        return is_fixed
+
+    def _builds_elsewhere(self) -> bool:
+        """Tell whether other processes are to build a module that this one has yet to review."""
+        core = self._core
+        is_shared = core.distributed or isinstance(core.device, list | tuple)
+        is_unseen = not self._known.is_seen and not is_ours(unwrapped(core.module))
+        return is_shared and self._previous is None and (is_unseen or may_turn_raw(core.head))
+
+    def _trial(self, **arguments: Any) -> Estimator:
+        """Return a core that has been built as this one would be."""
+        trial = copy.copy(self)
+        trial._core = copy.copy(self._core)
+        vars(trial._core).update(arguments)
+        with warnings.catch_warnings(action="ignore"):  # The real fit gives them.
+            trial.initialize()
+        return trial._core
 
     def _stops_early(self, steps: int | None) -> bool:
         may_split = self._may_hold_out() and self._has_rows_to_spare()
@@ -198,7 +237,8 @@ class Fit:
         source = self._training_source(examples, len(examples), None)
         size = source.rows_per_batch(len(examples))
         self.result = self._result(inputs, examples, self._split_seed(), size)
-        initialize(self._core, source)
+        with reviewed(self._core, self._known):
+            initialize(self._core, source)
         return source
 
     def prepare_for_blocks(self, n_rows: int) -> tuple[Examples, Callable[[Examples], Examples]]:
@@ -231,7 +271,7 @@ class Fit:
         return Fitted(self._core, inputs, self._settings.encode, split_seed, size, summary=summary)
 
     def _encoded(self, examples: Examples, inputs: Tree, name: str = "X") -> Examples:
-        return encoded(examples, inputs, self._owner, name)
+        return encoded(examples, inputs, self._owner, name, self._core.head.language_task)
 
     def _may_hold_out(self) -> bool:
         """Tell whether early stopping is to take validation rows of its own accord."""
@@ -312,17 +352,14 @@ class Fit:
             return members_of(self._previous.core.module_)
         if (declared := declared_members(self._builds, self._core.module_params)) is not None:
             return declared
-        trial = copy.copy(self)
-        trial._core = copy.copy(self._core)
-        with warnings.catch_warnings(action="ignore"):  # The real fit gives them.
-            trial.initialize()
-        return members_of(trial._core.module_)
+        return members_of(self._trial().module_)
 
     def _inputs(self, training: Examples) -> Tree:
         """Settle how X is encoded, and with that what depends on the encoding in the module."""
         core, previous, encode = self._core, self._previous, self._settings.encode
         if previous is None:
-            inputs = fit_inputs(training, encode, core, self._recipe, partial=self._partial)
+            recipe, traits = self._recipe, self._known.traits
+            inputs = fit_inputs(training, encode, core, recipe, traits, partial=self._partial)
         elif is_same(encode, previous.encode):
             inputs = previous.inputs
         else:

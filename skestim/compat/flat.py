@@ -3,13 +3,13 @@
 import inspect
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
 from skestim import heads
 from skestim.arguments import parameters_of
-from skestim.checks import listing
+from skestim.checks import is_same, listing
 from skestim.compat.default_model import default_module
 from skestim.compat.fit import Fitted
 from skestim.compat.skcompat import SKCompat
@@ -17,6 +17,7 @@ from skestim.core import docstrings
 from skestim.core.config import LabelOptions, TrainingOptions
 from skestim.core.estimator import Estimator
 from skestim.heads.choosing import classifier_head, regressor_head
+from skestim.heads.losses import OF_MODULE
 from skestim.inputs.nested import Key, Tree, children, describe, from_children
 from skestim.inputs.parts import Dense, Part
 from skestim.nn import TabularNet
@@ -104,12 +105,17 @@ class Supervised(Flat, LabelOptions):
     monotonic_cst: Any = None
     monitor: Any = "auto"
     scoring: Any = None
+    _usual_loss: ClassVar[str]
 
     def _default_module(
         self, features: Tree, previous: Fitted | None, resume: bool | str
     ) -> ModuleArgument | None:
         if self.module is not None:
             return None
+        if self._head().is_raw:
+            raise ValueError(
+                "With heads.Raw, only you know what is to be predicted. Give a module."
+            )
         return default_module(
             features,
             None if previous is None else previous.core,
@@ -123,8 +129,11 @@ class Supervised(Flat, LabelOptions):
         constrain(core, self.monotonic_cst, features, inputs, previous)
 
     def _head(self, labels: Tree = None, previous: heads.Head | None = None) -> heads.Head:
-        if labels is None:
-            return self._single_head(None, None, None)
+        if isinstance(self.loss, heads.Head) and self.loss.is_raw:
+            return self._given_loss()  # type: ignore[no-any-return]
+        if labels is None:  # It only has to tell whether the loss is left to the module.
+            is_left = self.loss is None or is_same(self.loss, OF_MODULE)
+            return self._single_head(self.loss if is_left else self._usual_loss, None, None)
         given = self._given_loss()
         by_output = isinstance(given, dict) or self.loss_weights is not None
         if by_output and isinstance(labels, Dense) and labels.columns is not None:
@@ -190,10 +199,12 @@ class TorchClassifier(Supervised):
     """
 
     class_weight: Any = None
+    _usual_loss = "cross_entropy"
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = tags.classifier_tags.multi_label = True
+        if tags.classifier_tags is not None:  # A language model is no classifier.
+            tags.target_tags.multi_output = tags.classifier_tags.multi_label = True
         return tags
 
     def _single_head(self, loss: Any, labels: Any, previous: Any) -> heads.Head:
@@ -242,6 +253,7 @@ class TorchRegressor(Supervised):
     """
 
     scale_target: bool | str = "auto"
+    _usual_loss = "mse"
 
     def _given_loss(self) -> Any:
         if self.loss_params and isinstance(self.loss, str) and self.loss == "tweedie":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 
@@ -12,7 +13,9 @@ from skestim.arguments import unwrapped
 from skestim.checks import unless_auto
 from skestim.compat.features import read_features
 from skestim.compat.fit import Fitted
+from skestim.compat.known import Known
 from skestim.compat.reader import Reader, encoded, takes_dataset
+from skestim.compat.unencoded import is_pretrained
 from skestim.core.estimator import Estimator, measure, placed_model, report
 from skestim.core.params import Parametrised
 from skestim.heads import Head, goals
@@ -23,12 +26,14 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
+from skestim.integrations.protocols import Task
 from skestim.model import inference
 from skestim.model.model import Model
 from skestim.model.modules import declared_members, members_of
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import is_seeded
 from skestim.runtime.torch_settings import TorchDefaults
+from skestim.tables.pretrained import TokenizedInput
 
 _Self = TypeVar("_Self", bound="Predictor")
 _P = ParamSpec("_P")
@@ -37,7 +42,7 @@ _R = TypeVar("_R")
 
 def _responds_to(method: str) -> Callable[["Predictor"], bool]:
     return lambda self: any(
-        method in h.response_methods for h in self._head().output_heads().values()
+        method in h.response_methods for h in self._current_head().output_heads().values()
     )
 
 
@@ -90,20 +95,21 @@ class Predictor(Parametrised):
 
     @property
     def encoder_(self) -> Tree:
-        return map_leaves(lambda fitted: fitted.encoder, self._fit_result().inputs)
+        return map_leaves(lambda fitted: fitted.shown_encoder, self._fit_result().inputs)
 
     @property
     def classes_(self) -> Tree:
         head = self.estimator_.head_
         classes = {k: h.classes_ for k, h in head.output_heads().items() if hasattr(h, "classes_")}
         if not classes:
-            raise AttributeError("A regressor has no classes_.")
+            raise AttributeError("Only a model that predicts classes has classes_.")
         return head.join_outputs(classes)
 
     def predict(self, X: Any) -> Any:
         """Return labels, or numbers in float64, shaped as y was.
 
-        Several outputs give a dict or tuple, and labels per step a list with an array per row.
+        Several outputs give a dict or tuple, and labels per step a list with an array per row. A
+        language model with a tokenizer gives texts.
         """
         return self._respond(X, "predict")
 
@@ -170,16 +176,29 @@ class Predictor(Parametrised):
         """Return the head for `labels`, or one of its kind if there are none yet."""
         return checked_head(self._core_params()["head"])
 
+    def _known(self, fitted: Fitted | None) -> Known:
+        """Return what is known of the module: that of a fit, or else the argument."""
+        if fitted is not None:
+            return Known.of_core(fitted.core)
+        return Known.of(getattr(self._core_settings, "module", None))
+
+    def _current_head(self) -> Head:
+        """Return the fitted head, or else one of the kind that a fit would have."""
+        fitted = self._visible_attributes().get("_fitted")
+        if fitted is not None and fitted.core.__sklearn_is_fitted__():
+            return fitted.core.head_  # type: ignore[no-any-return]
+        return self._known(None).head(self._head)
+
     def _fit_result(self) -> Fitted:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         fitted: Fitted = self._visible_attributes()["_fitted"]
         return fitted
 
-    def _reader(self, fitted: Fitted | None = None) -> Reader:
-        params, layouts = self._core_params(), None
-        module = params["module"]
-        encodes = bool(unless_auto(self.encode, recipe_of(module).encode))
+    def _reader(self, fitted: Fitted | None = None, known: Known | None = None) -> Reader:
+        params, layouts, known = self._core_params(), None, known or self._known(fitted)
+        module, encode = params["module"], self.encode if fitted is None else fitted.encode
+        encodes = bool(unless_auto(encode, recipe_of(module).encode))
         # An ensemble's members take rows of their own, which must be in memory too.
         n_members = declared_members(module, self._core_settings.module_params)
         if n_members is None:
@@ -192,7 +211,20 @@ class Predictor(Parametrised):
             encodes |= members_of(fitted.core.module_) > 1
         owner = type(self).__name__
         seeded = is_seeded(params["random_state"], params["distributed"], params["device"])
-        return Reader(owner, self._head(), module, self.loader_params, encodes, seeded, layouts)
+        takes_pairs = fitted is None or getattr(fitted.inputs, "form", "texts") != "texts"
+        head = known.head(self._head)
+        return Reader(
+            owner,
+            head,
+            module,
+            self.loader_params,
+            encodes,
+            seeded,
+            encode,
+            known,
+            layouts,
+            takes_pairs,
+        )
 
     def _current_core(self) -> Estimator:
         """Return the trained core, updated with the current `device` and `metrics`."""
@@ -216,19 +248,34 @@ class Predictor(Parametrised):
 
     def _as_source(self, examples: Examples) -> Source:
         fitted = self._fitted
-        examples = encoded(examples, fitted.inputs, type(self).__name__)
+        task = fitted.core.head_.language_task
+        examples = encoded(examples, fitted.inputs, type(self).__name__, task=task)
         return evaluation_source(examples, fitted.batch_size)
 
     @on_one_model
     def _respond(self, X: Any, method: str) -> Any:
         model, fitted = self._model(), self._fitted
-        is_dataset = takes_dataset(X, self.loader_params, fitted.layouts, False)
-        features = X if is_dataset else read_features(X)
+        if model.head.language_task is not None and isinstance(fitted.inputs, TokenizedInput):
+            return np.array(self._write(X, fitted.inputs), dtype=object)
+        is_unread = is_pretrained(fitted.encode) or takes_dataset(
+            X, self.loader_params, fitted.layouts, False
+        )
+        features = X if is_unread else read_features(X)
         is_small = isinstance(features, Dense) and 0 < len(features) <= fitted.batch_size
         if is_small and model.takes_float_matrix:
             matrix = fitted.inputs.prepare(features, type(self).__name__)
             return inference.quick_response(model, matrix, method)
         return self._respond_all(features, [method])[method]
+
+    def _write(self, X: Any, texts: TokenizedInput) -> list[str]:
+        """Return what a language model writes for each text, or in place of its masks."""
+        model, source = self._model(), self._source(X)
+        if model.head.language_task is not Task.MASKED_TOKEN:
+            return texts.tokenizer.decode(
+                [row.tolist() for row in inference.generated(model, source)]
+            )
+        predicted = next(inference.responses(model, source, ["predict"], lazily=False))["predict"]
+        return texts.filled_in(source.sample().features, predicted)
 
     @on_one_model
     def _respond_all(self, X: Any, methods: list[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`SKCompat`: the core `Estimator` behind scikit-learn's interface."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,15 +16,18 @@ from skestim.compat.callbacks import CallbackBridge, CallbackSupportMixin, with_
 from skestim.compat.datasets import check_same_numbering, warn_of_frozen_fold
 from skestim.compat.explainer import Explainer
 from skestim.compat.fit import Fit, Fitted
+from skestim.compat.known import Known, may_turn_raw, planned
 from skestim.compat.labels import warn_of_column
 from skestim.compat.predictor import offers_embeddings
 from skestim.compat.reader import Reader
 from skestim.compat.splitting import FitSettings
 from skestim.compat.uncertainty import UncertaintyMixin
+from skestim.compat.unencoded import is_pretrained
 from skestim.core import docstrings
 from skestim.core.estimator import Estimator, placed_model
 from skestim.heads import Head
 from skestim.heads.choosing import implied_labels
+from skestim.inputs.datasets import DatasetRows
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.inputs.source import Source
@@ -172,18 +176,21 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         """
         validation = (X_val, y_val, sample_weight_val)
         may_be_endless = steps is not None and isinstance(X, IterableDataset)
-        fit = self._begin(
-            X,
-            y,
-            sample_weight,
-            validation,
-            partial=False,
-            classes=classes,
-            scans=not may_be_endless,
-            resume=resume,
-        )
-        with self._keeping(fit, X, y, sample_weight) as hooks:
-            fit.run(hooks, batch_size=batch_size, steps=steps, given=(X, y, groups))
+
+        def attempt(known: Known) -> None:
+            fit = self._begin(
+                known,
+                (X, y, sample_weight),
+                validation,
+                partial=False,
+                classes=classes,
+                scans=not may_be_endless,
+                resume=resume,
+            )
+            with self._keeping(fit, X, y, sample_weight) as hooks:
+                fit.run(hooks, batch_size=batch_size, steps=steps, given=(X, y, groups))
+
+        planned(self._first_known(goes_on=self.warm_start), attempt)
         return self
 
     @interrupts.with_ctrl_c_watched
@@ -218,11 +225,16 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         -------
         self
         """
-        fit = self._begin(
-            X, y, sample_weight, (X_val, y_val, sample_weight_val), partial=True, classes=classes
-        )
-        with self._keeping(fit, X, y, sample_weight) as hooks:
-            fit.run(hooks, batch_size=batch_size)
+        validation = (X_val, y_val, sample_weight_val)
+
+        def attempt(known: Known) -> None:
+            fit = self._begin(
+                known, (X, y, sample_weight), validation, partial=True, classes=classes
+            )
+            with self._keeping(fit, X, y, sample_weight) as hooks:
+                fit.run(hooks, batch_size=batch_size)
+
+        planned(self._first_known(goes_on=True), attempt)
         return self
 
     @with_torch_defaults
@@ -246,7 +258,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         -------
         self
         """
-        if y is not None:
+        if y is not None or self._first_known(goes_on=False).head(self._head).language_task:
             return self._initialize(X, y, classes)
         donor = head_of(self._core_settings.warm_start_from)
         is_scaled = getattr(donor, "scale_", None) is not None
@@ -256,7 +268,10 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         template.scale_target = is_scaled
 
         def first_output(labels: Any, classes: Any) -> Any:
-            fit = template._begin(X, labels, None, partial=False, classes=classes, tries=True)
+            known = replace(self._first_known(goes_on=False), is_seen=True)
+            fit = template._begin(
+                known, (X, labels, None), partial=False, classes=classes, tries=True
+            )
             return inference.first_output(fit.initialize(), placed_model(fit.result.core))
 
         head = self._declared_head()
@@ -281,12 +296,14 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         if any(name.startswith("encode__") for name in params) and not hasattr(encode, "fit"):
             if not encode:
                 raise ValueError("The encoder's settings would be ignored with encode=False.")
+            if isinstance(encode, dict) or is_pretrained(encode):
+                raise ValueError("Only a TableEncoder has settings such as encode__x. Set encode.")
             params["encode"] = TableEncoder()
         return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        self._head().set_tags(tags)
+        self._known(None).head(self._head).set_tags(tags)
         tags.input_tags.sparse = True
         encodes = (
             recipe_of(self._core_params()["module"]).encode if is_auto(self.encode) else self.encode
@@ -314,17 +331,33 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
     def _initialize(self, X: Any, y: Any, classes: Any) -> Self:
         afresh = copy.copy(self)
         afresh.__dict__.pop("_fitted", None)
-        fit = afresh._begin(X, y, None, partial=False, classes=classes)
-        fit.initialize()
-        self._keep(fit.result)
+
+        def attempt(known: Known) -> None:
+            fit = afresh._begin(known, (X, y, None), partial=False, classes=classes)
+            fit.initialize()
+            self._keep(fit.result)
+
+        planned(self._first_known(goes_on=False), attempt)
         return self
 
-    def _needs_all_labels(self, classes: Any, previous: Fitted | None) -> bool:
+    def _first_known(self, *, goes_on: bool) -> Known:
+        """Return what a fit knows of its module as it begins."""
+        if goes_on and self.__sklearn_is_fitted__():
+            return self._known(self._fitted)
+        known, params = self._known(None), self._core_params()
+        if not is_pretrained(self.encode):
+            return known
+        if getattr(self._core_settings, "module", None) is None:
+            raise ValueError("encode is a pretrained model's, so give that model as module.")
+        # A language model takes no y, or one of texts.
+        return known.by_building(params["module"], params["module_params"])
+
+    def _needs_all_labels(self, reader: Reader, classes: Any, previous: Fitted | None) -> bool:
         """Tell whether the head learns from labels that a dataset would have to be read for."""
         head, balances = self._declared_head(), isinstance(getattr(self, "class_weight", 0), str)
         if previous is not None or balances:
             return balances
-        if not head.is_supervised:
+        if not head.is_supervised or reader.head.is_raw or reader.head.language_task:
             return False
         if head.estimator_type == "regressor":
             return getattr(self, "scale_target", None) is not False
@@ -333,9 +366,8 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
 
     def _begin(
         self,
-        X: Any,
-        y: Any,
-        weights: Any,
+        known: Known,
+        data: tuple[Any, Any, Any],
         validation: tuple[Any, Any, Any] = (None, None, None),
         *,
         partial: bool,
@@ -347,15 +379,26 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         """Read the data. A fit that only `tries` the module starts afresh, with no warm start."""
         goes_on = self.__sklearn_is_fitted__() and (partial or self.warm_start) and not tries
         previous = self._fitted if goes_on else None
-        reader = self._reader(previous)
-        scans = scans and y is None and self._needs_all_labels(classes, previous)
-        examples = reader.labelled(X, y, weights, scans=scans)
+        reader, (X, y, weights) = self._reader(previous, known), data
+        scans = scans and y is None and self._needs_all_labels(reader, classes, previous)
+        make_head = functools.partial(self._head, previous=previous and previous.core.head_)
+        try:
+            examples = reader.labelled(X, y, weights, scans=scans)
+            head = known.head(make_head, examples.shown_labels())
+            if previous is None and may_turn_raw(head):
+                head.check_labels(examples.shown_labels())
+        except (ValueError, TypeError):
+            if previous is None and may_turn_raw(reader.head):
+                raise known.as_raw() from None  # If the fault is not in y, it comes again.
+            raise
+        if not isinstance(examples, DatasetRows) or examples.labels_from == "y":
+            fitted_head = head if previous is None else previous.core.head_
+            examples = fitted_head.mask_missing(examples)
         warn_of_frozen_fold(X, is_seeded=reader.is_seeded)
         if y is not None and not self.__sklearn_tags__().target_tags.multi_output:
             warn_of_column(examples.labels)
         given = self._read_validation(reader, X, examples, validation)
         default = self._default_module(examples.features, previous, resume)
-        head = self._head(examples.shown_labels(), previous.core.head_ if previous else None)
         cold = {"warm_start_from": None, "warm_start_skip": None} if tries else {}
         settings = {
             name: getattr(self, name) for name in FitSettings._fields if hasattr(self, name)
@@ -371,6 +414,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             classes,
             resume,
             self._suit_module,
+            known,
         )
 
     def _read_validation(
@@ -424,7 +468,8 @@ class BlockFit:
 
     def __init__(self, model: SKCompat, X: Any, y: Any, sample_weight: Any, n_rows: int) -> None:
         self._model, self._n_rows = model, n_rows
-        self._fit = model._begin(X, y, sample_weight, partial=False)
+        known = model._first_known(goes_on=model.warm_start)
+        self._fit = model._begin(known, (X, y, sample_weight), partial=False)
         self.sample, self._encode = self._fit.prepare_for_blocks(n_rows)
         self.batch_size = self._fit.result.batch_size
 

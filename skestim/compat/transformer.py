@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import TransformerMixin
+from sklearn.base import TransformerMixin, clone
 from sklearn.utils import TransformerTags
 from sklearn.utils.metaestimators import available_if
 
@@ -37,12 +37,13 @@ class TorchTransformer(TransformerMixin, Flat):
     """A torch module as a scikit-learn transformer, which trains with no y.
 
     It is for autoencoders, contrastive models and the like. `transform` calls the module's method
-    ``embed``, and `score` is the negated loss.
+    ``embed``, and `score` is the negated loss. A pretrained model of a library that skestim knows
+    needs no such method, and a plain encoder is trained only if there is a `loss`.
 
     Parameters
     ----------
     {module}
-    loss : {"mse", "mae", "module"}, torch loss, callable or class, optional
+    loss : {"mse", "mae", "module"}, torch loss, callable, class or heads.Raw, optional
         A function may take ``output``, ``outputs``, ``features``, ``module`` and ``target``, which
         is the input as it was before any `batch_transform`. One that takes ``labels`` in place
         of a target gets y, which is otherwise ignored. By default it is the loss that the module
@@ -89,7 +90,7 @@ class TorchTransformer(TransformerMixin, Flat):
         model = self._model()
         if model.head.n_embedded_ is None:
             raise TypeError("transform calls the module's method embed, and there is none.")
-        takes_one = len(parameters_of(model.module.embed)) == 1
+        takes_one = hasattr(model.module, "embed") and len(parameters_of(model.module.embed)) == 1
         if takes_one and isinstance(model.schema, tuple) and hasattr(X, "shape"):
             X = (X,) * len(model.schema)  # It was fitted on several views, and embeds the first.
         embeddings = inference.raw_outputs(model, self._source(X), "embed")
@@ -128,4 +129,11 @@ class TorchTransformer(TransformerMixin, Flat):
         return Unlabelled(loss=loss)
 
     def _head(self, labels: Tree = None, previous: Head | None = None) -> Head:
-        return Unlabelled(loss=self._given_loss())
+        loss = self._given_loss()
+        if not isinstance(loss, Head):
+            return Unlabelled(loss=loss)
+        if not loss.is_raw:
+            raise TypeError("Of the heads, a TorchTransformer takes only heads.Raw as its loss.")
+        head = clone(loss)
+        head.embeds = True
+        return head  # type: ignore[no-any-return]

@@ -17,7 +17,9 @@ from skestim.runtime.torch_settings import with_torch_defaults
 
 
 def _has_output_of(*kinds: str) -> Callable[[Predictor], bool]:
-    return lambda self: any(h.estimator_type in kinds for h in self._head().output_heads().values())
+    return lambda self: any(
+        h.estimator_type in kinds for h in self._current_head().output_heads().values()
+    )
 
 
 class UncertaintyMixin(Predictor):

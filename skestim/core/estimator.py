@@ -5,7 +5,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,13 +18,14 @@ from torch import nn
 from skestim.checks import is_auto
 from skestim.core import docstrings
 from skestim.core.config import LabelOptions, TrainConfig, TrainingOptions
-from skestim.core.evaluation import evaluate
+from skestim.core.evaluation import evaluate, needs_loss
 from skestim.core.launch import run_on_devices
 from skestim.core.loop import Loop, taken_runner
 from skestim.core.params import Parametrised
 from skestim.core.plan import open_plan
 from skestim.core.replicas import Replicas, joined, local_rank
 from skestim.core.state import (
+    Review,
     TrainedState,
     changed_arguments,
     lasting_arguments,
@@ -109,7 +110,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
     head: Head
 
     # A copy finds its own device, and must not write into the original's folder.
-    _unsaved = ("_placed_for", "_last_folder")
+    _unsaved = ("_placed_for", "_last_folder", "_review")
 
     @property
     def module_(self) -> nn.Module:
@@ -297,7 +298,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
             taken_runner() as run,
             joined(device) if shared else nullcontext(Replicas()) as replicas,
         ):
-            state = next_state(config, last, source, device, replicas)
+            state = next_state(config, last, source, device, replicas, vars(self).get("_review"))
             try:
                 with (
                     self._showing_to_hooks(lambda: {"_state": state, "_placed_for": self.device}),
@@ -367,9 +368,20 @@ def forked_rng(core: Estimator, seed: int) -> AbstractContextManager[None]:
 def initialize(core: Estimator, source: Source) -> None:
     """Build an estimator's model for this input, with its starting weights, and make no step."""
     config = core._config(reads_users_data=source.runs_users_code)
-    state = next_state(config, None, source, resolve_devices(core.device)[0], Replicas())
+    device = resolve_devices(core.device)[0]
+    state = next_state(config, None, source, device, Replicas(), vars(core).get("_review"))
     state.model.trainable.eval()
     core._keep(state)
+
+
+@contextmanager
+def reviewed(core: Estimator, review: Review) -> Iterator[None]:
+    """Within the block, show `review` the model that the estimator builds in this process."""
+    vars(core)["_review"] = review
+    try:
+        yield
+    finally:
+        del vars(core)["_review"]
 
 
 def continued(core: Estimator, params: dict[str, Any], *, restarts: bool) -> Estimator:
@@ -395,6 +407,7 @@ def measure(
 ) -> dict[str, Any]:
     """Return just these metrics over one pass, and the loss if it is asked for."""
     model = placed_model(core)
+    loss = loss or needs_loss(model.head, metrics)
     with closing(_started(input_fn)) as source:
         known = source.sample() if source.complete else source.all_labels()
         if known is not None and known.labels is not None:

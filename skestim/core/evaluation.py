@@ -10,9 +10,10 @@ from torch import Tensor
 
 from skestim.core.replicas import Replicas
 from skestim.core.scorecard import Scorecard
+from skestim.heads import Head
 from skestim.heads.forward import Forward
-from skestim.heads.goals import Goal, Watched
-from skestim.heads.objective import weighted_total
+from skestim.heads.goals import Goal, Watched, of_outputs
+from skestim.heads.objective import by_sequence, weighted_total
 from skestim.inputs.batch import Batch, HostLabels
 from skestim.inputs.nested import Key, map_leaves
 from skestim.inputs.source import Feed
@@ -29,6 +30,12 @@ def evaluate(inference: Inference, feed: Feed, metrics: Watched, *, loss: bool) 
     evaluation.run(feed, read_queue)
     read_queue.drain()
     return evaluation.results(Replicas())[0]
+
+
+def needs_loss(head: Head, metrics: Watched) -> bool:
+    """Tell whether these metrics come from the pass that computes the loss."""
+    heads = head.output_heads()
+    return any(x.is_of_loss or heads[key].scores_with_labels for key, x in metrics.values())
 
 
 class Evaluation:
@@ -48,8 +55,9 @@ class Evaluation:
         strict: bool = False,
     ) -> None:
         model = inference.model
-        self._inference, self._goal, self._has_loss = inference, member_goal, loss
-        self._heads = model.head.output_heads()
+        self._inference, self._goal, self._heads = inference, member_goal, model.head.output_heads()
+        self._has_loss = loss or needs_loss(model.head, metrics)
+        self._has_metrics = bool(of_outputs(metrics))
         self._scorecard, self._by_member = Scorecard(model.head, metrics, strict=strict), []
         if member_goal is not None:
             n_members = model.n_members
@@ -61,9 +69,9 @@ class Evaluation:
         """Make the pass. Its `results` are there once the queue has been drained."""
 
         def queue(batch: Batch) -> None:
-            outputs, losses = self._outputs_and_losses(batch)
-            tensors = [*(outputs[key] for key in self._heads), *losses]
-            read_queue.add(tensors, partial(self._add, batch.host_labels))
+            outputs, losses, parts = self._measure(batch)
+            tensors = [*outputs.values(), *losses, *parts.values()]
+            read_queue.add(tensors, partial(self._add, batch.host_labels, [*outputs], [*parts]))
 
         for _ in over_feed(feed, queue):
             pass
@@ -79,17 +87,21 @@ class Evaluation:
             scores = [self._goal.score(results)] * len(members)
         return results, scores
 
-    def _outputs_and_losses(self, batch: Batch) -> tuple[dict[Key, Tensor], list[Tensor]]:
-        model = self._inference.model
+    def _measure(self, batch: Batch) -> tuple[dict[Key, Tensor], list[Tensor], dict[str, Tensor]]:
+        """Return the outputs that are to be checked and scored, the losses, and their parts."""
+        model, heads = self._inference.model, self._heads.values()
         name = "forward" if self._goal is None else "forward_members"
         if not self._has_loss:
-            return self._inference.outputs(batch, name), []
-        outputs = None
-        if model.call.label_argument is not None:  # Metrics are of what it predicts unaided.
-            outputs = self._inference.outputs(batch.copy(), name)
+            return self._inference.outputs(batch, name), [], {}
+        outputs: dict[Key, Tensor] | None = None
+        if model.sees_labels or model.head.is_raw:
+            if not self._has_metrics:
+                outputs = {}
+            elif not any(head.scores_with_labels for head in heads):
+                outputs = self._inference.outputs(batch.copy(), name)  # What it predicts unaided.
         method = model.module if self._goal is None else model.training_method
         returned = self._inference.run(model.bind(method, batch))
-        if outputs is None and any(head.response_methods for head in self._heads.values()):
+        if outputs is None and any(head.response_methods for head in heads):
             check_rows(model.head.pick_outputs(returned), batch)
         # A loss that has the module may differentiate it, for a penalty on its slopes.
         has_module = any("module" in head.prepared_loss.takes for head in self._heads.values())
@@ -97,7 +109,7 @@ class Evaluation:
         with torch.set_grad_enabled(has_module), rnns:
             forward = Forward(model, batch, returned)
             losses = [self._by_row(forward, batch, key).detach() for key in self._heads]
-        return outputs or forward.outputs, losses
+        return forward.scored() if outputs is None else outputs, losses, forward.part_sums()
 
     def _by_row(self, forward: Forward, batch: Batch, key: Key) -> Tensor:
         """Return an output's losses. One number for a batch counts for each of its labels."""
@@ -108,9 +120,13 @@ class Evaluation:
         blocks = (forward.of_rows(start, start + size) for start in range(0, batch.size, size))
         return torch.cat([block.losses(key).expand(size, *shape[1:]) for block in blocks])
 
-    def _add(self, host_labels: HostLabels, tensors: list[Tensor]) -> None:
-        outputs = dict(zip(self._heads, tensors, strict=False))
+    def _add(
+        self, host_labels: HostLabels, keys: list[Key], names: list[str], tensors: list[Tensor]
+    ) -> None:
+        outputs = dict(zip(keys, tensors, strict=False))
         check_finite(outputs, self._heads)
+        parts = tensors[len(tensors) - len(names) :]
+        self._scorecard.add_parts(zip(names, (sums.tolist() for sums in parts), strict=True))
         labels, weights = map_leaves(lambda x: x.to(tensors[0].device), host_labels)
         losses = {
             key: (loss.double(), head.weights_in_loss(labels[key], weights.get(key)))
@@ -136,6 +152,9 @@ def _add_rows(
         if weights is None:
             total = loss.sum() if adds_up else loss.mean() * len(loss)
             scorecard.add_loss(key, total.item(), len(loss))
+        elif loss.ndim == 1 and head.is_ragged:
+            weights = by_sequence(weights)
+            scorecard.add_loss(key, (loss * weights).sum().item(), weights.sum().item())
         else:
             # A label that training did not see has an infinite loss, and padding may have NaN.
             if loss.shape[: weights.ndim] == weights.shape:

@@ -8,8 +8,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import torch
-
 from skestim.checks import is_auto
 from skestim.core.averaging import Averaging, NormStatistics, tracking_layers
 from skestim.core.batch_transform import BatchTransform
@@ -149,7 +147,12 @@ class Loop:
             self.optimizer.training(),
         ):
             self._open_epoch = OpenEpoch(
-                progress, self.plan.feed, self._replicas, self.step.sums, self._read_queue
+                progress,
+                self.plan.feed,
+                self._replicas,
+                self.step.sums,
+                self.step.parts,
+                self._read_queue,
             )
             remaining = self._open_epoch.enter(self._watched(batches), seed)
             self._run.epoch = progress.epoch + 1
@@ -214,7 +217,7 @@ class Loop:
             self._averaging.update()
         self.progress.step += 1
         self.progress.open_epoch["used"] += len(batches)
-        if scorecard.metrics and outputs:
+        if scorecard.metrics and outputs and outputs[0]:
             for batch, by_head in zip((b for b in batches if b.size), outputs, strict=True):
                 scored = [by_head[key] for key in scorecard.scored_outputs]
                 self._read_queue.add(scored, partial(scorecard.add_outputs, batch.host_labels))
@@ -339,11 +342,10 @@ class Loop:
     def _check_loss(self, scorecard: Scorecard) -> None:
         """Queue a read of the loss so far into the scorecard. It raises if that is not finite."""
 
-        def check(sums: list[torch.Tensor]) -> None:
-            scorecard.set_sums(sums)
+        def check() -> None:
             checked_losses(scorecard.pooled(self._replicas), self.optimizer, self.progress.step)
 
-        self._read_queue.add([self.step.sums], check)
+        self._open_epoch.read_totals(scorecard, check)
 
     def _agree_on_stop(self, scorecard: Scorecard) -> None:
         """Stop after this step if a hook or Ctrl-C has asked any process to stop."""

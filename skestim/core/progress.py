@@ -1,7 +1,7 @@
 """All that training remembers besides the weights, down to its position within an epoch."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, Self
@@ -94,7 +94,7 @@ def _copied(value: Any) -> Any:
 class OpenEpoch:
     """Reads and writes ``progress.open_epoch``, so that an epoch that is cut short can be finished.
 
-    `sums` are the `Step`'s totals of the loss.
+    `sums` and `parts` are the `Step`'s totals of the loss.
     """
 
     _first_batch: AnyBatch
@@ -105,10 +105,12 @@ class OpenEpoch:
         feed: Feed,
         replicas: Replicas,
         sums: Tensor,
+        parts: dict[str, Tensor],
         read_queue: ReadQueue,
     ) -> None:
         self._progress, self._feed, self._replicas = progress, feed, replicas
         self._sums, self._read_queue, self._device = sums, read_queue, sums.device
+        self._parts = parts
 
     def enter(self, batches: Iterator[AnyBatch], seed: int) -> Iterator[AnyBatch]:
         """Return the batches that are left. If the input has changed, a new epoch begins."""
@@ -127,7 +129,20 @@ class OpenEpoch:
         # The stored sums are those of all processes, so only the first goes on from them.
         sums = {} if self._replicas.rank else state.get("sums", {})
         overwrite(self._sums.view(-1), [x for pair in sums.values() for x in pair] or [0.0])
+        self._parts.clear()
+        for name, pair in state.get("parts", {}).items() if sums else ():
+            self._parts[name] = self._sums.new_tensor(pair)
         return batches
+
+    def read_totals(self, scorecard: Scorecard, then: Callable[[], object] = bool) -> None:
+        """Queue a read of the totals so far into the scorecard, and `then` a call."""
+        names = list(self._parts)
+
+        def take(sums: list[Tensor]) -> None:
+            scorecard.set_sums(names, sums)
+            then()
+
+        self._read_queue.add([self._sums, *self._parts.values()], take)
 
     def note(self, scorecard: Scorecard) -> Scorecard:
         """Store what is needed to resume from here. Return the scorecard of all processes."""
@@ -138,10 +153,12 @@ class OpenEpoch:
         self._progress.open_epoch["generators"] = get_rng_states(self._device)
 
     def note_totals(self, scorecard: Scorecard) -> Scorecard:
-        self._read_queue.add([self._sums], scorecard.set_sums)
+        self.read_totals(scorecard)
         self._read_queue.drain()
         scorecard = scorecard.pooled(self._replicas)
         self._progress.open_epoch.update(sums=scorecard.sums, digest=self._digest())
+        if scorecard.parts:
+            self._progress.open_epoch["parts"] = scorecard.parts
         return scorecard
 
     def _digest(self) -> int:

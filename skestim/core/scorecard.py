@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from skestim.core.replicas import Replicas
 from skestim.heads import Head
-from skestim.heads.goals import Watched
+from skestim.heads.goals import Watched, of_outputs
 from skestim.inputs.batch import HostLabels
 from skestim.inputs.nested import Key
 from skestim.metrics.all_rows import OfAllRows
@@ -39,7 +39,9 @@ class Scorecard:
         self._warns = warns
         self.head, self._given, self._strict = head, metrics, strict
         self._undefined: dict[str, str] = {}  # The reason, by the metric's name.
+        metrics = of_outputs(metrics)
         self.metrics = {name: (key, metric.fresh()) for name, (key, metric) in metrics.items()}
+        self.parts: dict[str, list[float]] = {}  # As `sums`, for the named parts of the loss.
         # By output: the total loss, and the total weight or number of its rows.
         self.sums: dict[Key, list[float]] = {key: [0.0, 0.0] for key in head.output_heads()}
         self._buffers: dict[Key, list[tuple[Tensor, Tensor, Tensor | None]]] = {
@@ -57,9 +59,15 @@ class Scorecard:
         self.sums[key][0] += total
         self.sums[key][1] += weight
 
-    def set_sums(self, sums: list[Tensor]) -> None:
-        """Take the totals of a `Step`, in place of any earlier ones."""
+    def add_parts(self, parts: Iterable[tuple[str, list[float]]]) -> None:
+        for name, (total, weight) in parts:
+            before = self.parts.get(name, [0.0, 0.0])
+            self.parts[name] = [before[0] + total, before[1] + weight]
+
+    def set_sums(self, names: list[str], sums: list[Tensor]) -> None:
+        """Take the totals of a `Step`, and then its parts of these names, in place of earlier ones."""
         self.sums = dict(zip(self.sums, sums[0].tolist(), strict=True))
+        self.parts = {name: pair.tolist() for name, pair in zip(names, sums[1:], strict=True)}
 
     def add_outputs(self, host_labels: HostLabels, outputs: list[Tensor]) -> None:
         labels, weights = host_labels
@@ -98,7 +106,9 @@ class Scorecard:
         self.flush(at_least=1)
         states = {name: state_of(metric) for name, (_, metric) in self.metrics.items()}
         merged = Scorecard(self.head, self._given, strict=self._strict, warns=self._warns)
-        for sums, metric_states, undefined in replicas.gather((self.sums, states, self._undefined)):
+        own = self.sums, self.parts, states, self._undefined
+        for sums, parts, metric_states, undefined in replicas.gather(own):
+            merged.add_parts(parts.items())
             merged._undefined |= undefined
             for key, (total, weight) in sums.items():
                 merged.add_loss(key, total, weight)
@@ -109,12 +119,22 @@ class Scorecard:
         return merged
 
     def losses(self) -> dict[str, float]:
-        """Return the mean loss, and each output's if there are several."""
+        """Return the mean loss, each output's if there are several, and what follows from these."""
         means = {key: total / (weight or 1) for key, (total, weight) in self.sums.items()}
         loss = sum(self.head.loss_weight_of(key) * mean for key, mean in means.items())
-        if self.head.has_joint_loss:
-            return {"loss": loss}
-        return {"loss": loss, **{f"{k}_loss": mean for k, mean in means.items() if k is not None}}
+        results = {"loss": loss}
+        if not self.head.has_joint_loss:
+            results |= {f"{key}_loss": mean for key, mean in means.items() if key is not None}
+        for name, (total, weight) in self.parts.items():
+            if name in (*results, *self._given, "epoch", "global_step", "lr"):
+                raise ValueError(
+                    f"The loss has a part {name!r}, and that name is taken in history_."
+                )
+            results[name] = total / (weight or 1)
+        of_loss = {name: x for name, x in self._given.items() if name not in self.metrics}
+        return results | {
+            name: metric.of_loss(means[key]) for name, (key, metric) in of_loss.items()
+        }
 
     def metric_values(self) -> dict[str, Any]:
         self.flush(at_least=1)

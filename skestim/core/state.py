@@ -4,7 +4,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,11 +15,13 @@ from skestim.core.faults import check_loss_is_separate
 from skestim.core.hook_links import copy_hooks, copy_with_hooks, keep_linked_losses, share_losses
 from skestim.core.progress import Progress
 from skestim.core.replicas import Replicas
-from skestim.heads.base import DataSample, Origin, losses_in
+from skestim.heads.base import DataSample, Head, Origin, checked_head, losses_in
+from skestim.heads.choosing import head_for
 from skestim.hooks.protocol import as_list
 from skestim.inputs.nested import leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
+from skestim.integrations.protocols import Traits
 from skestim.model.model import Model
 from skestim.model.other_state import Donor, copy_other_state, make_room_for_buffers
 from skestim.model.patterns import frozen
@@ -55,6 +57,14 @@ class TrainedState:
     step_report: str | None = None
 
 
+class Review(Protocol):
+    """Sees a new model before it trains, and raises if the call was planned for another kind."""
+
+    def of_traits(self, traits: Traits) -> None: ...
+
+    def of_outputs(self, model: Model, probe: Probe) -> None: ...
+
+
 def lasting_arguments(config: TrainConfig) -> dict[str, Any]:
     """Return what `TrainedState.built_from` is to hold after a call."""
     return {
@@ -86,6 +96,7 @@ def next_state(
     source: Source,
     device: torch.device,
     replicas: Replicas,
+    review: Review | None = None,
 ) -> TrainedState:
     """Build the model or bring it up to date, and make a `Progress` for this call."""
     arguments = lasting_arguments(config)
@@ -94,10 +105,14 @@ def next_state(
     if "random_state" in changed:
         progress.seed = replicas.first(resolve_seed(config.random_state))
     progress.begin_call(whole_epochs=config.epochs is not None)
-    sample = _data_sample(config, source, progress, device)
+    sample = _data_sample(
+        config, source, progress, device, config.head if last is None else last.model.head
+    )
 
     if last is None:
         state = _first_state(config, sample, progress, device)
+        if review is not None:
+            review.of_traits(state.model.traits)
     else:
         state = _copied_state(config, sample, progress, last)
     model = state.model
@@ -105,7 +120,7 @@ def next_state(
         config, model, device, is_chosen=replicas.size > 1 or not is_auto(config.device)
     )
     if last is None and model.device.type != "meta":
-        _suit_heads_to_module(config, model, sample, state.warm_start_report)
+        _suit_heads_to_module(config, model, sample, state.warm_start_report, review)
 
     if "hooks" in changed:
         state.hooks = copy_hooks(arguments["hooks"], model.head, config.module)
@@ -117,13 +132,18 @@ def next_state(
 
 
 def _data_sample(
-    config: TrainConfig, source: Source, progress: Progress, device: torch.device
+    config: TrainConfig, source: Source, progress: Progress, device: torch.device, head: Head
 ) -> DataSample:
     """Look at the rows that the call begins with."""
     source.set_epoch(progress.epoch)
     with fork_rng(device, progress.order_seed(), python=config.seeds_python):
         shapes = source.label_shapes if config.label_shapes is None else config.label_shapes
-        return DataSample(source.sample(), source.complete, shapes, source.all_labels())
+        examples, all_labels = source.sample(), source.all_labels()
+    if all_labels is None:
+        return DataSample(checked_head(head).mask_missing(examples), source.complete, shapes)
+    return DataSample(
+        examples, source.complete, shapes, checked_head(head).mask_missing(all_labels)
+    )
 
 
 def _first_state(
@@ -140,7 +160,8 @@ def _copied_state(
     config: TrainConfig, sample: DataSample, progress: Progress, last: TrainedState
 ) -> TrainedState:
     """Copy the model of the last call, and prepare it for these rows."""
-    head = config.head.fit_labels(sample.of_labels(), last.model.head)
+    head = head_for(config.head, last.model.traits, sample.examples.labels)
+    head = head.fit_labels(sample.of_labels(), last.model.head)
     module, hooks = copy_with_hooks(last.model, last.hooks)
     model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
     _set_dtype(config, model)
@@ -224,7 +245,11 @@ def _is_dense_in_memory(sample: DataSample) -> bool:
 
 
 def _suit_heads_to_module(
-    config: TrainConfig, model: Model, sample: DataSample, report: dict[str, list[str]] | None
+    config: TrainConfig,
+    model: Model,
+    sample: DataSample,
+    report: dict[str, list[str]] | None,
+    review: Review | None,
 ) -> None:
     """Let the heads learn what depends on the module, with the weights that it starts from."""
     origin = Origin.GIVEN if isinstance(config.module, nn.Module) else Origin.BUILT
@@ -235,4 +260,7 @@ def _suit_heads_to_module(
         frozen(model.trainable, config.freeze),
     ):
         has_own_step = config.train_step is not None
-        model.head.suit_module(Probe(model, sample.examples, origin, has_own_step=has_own_step))
+        probe = Probe(model, sample.examples, origin, has_own_step=has_own_step)
+        model.head.suit_module(probe)
+        if review is not None:
+            review.of_outputs(model, probe)

@@ -15,6 +15,7 @@ from skestim.core.plan import Plan
 from skestim.core.progress import Progress
 from skestim.core.replicas import GradientSum
 from skestim.heads.forward import Forward, in_float32
+from skestim.heads.goals import of_outputs
 from skestim.heads.objective import Losses, Objective, add_losses, add_losses_on_cpu
 from skestim.inputs.batch import AnyBatch, Batch, ResidentData, Selection
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
@@ -42,9 +43,12 @@ class StepRunner(Protocol):
     ----------
     sums : Tensor
         For each output, the total loss and the total weight of the epoch's steps so far.
+    parts : dict of tensors
+        The same pair for each named part of the loss.
     """
 
     sums: Tensor
+    parts: dict[str, Tensor]
 
     @abstractmethod
     def begin_epoch(self, on_gradients: OnGradients) -> None:
@@ -87,6 +91,13 @@ def new_sums(model: Model) -> Tensor:
     """Return zeros for `StepRunner.sums`."""
     shape = len(model.head.output_heads()), 2
     return torch.zeros(shape, dtype=widest_float(model.device), device=model.device)
+
+
+def add_parts(sums: dict[str, Tensor], parts: dict[str, Tensor]) -> None:
+    """Add a batch's `Forward.part_sums` to `StepRunner.parts`."""
+    for name, pair in parts.items():
+        wide = pair.to(widest_float(pair.device), copy=True)
+        sums[name] = sums[name] + wide if name in sums else wide
 
 
 class _Pass(NamedTuple):
@@ -155,7 +166,8 @@ class Step(StepRunner):
         self._model, self._optimizer, self._progress = model, optimizer, progress
         self._replicas, self._failures, self._device = plan.replicas, plan.failures, model.device
         self._dtype, self._seeds_python = config.autocast_dtype, config.seeds_python
-        self._users_code_every, self._has_metrics = users_code_every, bool(plan.metrics)
+        self._users_code_every, self._has_metrics = users_code_every, bool(of_outputs(plan.metrics))
+        self.parts = {}
         self._objective, self.sums = objective_of(model, progress), new_sums(model)
         self._backward = Backward(model.device, model.dtype)
         self._gradient_sum = GradientSum(plan.replicas, optimizer.parameters)
@@ -173,7 +185,7 @@ class Step(StepRunner):
         """Compute the step. This is what is replayed.
 
         Return the loss, each batch's outputs if there are metrics, each batch's losses if they
-        are still to be added to `sums`, and the gradients.
+        are still to be added to `sums`, each batch's parts, and the gradients.
         """
         optimizer, objective, batches = self._optimizer, self._objective, job.batches(inputs)
         is_first, self._is_first = self._is_first, False
@@ -185,6 +197,7 @@ class Step(StepRunner):
         total: Any = None
         outputs: list[dict[Key, Tensor]] = []
         uncounted: list[Losses] = []
+        parts: list[dict[str, Tensor]] = []
         for batch, batch_weights in zip(batches, weights, strict=True):
             forward = self._forward(batch, is_first=is_first)
             loss, losses = objective(forward, batch, batch_weights, job.n_rows)
@@ -194,14 +207,17 @@ class Step(StepRunner):
 
             total = loss.detach() if total is None else total + loss.detach()
             if self._has_metrics:
-                outputs.append({key: output.detach() for key, output in forward.outputs.items()})
+                outputs.append(forward.scored())
+            if job.counts_loss and any(forward.parts.values()):
+                parts.append(forward.part_sums())
             if job.counts_loss and self._device.type == "cpu":
                 uncounted.append(losses)
             elif job.counts_loss:
                 add_losses(self.sums, losses, batch.size)
         if job.updates:
             untraced(optimizer.update)
-        return total, tuple(outputs), tuple(uncounted), tuple(p.grad for p in optimizer.parameters)
+        gradients = tuple(p.grad for p in optimizer.parameters)
+        return total, tuple(outputs), tuple(uncounted), tuple(parts), gradients
 
     def _forward(self, batch: Batch, *, is_first: bool) -> Forward:
         # The first step is never compiled, so that it can be inspected and its errors are clear.
@@ -276,7 +292,7 @@ class Step(StepRunner):
         if getattr(batch, "lengths", None) is not None:
             return "its rows are ragged"
         if self._is_first and isinstance(batch, Batch):
-            odd = [x for x in leaves(batch.features) if not isinstance(x, Tensor)]
+            odd = [x for x in leaves((batch.features, batch.labels)) if not isinstance(x, Tensor)]
             return f"its batches hold a {type(odd[0]).__name__}" if odd else None
         return None
 
@@ -320,7 +336,9 @@ class Step(StepRunner):
 
     def _pass(self, inputs: Tree, job: _Pass) -> Tree:
         """Call or replay `_run`, and return the loss, the outputs and the gradients."""
-        loss, outputs, losses, gradients = self.replayer(self._run, inputs, job)
+        loss, outputs, losses, parts, gradients = self.replayer(self._run, inputs, job)
+        for batch_parts in parts:
+            add_parts(self.parts, batch_parts)
         for (size, _, _), batch_losses in zip(job.outlines, losses, strict=False):
             add_losses_on_cpu(self.sums.numpy(), batch_losses, size)
         return loss, outputs, gradients

@@ -13,8 +13,9 @@ from skestim.arguments import Arguments
 from skestim.core.config import TrainConfig
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
-from skestim.core.step import OnGradients, Outputs, StepRunner, new_sums, objective_of
+from skestim.core.step import OnGradients, Outputs, StepRunner, add_parts, new_sums, objective_of
 from skestim.heads.forward import Forward, in_float32
+from skestim.heads.goals import of_outputs
 from skestim.heads.objective import Losses, Weights, add_losses, add_losses_on_cpu
 from skestim.inputs.batch import AnyBatch, Batch
 from skestim.inputs.nested import Tree, leaves
@@ -46,7 +47,8 @@ class UsersStep(StepRunner):
         _check_settings(model, config, plan)
         self._model, self._optimizer, self._progress = model, optimizer, progress
         self._device, self._dtype = model.device, config.autocast_dtype
-        self._seeds_python, self._has_metrics = config.seeds_python, bool(plan.metrics)
+        self._seeds_python, self._has_metrics = config.seeds_python, bool(of_outputs(plan.metrics))
+        self.parts = {}
         self._objective, self.sums = objective_of(model, progress), new_sums(model)
         self._function, self._weights_dtype = config.train_step, model.dtype
         self._arguments = Arguments(self._function, "train_step", _ARGUMENTS)
@@ -137,9 +139,10 @@ class UsersStep(StepRunner):
         with torch.autocast(self._device.type, enabled=False) if self._dtype else nullcontext():
             forward = Forward(self._model, batch, in_float32(outputs) if self._dtype else outputs)
             loss, losses = self._objective(forward, batch, weights, batch.size)
-        scored = {key: output.detach() for key, output in forward.outputs.items()}
+        if not self._calls:
+            add_parts(self.parts, forward.part_sums())
         is_scored = self._has_metrics and is_same_target
-        self._calls.append((loss.detach(), losses, [scored] if is_scored else ()))
+        self._calls.append((loss.detach(), losses, [forward.scored()] if is_scored else ()))
         return loss
 
     def _count(self, loss: Any, calls: list[tuple[Tensor, Losses, Outputs]], n_rows: int) -> None:

@@ -8,6 +8,7 @@ from skestim.heads.classification import Classification
 from skestim.heads.log_link import Gamma, Poisson, Tweedie
 from skestim.heads.multi import Multi
 from skestim.heads.multilabel import Multilabel
+from skestim.heads.raw import Raw
 from skestim.heads.regression import Quantile, Regression
 from skestim.heads.single import SingleHead
 
@@ -19,6 +20,7 @@ __all__ = [
     "Multilabel",
     "Poisson",
     "Quantile",
+    "Raw",
     "Regression",
     "SingleHead",
     "Tweedie",

@@ -14,11 +14,13 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from torch import Tensor
 from torch.distributions import Distribution
 
-from skestim.heads.losses import is_class
+from skestim.heads.losses import OF_MODULE, is_class
 from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
+from skestim.inputs.missing import without_missing
 from skestim.inputs.nested import Key, Tree, children, describe
 from skestim.inputs.parts import Part
+from skestim.integrations.protocols import Task
 from skestim.storage import Stored
 
 if TYPE_CHECKING:
@@ -114,6 +116,12 @@ class Head(Stored, BaseEstimator, ABC):
 
     is_supervised = True
     """False if the module learns from its input alone, and makes no predictions."""
+    is_raw = False
+    """Whether the labels and the module's output are left to the loss, as they are."""
+    aligns_labels = True
+    """Whether a sequence of labels has one for each step of an input."""
+    language_task: Task | None = None
+    """The kind of language model, if the labels are its token ids."""
 
     # A fit copies the loss itself, together with the hooks that hold it. Subclasses add what the
     # estimator's arguments set, for which a user's subclass may have no argument of its own.
@@ -169,6 +177,31 @@ class Head(Stored, BaseEstimator, ABC):
         """Whether training needs y."""
         return True
 
+    @property
+    def has_module_loss(self) -> bool:
+        """Whether the loss is the one that the module returns."""
+        return any(
+            isinstance(h.loss, str) and h.loss == OF_MODULE for h in self.output_heads().values()
+        )
+
+    def check_labels(self, labels: Tree) -> None:
+        """Raise if these are not the kind of labels that it predicts."""
+        for key, part in self._parts_by_output(labels).items() or [(None, labels)]:
+            self.output_heads()[key]._check_kind(part)
+
+    def mask_missing(self, examples: Examples) -> Examples:
+        """Give a target that is missing, among several of a row, a weight of zero."""
+        if examples.labels is None or self.has_module_loss:
+            return examples
+        heads, labels = self.output_heads(), self._parts_by_output(examples.labels)
+        if sum(part.row_size for part in labels.values()) < 2:
+            return examples
+        return without_missing(examples, labels, {k: h._any_label() for k, h in heads.items()})
+
+    def _parts_by_output(self, labels: Tree) -> dict[Key, Part]:
+        """Give each output its labels, which are not yet shaped."""
+        return {None: labels} if isinstance(labels, Part) else {}
+
     def strata_of(self, labels: Tree) -> np.ndarray | None:
         """Number the group of each row, if a validation split is to keep the groups' shares."""
         return None
@@ -187,6 +220,12 @@ class Head(Stored, BaseEstimator, ABC):
         """Learn what depends on a new module, with the weights that it starts from."""
         for key, head in self.output_heads().items():
             head._suit_output(probe, key)
+            if head.embeds:
+                head.n_embedded_ = probe.embedding_width()
+
+    def suits(self, probe: ModuleProbe) -> bool:
+        """Tell whether what the module returns without its labels is a prediction of them."""
+        return all(head._suits(probe, key) for key, head in self.output_heads().items())
 
     def finish_fit(self, rows_of: Callable[[Key], Generator[LabelledOutput, None, None]]) -> None:
         """Call each output's `SingleHead.finish`. `rows_of` begins a pass over the fit's rows."""

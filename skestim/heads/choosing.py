@@ -8,15 +8,20 @@ from sklearn.base import clone
 
 from skestim.checks import check_choice, is_auto
 from skestim.heads.base import Head
-from skestim.heads.classification import Classification
+from skestim.heads.classification import Classification, are_shares
+from skestim.heads.language import Language
 from skestim.heads.log_link import Gamma, Poisson, Tweedie
-from skestim.heads.losses import OF_MODULE, ON_CLASSES
+from skestim.heads.losses import OF_MODULE, ON_CLASSES, ON_ONE_LOGIT
 from skestim.heads.multi import Multi
 from skestim.heads.multilabel import Multilabel
+from skestim.heads.raw import Raw
 from skestim.heads.regression import Numeric, Quantile, Regression
 from skestim.heads.single import SingleHead
-from skestim.inputs.nested import Key
+from skestim.heads.unlabelled import Unlabelled
+from skestim.inputs.nested import Key, Tree
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
+from skestim.integrations.protocols import LANGUAGE_TASKS, Task, Traits
+from skestim.objects.user_code import is_ours
 from skestim.tensors import to_numpy
 
 _HEADS_BY_LOSS: dict[str, type[Numeric]] = {
@@ -39,22 +44,11 @@ def regressor_head(loss: Any) -> SingleHead:
 
 def classifier_head(loss: Any, labels: Part | None, previous: Head | None) -> SingleHead:
     """Return the head for a classifier's labels, or else of the kind of a `previous` fit's."""
-    if isinstance(labels, Dense) and len(labels.shape) == 1 and _are_shares(labels):
-        raise ValueError(
-            f"Unknown label type: continuous. {labels.name} has a probability for each class. "
-            f"Give the classes as labels, and mix or smooth them in batch_transform."
-        )
     if previous is None:
         is_multilabel = _is_multilabel(labels, loss)
     else:
         is_multilabel = isinstance(previous, Multilabel)
     return Multilabel(loss=loss) if is_multilabel else Classification(loss=loss)
-
-
-def _are_shares(labels: Dense) -> bool:
-    first = to_numpy(labels.values[:64])
-    is_soft = first.dtype.kind == "f" and bool(((first > 0) & (first < 1)).any())
-    return is_soft and np.allclose(first.sum(axis=1), 1, atol=1e-3)
 
 
 def _is_multilabel(labels: Any, loss: Any) -> bool:
@@ -63,14 +57,46 @@ def _is_multilabel(labels: Any, loss: Any) -> bool:
     if isinstance(labels, Sparse):
         return True
     values = to_numpy(labels.values)
-    if len(labels.shape) != 1 + isinstance(labels, Ragged) or not np.isin(values, (0, 1)).all():
+    if len(labels.shape) != 1 + isinstance(labels, Ragged) or ((values < 0) | (values > 1)).any():
         return False
+    torch_name = Classification(loss=loss).prepared_loss.torch_name if callable(loss) else None
+    if are_shares(labels):
+        return torch_name in ON_ONE_LOGIT
     # Under a loss of one class among several, zeros and ones are the classes of steps. One-hot
     # rows are left to the multilabel head, which says what to do with them.
-    is_on_classes = (
-        callable(loss) and Classification(loss=loss).prepared_loss.torch_name in ON_CLASSES
-    )
-    return not is_on_classes or bool((values.sum(axis=-1) == 1).all())
+    return torch_name not in ON_CLASSES or bool((values.sum(axis=-1) == 1).all())
+
+
+def head_for(head: Head, traits: Traits, labels: Tree = None) -> Head:
+    """Return the head for a module of which this much is known: `head`, or one made from it."""
+    if not isinstance(head, Classification | Multilabel | Regression | Raw | Unlabelled):
+        return head
+    task = traits.task
+    if task is None and head.has_module_loss and not head.is_raw:
+        task = traits.inner_task if _may_be_tokens(labels, traits.inner_task) else None
+    if task is None:
+        return head
+    leaves_loss = head.has_module_loss or (head.loss is None and is_ours(type(head)))
+    if task in LANGUAGE_TASKS and leaves_loss:
+        language = Language(task.name, metrics=head.metrics or "perplexity")
+        language.embeds = head.embeds
+        return language
+    if head.embeds:
+        return head
+    if task is Task.OWN_LOSS and leaves_loss and not head.has_module_loss:
+        return clone(head).set_params(loss=OF_MODULE)
+    if traits.output_names != head.output_names and not head.is_raw:
+        head = clone(head)
+        head.output_names = traits.output_names
+    return head
+
+
+def _may_be_tokens(labels: Tree, task: Task | None) -> bool:
+    """Tell whether labels are those of a language model that the user's module holds."""
+    if not isinstance(labels, Dense | Ragged):
+        return not isinstance(labels, dict | tuple)
+    is_ids = labels.is_integer and len(labels.shape) == 1
+    return is_ids or (task is Task.SEQUENCE and not labels.is_numeric)
 
 
 def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: Any) -> Head:
@@ -95,7 +121,7 @@ def configured_head(head: Head, class_weight: Any, scale_target: Any, classes: A
 
 
 def _takes_classes(head: SingleHead) -> bool:
-    return head.estimator_type == "classifier"
+    return head.estimator_type == "classifier" or head.language_task is not None
 
 
 def _takes_class_weight(head: SingleHead) -> bool:

@@ -14,10 +14,11 @@ from torch.nn import functional as F
 from skestim.checks import MAX_CLASSES, check_count, listing
 from skestim.heads.base import ModuleProbe
 from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING, finite_log_odds
+from skestim.heads.output_names import matched_outputs
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
-from skestim.inputs.parts import Dense, Part
+from skestim.inputs.parts import Dense, Part, Ragged
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.runtime.accelerator import widest_float
 from skestim.tensors import to_numpy
@@ -43,6 +44,16 @@ def distinct_labels(values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(
             f"Unknown label type: {name} mixes types, as in {listing(labels)}."
         ) from None
+
+
+def are_shares(labels: Part) -> bool:
+    """Tell whether the labels are soft: each row has a probability of each class."""
+    if not isinstance(labels, Dense) or len(labels.shape) != 1 or labels.row_size < 2:
+        return False
+    values = to_numpy(labels.values)
+    if values.dtype.kind != "f" or not ((values > 0) & (values < 1)).any():
+        return False
+    return bool((values >= 0).all() and np.allclose(values.sum(axis=1), 1, atol=0.02))
 
 
 def check_class_count(count: int, name: str) -> None:
@@ -93,6 +104,8 @@ class Classification(SingleHead):
     The module returns logits, with the classes on the last axis or, as torch's losses take them, on
     axis 1. For two classes, one logit (that of the second class) is accepted too. Probabilities
     always have the classes on the last axis. The default metric is accuracy.
+
+    Labels may be soft: a matrix or a frame, with a probability of each class in each row.
 
     Parameters
     ----------
@@ -158,12 +171,17 @@ class Classification(SingleHead):
     def strata_of(self, labels: Tree) -> np.ndarray | None:
         if isinstance(labels, Dense) and labels.row_size == 1:
             distinct_labels(to_numpy(labels.values), labels.name)  # It refuses what is no class.
+        if isinstance(labels, Dense) and are_shares(labels):
+            labels = Dense(labels.name, to_numpy(labels.values).argmax(axis=1))
         return super().strata_of(labels)
 
     def baseline(self, y: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
-        if y.shape[1] > 1:
+        if self.per_step_:
             return super().baseline(y, sample_weight)
-        totals = np.bincount(y[:, 0].clip(min=0), sample_weight, self.n_outputs_)
+        if y.shape[1] > 1:
+            totals = sample_weight @ y
+        else:
+            totals = np.bincount(y[:, 0].clip(min=0), sample_weight, self.n_outputs_)
         totals *= 1 if self.class_weight_ is None else self.class_weight_
         shares = totals / (totals.sum() + 1e-300)
         # A class with no row yet may come in the next call of `partial_fit`, and must be learnable.
@@ -177,14 +195,36 @@ class Classification(SingleHead):
         super()._learn_layout(labels, features)
         if self.label_shape_[-1:] == (1,):
             self.label_shape_ = self.label_shape_[:-1]
+        if self.declared_shape_ is None and are_shares(labels):
+            self.label_shape_ = ()
         self.per_step_ = bool(self.label_shape_)
+
+    def _is_soft(self, labels: Part) -> bool:
+        is_floats = labels.values.dtype.kind == "f" and len(labels.shape) == 1
+        return is_floats and not self.per_step_ and labels.row_size > 1
+
+    def _shares(self, labels: Part) -> np.ndarray:
+        """Return soft labels with a column for each class, in order."""
+        shares, names = labels.values, labels.columns
+        if labels.row_size != len(self.classes_) or not np.allclose(shares.sum(1), 1, atol=0.02):
+            raise ValueError(
+                f"{labels.name} must have a class for each row, or else a probability for each of "
+                f"{listing(self.classes_)}, which add up to 1."
+            )
+        if names is not None and set(names) == set(self.classes_.tolist()):
+            shares = shares[:, [names.index(label) for label in self.classes_.tolist()]]
+        elif self.columns_ is not None:
+            shares = shares[:, self.columns_]
+        return np.asarray(shares / shares.sum(axis=1, keepdims=True))
 
     def _learn(self, labels: Part, weights: np.ndarray, complete: bool, previous: Any) -> None:
         known = [] if previous is None else previous.padding_
         self.padding_ = sorted({*known, *self._padding_labels(labels, weights, complete, previous)})
         if previous is None:
             self.classes_ = self._find_classes(labels, complete)
-        elif self.classes is not None and set(self.classes) != set(self.classes_):
+            if self.output_names:
+                self.classes_, self.columns_ = matched_outputs(self.classes_, self.output_names)
+        elif self.classes is not None and not self._are_own(set(self.classes)):
             raise ValueError(
                 f"classes={listing(self.classes)} is not the same as the classes that the model "
                 f"was trained with, {listing(self.classes_)}."
@@ -194,6 +234,8 @@ class Classification(SingleHead):
             if self.class_weight == "balanced" and not complete:
                 raise ValueError('class_weight="balanced" needs all the data. Give a dict.')
             numbers = self._numbers(labels).values
+            if self._is_soft(labels):
+                numbers, weights = np.indices(numbers.shape)[1], weights * numbers
             real = numbers >= 0
             self.class_weight_ = class_weights(
                 self.class_weight, self.classes_, numbers[real], weights[real]
@@ -212,7 +254,15 @@ class Classification(SingleHead):
                 ON_ONE_LOGIT, f"There are {len(self.classes_)} classes, and not two."
             )
 
+    def _are_own(self, classes: set[Any]) -> bool:
+        """Tell whether these are its classes, of which a module with outputs to spare has more."""
+        own = set(self.classes_)
+        return classes <= own if self.output_names or self.has_module_loss else classes == own
+
     def _find_classes(self, labels: Part, complete: bool) -> np.ndarray:
+        if self._is_soft(labels):
+            names = labels.columns or range(labels.row_size)
+            labels, complete = Dense(labels.name, np.array(names)), True
         classes = distinct_labels(labels.values, labels.name)
         # Padding that is a valid class number keeps its place among the module's outputs.
         dropped = [label for label in self.padding_ if not 0 <= label < len(classes) - 1]
@@ -268,21 +318,41 @@ class Classification(SingleHead):
 
     def covering(self, labels: Tree) -> Self:
         labels = self.labels_by_output(labels)[None]
-        present = distinct_labels(labels.values, labels.name)
+        if self._is_soft(labels):
+            return self
+        values = labels.values
+        present = distinct_labels(values[~pd.isna(values)], labels.name)
         unseen = present[
             (class_numbers(present, self.classes_) < 0) & ~np.isin(present, self.padding_)
         ].tolist()
         if not unseen or isinstance(unseen[0], str) != isinstance(self.classes_[0], str):
             return self
         head = copy.copy(self)
-        head._unseen = tuple(unseen)
+        head._unseen, head.device_constants = tuple(unseen), {}
         return head
 
     def encode_labels(self, y: np.ndarray) -> np.ndarray:
         classes = np.append(self.classes_, self._unseen) if self._unseen else self.classes_
         return class_numbers(y, classes)
 
+    def _check_kind(self, labels: Tree) -> None:
+        if not isinstance(labels, Dense | Ragged) or labels.values.dtype.kind == "V":
+            raise ValueError("These labels are no classes.")
+        if not are_shares(labels):
+            distinct_labels(to_numpy(labels.values), labels.name)
+
+    def _any_label(self) -> object:
+        return getattr(self, "classes_", [None])[0]
+
+    def named_outputs(self) -> tuple[list[str] | None, str]:
+        order = slice(None) if self.columns_ is None else np.argsort(self.columns_)
+        labels = self.classes_[order].tolist()
+        are_positions = labels == list(range(len(labels)))
+        return None if are_positions else list(map(str, labels)), "classes"
+
     def _numbers(self, labels: Part) -> Part:
+        if self._is_soft(labels):
+            return Dense(labels.name, self._shares(labels))
         numbers = self.encode_labels(labels.values)
         is_padding = np.isin(labels.values, self.padding_)
         if (is_unknown := (numbers < 0) & ~is_padding).any():
@@ -319,7 +389,7 @@ class Classification(SingleHead):
             f"{tuple(output.shape)}. A module that takes n_outputs is told the number of classes. "
             f"If y lacks some, or ignore_index is the last, give all to fit as classes. For "
             f"embeddings that are trained by labels, use TorchTransformer with a loss that takes "
-            f"labels."
+            f"labels." + (" Load a pretrained model with num_labels." if self.output_names else "")
         )
 
     def _with_classes_last(self, output: Tensor, axis: int) -> Tensor | None:
@@ -336,13 +406,17 @@ class Classification(SingleHead):
 
     @torch.no_grad()
     def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
-        """Learn which axis has the classes, if there is a label for each step."""
-        if not self.per_step_ or probe.is_plain:
+        """Learn which axis has the classes, and which classes a module with its own loss has."""
+        if not (self.per_step_ or self._passes_labels) or probe.is_plain or self.output_names:
             return
         try:
-            batch = max(probe.batches, key=lambda batch: batch.labels[key].shape[1])
+            batch = max(probe.batches, key=lambda batch: batch.labels[key].shape[1:2])
             output = probe.outputs(batch)[key]
         except Exception:  # The first step meets the same fault, and reports it.
+            return
+        if self._passes_labels:
+            self._widen_classes(output, batch.labels[key])
+        if not self.per_step_:
             return
         axes = self._class_axes(output, batch.labels[key]) or [-1]
         axis = axes[0] if len(axes) == 1 else _unchanged_axis(probe, batch, key, output.shape[1])
@@ -353,6 +427,19 @@ class Classification(SingleHead):
                 f"and return them on the last axis, if need be with movedim(1, -1)."
             )
         self.class_axis_ = axis or -1
+
+    @property
+    def _passes_labels(self) -> bool:
+        """Whether the module's own loss gets the labels themselves, and not their positions."""
+        return self.has_module_loss and self.classes_.dtype.kind in "iuf" and not self.output_names
+
+    def _widen_classes(self, output: Tensor, target: Tensor) -> None:
+        """Take labels for the positions of outputs, if the module has more of those."""
+        if self._class_axes(output, target) or output.ndim != target.ndim + 1:
+            return
+        width = output.shape[-1] if output.shape[:-1] == target.shape else output.shape[1]
+        if np.isin(self.classes_, range(width)).all() and self.class_weight_ is None:
+            self.classes_ = np.arange(width).astype(self.classes_.dtype)
 
     def _class_axes(self, output: Tensor, target: Tensor) -> list[int]:
         """Return the axes that could have the classes, as far as shapes tell."""
@@ -387,16 +474,39 @@ class Classification(SingleHead):
     def _scalar_loss(self, output: Tensor, target: Tensor, mask: Tensor | None) -> Tensor:
         if target.is_floating_point():
             return self._soft_losses(output, target)
-        return self._hard_losses(output, self._plain(target, output.dtype, mask))
+        return self._hard_losses(output, self._marked(target, mask))
 
-    def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
-        if target.is_floating_point():
-            return target.movedim(-1, self.class_axis_).to(dtype)
+    def _marked(self, target: Tensor, weights: Tensor | None) -> Tensor:
+        """Give padding the label that torch ignores."""
         if self.is_ragged and weights is not None:
             target = target.masked_fill(weights == 0, TORCHS_PADDING)
         return target.masked_fill(target < 0, TORCHS_PADDING) if self.padding_ else target
 
+    @property
+    def _codes(self) -> np.ndarray | None:
+        """The number by which the module knows each class, if that is not the class's position."""
+        if not self._passes_labels:
+            return self.columns_
+        codes = np.append(self.classes_, self._unseen)
+        return None if np.array_equal(codes, range(len(codes))) else codes
+
+    def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
+        if target.is_floating_point():
+            if self.columns_ is not None:
+                target = target[..., self.constant("columns_", target, torch.int64).argsort()]
+            return target.movedim(-1, self.class_axis_).to(dtype)
+        target = self._marked(target, weights)
+        if self._codes is None:
+            return target
+        codes = self.constant("_codes", target)
+        return torch.where(target < 0, target, codes[target.clamp(0, len(codes) - 1)])
+
     def _from_plain(self, target: Tensor, original: Tensor) -> Tensor:
+        if self._codes is not None and not target.is_floating_point():
+            matches = target[..., None] == self.constant("_codes", target)
+            target = torch.where(matches.any(dim=-1), matches.long().argmax(dim=-1), target)
+        elif self.columns_ is not None and target.shape[-1] == len(self.columns_):
+            target = target[..., self.constant("columns_", target, torch.int64)]
         rank, n_classes = len(self.label_shape_) + 1, len(self.classes_)
         if not target.is_floating_point() and target.ndim == rank:
             lowest = -1 if self.padding_ else 0 if self.is_ragged else TORCHS_PADDING
@@ -421,7 +531,9 @@ class Classification(SingleHead):
         if self.prepared_loss.is_users_own:
             one_logit = output.numel() < target.numel()
             given = (
-                target[..., 1].view_as(output) if one_logit else self._plain(target, target.dtype)
+                target[..., 1].view_as(output)
+                if one_logit
+                else target.movedim(-1, self.class_axis_)
             )
             return self.prepared_loss(
                 output, given, self._loss_arguments, target[..., 1] if one_logit else None

@@ -4,13 +4,14 @@ import copy
 from collections.abc import MutableMapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from skestim.heads.base import Head
-from skestim.heads.losses import check_per_row
-from skestim.heads.outputs import loss_in, with_row_axis
+from skestim.heads.losses import PARTS, check_per_row, without_parts
+from skestim.heads.outputs import loss_in, returned_loss, with_row_axis
 from skestim.heads.regression import Regression
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
@@ -47,6 +48,8 @@ class Forward:
     returned : any
     outputs : dict of tensors
         Each head's tensor.
+    parts : dict
+        By output, the named parts that its loss has returned so far.
     """
 
     def __init__(self, model: Network, batch: Batch, returned: Any) -> None:
@@ -55,6 +58,7 @@ class Forward:
         if batch.size == 1:
             self.outputs = {key: with_row_axis(x, batch) for key, x in self.outputs.items()}
         self._heads, self._as_given = model.head.output_heads(), dict[Key, Tensor]()
+        self.parts: dict[Key, dict[str, Any]] = {}
         for key, head in self._heads.items():
             if head.adds_weights or key in batch.weights:
                 head.prepared_loss.ask_for_rows(len(getattr(head, "classes_", ())))
@@ -62,7 +66,7 @@ class Forward:
 
     def losses(self, key: Key, weights: Tensor | None = None) -> Tensor:
         """Return an output's loss: for each row or value, or else their mean over the batch."""
-        head, given = self._with_arguments(self._heads[key]), self._batch.weights.get(key)
+        head, given = self._with_arguments(key), self._batch.weights.get(key)
         output, labels, losses = self.outputs[key], self._batch.labels[key], self._whole.get(key)
         if losses is None and not head.prepared_loss.is_scalar:
             output = output if weights is None else head._masked(output, weights)
@@ -70,18 +74,54 @@ class Forward:
             # The first call has shown that it is a scalar, and was made with padding unmarked.
             if not losses.ndim and (given is not None or head.adds_weights):
                 losses = None
+            elif losses.ndim == 1 and head.is_ragged and given is not None:
+                losses = self._of_sequences(key, given)
         if losses is None or not losses.ndim:
             head._check_unweighted(given)
         if losses is None:
             losses = head._scalar_loss(output, labels, given)
-        is_total = not losses.ndim and head.prepared_loss.reduction == "sum"
-        return losses / self._batch.size if is_total else losses
+        if losses.ndim:
+            return losses
+        is_total = head.prepared_loss.reduction == "sum"
+        return head._spread(losses / self._batch.size if is_total else losses, labels, given)
+
+    def _of_sequences(self, key: Key, weights: Tensor) -> Tensor:
+        """Call a loss of whole sequences, as ranking has, on each one without its padding."""
+        head, output, labels = self._heads[key], self.outputs[key], self._batch.labels[key]
+        if head.prepared_loss.takes != ["output", "target"] or getattr(head, "class_axis_", 0) == 1:
+            raise ValueError(
+                "The labels differ in length, and the loss has one value for a row, from which "
+                "their padding cannot be left out. Return a loss for each step, or use heads.Raw."
+            )
+        steps = torch.arange(1, weights.shape[1] + 1, device=weights.device)
+        lengths = ((weights != 0) * steps).amax(dim=1).clamp(min=1).tolist()
+        rows = zip(output.split(1), labels.split(1), lengths, strict=True)
+        return torch.cat([head._losses(x[:, :n], y[:, :n]) for x, y, n in rows])
+
+    def scored(self) -> dict[Key, Tensor]:
+        """Return what metrics take of each output. A module may have returned only its loss."""
+        return {
+            key: self._heads[key]._scored(output.detach(), self._batch.labels[key])
+            for key, output in self.outputs.items()
+            if output.ndim
+        }
+
+    def part_sums(self) -> dict[str, Tensor]:
+        """Return the total and the weight of each named part of the losses."""
+        sums = {}
+        for key, parts in self.parts.items():
+            like = self.outputs[key].new_ones((), dtype=torch.float32) if parts else None
+            for name, value in parts.items():
+                prefix = "" if key is None or self._model.head.has_joint_loss else f"{key}_"
+                weights = self._batch.weights.get(key)
+                sums[prefix + name] = _part_sums(name, value, like, weights, self._batch.size)
+        return sums
 
     def mean_loss(self, key: Key) -> Tensor:
         """Return the mean of `losses`, in fewer kernels where that can be done."""
         if key in self._whole:
             return self._whole[key].mean()
-        head = self._with_arguments(self._heads[key])
+        head = self._with_arguments(key)
         return head._mean_loss(self.outputs[key], self._batch.labels[key])
 
     def of_rows(self, start: int, end: int) -> "Forward":
@@ -92,7 +132,7 @@ class Forward:
     def _has_plain_losses(self) -> bool:
         """Tell whether each head's tensor, with its labels, is enough to call its loss."""
         head, heads = self._model.head, self._heads.values()
-        if not head.is_supervised or not all(map(self._takes_own_output, heads)):
+        if not head.is_supervised or head.is_raw or not all(map(self._takes_own_output, heads)):
             return False
         parts = () if type(self.returned) is Tensor else head.split_outputs(self.returned).values()
         return not any(isinstance(part, Distribution) for part in parts)
@@ -102,11 +142,12 @@ class Forward:
         is_lone = isinstance(self.returned, Tensor)
         return "output" in takes or (is_lone and takes == ["outputs", "target"])
 
-    def _with_arguments(self, head: SingleHead) -> SingleHead:
-        loss = head.prepared_loss
-        if loss.takes == ["output", "target"]:
+    def _with_arguments(self, key: Key) -> SingleHead:
+        head = self._heads[key]
+        if not head.prepared_loss.is_users_own:
             return head
         more = {"features": self._batch.features, "module": self._model.module}
+        more[PARTS] = self.parts.setdefault(key, {})
         if not isinstance(self.returned, Tensor):
             more["outputs"] = self.returned
         return head._with_loss_arguments(more)
@@ -117,6 +158,8 @@ class Forward:
         targets = head.targets_of(self._batch, self._model.dtype)
         if not head.is_supervised:
             return {None: self._unlabelled_losses(targets)}
+        if head.is_raw:
+            return {None: self._by_row(self._call_loss(None, self.returned, targets))}
         parts = head.split_outputs(self.returned)
         self._as_given = children(targets)
         targets = {key: _like(x, self.outputs[key]) for key, x in self._as_given.items()}
@@ -138,6 +181,7 @@ class Forward:
     def _call_loss(self, key: Key, output: Any, target: Any) -> Tensor:
         values = {"output": output, "outputs": self.returned, "target": target}
         values |= {"features": self._batch.features, "module": self._model.module}
+        values[PARTS] = self.parts.setdefault(key, {})
         like = self.outputs[key]
         like = like if like.is_floating_point() else like.new_empty(0, dtype=self._model.dtype)
         head = self._model.head
@@ -166,9 +210,18 @@ class Forward:
         check_per_row(losses, mean, labels)
         return losses.reshape(labels.shape) if losses.numel() == labels.numel() else losses
 
+    def _by_row(self, losses: Tensor) -> Tensor:
+        """Return the mean of each row's losses or, if they do not go by row, that of all."""
+        if losses.shape[:1] != (self._batch.size,):
+            return losses.mean()
+        return losses.reshape(len(losses), -1).mean(dim=1)
+
     def _unlabelled_losses(self, target: Any) -> Tensor:
         head, loss = self._heads[None], self._heads[None].prepared_loss
-        if head.loss is None and (returned := loss_in(self.returned)) is not None:
+        if head.loss is None and loss_in(self.returned) is not None:
+            returned: Tensor = without_parts(
+                returned_loss(self.returned), self.parts.setdefault(None, {})
+            )
             return returned
         takes_first = loss.name is not None or "output" in loss.takes
         output = head.split_outputs(self.returned)[None] if takes_first else None
@@ -186,6 +239,18 @@ class Forward:
             loss.is_scalar = True
             return loss.reduced(losses)
         return losses.mean()
+
+
+def _part_sums(name: str, value: Any, like: Any, weights: Tensor | None, n_rows: int) -> Tensor:
+    if not isinstance(value, Tensor | int | float | np.number):
+        raise TypeError(
+            f"The loss has a part {name!r} that is a {type(value).__name__}, and no number."
+        )
+    value = value.detach().to(like) if isinstance(value, Tensor) else like * value
+    if weights is not None and value.shape[: weights.ndim] == weights.shape:
+        by_unit = value.reshape(*weights.shape, -1).mean(dim=-1)
+        return torch.stack([(by_unit * weights).sum(), weights.sum()]).to(like)
+    return torch.stack([value.mean(), like]) * n_rows
 
 
 def _like(target: Any, output: Any) -> Any:

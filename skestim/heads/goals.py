@@ -62,6 +62,11 @@ def _by_head(head: Head, spec_of: Any) -> Any:
     return specs.get(None, specs)
 
 
+def of_outputs(metrics: Watched) -> Watched:
+    """Keep the metrics that need the module's outputs."""
+    return {name: entry for name, entry in metrics.items() if not entry[1].is_of_loss}
+
+
 def recorded_metrics(head: Head, metrics: Any) -> Watched:
     """Return the metrics that the user asked for, on the estimator and on its heads."""
     return watched(head, _by_head(head, lambda output: output.metrics), metrics)

@@ -15,6 +15,7 @@ from skestim.checks import check_choice
 from skestim.heads.broadcasts import RowByRow
 from skestim.heads.outputs import returned_loss, tensor_tree
 from skestim.inputs.nested import leaves
+from skestim.integrations.protocols import IGNORED_LABEL
 from skestim.objects.copying import deep_copy
 from skestim.runtime.modes import MixingDevices
 from skestim.runtime.randomness import fork_rng
@@ -22,8 +23,9 @@ from skestim.tensors import tensors_in
 
 ARGUMENTS = ("output", "outputs", "target", "features", "module")
 OF_MODULE = "module"  # The name of the loss that the module itself returns.
+PARTS = "parts"  # Beside the arguments: the dict that gets the named parts of a loss.
 _OF_HEAD = "row_losses"
-TORCHS_PADDING = -100
+TORCHS_PADDING = IGNORED_LABEL
 _NONE = MappingProxyType[str, Any]({})
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": torch.mean,
@@ -46,6 +48,8 @@ _DIVIDING_BY_WEIGHTS = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
 class Loss:
     """A loss, whose reduction is turned off if it is torch's, or if rows are weighted or masked.
 
+    One that is taken `as_is` is only ever called.
+
     Attributes
     ----------
     name : str or None
@@ -67,7 +71,12 @@ class Loss:
     """
 
     def __init__(
-        self, loss: Any, named: Mapping[str, Callable[..., Tensor]], *, is_copy: bool = False
+        self,
+        loss: Any,
+        named: Mapping[str, Callable[..., Tensor]],
+        *,
+        is_copy: bool = False,
+        as_is: bool = False,
     ) -> None:
         self.name: str | None = None
         self.torch_name: str | None = None
@@ -80,7 +89,12 @@ class Loss:
         self._placed: dict[Any, nn.Module] = {}
         self._is_unreduced = self._has_been_asked = self._must_check_reduction = False
         self._n_classes = 0
-        if not named:  # A user's head has its loss in `row_losses`.
+        if as_is:
+            self._take_callable(
+                returned_loss if loss == OF_MODULE else _built(loss), is_copy=is_copy
+            )
+            self.torch_name, self._is_watched, self._has_been_asked = None, False, True
+        elif not named:  # A user's head has its loss in `row_losses`.
             self.name = _OF_HEAD
         elif loss is None or (isinstance(loss, str) and loss != OF_MODULE):
             self.name = check_choice("loss", loss or next(iter(named)), [*named, OF_MODULE])
@@ -268,6 +282,7 @@ class Loss:
         # It may hold tensors that `to` does not reach, in a closure or a partial.
         with MixingDevices(like.device):
             losses = self._arguments.call(self._placed_for(like), values)
+        losses = without_parts(losses, values.get(PARTS, {}))
         if not isinstance(losses, Tensor):
             raise ValueError(
                 f"The loss must return a tensor, with one number or one for each row, and it has "
@@ -292,7 +307,7 @@ class Loss:
         for twin in (self._copy(), _without_reduction(self._copy())):
             placed = twin.to(like.device, like.dtype) if isinstance(twin, nn.Module) else twin
             with fork_rng(like.device, 0, python=False), MixingDevices(like.device):
-                results.append(self._arguments.call(placed, values))
+                results.append(without_parts(self._arguments.call(placed, values), {}))
         whole, rows = results
         if not (isinstance(whole, Tensor) and isinstance(rows, Tensor)) or whole.ndim:
             return True
@@ -311,6 +326,19 @@ class Loss:
         if place not in self._placed:
             self._placed[place] = self._copy().to(*place)
         return self._placed[place]
+
+
+def without_parts(losses: Any, parts: dict[str, Any]) -> Any:
+    """Return what is to be minimised. The other entries of a dict go into `parts`."""
+    if not isinstance(losses, Mapping):
+        return losses
+    if "loss" not in losses:
+        raise ValueError(
+            f'The loss has returned a dict of {list(losses)}. It needs an entry "loss", which is '
+            f"minimised. The others are recorded."
+        )
+    parts.update({name: value for name, value in losses.items() if name != "loss"})
+    return losses["loss"]
 
 
 def is_class(loss: Any) -> bool:

@@ -81,7 +81,7 @@ class Multi(Head):
             raise ValueError(
                 f"The model was trained with the outputs {list(before)}. Fit it afresh."
             )
-        labels = self._split_labels(sample.examples.labels)
+        labels = self._parts_by_output(sample.examples.labels)
         weights = given_by_output(sample.examples.weights, list(heads))
         shapes = shapes_by_label(sample.label_shapes, list(heads))
 
@@ -110,7 +110,7 @@ class Multi(Head):
             key: check_number("A loss weight", given.get(key, 1)) for key in self.output_heads()
         }
 
-    def _split_labels(self, labels: Tree) -> dict[Key, Part]:
+    def _parts_by_output(self, labels: Tree) -> dict[Key, Part]:
         if isinstance(labels, Dense) and labels.frame is not None:
             columns = labels.frame.items()
             labels = {name: read_part(c, child_name(labels.name, name)) for name, c in columns}
@@ -121,11 +121,11 @@ class Multi(Head):
         return {key: children(labels)[key] for key in self.output_heads()}
 
     def labels_by_output(self, labels: Tree) -> dict[Key, Part]:
-        parts = self._split_labels(labels)
+        parts = self._parts_by_output(labels)
         return {k: head.labels_by_output(parts[k])[None] for k, head in self.output_heads().items()}
 
     def covering(self, labels: Tree) -> Self:
-        parts, result = self._split_labels(labels), copy.copy(self)
+        parts, result = self._parts_by_output(labels), copy.copy(self)
         result.heads = self.join_outputs(
             {k: h.covering(parts[k]) for k, h in self.output_heads().items()}
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from skestim.heads.losses import ON_CLASSES, ON_ONE_LOGIT, ON_PROBABILITIES, finite_log_odds
+from skestim.heads.output_names import outputs_by_name
 from skestim.heads.single import SingleHead
 from skestim.inputs.parts import Part, Sparse
 from skestim.inputs.reading import check_finite, check_numeric
@@ -20,7 +21,7 @@ class Multilabel(SingleHead):
     """Independent yes-or-no labels, given as a dense or sparse matrix of zeros and ones.
 
     The module returns a logit for each label. The default metric is accuracy, which counts a row
-    only if all its labels are right.
+    only if all its labels are right. A label may be soft, between 0 and 1, or missing, as NaN.
 
     Parameters
     ----------
@@ -83,14 +84,24 @@ class Multilabel(SingleHead):
             )
         if previous is None:
             self.label_dtype_: np.dtype[Any] = labels.values.dtype
+            known = outputs_by_name(labels.columns or (), self.output_names)
+            if labels.columns and len(known) == len(labels.columns) == len(self.output_names):
+                self.columns_ = np.array([known[name] for name in labels.columns])
+
+    def named_outputs(self) -> tuple[list[str] | None, str]:
+        is_new = self.label_columns_ is not None and self.columns_ is None
+        return list(map(str, self.label_columns_ or ())) if is_new else None, "labels"
+
+    def _any_label(self) -> object:
+        return 0 if hasattr(self, "classes_") else None
 
     def _numbers(self, labels: Part) -> Part:
         remedy = "Several labels per row are a matrix of zeros and ones: see MultiLabelBinarizer."
         labels = labels.with_values(self.encode_labels(labels.values))
         check_numeric(labels, remedy)
         check_finite(labels, remedy)
-        if ((labels.values != 0) & (labels.values != 1)).any():
-            raise ValueError(f"{labels.name} has values other than 0 and 1. {remedy}")
+        if ((labels.values < 0) | (labels.values > 1)).any():
+            raise ValueError(f"{labels.name} has values other than 0 and 1, or between. {remedy}")
         return labels
 
     def row_losses(self, output: Tensor, target: Tensor) -> Tensor:
@@ -100,7 +111,14 @@ class Multilabel(SingleHead):
         return self._valuewise_losses(output, target)
 
     def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
+        if self.columns_ is not None:
+            target = target[..., self.constant("columns_", target, torch.int64).argsort()]
         return target.to(dtype)
+
+    def _from_plain(self, target: Tensor, original: Tensor) -> Tensor:
+        if self.columns_ is None:
+            return target
+        return target[..., self.constant("columns_", target, torch.int64)]
 
     def metric_arguments(
         self, output: Tensor, target: Tensor, weights: Tensor | None, method: str

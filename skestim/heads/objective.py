@@ -30,9 +30,15 @@ def weighted_total(losses: Tensor, weights: Tensor, *, adds_up: bool) -> Tensor:
     if losses.shape != weights.shape:
         raise ValueError(
             f"The loss has shape {tuple(losses.shape)}, and the weights, or the mask of ragged "
-            f"labels, have shape {tuple(weights.shape)}. The loss must have a value for each step."
+            f"labels, have shape {tuple(weights.shape)}. The loss must have a value for each step, "
+            f"and for each target if some are missing."
         )
     return (losses * weights).sum()
+
+
+def by_sequence(weights: Tensor) -> Tensor:
+    """Turn the weights of steps into those of rows, for a loss of whole sequences."""
+    return weights.sum(dim=1) / (weights != 0).sum(dim=1).clamp(min=1)
 
 
 def add_losses(sums: Tensor, losses: Losses, n_rows: int) -> None:
@@ -62,7 +68,7 @@ class Objective:
     def __init__(self, model: Network, mean_weights: dict[Key, Tensor]) -> None:
         self._mean_weights, self._model = mean_weights, model
         self._uses_all = any(
-            "outputs" in head.prepared_loss.takes or not head.response_methods
+            "outputs" in head.prepared_loss.takes or not head.response_methods or head.is_raw
             for head in model.head.output_heads().values()
         )
         # Scaling by the number of members gives each member the gradient of its own mean loss.
@@ -110,7 +116,12 @@ class Objective:
             needs_values = weight is not None or adds_up
             loss = forward.losses(key, row_weights) if needs_values else forward.mean_loss(key)
             is_sum = head.prepared_loss.reduction == "sum"
-            if row_weights is not None and loss.ndim:
+            if row_weights is not None and loss.ndim == 1 and head.is_ragged:
+                row_weights = by_sequence(row_weights)
+                loss, weight = (loss * row_weights).sum(), row_weights.sum()
+                losses[key] = (loss.detach(), weight)
+                loss, share = loss / weight.clamp(min=1e-30), share * batch.size / n_rows
+            elif row_weights is not None and loss.ndim:
                 loss = weighted_total(loss, row_weights, adds_up=adds_up)
                 losses[key] = (loss.detach(), weight)
                 if not is_sum:
@@ -157,7 +168,7 @@ class Objective:
     @property
     def _ignores_labels_argument(self) -> bool:
         module, (_, head, _) = self._model.module, self._outputs[0]
-        is_known = integrations.of(module).has_default_loss(module)
+        is_known = integrations.traits_of(module).task is not None
         is_input = "labels" in children(self._model.schema)
         has_default = head.loss is None and bool(head.response_methods)
         return has_default and not (is_known or is_input) and "labels" in parameters_of(module)

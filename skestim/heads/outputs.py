@@ -99,15 +99,17 @@ def loss_in(outputs: Any) -> Tensor | None:
     return scalars[0] if len(scalars) == 1 else None
 
 
-def returned_loss(outputs: Any) -> Tensor:
-    """Be the loss that is named "module"."""
+def returned_loss(outputs: Any) -> dict[str, Tensor]:
+    """Be the loss that is named "module". Its parts are the other scalars that have names."""
     if (loss := loss_in(outputs)) is None:
         raise ValueError(
             'With loss="module", the module must return its loss: alone, as the one scalar of a '
             'tuple, or under the name "loss". It gets the labels if forward has an argument named '
             "labels, target, targets or y."
         )
-    return loss
+    entries = (by_name(outputs) or {}).items()
+    scalars = {name: x for name, x in entries if isinstance(x, Tensor) and not x.ndim}
+    return {**{name: x for name, x in scalars.items() if name != "logits"}, "loss": loss}
 
 
 def check_logits(output: Tensor, name: str) -> None:

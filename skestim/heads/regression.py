@@ -15,7 +15,7 @@ from skestim.heads.base import ModuleProbe, Origin
 from skestim.heads.losses import ON_CLASSES, ON_LOG_RATES, ON_ONE_LOGIT, UNITLESS, WITH_THRESHOLD
 from skestim.heads.scaling import Choice, Trial, choose_scaling, unscaled
 from skestim.heads.single import SingleHead
-from skestim.inputs.nested import Key
+from skestim.inputs.nested import Key, Tree
 from skestim.inputs.parts import Part, Ragged
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
@@ -40,6 +40,7 @@ class Numeric(SingleHead):
     _remedy_for_text = "Use a classifier to predict categories."
     scale: bool = False
     constant_targets_: np.ndarray | None = None
+    whole_labels_ = False  # Whether the module's own loss is to get them as integers.
     # Whether the module decides. `scale` then says what it usually decides.
     _scale_is_auto = False
     _scaling: str | None = None  # What it has decided, in a model that has just been built.
@@ -75,6 +76,8 @@ class Numeric(SingleHead):
         self.scale_: np.ndarray | None = None
         scales = self._allows_scaling if self._scale_is_auto else bool(self.scale)
         if previous is None:
+            if self.has_module_loss and labels.is_integer:
+                self.whole_labels_ = True
             if scales:
                 self._learn_scaling(*self._by_target(labels, weights))
             if not complete:  # The rest of a stream may vary.
@@ -207,6 +210,21 @@ class Numeric(SingleHead):
             warning, self._warning = self._warning, None
             warnings.warn(warning, stacklevel=2)
 
+    def _check_kind(self, labels: Tree) -> None:
+        SingleHead._numbers(self, self._own_labels(labels))
+
+    def _suits(self, probe: ModuleProbe, key: Key) -> bool:
+        # No number could mark the padding of sequences.
+        return not self.is_ragged and super()._suits(probe, key)
+
+    def _any_label(self) -> object:
+        if not hasattr(self, "offset_"):
+            return None
+        return 1.0 if self.offset_ is None or not self.offset_.any() else self.offset_
+
+    def named_outputs(self) -> tuple[list[str] | None, str]:
+        return None, "numbers"
+
     def _numbers(self, labels: Part) -> Part:
         labels = super()._numbers(labels)
         values = np.asarray(labels.values, np.float64)
@@ -242,7 +260,7 @@ class Numeric(SingleHead):
     def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
         if self.scale_ is not None and target.dtype != torch.float64:  # See `_in_float32`.
             target = target * self.constant("scale_", target) + self.constant("offset_", target)
-        return target.to(dtype)
+        return target.to(torch.int64 if self.whole_labels_ else dtype)
 
     def _from_plain(self, target: Tensor, original: Tensor) -> Tensor:
         result = target.to(original.dtype)

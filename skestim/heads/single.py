@@ -20,11 +20,12 @@ from skestim.heads.base import DataSample, Head, LabelledOutput, ModuleProbe
 from skestim.heads.losses import Loss, check_per_row
 from skestim.heads.outputs import check_logits, first_output, mean_of
 from skestim.inputs.labels import shapes_by_label, value_weights, weights_by_output
-from skestim.inputs.nested import Key, Tree, describe, leaves
+from skestim.inputs.nested import Key, Tree, describe, leaves, map_leaves
 from skestim.inputs.parts import RAGGED_FROM_THE_START, Dense, Part, Ragged, Sparse
 from skestim.inputs.reading import check_finite, check_numeric
 from skestim.metrics import Metric
 from skestim.metrics import get as get_metric
+from skestim.metrics.probabilities import Perplexity, PerplexityOfLoss
 from skestim.metrics.values import Coded, Values, read, spread_over, tensor_of
 from skestim.objects.user_code import is_ours
 from skestim.runtime.accelerator import widest_float
@@ -96,8 +97,18 @@ class SingleHead(Head):
     default_metric: Any = "r2"
     keeps_order = False
     has_class_logits = False  # Whether a softmax makes probabilities of the output.
+    scores_with_labels = False  # Whether metrics take the output of the pass that has the labels.
+    embeds = False  # Whether it is the head of a `TorchTransformer`.
+    n_embedded_: int | None = None  # How many values the module's `embed` then gives for a row.
+    output_names: tuple[str | None, ...] = ()  # As in the module's `Traits`.
+    columns_: np.ndarray | None = None  # The output of each class, if they are in another order.
     _given_classes: Any = None  # The argument `classes` of a fit.
-    _kept_in_clones: ClassVar[tuple[str, ...]] = (*Head._kept_in_clones, "_given_classes")
+    _kept_in_clones: ClassVar[tuple[str, ...]] = (
+        *Head._kept_in_clones,
+        "_given_classes",
+        "output_names",
+        "embeds",
+    )
 
     @default
     def n_outputs_(self) -> int:
@@ -266,6 +277,36 @@ class SingleHead(Head):
     def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
         """Learn what depends on the module's output of this key."""
 
+    def _check_kind(self, labels: Tree) -> None:
+        """Raise if no labels of this kind can be encoded."""
+        self._numbers(_lone_part(labels))
+
+    def _suits(self, probe: ModuleProbe, key: Key) -> bool:
+        """Tell whether what the module returns without its labels is a prediction of them."""
+        try:
+            batch = probe.batches[0]
+            arguments = probe.outputs(batch)[key], batch.labels[key], batch.weights.get(key)
+            true, pred, _ = self.metric_arguments(*map_leaves(Tensor.cpu, arguments), "predict")
+        except Exception:  # If the fault is another, the first step meets it too.
+            return False
+        return tensor_of(true).shape == tensor_of(pred).shape
+
+    def named_outputs(self) -> tuple[list[str] | None, str]:
+        """Return the name of each output, if they have any, and what kind of thing they are."""
+        return None, "other"
+
+    def _any_label(self) -> object:
+        """Return a label that it can encode, if it has been fitted."""
+        return None
+
+    def _scored(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return as much of an output as `metric_arguments` needs."""
+        return output
+
+    def _spread(self, loss: Tensor, target: Tensor, weights: Tensor | None) -> Tensor:
+        """Return a loss that is one number, or that number for each label that it is a mean of."""
+        return loss
+
     def _check_order(self, donor: Self) -> None:
         """Raise if the outputs stand for the same things as those of `donor`, in another order."""
         for name in ("classes_", "label_columns_"):
@@ -341,7 +382,7 @@ class SingleHead(Head):
         if self.weighs_classes:
             cause = "class_weight cannot apply"
         elif weights is not None and weights.dtype != torch.bool:
-            cause = "sample_weight cannot apply"
+            cause = "sample_weight cannot apply, nor can missing targets be left out"
         elif weights is not None and not hasattr(self, "padding_"):
             cause = "the padding of labels that differ in length cannot be left out"
         else:
@@ -403,7 +444,11 @@ class SingleHead(Head):
 
     def make_metric(self, metric: Any) -> Metric:
         """Return the metric that a name, a function or a scorer stands for with this head."""
-        return get_metric(metric)
+        made = get_metric(metric)
+        # Only the module knows which token each of its outputs predicts.
+        if type(made) is Perplexity and self.has_module_loss:
+            return PerplexityOfLoss(made.name)
+        return made
 
     def covering(self, labels: Tree) -> Self:
         return self
@@ -454,7 +499,7 @@ class SingleHead(Head):
             head._go_on_from(previous)
         head.key_ = key
         examples = sample.examples
-        labels = _lone_part(examples.labels)
+        labels = head._own_labels(examples.labels)
         head.label_name_ = labels.column_name(0) if len(labels.columns or ()) == 1 else labels.name
         head.declared_shape_ = shapes_by_label(sample.label_shapes, [None]).get(None)
         if previous is None:
@@ -470,6 +515,9 @@ class SingleHead(Head):
         head._learn(labels, by_value, sample.complete, previous)
         head._keep_loss(previous)
         return head
+
+    def _own_labels(self, labels: Tree) -> Part:
+        return _lone_part(labels)
 
     def _go_on_from(self, previous: Head) -> None:
         """Take over what the head of an earlier fit has learnt, but for its loss."""
@@ -557,9 +605,11 @@ class SingleHead(Head):
         return {None: self._shaped(_lone_part(labels))}
 
     def pick_outputs(self, output: Any) -> dict[Key, Tensor]:
-        if type(output) is Tensor:
-            return {None: output}
-        return {None: self._tensor_of(self.split_outputs(output)[None])}
+        if type(output) is not Tensor:
+            output = self._tensor_of(self.split_outputs(output)[None])
+        if self.columns_ is not None and output.ndim:
+            output = output.index_select(-1, self.constant("columns_", output, torch.int64))
+        return {None: output}
 
     def split_outputs(self, output: Any) -> dict[Key, Any]:
         return {None: first_output(output, self.prepared_loss.takes)}

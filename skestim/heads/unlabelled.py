@@ -3,18 +3,20 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from skestim.arguments import parameters_of
-from skestim.heads.base import ModuleProbe
 from skestim.heads.outputs import first_output, tensor_tree
 from skestim.heads.single import SingleHead
+from skestim.inputs.as_given import AS_GIVEN
 from skestim.inputs.batch import Batch
+from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, leaves
-
-_TARGET = "target"
+from skestim.inputs.parts import Part
 
 
 class Unlabelled(SingleHead):
@@ -22,19 +24,20 @@ class Unlabelled(SingleHead):
 
     Its labels are a zero for each row, so that rows are split, weighted and counted as any others.
     The target of its loss is the features, as they were before any ``batch_transform``. A loss
-    with an argument named ``labels`` gets y there instead.
+    with an argument named ``labels`` gets y there instead, with texts as numbers.
 
     Attributes
     ----------
-    n_embedded_ : int or None
-        How many values the module's ``embed`` gives for a row, if it has that method.
+    label_names_ : ndarray or None
+        The text that each number stands for. Texts that come later get the numbers after these.
     """
 
     estimator_type = None  # type: ignore[assignment]
     response_methods: ClassVar[list[str]] = []
     is_supervised = predicts_labels_ = False
     _unsaved = (*SingleHead._unsaved, "takes_labels")
-    n_embedded_: int | None = None
+    embeds = True
+    label_names_: np.ndarray | None = None
     _named_losses: ClassVar = {"mse": F.mse_loss, "mae": F.l1_loss}
 
     def __init__(self, *, loss: Any = None) -> None:
@@ -49,8 +52,21 @@ class Unlabelled(SingleHead):
         loss = self.prepared_loss
         return loss.name is None and "labels" in parameters_of(loss.fn)
 
-    def _suit_output(self, probe: ModuleProbe, key: Key) -> None:
-        self.n_embedded_ = probe.embedding_width()
+    def learn_labels(self, y: np.ndarray, sample_weight: np.ndarray) -> None:
+        if y.dtype.kind in "OU":
+            self.label_names_ = np.unique(y.astype(str))
+
+    def _numbers(self, labels: Part) -> Part:
+        if self.label_names_ is not None:
+            if pd.isna(labels.values).any():
+                raise ValueError(f"Found missing labels in {labels.name}. Drop those rows.")
+            texts = np.append(self.label_names_, labels.values.astype(str))
+            numbers = pd.factorize(texts)[0][len(self.label_names_) :]
+            labels = labels.with_values(numbers.reshape(labels.values.shape))
+        return super()._numbers(labels)
+
+    def mask_missing(self, examples: Examples) -> Examples:
+        return examples
 
     def row_losses(self, output: Tensor, target: Any) -> Tensor:
         if not isinstance(target, Tensor) or target.numel() != output.numel():
@@ -75,8 +91,8 @@ class Unlabelled(SingleHead):
 
     def targets_of(self, batch: Batch, dtype: torch.dtype) -> Tree:
         given = self._plain(batch.labels[None], dtype) if self.takes_labels else batch.features
-        return batch.labels.get(_TARGET, given)
+        return batch.labels.get(AS_GIVEN, given)
 
     def with_targets(self, batch: Batch, targets: Tree) -> Batch:
         rows = batch.labels[None].new_zeros(batch.size)
-        return batch._replace(labels={None: rows, _TARGET: targets}, host_copy=None)
+        return batch._replace(labels={None: rows, AS_GIVEN: targets}, host_copy=None)

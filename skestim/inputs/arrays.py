@@ -137,7 +137,9 @@ class ArrayInput(RowSource):
             gatherer.preload()
 
         def batches(seed: int) -> Generator[AnyBatch, None, None]:
-            yield from gatherer.batches(sizes, self.rng(seed, training), training=training)
+            varied = self.examples.for_pass(seed)
+            own = gatherer if varied is self.examples else Gatherer(varied, format)
+            yield from own.batches(sizes, self.rng(seed, training), training=training)
 
         if training and gatherer.lengths is not None:
             plan = gatherer.plan_ragged(gatherer.rows, sizes, self.rng(0, training), training=True)

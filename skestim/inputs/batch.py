@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from skestim.inputs.as_given import AS_GIVEN
+from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Part
 from skestim.runtime.accelerator import free_bytes
 from skestim.runtime.transfer import Failures
 from skestim.tensors import cloned
+
+LOADED = "loaded"
 
 HostLabels = tuple[dict[Key, torch.Tensor], dict[Key, torch.Tensor]]
 """A batch's labels and weights on the CPU, with all their digits. Metrics take these."""
@@ -28,7 +32,8 @@ class Batch(NamedTuple):
         The number of rows.
     features : tree of tensors
     labels : dict of tensors
-        By output; a lone output has the key `None`. Empty for prediction.
+        By output; a lone output has the key `None`. Empty for prediction. They may include
+        `AS_GIVEN` and `LOADED`, which need not be tensors.
     weights : dict of tensors
         By output, for those that have any. Ragged labels always have weights per step, which
         are zero on padding, and boolean if they are nothing but that mask.
@@ -58,6 +63,10 @@ class Batch(NamedTuple):
 
     @property
     def host_labels(self) -> HostLabels:
+        if self.host_copy is None and (AS_GIVEN in self.labels or LOADED in self.labels):
+            return {
+                k: x for k, x in self.labels.items() if k not in (AS_GIVEN, LOADED)
+            }, self.weights
         return self.host_copy or (self.labels, self.weights)
 
     def gathered(self) -> "Batch":
@@ -142,6 +151,14 @@ class Format:
         The structure that the model was built for, to which features are brought.
     encode_labels : callable or None
         Turns labels into numbers, by output. `None` drops them, for prediction.
+    mask_missing : callable
+        Gives the labels that are missing from some `Examples` a weight of zero.
+    aligns_labels : bool
+        Whether a sequence of labels must be as long as one of its row's inputs.
+    keeps_loaded : bool
+        Whether the labels are to include, as `LOADED`, the batch that the user's loader has made.
+    pad_id : int or None
+        What ragged token ids are padded with, if the module knows padding by its id.
     ready_target : callable
         Returns the target for a tensor of labels that needs no encoding, and otherwise `None`.
     narrow_labels : callable or None
@@ -164,6 +181,10 @@ class Format:
     allow_larger: bool = True
     schema: Tree = None
     encode_labels: Callable[[Tree], dict[Key, Part]] | None = None
+    mask_missing: Callable[[Examples], Examples] = lambda examples: examples
+    aligns_labels: bool = True
+    keeps_loaded: bool = False
+    pad_id: int | None = None
     ready_target: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
     narrow_labels: Callable[[dict[Key, Part]], dict[Key, Part]] | None = None
     shard: Shard | None = None

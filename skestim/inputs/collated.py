@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
 
 from skestim import integrations
 from skestim.inputs.examples import Examples
@@ -46,9 +47,12 @@ class Collated(Part):
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """Move an input that is not a tensor, as far as it can be moved."""
-    if isinstance(value, list):
-        return [moved(item, device) for item in value]
+    """Move any value to a device, as far as it can be moved."""
+    if type(value) is dict:
+        return {key: moved(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not hasattr(value, "to"):
+        items = [moved(item, device) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
     result = value.to(device) if hasattr(value, "to") else None
     return value if result is None else result
 
@@ -62,6 +66,30 @@ def collate(items: list[Any]) -> Any:
         labels = collate_fields(last) if inputs and type(last[0]) is tuple else collate_field(last)
         return *map(collate_field, inputs), labels
     return collate_field(items)
+
+
+class ItemLabels(list[Any]):
+    """The label of each item of a batch, which `collate_inputs` has left as it is."""
+
+
+def collate_inputs(items: list[Any]) -> Any:
+    """Do as `collate` does, except to the field that may be the label."""
+    first = items[0]
+    if isinstance(first, Mapping):
+        label = next((name for name in LABEL_NAMES if name in first), None)
+        fields = {key: [item[key] for item in items] for key in first}
+        return {k: ItemLabels(x) if k == label else collate_field(x) for k, x in fields.items()}
+    if isinstance(first, tuple | list) and len(first) > 1 and not all(map(np.isscalar, first)):
+        *inputs, last = map(list, zip(*items, strict=True))
+        return *map(collate_field, inputs), ItemLabels(last)
+    return collate(items)
+
+
+def stacked_labels(labels: ItemLabels) -> Any:
+    """Return labels as torch's loader stacks them, or `None` if it cannot."""
+    with suppress(RuntimeError, TypeError, KeyError):
+        return _with_tuples(default_collate(list(labels)))
+    return None
 
 
 def collate_stream_rows(items: list[Any]) -> Any:
@@ -120,7 +148,8 @@ def split_fields(batch: Any, n_inputs: int) -> Fields:
     if not isinstance(batch, tuple | list) or isinstance(batch, PackedSequence):
         found = (getattr(batch, name, None) for name in LABEL_NAMES)
         return Fields(batch, next((x for x in found if isinstance(x, Tensor | np.ndarray)), None))
-    features, rest = batch[0] if n_inputs == 1 else tuple(batch[:n_inputs]), batch[n_inputs:]
+    inputs = [collate_field(x) if isinstance(x, ItemLabels) else x for x in batch[:n_inputs]]
+    features, rest = inputs[0] if n_inputs == 1 else tuple(inputs), batch[n_inputs:]
     if len(rest) > 1:
         raise ValueError(
             f"A batch of the dataset has {len(batch)} fields, and it is not clear what they are. "
@@ -134,6 +163,7 @@ def split_fields(batch: Any, n_inputs: int) -> Fields:
 
 def read_stream_batch(batch: Any) -> Examples:
     """Read what an `input_fn` yields: ``(features, labels, weights)``, a dict or an object."""
+    loaded = batch
     if isinstance(batch, tuple) and len(batch) == 1 and is_library_item(batch[0]):
         batch = batch[0]
     if isinstance(batch, Mapping) or _is_object(batch):
@@ -148,7 +178,7 @@ def read_stream_batch(batch: Any) -> Examples:
     if _is_object(features):
         n_rows = integrations.of(features).n_rows(features) or len(rest[0] if rest else features)
         batch = [Collated("X", features, n_rows), *rest]
-    return Examples.read(*map(_with_tuples, batch))
+    return replace(Examples.read(*map(_with_tuples, batch)), loaded=loaded)
 
 
 def _is_object(data: Any) -> bool:

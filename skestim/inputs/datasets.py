@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from skestim.inputs import ordering
+from skestim.inputs.as_given import AsGiven, read_as_given
 from skestim.inputs.batch import EMPTY, Batch, Format, HostLabels, merge_single_rows
 from skestim.inputs.collated import (
     Collated,
     Fields,
+    ItemLabels,
     arrays_in,
     collate_field,
     collate_stream_rows,
@@ -26,6 +28,7 @@ from skestim.inputs.collated import (
     read_collated,
     read_stream_batch,
     split_fields,
+    stacked_labels,
 )
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer, host_labels
@@ -74,12 +77,15 @@ class Items:
         Whether the model takes a dict of inputs. If not, it takes a dict's only entry.
     keyword : str or None
         The name that this entry must have, if it matters.
+    label_form : {"read", "stacked", "listed"}
+        Whether labels are read as y is, or else are passed on: as torch stacks them, or in a list.
     """
 
     loader: Loader
     n_inputs: int = 1
     is_named: bool = True
     keyword: str | None = None
+    label_form: Literal["read", "stacked", "listed"] = "read"
 
     def fields(self, batch: Any) -> Fields:
         """Take a batch apart. Text in a dict, such as the path of an image, is left out."""
@@ -110,6 +116,8 @@ class Items:
                 f"{maker} gives no labels, and there is no y. Have it give (features, labels), or "
                 f'a dict with "labels", or an object with the attribute y; or else pass y.'
             )
+        if self.label_form != "read":
+            return self._passed_on(fields.labels, f"the labels of {name}", n_rows)
         labels = read_tree(fields.labels, f"the labels of {name}")
         for part in leaves(labels):
             if len(part) != n_rows:
@@ -118,6 +126,22 @@ class Items:
                     f"for each item; those of a sequence go along a second axis."
                 )
         return labels
+
+    def _passed_on(self, labels: Any, name: str, n_rows: int) -> Part:
+        if isinstance(labels, ItemLabels):
+            stacked = stacked_labels(labels) if self.label_form == "stacked" else None
+            labels = list(labels) if stacked is None else stacked
+        is_by_row = isinstance(labels, Tensor) and labels.shape[:1] == (n_rows,)
+        if self.loader.has_collate_fn and not is_by_row:
+            return Whole(name, labels, n_rows)
+        return read_as_given(labels, name)
+
+
+class Whole(AsGiven):
+    """The labels that a ``collate_fn`` has made, which need not have an axis of rows."""
+
+    def take(self, rows: np.ndarray) -> Any:
+        return self.values
 
 
 def n_nested_inputs(batch: Any) -> int | None:
@@ -161,7 +185,9 @@ class DatasetRows(Examples):
             )
         if self.items.keyword is not None and isinstance(features, Part):
             features = replace(features, keyword=self.items.keyword)
-        return Examples(features, labels, weights)
+        return Examples(
+            features, labels, weights, loaded=None if self.labels_from == "y" else batch
+        )
 
     def _labels_and_weights(self, fields: Fields, rows: np.ndarray) -> tuple[Tree, Tree]:
         weights = map_leaves(lambda part: _rows_of(part, rows), self.weights)
@@ -179,6 +205,8 @@ class DatasetRows(Examples):
 def _rows_of(part: Part, rows: np.ndarray) -> Part:
     if rows.max() >= len(part):
         raise ValueError(f"{part.name} has {len(part)} rows, and the dataset has more.")
+    if isinstance(part, AsGiven):
+        return part.of_rows(rows)
     if isinstance(part, Sparse):
         return Dense(part.name, part.matrix[rows].toarray())
     if isinstance(part, Ragged):
@@ -461,7 +489,8 @@ class _BatchMaker:
                 self._check_members(gatherer)
                 is_plain = all(isinstance(x.values, Tensor) for x in leaves(gatherer.features))
                 is_narrowed = self._format.narrow_labels is not None
-                self._has_checked = gatherer.is_collated and is_plain and not is_narrowed
+                is_plain &= not is_narrowed and not self._format.keeps_loaded
+                self._has_checked = gatherer.is_collated and is_plain
                 yield from gatherer.as_one_batch(training=training, first_row=n_before)
             n_before += len(rows)
 

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from skestim.inputs.as_given import AsGiven
 from skestim.inputs.containers import check_same_rows
 from skestim.inputs.labels import read_weights, row_totals
 from skestim.inputs.nested import Tree, children, leaves
 from skestim.inputs.parts import Dense, Part, Ragged, Sparse
 from skestim.inputs.reading import read_tree
+from skestim.objects.sameness import Fingerprint
 from skestim.tensors import to_numpy
 
 
@@ -27,6 +29,8 @@ class Examples:
         each member of an ensemble its own rows.
     groups : array or None
         A number for each stored row, which rows that belong together share.
+    loaded : any
+        The batch as the user's loader has made it, if that is what these rows are.
     """
 
     features: Tree
@@ -34,6 +38,7 @@ class Examples:
     weights: Tree = None
     rows: np.ndarray | None = None
     groups: np.ndarray | None = field(default=None, kw_only=True)
+    loaded: Any = field(default=None, kw_only=True)
 
     @classmethod
     def read(cls, X: Any, y: Any = None, sample_weight: Any = None, suffix: str = "") -> Self:
@@ -67,6 +72,10 @@ class Examples:
 
     def parts(self) -> list[Part]:
         return leaves((self.features, self.labels, self.weights))
+
+    def for_pass(self, seed: int) -> "Examples":
+        """Return the rows as one pass has them. A subclass may vary them by the pass's seed."""
+        return self
 
     def shown_labels(self) -> Tree:
         """Return labels that show what kind all of them are."""
@@ -119,6 +128,8 @@ class Examples:
 
 
 def _stored_arrays(part: Part) -> list[np.ndarray]:
+    if isinstance(part, AsGiven):
+        return [np.array([Fingerprint(part.values).digest])]
     if isinstance(part, Sparse):
         return [part.values, part.matrix.indices, part.matrix.indptr]
     if isinstance(part, Ragged):

@@ -1,6 +1,7 @@
 """Gather rows of data in memory into batches on a device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise, repeat
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 
 from skestim.inputs import ordering
+from skestim.inputs.as_given import AS_GIVEN
 from skestim.inputs.batch import (
     EMPTY,
+    LOADED,
     AnyBatch,
     Batch,
     Format,
@@ -57,7 +60,7 @@ class Gatherer:
     def __init__(self, examples: Examples, format: Format) -> None:
         self.format = format
         self.rows = examples.row_numbers()
-        self.features = conformed(examples.features, format.schema)
+        self.features = _padded_by(conformed(examples.features, format.schema), format.pad_id)
         self.dtypes = format.dtypes or map_leaves(
             lambda part: torch.int64 if part.is_integer else format.dtype, self.features
         )
@@ -67,10 +70,14 @@ class Gatherer:
 
         self.labels: dict[Key, Part] = {}
         self.weights: dict[Key, Part] = {}
+        self._as_given: Part | None = None
+        self._loaded = examples.loaded if format.keeps_loaded and self.is_collated else None
         if format.encode_labels is not None:
             if examples.labels is None:
                 raise ValueError("Training and evaluation need labels, and the input has none.")
+            examples = format.mask_missing(examples)
             self.labels = format.encode_labels(examples.labels)
+            self._as_given = self.labels.pop(AS_GIVEN, None)
             self.weights = weights_by_output(examples.weights, self.labels)
         self._narrowed = format.narrow_labels and format.narrow_labels(self.labels)
         self._resident: ResidentData | None = None
@@ -83,7 +90,7 @@ class Gatherer:
         """Return a column of lengths for each ragged input, or else for each ragged label."""
         inputs = [part for part in leaves(self.features) if isinstance(part, Ragged)]
         sequences = [part for part in self.labels.values() if isinstance(part, Ragged)]
-        for labels in sequences:
+        for labels in sequences if self.format.aligns_labels else ():
             if inputs and not any(np.array_equal(p.offsets, labels.offsets) for p in inputs):
                 check_same_lengths(inputs[0], labels)
         ragged = inputs or sequences
@@ -92,12 +99,12 @@ class Gatherer:
         return np.column_stack([part.lengths() for part in ragged]) if ragged else None
 
     def _parts(self) -> list[Part]:
-        return leaves((self.features, self.labels, self.weights))
+        return leaves((self.features, self.labels, self.weights, self._as_given))
 
     def preload(self) -> None:
         """Prepare for many passes: move dense data to the device, once, if it fits."""
         device, parts = self.format.device, self._parts()
-        in_memory = all(isinstance(p, Dense) and not isinstance(p.values, np.memmap) for p in parts)
+        in_memory = all(map(_is_in_memory, parts))
         if in_memory and fits_on(device, sum(part.values.nbytes for part in parts)):
             wide = widest_float(device)
             tensors = (
@@ -230,6 +237,10 @@ class Gatherer:
                 lambda x: self._send(x, wide if x.dtype == torch.float64 else None),
                 (labels, weights),
             )
+        if self._as_given is not None:
+            labels = {**labels, AS_GIVEN: moved(self._as_given.take(rows), self.format.device)}
+        if self._loaded is not None:  # In a list, so that trees do not look into it.
+            labels = {**labels, LOADED: [moved(self._loaded, self.format.device)]}
         return Batch(
             len(rows),
             map_leaves(partial(self._take_feature, rows), self.features, self.dtypes),
@@ -271,7 +282,7 @@ def host_labels(labels: dict[Key, Part], weights: dict[Key, Part], rows: np.ndar
 def _take_labels(part: Part, rows: np.ndarray) -> torch.Tensor:
     if isinstance(part, Ragged):
         # Padding repeats a real label, on which every loss is finite.
-        return part.take(rows, fill=part.values[0] if len(part.values) else 0)
+        return replace(part, fill=part.values[0] if len(part.values) else 0).take(rows)
     return part.take(rows).to_dense()
 
 
@@ -286,6 +297,21 @@ def _chunks(
         spans = pairwise(edges) if n_members > 1 else [(edges[0], edges[-1])]
         rows = np.concatenate([order[:, a:b].ravel() for a, b in spans])
         yield rows, [n_members * size for size in sizes[first : first + per_chunk]]
+
+
+def _is_in_memory(part: Part) -> bool:
+    is_elsewhere = isinstance(part.values, np.memmap) or hasattr(part.values, "is_lazy")
+    return isinstance(part, Dense) and not is_elsewhere
+
+
+def _padded_by(features: Tree, pad_id: int | None) -> Tree:
+    """Have the token ids, which are the only input or those of the usual name, padded by an id."""
+    if pad_id is None:
+        return features
+    if isinstance(features, dict) and "input_ids" in features:
+        return {**features, "input_ids": _padded_by(features["input_ids"], pad_id)}
+    is_ids = isinstance(features, Ragged) and features.is_integer
+    return replace(features, fill=pad_id) if is_ids else features
 
 
 def _check_feature(part: Part, dtype: torch.dtype) -> None:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 from skestim.checks import listing
 from skestim.inputs import ordering
 from skestim.inputs.batch import Shard
-from skestim.inputs.collated import arrays_in, collate, collate_stream_rows
+from skestim.inputs.collated import arrays_in, collate, collate_inputs, collate_stream_rows
 from skestim.runtime import generators
 from skestim.runtime.randomness import fork_rng
 
@@ -26,9 +26,11 @@ _ROUNDS = 4  # Workers take turns. Those that agree in so many batches are taken
 _CPU = torch.device("cpu")
 _SET_BY_ESTIMATOR = {"batch_size": "batch_size", "shuffle": "shuffle", "generator": "random_state"}
 _BATCHING_PARAMS = ("collate_fn", "sampler", "batch_sampler", "drop_last")
-_OWN_COLLATES = (collate, collate_stream_rows)
+_OWN_COLLATES = (collate, collate_inputs, collate_stream_rows)
 
 Collate = Callable[[list[Any]], Any]
+Begun = dict[str, tuple[list[Any], Iterator[Any]]]
+"""By an iterable's name: the first items of a pass, and the rest of it."""
 
 
 class Seeding(Enum):
@@ -62,6 +64,8 @@ class Loaded(NamedTuple):
 class Loader:
     """A dataset, and how to load it. `default` collates its items if `params` name no function.
 
+    Loaders that share their `begun` look into the same pass of an iterable, and so lose no items.
+
     Attributes
     ----------
     is_iterable : bool
@@ -71,9 +75,15 @@ class Loader:
     """
 
     def __init__(
-        self, dataset: Any, params: Any, name: str, seeding: Seeding, default: Collate = collate
+        self,
+        dataset: Any,
+        params: Any,
+        name: str,
+        seeding: Seeding,
+        default: Collate = collate,
+        begun: Begun | None = None,
     ) -> None:
-        self.dataset, self.name = dataset, name
+        self.dataset, self.name, self._begun = dataset, name, begun
         params = _checked_params(params)
         self.batching = {key: params.pop(key) for key in _BATCHING_PARAMS if key in params}
         self._params, self.n_workers = params, params.get("num_workers", 0)
@@ -140,8 +150,11 @@ class Loader:
     def _peek(self, n_items: int, checks_order: bool) -> tuple[Any, int]:
         """Return an iterable's first batch, and its size. The next pass still has those items."""
         with self.seeding.fork(0):
-            rest = iter(self.dataset)
-            items = list(islice(rest, n_items))
+            begun = {} if self._begun is None else self._begun
+            if self.name not in begun:
+                rest = iter(self.dataset)
+                begun[self.name] = list(islice(rest, n_items)), rest
+            items, rest = begun[self.name]
             if not items:
                 raise self._no_items()
             self._peeked = _PeekedStream(chain(items, rest))
@@ -175,7 +188,7 @@ class Loader:
         return len(set(map(digest_of, self.batches_of_rows()(requests)))) > 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_peeked": None}
+        return {**vars(self), "_peeked": None, "_begun": None}
 
     def rewind(self) -> None:
         """Have the next pass start anew."""

@@ -139,9 +139,13 @@ class Dense(Part):
 
 @dataclass(frozen=True, eq=False)
 class Ragged(Part):
-    """Sequences laid end to end. Row ``i`` is ``values[offsets[i]:offsets[i + 1]]``."""
+    """Sequences laid end to end. Row ``i`` is ``values[offsets[i]:offsets[i + 1]]``.
+
+    A batch of them is padded with `fill`.
+    """
 
     offsets: np.ndarray
+    fill: Any = 0
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -158,14 +162,21 @@ class Ragged(Part):
         lengths = self.lengths(rows)
         return np.asarray(np.arange(max(lengths.max(), 1)) < lengths[:, None])
 
-    def take(self, rows: np.ndarray, fill: Any = 0) -> torch.Tensor:
+    def take(self, rows: np.ndarray) -> torch.Tensor:
         mask = self.mask(rows)
-        padded = np.full(mask.shape + self.values.shape[1:], fill, self.values.dtype)
+        padded = np.full(mask.shape + self.values.shape[1:], self.fill, self.values.dtype)
         padded[mask] = self.values[(self.offsets[rows, None] + np.arange(mask.shape[1]))[mask]]
         return to_tensor(padded)
 
     def column_name(self, index: int) -> str:
         return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class TokenIds(Ragged):
+    """Sequences of ids from a vocabulary of `n_ids`, of which they need not use all."""
+
+    n_ids: int = 0
 
 
 @dataclass(frozen=True, eq=False)

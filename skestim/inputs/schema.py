@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from skestim.inputs.nested import Tree, map_leaves, matched
-from skestim.inputs.parts import Dense, Part, Shape, Sparse
+from skestim.inputs.parts import Dense, Part, Shape, Sparse, TokenIds
 
 CLIP = 3.0
 """An encoded number x is clipped smoothly, to x / sqrt(1 + (x / CLIP)²)."""
@@ -109,7 +109,8 @@ def schema_of(
     `rows` are those that are trained on, if not all.
     """
     known = complete and part.is_integer and len(part.values)
-    n_ids = int(part.values.max()) + 1 if known else None
+    n_ids = int(part.values.max()) + 1 if known and not hasattr(part.values, "is_lazy") else None
+    n_ids = part.n_ids if isinstance(part, TokenIds) else n_ids
     knots, ids = (part.knots, part.ids) if isinstance(part, Encoded) else ({}, ())
     return Schema(
         part.shape,

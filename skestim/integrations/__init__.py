@@ -2,15 +2,22 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
-from torch import nn
+from torch import Tensor, nn
+
+from skestim.integrations.protocols import ImageProcessor, Tokenizer, Traits
 
 LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 """What other libraries call the label in an item. The first that an item has is taken."""
 
 # The file of each top-level package whose objects need special treatment.
-_FILES = {"transformers": "huggingface", "peft": "huggingface", "torch_geometric": "geometric"}
+_FILES = {
+    "transformers": "huggingface",
+    "peft": "huggingface",
+    "torch_geometric": "geometric",
+}
 # Datasets of any class may list their classes in the way of these libraries.
 _DATASET_CONVENTIONS = ("huggingface", "torchvision")
 
@@ -18,13 +25,32 @@ _DATASET_CONVENTIONS = ("huggingface", "torchvision")
 class Integration:
     """The questions that skestim asks about a library's objects, with the answers for any other."""
 
-    def learning_rate(self, module: nn.Module) -> float | None:
-        """Return the rate for a module that needs another than the usual one."""
+    def traits(self, module: nn.Module) -> Traits | None:
+        """Describe a module, if it is one of the library's models."""
         return None
 
-    def has_default_loss(self, module: nn.Module) -> bool:
-        """Tell whether the loss that a module would compute itself is the head's default one."""
-        return False
+    def prepare(self, module: nn.Module, names: Sequence[str] | None, kind: str) -> None:
+        """Have a new module say what its outputs are: "classes", "labels", "numbers" or "other"."""
+
+    def labels(self, labels: object) -> object:
+        """Return a batch of labels in the form in which the library's models take it."""
+        return labels
+
+    def embed(self, module: nn.Module, *first: Tensor, **inputs: Tensor) -> Tensor:
+        """Return one vector for each row, by a model that has `traits`."""
+        raise NotImplementedError
+
+    def generate(self, module: nn.Module, *first: Tensor, **inputs: Tensor) -> list[list[int]]:
+        """Return the ids that a language model writes for each row."""
+        raise NotImplementedError
+
+    def tokenizer(self, encoder: object) -> Tokenizer | None:
+        """Return what encodes texts, if this encoder does."""
+        return None
+
+    def image_processor(self, encoder: object) -> ImageProcessor | None:
+        """Return what encodes images, if this encoder does."""
+        return None
 
     def remedy_for_outputs(self, outputs: Mapping[str, object]) -> str | None:
         """Say what to do about a module that has returned these, with no prediction among them."""
@@ -65,6 +91,30 @@ def of(value: object) -> Integration:
     """Return the integration of the library that a value's class, or a base of it, comes from."""
     packages = (cls.__module__.partition(".")[0] for cls in type(value).__mro__)
     return _loaded(next((_FILES[name] for name in packages if name in _FILES), None))
+
+
+def library_models(module: nn.Module) -> dict[nn.Module, Traits]:
+    """Return the module if it is a library's model, or else the outermost such parts of it."""
+    if (traits := of(module).traits(module)) is not None:
+        return {module: traits}
+    return {x: traits for part in module.children() for x, traits in library_models(part).items()}
+
+
+def traits_of(module: object) -> Traits:
+    """Describe a module. One that is not built yet shows nothing."""
+    found = library_models(module) if isinstance(module, nn.Module) else {}
+    if not found or module in found:
+        return next(iter(found.values()), Traits())
+    # Of a text model and an image model, the first has the limit and the padding.
+    inner = min(found.values(), key=lambda traits: traits.max_tokens or float("inf"))
+    is_pretrained = any(traits.is_pretrained for traits in found.values())
+    return replace(inner, task=None, output_names=(), is_pretrained=is_pretrained)
+
+
+def is_encoder(value: object) -> bool:
+    """Tell whether a value is a library's tokenizer or image processor."""
+    library = of(value)
+    return library.tokenizer(value) is not None or library.image_processor(value) is not None
 
 
 @cache

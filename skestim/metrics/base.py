@@ -54,6 +54,7 @@ class Metric(Stored):
     greater_is_better = True
     response_method: str | tuple[str, ...] = "predict"
     keep_on_cpu = False
+    is_of_loss = False  # Whether it follows from the mean loss, and sees no rows.
     _state: Any = None
 
     def update(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Self:
@@ -104,6 +105,13 @@ class Metric(Stored):
     def from_sums(self, sums: dict[str, torch.Tensor]) -> Any:
         """Return the metric's value from the totals of `batch_sums`. A subclass defines this."""
         raise NotImplementedError(f"{type(self).__name__} must define batch_sums and from_sums.")
+
+    def of_loss(self, loss: float) -> float:
+        """Return the value of a metric that follows from the mean loss.
+
+        :meta private:
+        """
+        raise NotImplementedError
 
     def merge(self, other: "Metric") -> Self:
         """Add the rows that `other`, a metric with the same options, has seen.

@@ -232,3 +232,16 @@ class Perplexity(Metric):
 
     def _finish(self, state: Mean) -> Tensor:
         return self._mean(state).exp()
+
+
+class PerplexityOfLoss(Metric):
+    """The exponential of a language model's own loss."""
+
+    greater_is_better = False
+    is_of_loss = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def of_loss(self, loss: float) -> float:
+        return torch.tensor(loss, dtype=torch.float64).exp().item()

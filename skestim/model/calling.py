@@ -13,10 +13,12 @@ from torch import nn
 
 from skestim import integrations
 from skestim.arguments import parameters_of, signature_of, unwrapped
+from skestim.heads.outputs import by_name
 from skestim.inputs.batch import Batch
-from skestim.inputs.nested import Key, Tree, children, describe
+from skestim.inputs.nested import Key, Tree, children, describe, leaves
 from skestim.inputs.schema import Schema
 from skestim.integrations import LABEL_NAMES
+from skestim.integrations.protocols import IGNORED_LABEL, WORD_STARTS
 from skestim.model.modules import check_not_scripted
 
 _PADDING_ARGUMENTS = {"lengths": "lengths", "mask": "mask", "attention_mask": "mask"}
@@ -80,6 +82,9 @@ class Call:
     A signature that names ``lengths``, ``mask`` or ``attention_mask`` gets that of the first
     ragged input; ``tokens_lengths`` and ``tokens_mask`` are those of the input ``tokens``.
 
+    Of a tokenizer's inputs, a method gets those that it takes. If they say where words begin, it
+    gets labels and gives outputs for tokens, and the caller has them for words.
+
     Attributes
     ----------
     padding : dict
@@ -100,7 +105,12 @@ class Call:
         # Of several views, `embed` may take just the first.
         self._n_taken = 1 if self._name == "embed" and self._takes_only_one() else None
 
-        names = list(schema) if isinstance(schema, dict) else []
+        self._unused = self._unused_inputs(schema) if isinstance(schema, dict) else set()
+        names = (
+            [name for name in schema if name not in self._unused]
+            if isinstance(schema, dict)
+            else []
+        )
         if self._keyword is not None and self._takes_by_name(self._keyword):
             names = [self._keyword]
         n_positional = 0 if names else len(list(children(schema))[: self._n_taken])
@@ -112,6 +122,16 @@ class Call:
         self._is_by_name = bool(names) and not self._takes_dict
         # Whether a dataset's only input is wanted in its dict. The first call shows it.
         self._wants_dict = None if self._keyword and not names else False
+
+    def _unused_inputs(self, schema: dict[str, Tree]) -> set[str]:
+        """Return those of a tokenizer's results that the method has no argument for."""
+        parameters, ids = self._signature.parameters, schema.get("input_ids")
+        if not isinstance(ids, Schema) or ids.shape != (None,):
+            return set()
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        is_optional = "input_ids" in parameters and not takes_any
+        optional = [WORD_STARTS, *(["attention_mask", "token_type_ids"] if is_optional else [])]
+        return {name for name in optional if name in schema and name not in parameters}
 
     def _takes_by_name(self, name: str) -> bool:
         parameters = self._signature.parameters
@@ -148,6 +168,7 @@ class Call:
                 self.padding[name] = (_PADDING_ARGUMENTS[name], (ragged or candidates)[0])
         covered = {key for _, key in self.padding.values()}
         self.knows_padding = bool(self.padding) and (len(ragged) <= 1 or covered >= set(ragged))
+        self.knows_padding |= "attention_mask" not in self._unused and _has_own_masks(self._schema)
         keywords = dict.fromkeys([*names, *self.padding, *self._no_labels])
         try:
             self._signature.bind(*range(n_positional), **keywords)
@@ -159,19 +180,37 @@ class Call:
         self, method: Callable[..., Any], batch: Batch, labels: Tree = None
     ) -> Callable[[], Any]:
         """Return `method` with the batch's features as its arguments."""
-        features = batch.features
+        if not self._unused:
+            return self._bind(method, batch, batch.features, labels)
+        features = {name: x for name, x in batch.features.items() if name not in self._unused}
+        if WORD_STARTS not in self._unused:
+            return self._bind(method, batch, features, labels)
+        starts = batch.features[WORD_STARTS]
+        if labels is not None:
+            blank = torch.full_like(features["input_ids"], IGNORED_LABEL)
+            labels = blank.scatter_reduce(1, starts, labels, "amax")  # Padding points at token 0.
+        bound = self._bind(method, batch, features, labels)
+        return lambda: _of_words(bound(), starts)
+
+    def _bind(
+        self, method: Callable[..., Any], batch: Batch, features: Tree, labels: Tree
+    ) -> Callable[[], Any]:
         extra: dict[str, Any] = self._padding_arguments(batch) if self.padding else {}
         if self.label_argument is not None:
             extra |= self._no_labels if labels is None else {self.label_argument: labels}
         # It is raised only now, since a `batch_transform` may have mended the structure.
-        if self._fault is not None and children(features).keys() == children(self._schema).keys():
+        if (
+            self._fault is not None
+            and children(batch.features).keys() == children(self._schema).keys()
+        ):
             return partial(method, **self._attributes(features), **extra)
         if isinstance(features, tuple):
             return partial(method, *features[: self._n_taken], **extra)
         if isinstance(features, dict):
             if self._takes_dict:
                 return partial(self._with_dict, partial(method, **extra), features)
-            return partial(method, **features, **extra)
+            named = {k: NamedInputs(x) if type(x) is dict else x for k, x in features.items()}
+            return partial(method, **named, **extra)
         if self._keyword is not None and self._is_by_name:
             return partial(method, **{self._keyword: features}, **extra)
         if self._wants_dict is not False:
@@ -234,3 +273,25 @@ class Call:
                 lengths = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
             arguments[name] = lengths
         return arguments
+
+
+def _has_own_masks(schema: Tree) -> bool:
+    """Tell whether each ragged input comes with the mask of its padding, as a tokenizer's does."""
+    if not isinstance(schema, dict):
+        return False
+    if getattr(schema.get("attention_mask"), "shape", None) == (None,):
+        return True
+    ragged = [x for x in schema.values() if any(None in part.shape for part in leaves(x))]
+    return bool(ragged) and all(map(_has_own_masks, ragged))
+
+
+def _of_words(returned: Any, starts: torch.Tensor) -> Any:
+    """Keep the logits of each word's first token."""
+    if isinstance(returned, torch.Tensor):
+        if returned.ndim < 2:
+            return returned
+        rows = torch.arange(starts.shape[0], device=starts.device)
+        return returned[rows[:, None], starts]
+    if (entries := by_name(returned)) is not None:
+        return {k: _of_words(x, starts) if k == "logits" else x for k, x in entries.items()}
+    return tuple(_of_words(x, starts) if isinstance(x, torch.Tensor) else x for x in returned)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skestim import integrations
 from skestim.heads import SingleHead
 from skestim.heads.base import LabelledOutput
 from skestim.heads.outputs import tensor_tree, with_row_axis
@@ -18,6 +19,7 @@ from skestim.inputs.batch import Batch, Format
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense
 from skestim.inputs.source import Feed, Source
+from skestim.integrations.protocols import Task
 from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model
@@ -54,6 +56,8 @@ class Inference:
         model = self.model
         if method == "forward":
             return self.run(model.call.bind(model.module, batch))
+        if method == "embed":
+            return self.run(model.embedding(model.module, batch))
         function = getattr(model.module, method)
         call = Call(function, model.schema, computes_loss=model.computes_loss)
         return self.run(call.bind(function, batch))
@@ -193,6 +197,13 @@ def responses(
 ) -> Iterator[dict[str, Tree]]:
     """Yield the heads' responses by method: batch by batch, or else once for all rows."""
     inference, heads = Inference(model, keeps_mode=keeps_mode), model.head.output_heads()
+    if model.head.is_raw:
+        outputs = _raw_runs(inference, source, "forward", lazily=lazily)
+        yield from ({"predict": values} for values in outputs)
+        return
+    if model.head.language_task is Task.SEQUENCE:
+        yield {"predict": generated(model, source)}
+        return
     wanted = {m: [k for k, head in heads.items() if m in head.response_methods] for m in methods}
     wanted = {method: keys for method, keys in wanted.items() if keys}
 
@@ -237,16 +248,55 @@ def first_output(source: Source, model: Model) -> np.ndarray:
 
 def raw_outputs(model: Model, source: Source, method: str) -> Tree:
     """Return all that a method of the module returns, for all rows."""
-    inference = Inference(model)
+    return next(_raw_runs(Inference(model), source, method, lazily=False))
+
+
+def generated(model: Model, source: Source) -> list[np.ndarray]:
+    """Return the ids that a language model writes for each row."""
+    inference, library = Inference(model), integrations.of(model.module)
+    if model.traits.task is None:
+        raise TypeError(
+            f"{type(model.module).__name__} wraps a language model, and only that can write. Call "
+            f"its generate, within module_."
+        )
+
+    def compute(batch: Batch) -> np.ndarray:
+        rows = inference.run(model.call.bind(partial(library.generate, model.module), batch))
+        return np.fromiter((np.array(row, np.int64) for row in rows), object, batch.size)
+
+    return list(_joined(list(_pieces(model, source, compute)), False))
+
+
+def _raw_runs(inference: Inference, source: Source, method: str, *, lazily: bool) -> Iterator[Tree]:
+    model = inference.model
 
     def compute(batch: Batch) -> Tree:
         def by_row(output: Tensor) -> Tensor:
-            # A scalar, such as a loss, is repeated for each row of its batch.
-            return with_row_axis(output, batch) if output.ndim else output.repeat(batch.size)
+            if not output.ndim:  # A scalar, such as a loss, is repeated for each row of its batch.
+                return output.repeat(batch.size)
+            if model.head.is_raw:
+                check_rows({None: output}, batch)
+            return with_row_axis(output, batch)
 
-        return map_leaves(by_row, tensor_tree(inference(batch, method)))
+        returned = inference(batch, method)
+        if model.head.is_raw and _is_by_row(returned, batch):
+            rows = (map_leaves(to_numpy, tensor_tree(row)) for row in returned)
+            return np.fromiter(rows, object, batch.size)
+        return map_leaves(by_row, tensor_tree(returned))
 
-    pieces = list(_pieces(model, source, compute))
+    pieces = _pieces(model, source, compute)
+    for run in _complete_runs(pieces) if lazily else [list(pieces)]:
+        yield _joined_outputs(model, run)
+
+
+def _is_by_row(returned: Any, batch: Batch) -> bool:
+    """Tell whether a module has returned a list with a result for each row, as a detector does."""
+    if not isinstance(returned, list) or len(returned) != batch.size:
+        return False
+    return not all(isinstance(x, Tensor) and x.shape[:1] == (batch.size,) for x in returned)
+
+
+def _joined_outputs(model: Model, pieces: list[_Piece]) -> Tree:
     steps = [-1 if piece.lengths is None else max(piece.lengths.max(), 1) for piece in pieces]
     has_ragged_head = any(head.is_ragged for head in model.head.output_heads().values())
 

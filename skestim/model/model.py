@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Self
 
@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm  # The only common base of the batch norms.
 
+from skestim import integrations
 from skestim.heads import Head
 from skestim.heads.base import DataSample, checked_head
+from skestim.heads.choosing import head_for
 from skestim.inputs.batch import Batch, Format
-from skestim.inputs.collated import Collated
+from skestim.inputs.collated import Collated, moved
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.schema import Schema, schema_of, without_keyword
+from skestim.integrations.protocols import Task, Traits
 from skestim.model.calling import Call
 from skestim.model.modules import build_module, members_of
 from skestim.objects.copying import copy_whole
@@ -103,7 +106,7 @@ class Model:
         cls, module: Any, params: Any, head: Head, sample: DataSample, input_dtypes: Any
     ) -> Self:
         """Build a module whose sizes suit the data. This draws from torch's generator."""
-        head = checked_head(head).fit_labels(sample.of_labels(), None)
+        given, head = checked_head(head), head.fit_labels(sample.of_labels(), None)
         examples, outputs = sample.examples, head.output_heads()
         labels = head.labels_by_output(examples.labels)
         tags = [labels[key] for key, output in outputs.items() if output.per_step_]
@@ -123,7 +126,14 @@ class Model:
         schema = map_leaves(describe, examples.features)
         n_features = map_leaves(lambda part: part.n_features, schema)
         sizes = {"n_features": n_features, "n_outputs": head.n_outputs_, "schema": schema}
-        model = cls(build_module(module, params, sizes), head, schema, input_dtypes)
+        built = build_module(module, params, sizes)
+        if (suited := head_for(given, integrations.traits_of(built), examples.labels)) is not given:
+            head = suited.fit_labels(sample.of_labels(), None)
+        if not head.has_several_outputs:
+            integrations.of(built).prepare(built, *head.output_heads()[None].named_outputs())
+        model = cls(built, head, schema, input_dtypes)
+        if head.is_raw and model.n_members > 1:
+            raise ValueError("heads.Raw cannot train an ensemble. Give a module such as nn.MLP.")
 
         if any(nn.parameter.is_lazy(tensor) for tensor in model._tensors()):
             gatherer = Gatherer(sample.examples, model.format(labelled=False))
@@ -147,6 +157,15 @@ class Model:
         """Whether the module is to see the labels, because no loss does."""
         losses = [head.prepared_loss for head in self.head.output_heads().values()]
         return self.head.is_supervised and not any("target" in loss.takes for loss in losses)
+
+    @cached_property
+    def traits(self) -> Traits:
+        return integrations.traits_of(self.module)
+
+    @property
+    def sees_labels(self) -> bool:
+        """Whether `bind` passes labels to the module."""
+        return self.call.label_argument is not None
 
     def _tensors(self) -> chain[Tensor]:
         return chain(self.module.parameters(), self.module.buffers())
@@ -180,6 +199,8 @@ class Model:
     def takes_float_matrix(self) -> bool:
         if not isinstance(self.schema, Schema) or self.schema.sparse or None in self.schema.shape:
             return False
+        if self.head.is_raw:
+            return False
         return bool(self.format(labelled=False).dtypes.is_floating_point)
 
     @property
@@ -188,9 +209,19 @@ class Model:
 
     def bind(self, method: Callable[..., Any], batch: Batch) -> Callable[[], Any]:
         """Give `method` a labelled batch: its features, and its labels if it `computes_loss`."""
+        if self.traits.task is Task.EMBED and self.head.estimator_type is None:
+            return self.embedding(self.module, batch)
         if self.call.label_argument is None:
             return self.call.bind(method, batch)
-        return self.call.bind(method, batch, self.head.targets_of(batch, self.dtype))
+        labels = integrations.of(self.module).labels(self.head.targets_of(batch, self.dtype))
+        return self.call.bind(method, batch, moved(labels, self.device))
+
+    def embedding(self, module: nn.Module, batch: Batch) -> Callable[[], Any]:
+        """Bind a batch to the ``embed`` of the module or a copy. A library's model needs none."""
+        if self.traits.task is not None and not hasattr(module, "embed"):
+            return self.call.bind(partial(integrations.of(module).embed, module), batch)
+        embed: Any = module.embed
+        return Call(embed, self.schema, computes_loss=self.computes_loss).bind(embed, batch)
 
     def format(
         self, *, labelled: bool = True, training: bool = False, by_member: bool = False
@@ -232,6 +263,11 @@ class Model:
             allow_larger=not labelled or not any(h.prepared_loss.is_users_own for h in heads),
             schema=self.schema,
             encode_labels=self.head.encode_parts if labelled else None,
+            mask_missing=self.head.mask_missing,
+            aligns_labels=self.head.aligns_labels,
+            pad_id=self.traits.pad_id
+            if self.traits.task or isinstance(self.schema, dict)
+            else None,
             ready_target=self.head.ready_target,
             narrow_labels=None if has_float64(self.device) else self.head.narrow_labels,
         )

@@ -17,6 +17,9 @@ from skestim.objects.user_code import is_ours
 from skestim.recipe import carried_recipe
 from skestim.runtime.interrupts import interruptible
 
+SIZES = ("n_features", "n_outputs", "schema")
+"""The arguments of a class or a factory that the data fills in."""
+
 
 def build_module(module: Any, params: dict[str, Any] | None, sizes: dict[str, Any]) -> nn.Module:
     """Return a module that shares no weights with anything of the caller's.

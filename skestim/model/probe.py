@@ -17,7 +17,6 @@ from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, leaves
-from skestim.model.calling import Call
 from skestim.model.ids import with_checked_ids
 from skestim.model.model import Model
 from skestim.objects.copying import copy_whole
@@ -85,16 +84,16 @@ class Probe:
     @torch.no_grad()
     def embedding_width(self) -> int | None:
         batch = self.batches[0]
-        module: Any = self._module.eval()
-        if not callable(getattr(module, "embed", None)):
+        is_librarys = self._model.traits.task is not None  # It is large, and keeps no state.
+        module: Any = (self._model.module if is_librarys else self._module).eval()
+        if not is_librarys and not callable(getattr(module, "embed", None)):
             if self.has_own_step:  # It may train for the module's own sake, as a GAN's does.
                 return None
             raise TypeError(
                 f"{type(module).__name__} has no method embed, which transform calls. Give it one, "
                 f"with the same arguments as forward, that returns a vector for each row."
             )
-        embed = Call(module.embed, self._model.schema).bind(module.embed, batch)
-        result = with_checked_ids(self._model, embed)
+        result = with_checked_ids(self._model, self._model.embedding(module, batch))
         if not isinstance(result, Tensor) or len(with_row_axis(result, batch)) != batch.size:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"embed must return a tensor with {batch.size} rows here, got {got}.")

@@ -50,6 +50,8 @@ KINDS = [
     # What is known of X.
     ("input", "tables.inputs.Input", "layout encoder"),
     ("input.texts", "tables.inputs.TextInput", "ngrams"),
+    ("input.tokenized", "tables.pretrained.TokenizedInput", "pretrained form limit pad_id"),
+    ("input.images", "tables.pretrained.ImageInput", "pretrained"),
     ("layout", "tables.layout.Layout", "shape columns keyword"),
     (
         "features",
@@ -88,7 +90,7 @@ KINDS = [
         "heads.SingleHead",
         "heads.single.SingleHead",
         "key_ label_name_ label_shape_ label_columns_ declared_shape_ per_step_ predicts_labels_ "
-        "learnt_loss=loss_",
+        "learnt_loss=loss_ columns_ output_names embeds n_embedded_",
     ),
     (
         "heads.Classification",
@@ -99,7 +101,7 @@ KINDS = [
     (
         "heads.numeric",
         "heads.regression.Numeric",
-        "offset_ scale_ constant_targets_ _scale_is_auto",
+        "offset_ scale_ constant_targets_ _scale_is_auto whole_labels_",
     ),
     ("heads.Regression", "heads.regression.Regression", ""),
     ("heads.log_link", "heads.log_link.LogLink", "log_factor_ largest_"),
@@ -107,7 +109,9 @@ KINDS = [
     ("heads.Gamma", "heads.log_link.Gamma", ""),
     ("heads.Tweedie", "heads.log_link.Tweedie", ""),
     ("heads.Quantile", "heads.regression.Quantile", "levels_"),
-    ("heads.Unlabelled", "heads.unlabelled.Unlabelled", "n_embedded_"),
+    ("heads.Unlabelled", "heads.unlabelled.Unlabelled", "label_names_"),
+    ("heads.Raw", "heads.raw.Raw", ""),
+    ("heads.Language", "heads.language.Language", ""),
     ("heads.Multi", "heads.multi.Multi", "loss_weights_"),
     # Modules. Their weights and submodules are the fields of any torch module.
     ("nn.MLP", "nn.mlp.MLP", ""),

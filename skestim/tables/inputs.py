@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from skestim.inputs.frames import is_numeric
+from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import check_finite, check_numeric, read_part
 from skestim.tables.encoder import Encoding, TableEncoder, encoding_of, fitted_copy
@@ -20,6 +21,11 @@ class Input:
 
     layout: Layout
     encoder: TableEncoder | None
+
+    @property
+    def shown_encoder(self) -> object:
+        """What ``encoder_`` is: the table encoder, or a pretrained model's own."""
+        return getattr(self, "pretrained", self.encoder)
 
     @classmethod
     def fit(
@@ -44,7 +50,7 @@ class Input:
         """What the encoder has learnt, if there is one."""
         return None if self.encoder is None else encoding_of(self.encoder)
 
-    def prepare(self, part: Part, owner: str) -> Part:
+    def prepare(self, part: Part, owner: str) -> Tree:
         if isinstance(part, Texts):
             Layout.check_matrix(part)
         if (encoding := self.encoding) is not None:

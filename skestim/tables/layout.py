@@ -41,8 +41,9 @@ class Layout:
             return
         if not part.is_numeric:
             raise ValueError(
-                f"{part.name} has one dimension, and is not numbers. For texts, use the default "
-                f"module, or put TokenEncoder or TfidfVectorizer in front. Reshape your data to a "
+                f"{part.name} has one dimension, and is not numbers. For texts, set encode to your "
+                f"model's tokenizer, use the default module, or put TokenEncoder or TfidfVectorizer "
+                f"in front. Reshape your data to a "
                 f"table if it is one column, or one row, as X.iloc[[0]] does."
             )
         raise ValueError(

@@ -107,7 +107,7 @@ class StackedStep(StepRunner):
     """
 
     def __init__(self, own: Step, failures: Failures) -> None:
-        self.own, self.sums, self._failures = own, own.sums, failures
+        self.own, self.sums, self.parts, self._failures = own, own.sums, own.parts, failures
         self.outputs: Outputs | None = None
         self.stack_report: str | None = None
 
@@ -190,6 +190,8 @@ class PausedFit:
             while isinstance(self.request, list):
                 batch, outputs = self.request[0], self._step()
                 reason, n_steps = replayer.why_eager, self.loop.progress.step + 1
+                if self.step.parts:
+                    reason = "its loss has named parts"
                 if structure is None and reason is None and self.request is not None:
                     self.batch = batch.gathered().copy()
                     try:

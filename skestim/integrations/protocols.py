@@ -1,0 +1,96 @@
+"""What an integration may tell skestim about a module or an encoder, in no library's terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Protocol
+
+import numpy as np
+
+IGNORED_LABEL = -100
+"""The label that torch's cross-entropy leaves out."""
+
+
+class Task(Enum):
+    """What a library's module is trained for."""
+
+    PREDICT = "classes or numbers, by the loss that a head has by default"
+    OWN_LOSS = "whatever its own loss says"
+    EMBED = "nothing: it has no last layer for a task"
+    NEXT_TOKEN = "a causal language model"
+    MASKED_TOKEN = "a masked language model"
+    SEQUENCE = "a sequence-to-sequence model"
+
+
+LANGUAGE_TASKS = (Task.NEXT_TOKEN, Task.MASKED_TOKEN, Task.SEQUENCE)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of a module because it is, or holds, a library's model.
+
+    Attributes
+    ----------
+    task : Task or None
+        That of the module itself.
+    inner_task : Task or None
+        That of the library's model, which may be the module or a part of it.
+    output_names : tuple
+        The class that each output stands for, or `None` for one that has no name.
+    is_pretrained : bool
+    labels_tokens : bool
+        Whether it has an output for each token.
+    max_tokens, pad_id : int or None
+        The longest text that it takes, and the id by which it knows padding.
+    """
+
+    task: Task | None = None
+    inner_task: Task | None = None
+    output_names: tuple[str | None, ...] = ()
+    is_pretrained: bool = False
+    labels_tokens: bool = False
+    max_tokens: int | None = None
+    pad_id: int | None = None
+
+
+Tokens = dict[str, list[list[int]]]
+"""The module's inputs by name, each with a list for each row."""
+WORD_STARTS = "word_starts"
+"""Among `Tokens`, the position of each word's first token."""
+
+
+class Tokenizer(Protocol):
+    """A library's tokenizer.
+
+    Attributes
+    ----------
+    pad_id, end_id, mask_id, max_tokens : int or None
+    special_ids : list of int
+    n_tokens : int
+    """
+
+    pad_id: int | None
+    end_id: int | None
+    mask_id: int | None
+    max_tokens: int | None
+    special_ids: list[int]
+    n_tokens: int
+
+    def texts(self, first: list[str], second: list[str] | None, limit: int | None) -> Tokens:
+        """Encode texts, or pairs of them, without padding."""
+
+    def words(self, rows: list[list[str]], limit: int | None) -> Tokens:
+        """Encode lists of words. The result has `WORD_STARTS` for those within the limit."""
+
+    def targets(self, texts: list[str], limit: int | None, *, follow: bool) -> list[list[int]]:
+        """Encode what a model is to write: anew, or else to `follow` its input."""
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        """Return the text of each row of ids, without special tokens."""
+
+
+class ImageProcessor(Protocol):
+    """A library's resizing and scaling of images."""
+
+    def __call__(self, images: list[object]) -> dict[str, np.ndarray]:
+        """Return the module's inputs by name. An image may be given by its path."""
