@@ -37,6 +37,7 @@ from skestim.core.estimator import (
 )
 from skestim.heads.base import LabelledOutput
 from skestim.heads.choosing import configured_head
+from skestim.hooks.protocol import Validate, as_list
 from skestim.inputs.arrays import evaluation_source, is_stream, training_source
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
@@ -206,6 +207,7 @@ class Fit:
             has_validation=self._validation is not None,
             partial=self._partial,
             steps=steps,
+            is_asked_for=any(isinstance(hook, Validate) for hook in as_list(self._core.hooks)),
         )
 
     def _finish(self, examples: Examples) -> None:
@@ -276,7 +278,8 @@ class Fit:
     def _may_hold_out(self) -> bool:
         """Tell whether early stopping is to take validation rows of its own accord."""
         core = self._core
-        if is_stream(self._examples):
+        traits = self._known.traits
+        if is_stream(self._examples) or (traits.has_own_step and not traits.has_own_validation):
             return False
         # With no labels, the loss may mean nothing without the user's own step or views.
         needs_training = core.batch_transform or (
@@ -294,6 +297,7 @@ class Fit:
         params["head"] = configured_head(params["head"], class_weight, scale_target, classes)
         self._has_auto_schedule = is_auto(params["schedule"]) and not params["schedule_params"]
         is_planned = not self._partial and not needs_no_schedule(params["optimizer"])
+        is_planned &= not self._known.traits.has_own_optimizer
         if is_planned and is_auto(params["schedule"]):
             shape = {"warmup": self._recipe.warmup, **(params["schedule_params"] or {})}
             params.update(schedule="cosine", schedule_params=shape)

@@ -269,8 +269,9 @@ def stops_early(
     has_validation: bool,
     partial: bool = False,
     steps: int | None = None,
+    is_asked_for: bool = False,
 ) -> bool:
-    """Tell whether this fit stops early."""
+    """Tell whether this fit stops early. With "auto" it does if validation `is_asked_for`."""
     choice = check_choice("early_stopping", settings.early_stopping, ["auto", True, False])
     if not is_auto(settings.patience):
         check_count("patience", settings.patience)
@@ -291,7 +292,7 @@ def stops_early(
         return False
     if not all(map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))):
         return True
-    return has_validation or (n_rows >= recipe.rows_to_validate and steps is None)
+    return has_validation or is_asked_for or (n_rows >= recipe.rows_to_validate and steps is None)
 
 
 def count_rows(examples: Examples, recipe: Recipe) -> int:

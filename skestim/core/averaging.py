@@ -18,7 +18,7 @@ from skestim.model.model import Model
 class Averaging:
     """Keeps the average beside the weights that the optimizer moves.
 
-    The module holds the average, except within `raw_weights`. The other weights are in `state`.
+    The module holds the average, except where it is `swapped`. The other weights are in `state`.
     """
 
     def __init__(self, module: nn.Module, decay: float | None, state: dict[str, Any]) -> None:
@@ -46,8 +46,8 @@ class Averaging:
         self._state["holds_average"] = not self._state["holds_average"]
 
     @contextmanager
-    def raw_weights(self) -> Iterator[None]:
-        """Give the module the optimizer's weights for the length of the block."""
+    def swapped(self) -> Iterator[None]:
+        """Give the module the optimizer's weights for the block or, within another, the average."""
         if self._decay is None:
             yield
             return
@@ -106,9 +106,10 @@ class NormStatistics:
             yield batch
 
     @torch.no_grad()
-    def measure(self, progress: Progress, *, whole: bool) -> None:
+    def measure(self, progress: Progress, *, whole: bool, goes_on: bool) -> None:
         """Measure for the layers that are in training mode, and leave all in evaluation mode."""
-        model, batches, self._kept = self._model, self._kept, []
+        model, batches = self._model, self._kept
+        self._kept = batches if goes_on else []
         layers = [layer for layer in tracking_layers(model.module) if layer.training]
         model.trainable.eval()
         if not (layers and batches):

@@ -103,6 +103,7 @@ class TrainConfig(TrainingOptions, LabelOptions):
             for name, value in self.budget.items()
             if value is not None
         }
+        self.names_optimizer = not is_auto(self.optimizer)
         resolved["schedule"] = unless_auto(self.schedule, "constant")
         resolved["clip_norm"] = unless_auto(self.clip_norm, self.recipe.clip_norm)
         # A recipe's update rules need not have AdamW's options, which these three may set.

@@ -29,7 +29,7 @@ def evaluate(inference: Inference, feed: Feed, metrics: Watched, *, loss: bool) 
     read_queue = ReadQueue(inference.model.device)
     evaluation.run(feed, read_queue)
     read_queue.drain()
-    return evaluation.results(Replicas())[0]
+    return evaluation.logged | evaluation.results(Replicas())[0]
 
 
 def needs_loss(head: Head, metrics: Watched) -> bool:
@@ -43,6 +43,11 @@ class Evaluation:
 
     With a `member_goal`, each member of an ensemble is run on its own rows, and scored. `strict`
     is as for a `Scorecard`.
+
+    Attributes
+    ----------
+    logged : dict
+        What the module's own validation code has recorded, under its own names.
     """
 
     def __init__(
@@ -73,8 +78,10 @@ class Evaluation:
             tensors = [*outputs.values(), *losses, *parts.values()]
             read_queue.add(tensors, partial(self._add, batch.host_labels, [*outputs], [*parts]))
 
-        for _ in over_feed(feed, queue):
-            pass
+        own = self._inference.model.own_training if self._has_loss else None
+        with nullcontext({}) if own is None else own.validating() as self.logged:
+            for _ in over_feed(feed, queue):
+                pass
 
     def results(self, replicas: Replicas) -> tuple[dict[str, Any], list[float]]:
         """Return the results of all rows, and each member's score."""

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skestim import integrations
+from skestim.checks import listing
 from skestim.core.scorecard import Scorecard
 from skestim.heads.base import Head, losses_in
 from skestim.heads.losses import trained_parameters
@@ -41,6 +43,22 @@ def _diverged(symptom: str, optimizer: Optimizer, step: int) -> ValueError:
         f"Training diverged: {symptom} by step {step}. Lower lr (now {optimizer.lr:g}), set "
         f"clip_norm, or scale the features; and check that the data has no NaN or infinity."
     )
+
+
+def warn_of_unreached(module: nn.Module, optimizer: Optimizer) -> None:
+    """Warn of parameters that were to be trained, and have had no gradient."""
+    unreached = {weight for weight in optimizer.unreached or () if weight.requires_grad}
+    for model in integrations.library_models(module) if unreached else ():
+        trained = {weight for weight in model.parameters() if weight.requires_grad}
+        if trained - unreached:  # It has parts for other tasks, as BERT has its pooler.
+            unreached -= trained
+    if names := [name for name, weight in module.named_parameters() if weight in unreached]:
+        warnings.warn(
+            f"The loss has never depended on {listing(names, 4)}, which got no gradient and "
+            f"stayed untrained. Look for detach(), no_grad() or an unused layer in forward. If "
+            f"that is meant, name them in freeze.",
+            stacklevel=2,
+        )
 
 
 def check_foreign_parameters(loss: Tensor, module: nn.Module) -> None:

@@ -38,7 +38,7 @@ class HookedRun:
     ----------
     may_interfere : bool
         Whether any hook is not built in, and so may change the fit or draw random numbers.
-    latest_batch, epoch, error
+    latest_batch, epoch, error, ending
         The loop sets these.
     is_stopped : bool
         Whether a hook has called `stop`.
@@ -52,6 +52,7 @@ class HookedRun:
         self.epoch, self.rank = progress.epoch, plan.replicas.rank
         self.latest_batch: AnyBatch | None = None
         self.error: BaseException | None = None
+        self.ending: str | None = None
         self.is_stopped = self._shows_gradients = self._have_drawn = False
         self.may_interfere = bool(interfering(plan.hooks))
         self._listeners = {event: listeners(plan.hooks, event) for event in _EVENTS}
@@ -113,6 +114,7 @@ class HookedRun:
             n_processes=plan.replicas.size,
             goal=plan.goal,
             validated=None if plan.validation is None else validated,
+            ending=self.ending,
         )
 
     def has(self, event: str) -> bool:

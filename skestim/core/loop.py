@@ -12,16 +12,18 @@ from skestim.checks import is_auto
 from skestim.core.averaging import Averaging, NormStatistics, tracking_layers
 from skestim.core.batch_transform import BatchTransform
 from skestim.core.config import Budget, TrainConfig
-from skestim.core.faults import check_weights, checked_losses
+from skestim.core.faults import check_weights, checked_losses, warn_of_unreached
 from skestim.core.hook_calls import HookedRun
+from skestim.core.own_training import first_position, for_history
 from skestim.core.plan import Plan
 from skestim.core.progress import OpenEpoch, Progress
 from skestim.core.rates import LearningRates
 from skestim.core.replicas import broadcast_parameters, check_same_pass
 from skestim.core.scorecard import Scorecard
-from skestim.core.step import Outputs, Step, StepRunner
+from skestim.core.step import OnGradients, Outputs, Step, StepRunner
 from skestim.core.users_step import UsersStep
 from skestim.core.validation import EarlyStopping, Validation
+from skestim.hooks.protocol import TimeLimit
 from skestim.inputs.batch import AnyBatch
 from skestim.model.model import Model
 from skestim.optim.optimizers import Optimizer
@@ -48,7 +50,18 @@ class Loop:
         self._module, self._device, self._replicas = model.trainable, model.device, plan.replicas
         budget = self._budget = Budget.of(config, progress.call, plan.feed.n_batches)
         self.last_step = budget.last_step
-        self.rates = LearningRates(config, plan, progress, self._device, budget.n_steps)
+        self._first_step = progress.step
+        if model.own_training is not None:
+            n_batches = plan.feed.n_batches
+            model.own_training.position = first_position(config, budget, n_batches, plan.replicas)
+        self.rates = LearningRates(
+            config,
+            plan,
+            progress,
+            self._device,
+            budget.n_steps,
+            has_own_optimizer=model.traits.has_own_optimizer,
+        )
         self._run = HookedRun(model, progress, config, plan, budget)
         self._read_queue = ReadQueue(self._device)
         self._build_step()
@@ -95,10 +108,15 @@ class Loop:
             yield from self._drain()
             if self._stopping is not None:
                 self.progress.best_epoch = self._stopping.restore_best()
+            self._run.ending = self._ending()
+            if not self._first_step and self.progress.epoch:  # It has seen all of its data.
+                warn_of_unreached(self._module, self.optimizer)
             if is_auto(self.config.average_decay):
                 self.progress.averaging.clear()  # The next call starts from the result of this one.
         except BaseException as error:
             self._run.error = error
+            if isinstance(error, KeyboardInterrupt):
+                self._run.ending = f"Stopped by Ctrl-C {self._place()}. Kept the last whole step."
             can_resume = self.progress.open_epoch or not self._is_epoch_prepared
             if isinstance(error, KeyboardInterrupt) and self.progress.step and can_resume:
                 self._save_checkpoint()
@@ -143,7 +161,7 @@ class Loop:
         with (
             fork_rng(self._device, seed, python=self.config.seeds_python),
             closing(self._batches(seed)) as batches,
-            self._averaging.raw_weights(),
+            self._averaging.swapped(),
             self.optimizer.training(),
         ):
             self._open_epoch = OpenEpoch(
@@ -180,10 +198,11 @@ class Loop:
         """Step through an epoch, and tell whether its end was reached."""
         progress, run, accumulate = self.progress, self._run, self.config.accumulate_steps
         before, after = run.has("on_batch_begin"), run.has("on_batch_end")
-        on_gradients = partial(self._notify_within_epoch, "on_gradients")
+        on_gradients: OnGradients = partial(self._notify_within_epoch, "on_gradients")
         python_seed = progress.order_seed() if self._seeds_between_steps() else None
         self._enter_training_mode()
-        self.step.begin_epoch(on_gradients if run.has("on_gradients") else None)
+        on_gradients = on_gradients if run.has("on_gradients") else None
+        self.step.begin_epoch(on_gradients)
 
         whole = True
         while group := list(islice(batches, accumulate)):
@@ -201,6 +220,8 @@ class Loop:
             if not progress.step % _STEPS_BETWEEN_CHECKS:
                 self._check_loss(scorecard)
                 yield from self._drain()
+            if self._is_validation_due():
+                yield from self._validate_within_epoch(scorecard, on_gradients)
             if after:
                 self._notify_within_epoch("on_batch_end")
             self._between_steps(scorecard, python_seed)
@@ -236,25 +257,56 @@ class Loop:
         if self._replicas.size > 1:
             self._agree_on_stop(scorecard)
 
-    def _end_epoch(self, scorecard: Scorecard, whole: bool) -> Requests:
+    def _is_validation_due(self) -> bool:
+        """Tell whether to validate after this step, unless the end of its epoch is about to."""
+        every, progress = self.plan.validation_steps, self.progress
+        if every is None or progress.step % every or progress.step >= self._budget.step_limit:
+            return False
+        return bool(progress.open_epoch["used"] != self.plan.feed.n_batches)
+
+    def _validate_within_epoch(self, scorecard: Scorecard, on_gradients: OnGradients) -> Requests:
+        self.step.end_epoch()
+        totals = self._open_epoch.note(scorecard)
+        losses = checked_losses(totals, self.optimizer, self.progress.step)
+        with self._averaging.swapped(), self.optimizer.training(False):
+            self._measure_norms(whole=False, goes_on=True)
+            yield from self._record(losses.copy, counts=True)
+        self.progress.open_epoch["validated"] = self.progress.step
+        if self._stopping is not None and self._stopping.is_out_of_patience:
+            self._run.stop()
+        self._enter_training_mode()
+        self.step.begin_epoch(on_gradients)
+
+    def _record(
+        self, of_training: Callable[[], dict[str, Any]], *, counts: bool
+    ) -> Generator[Request, None, list[float]]:
+        """Validate, and add a row to the history. Return its scores. Patience may not count it."""
         progress, plan = self.progress, self.plan
-        self._measure_norms(whole=whole)
         self._module.eval()
         broadcast_parameters(self._replicas, self._module)
-        if whole:
-            check_same_pass(self._replicas, plan.feed)
         results, scores, of_best = yield from self._validate()
 
         row = {"epoch": self._run.epoch, "global_step": progress.step, "lr": self._run.lr}
-        row |= scorecard.losses() | scorecard.metric_values()
-        row |= {f"val_{name}": value for name, value in results.items()}
+        row |= of_training() | results  # The totals of training have been read by now.
         # A resumed epoch has no training metrics.
         if self._validation is None and plan.goal.metrics.keys() <= row.keys():
             scores = [plan.goal.score(row)]
         # Arrays become lists, which a checkpoint can hold.
         progress.record({k: v.tolist() if hasattr(v, "tolist") else v for k, v in row.items()})
         if self._stopping is not None:
-            self._stopping.observe(scores, self._run.epoch, whole=whole, of_best=of_best)
+            self._stopping.observe(
+                scores, self._run.epoch, progress.step, whole=counts, of_best=of_best
+            )
+        return scores
+
+    def _end_epoch(self, scorecard: Scorecard, whole: bool) -> Requests:
+        progress, plan = self.progress, self.plan
+        self._measure_norms(whole=whole)
+        if whole:
+            check_same_pass(self._replicas, plan.feed)
+        scores = yield from self._record(
+            lambda: scorecard.losses() | scorecard.metric_values(), counts=whole
+        )
         if whole:
             self.rates.end_epoch(statistics.fmean(scores) if scores else None)
             progress.close_epoch()
@@ -273,7 +325,33 @@ class Loop:
         latest = validation.run(self._read_queue)
         best = validation.run_best(self._stopping, self._read_queue)
         yield from self._drain()
-        return *validation.results(latest), None if best is None else validation.results(best)[1]
+        results, scores = validation.results(latest)
+        results = {f"val_{name}": value for name, value in results.items()}
+        of_best = None if best is None else validation.results(best)[1]
+        return results | for_history(latest.logged), scores, of_best
+
+    def _ending(self) -> str:
+        """Say why training has stopped, and which weights it has kept."""
+        progress, stopping = self.progress, self._stopping
+        if stopping is not None and stopping.is_out_of_patience:
+            watched = " and ".join(f"val_{name}" for name in self.plan.goal.metrics or ["loss"])
+            unit = "epochs" if self.plan.validation_steps is None else "validations"
+            reason = f"{watched} has not improved for {self.config.patience} {unit}"
+        elif any(isinstance(hook, TimeLimit) and hook.has_expired for hook in self.plan.hooks):
+            reason = "max_time is up"
+        elif self._run.is_stopped:
+            reason = "a hook has asked for it"
+        else:
+            reason = "the " + ("epochs" if self.config.epochs else "steps") + " are done"
+        kept = "the last weights"
+        if progress.best_epoch is not None:
+            kept = f"the weights of epoch {progress.best_epoch}"
+        if progress.best_epoch is not None and self.plan.validation_steps is not None:
+            kept += f", step {progress.best['step']}"
+        return f"Stopped {self._place()}: {reason}. Kept {kept}."
+
+    def _place(self) -> str:
+        return f"at epoch {self._run.epoch}, step {self.progress.step}"
 
     def _build_step(self) -> None:
         self.optimizer = self.rates.new_optimizer(self.model)
@@ -328,12 +406,12 @@ class Loop:
             batches = interrupts.interruptibly(batches)
         return batches if self._norms is None else self._norms.sampling(batches)
 
-    def _measure_norms(self, *, whole: bool) -> None:
+    def _measure_norms(self, *, whole: bool, goes_on: bool = False) -> None:
         """Make the running statistics those of the averaged weights, which the module now has."""
         if self._norms is not None:
             seed = derive(self.progress.seed, Purpose.VALIDATION)
             with fork_rng(self._device, seed, python=self.config.seeds_python):
-                self._norms.measure(self.progress, whole=whole)
+                self._norms.measure(self.progress, whole=whole, goes_on=goes_on)
 
     def _batches(self, seed: int) -> Generator[AnyBatch, None, None]:
         batches = self.plan.feed.batches(seed)

@@ -11,10 +11,11 @@ import torch
 from skestim.core.checkpoints import Checkpoints, open_checkpoints
 from skestim.core.config import TrainConfig
 from skestim.core.identity import process_identity
+from skestim.core.own_training import OwnTrainingHook, check_not_overruled
 from skestim.core.replicas import Replicas, broadcast_parameters, check_own_gpus, check_same_fit
 from skestim.core.state import TrainedState
 from skestim.heads import goals
-from skestim.hooks.protocol import TimeLimit, as_list, called_by_rank, listeners
+from skestim.hooks.protocol import TimeLimit, Validate, as_list, called_by_rank, listeners
 from skestim.hooks.reporting import ProgressBar
 from skestim.inputs.source import Feed, Source
 from skestim.model.ids import IdCheck
@@ -31,6 +32,8 @@ class Plan:
     ----------
     validates_members : bool
         Whether each member of an ensemble has validation rows of its own.
+    validation_steps : int or None
+        How many steps lie between validations within an epoch.
     goal : Goal
         What early stopping and the "plateau" schedule watch.
     frozen_layers : list of torch.nn.Module
@@ -42,6 +45,7 @@ class Plan:
     feed: Feed
     validation: Feed | None
     validates_members: bool
+    validation_steps: int | None
     metrics: goals.Watched
     goal: goals.Goal
     hooks: list[Any]
@@ -66,6 +70,13 @@ def open_plan(
     `last_folder` is where the previous call wrote checkpoints.
     """
     model, hooks = state.model, [*state.hooks, *as_list(config.call_hooks)]
+    check_not_overruled(config, model.traits)
+    validation_steps = min((x.steps for x in hooks if isinstance(x, Validate)), default=None)
+    if validation_steps is not None and validation is None:
+        raise ValueError(
+            "hooks.Validate has no rows to validate on. Give X_val or an eval_input_fn, or let "
+            "early stopping hold some out."
+        )
     if replicas.size > 1:
         _check_processes_agree(config, state, (source, validation), hooks, replicas)
     failures: Failures = []
@@ -92,12 +103,15 @@ def open_plan(
         broadcast_parameters(replicas, model.trainable)
         metrics = goals.recorded_metrics(model.head, config.metrics)
         goal = goals.Goal.of(model.head, config.monitor, metrics)
+        if model.own_training is not None:
+            hooks.insert(0, OwnTrainingHook(model.own_training, state.progress))
         hooks += [] if config.max_time is None else [TimeLimit(config.max_time)]
         hooks += [ProgressBar()] if config.verbose else []
         yield Plan(
             feed=feed(source, training=True),
             validation=None if validation is None else feed(validation, training=False),
             validates_members=validation is not None and validation.by_member,
+            validation_steps=validation_steps,
             metrics=goals.add_watched(metrics, goal.metrics),
             goal=goal,
             hooks=called_by_rank(hooks, replicas.rank),
@@ -120,7 +134,10 @@ def _check_processes_agree(
         "step": state.progress.step,
         "metrics": config.metrics,
         "checkpoints": [config.model_dir is None, config.checkpoint_steps, config.resume],
-        "hooks": bool(listeners(hooks, "on_batch_begin")),
+        "hooks": [
+            bool(listeners(hooks, "on_batch_begin")),
+            [x for x in hooks if isinstance(x, Validate)],
+        ],
         **config.budget,
     }
     identity = process_identity(config, state, *sources)

@@ -29,7 +29,8 @@ class Progress:
         The numbers of optimizer steps made and of epochs finished.
     open_epoch : dict
         Empty between epochs. Within one: the seed of its order, a digest of its first batch, the
-        number of batches used, the generators' states and the sums of the loss.
+        number of batches used, the generators' states, the sums of the loss, and the step of the
+        latest validation.
     history : list of dict
     mean_weights : dict
         For each output, the total sample weight so far and the number of rows that it came with.
@@ -77,9 +78,12 @@ class Progress:
         return int(self.open_epoch.get("seed") or derive(self.seed, Purpose.ORDER, self.epoch))
 
     def record(self, row: dict[str, Any]) -> None:
-        """Add an epoch's row, in place of one from when that epoch was cut short."""
-        if self.history and self.history[-1]["epoch"] == row["epoch"]:
-            self.history.pop()
+        """Add a row, in place of one of this same step, or from when its epoch was cut short."""
+        last = self.history[-1] if self.history else {}
+        if last.get("epoch") == row["epoch"]:
+            is_lasting = last["global_step"] == self.open_epoch.get("validated")
+            if not is_lasting or last["global_step"] == row["global_step"]:
+                self.history.pop()
         self.history.append(row)
 
 

@@ -10,10 +10,12 @@ import torch
 from skestim.core.config import STEP_SETTINGS, TrainConfig
 from skestim.core.plan import Plan
 from skestim.core.progress import Progress
+from skestim.integrations.protocols import OwnScheduler
 from skestim.model.model import Model
 from skestim.objects.sameness import describe
 from skestim.optim.optimizers import LossScale, Optimizer
-from skestim.optim.options import given_options, group_parameters
+from skestim.optim.options import Grouping, given_options, group_parameters, grouping_of
+from skestim.optim.own_schedulers import OwnSchedulers
 from skestim.optim.schedules import Schedule
 from skestim.optim.torch_scheduler import SchedulerArguments, TorchScheduler, is_torch_scheduler
 from skestim.runtime.randomness import Purpose, derive, fork_rng
@@ -43,6 +45,8 @@ class LearningRates:
         progress: Progress,
         device: torch.device,
         n_steps: int | None,
+        *,
+        has_own_optimizer: bool,
     ) -> None:
         self._config, self._progress = config, progress
         self._replicas, self._failures = plan.replicas, plan.failures
@@ -50,6 +54,7 @@ class LearningRates:
         fork = self._fork_rng = partial(fork_rng, device, python=config.seeds_python)
         schedule, params, state = config.schedule, config.schedule_params, progress.schedule
         self.scheduler: TorchScheduler | None = None
+        self._own: OwnSchedulers | None = None
         self._is_constant = schedule in ("constant", "plateau")  # Nothing is planned to lower it.
         self.calls_user_each_step = callable(schedule)
         # With checkpoints, `max_time` is a pause, after which the same fit is to go on.
@@ -67,6 +72,8 @@ class LearningRates:
             self._is_constant, follows_clock = arguments.keeps_rate, False
             self.calls_user_each_step = arguments.per_step and arguments.has_users_code
             schedule, params, state = "constant", None, {}  # It sets rates, and not a factor.
+        if has_own_optimizer and schedule == "constant":  # The state is its schedulers'.
+            state = {}
         self._schedule = Schedule(schedule, params, n_steps, state)
         self._n_steps, self._start = n_steps or 1, time.monotonic()
         self._epoch_factor: float | None = None  # This epoch's first that is not zero, or else 0.
@@ -76,6 +83,37 @@ class LearningRates:
     def new_optimizer(self, model: Model) -> Optimizer:
         """Build the optimizer for the parameters that are trainable now, and drive that."""
         config, last = self._config, self._optimizer
+        grouping, own_schedulers = self._grouping(model)
+        if last is not None:
+            last.hand_over(grouping)
+        is_scaled = config.autocast_dtype == torch.float16
+        optimizer = self._optimizer = Optimizer(
+            grouping,
+            self._progress.optimizer,
+            self._failures,
+            clip_norm=config.clip_norm,
+            scale=LossScale(self._progress.loss_scale, model.device) if is_scaled else None,
+            fuses=config.train_step is None and not model.traits.has_own_optimizer,
+        )
+        if own_schedulers:
+            progress = self._progress
+            self._own = OwnSchedulers(own_schedulers, optimizer, progress.schedule, progress.step)
+        if last is not None and last.is_handed_out:
+            _ = optimizer.for_user  # A hook may hold the groups, so they are to be watched.
+        if self.scheduler is not None:
+            self.scheduler.attach(optimizer)
+        return optimizer
+
+    def _grouping(self, model: Model) -> tuple[Grouping, list[OwnScheduler]]:
+        config, own = self._config, model.own_training
+        if own is not None and model.traits.has_own_optimizer:
+            with self._fork_rng(0):
+                built, schedulers = own.optimizer()
+            if schedulers and config.schedule != "constant":
+                raise ValueError(
+                    "schedule would be ignored: the module has a scheduler of its own."
+                )
+            return grouping_of(model.trainable, built), schedulers
         recipe = config.recipe.for_head(model.head)
         grouping = group_parameters(
             model.trainable,
@@ -87,22 +125,7 @@ class LearningRates:
             for_scheduler=self.scheduler is not None,
             for_train_step=config.train_step is not None,
         )
-        if last is not None:
-            last.hand_over(grouping)
-        is_scaled = config.autocast_dtype == torch.float16
-        optimizer = self._optimizer = Optimizer(
-            grouping,
-            self._progress.optimizer,
-            self._failures,
-            clip_norm=config.clip_norm,
-            scale=LossScale(self._progress.loss_scale, model.device) if is_scaled else None,
-            fuses=config.train_step is None,
-        )
-        if last is not None and last.is_handed_out:
-            _ = optimizer.for_user  # A hook may hold the groups, so they are to be watched.
-        if self.scheduler is not None:
-            self.scheduler.attach(optimizer)
-        return optimizer
+        return grouping, []
 
     def restore(self) -> None:
         """Give the optimizer the rate of this call's latest step, if there has been one."""
@@ -114,6 +137,8 @@ class LearningRates:
     def begin_epoch(self) -> None:
         if self.scheduler is not None:
             self.scheduler.begin_epoch()
+        if self._own is not None:
+            self._own.begin_epoch(self._progress.history[-1] if self._progress.history else {})
 
     def begin_step(self) -> None:
         """Set the rate of the next step. If time is running out, the schedule follows the clock."""
@@ -126,6 +151,8 @@ class LearningRates:
         self._optimizer.set_lr_factor(factor := self._schedule.factor(step))
         if scheduler is not None and scheduler.arguments.per_step:
             scheduler.begin_step(self._progress.step)
+        if self._own is not None:
+            self._own.begin_step(self._progress.step)
         if not self._epoch_factor:
             self._epoch_factor = factor if scheduler is None else scheduler.largest_share()
 
@@ -145,3 +172,5 @@ class LearningRates:
             self._schedule.observe(score)
         if self.scheduler is not None:
             self.scheduler.end_epoch(score)
+        if self._own is not None:
+            self._own.end_epoch()

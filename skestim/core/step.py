@@ -180,6 +180,8 @@ class Step(StepRunner):
         self.replayer = _replayer(model, progress, config, plan.replicas.rank)
         if not optimizer.keeps_memory:
             self.replayer.stay_eager("its optimizer is not one of torch's")
+        if model.own_training is not None:
+            self.replayer.stay_eager("its module has training code of its own")
 
     def _run(self, inputs: Tree, job: _Pass) -> Tree:
         """Compute the step. This is what is replayed.

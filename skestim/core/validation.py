@@ -26,7 +26,7 @@ from skestim.runtime.transfer import ReadQueue
 
 
 class EarlyStopping:
-    """Keeps the weights of the best epoch in `state`, and counts the epochs since.
+    """Keeps the weights of the best validation in `state`, and counts the validations since.
 
     An ensemble that is validated `by_member` is stopped so too, if its recipe can take it apart.
     """
@@ -41,7 +41,7 @@ class EarlyStopping:
         # A loss that learns belongs to none of the members.
         self._module = model.module if self._by_member else model.trainable
         self._patience = check_count("patience", patience)
-        self._cut_short: tuple[list[float], int, list[float] | None] | None = None
+        self._cut_short: tuple[list[float], int, int, list[float] | None] | None = None
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -77,7 +77,13 @@ class EarlyStopping:
             put_weights(self._module, now)
 
     def observe(
-        self, scores: list[float], epoch: int, *, whole: bool, of_best: list[float] | None = None
+        self,
+        scores: list[float],
+        epoch: int,
+        step: int,
+        *,
+        whole: bool,
+        of_best: list[float] | None = None,
     ) -> None:
         """Take note of validation scores, for which greater is better.
 
@@ -92,16 +98,21 @@ class EarlyStopping:
             )
         if not self._by_member:
             scores, of_best = [statistics.fmean(scores)], of_best and [statistics.fmean(of_best)]
-        self._cut_short = None if whole else (scores, epoch, of_best)
+        self._cut_short = None if whole else (scores, epoch, step, of_best)
         if whole:
-            self._keep_better(scores, epoch, of_best)
+            self._keep_better(scores, epoch, step, of_best)
 
-    def _keep_better(self, scores: list[float], epoch: int, of_best: list[float] | None) -> None:
+    def _keep_better(
+        self, scores: list[float], epoch: int, step: int, of_best: list[float] | None
+    ) -> None:
         state, n_members = self._state, len(scores)
         if not state:
             state.update(
                 scores=[-math.inf] * n_members, epochs=[epoch] * n_members, waited=[0] * n_members
             )
+        if state.get("latest_step") == step:  # These weights have been counted.
+            return
+        state["latest_step"] = step
         if of_best is not None:
             state["scores"] = [-math.inf if math.isnan(score) else score for score in of_best]
         better = []
@@ -112,8 +123,11 @@ class EarlyStopping:
             if is_better and state["waited"][member] < self._patience:
                 better.append(member)
                 state["scores"][member], state["epochs"][member] = score, epoch
-            state["waited"][member] = epoch - state["epochs"][member]
+                state["step"], state["waited"][member] = step, 0
+            else:
+                state["waited"][member] += 1
         if "weights" not in state or len(better) == n_members:
+            state.pop("weights", None)  # First, so that there is never a third copy.
             state["weights"] = copy_weights(self._module)
         elif better:
             self._keep_members(better)
@@ -164,7 +178,8 @@ class Validation:
     def run_best(self, stopping: EarlyStopping | None, read_queue: ReadQueue) -> Evaluation | None:
         """Make one with the best weights so far, if the loss that they won by may have changed."""
         heads = self._model.head.output_heads().values()
-        may_change = any(head.prepared_loss.may_change for head in heads)
+        is_librarys = self._model.has_librarys_loss
+        may_change = not is_librarys and any(head.prepared_loss.may_change for head in heads)
         if stopping is None or not stopping.has_best or not may_change or self._plan.goal.metrics:
             return None
         with stopping.best_weights(self._first_predictions):

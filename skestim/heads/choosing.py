@@ -69,6 +69,8 @@ def _is_multilabel(labels: Any, loss: Any) -> bool:
 
 def head_for(head: Head, traits: Traits, labels: Tree = None) -> Head:
     """Return the head for a module of which this much is known: `head`, or one made from it."""
+    if traits.has_own_step:
+        head = _with_module_loss(head)
     if not isinstance(head, Classification | Multilabel | Regression | Raw | Unlabelled):
         return head
     task = traits.task
@@ -89,6 +91,20 @@ def head_for(head: Head, traits: Traits, labels: Tree = None) -> Head:
         head = clone(head)
         head.output_names = traits.output_names
     return head
+
+
+def _with_module_loss(head: Head) -> Head:
+    """Return the head for a module that makes its own training step."""
+    outputs = head.output_heads().values()
+    if all(output.has_module_loss for output in outputs):
+        return head
+    is_usual = all(type(x) in (Classification, Multilabel, Regression, Unlabelled) for x in outputs)
+    if not is_usual or any(output.loss is not None for output in outputs):
+        raise ValueError("loss would be ignored: the module has a training_step. Leave it unset.")
+    changed = {k: clone(x).set_params(loss=OF_MODULE) for k, x in head.output_heads().items()}
+    if isinstance(head, Multi):
+        return Multi(head.join_outputs(changed), loss_weights=head.loss_weights)
+    return changed[None]
 
 
 def _may_be_tokens(labels: Tree, task: Task | None) -> bool:

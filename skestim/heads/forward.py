@@ -16,6 +16,7 @@ from skestim.heads.regression import Regression
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, children, map_leaves
+from skestim.integrations.protocols import Traits
 
 
 class Network(Protocol):
@@ -32,6 +33,9 @@ class Network(Protocol):
 
     @property
     def dtype(self) -> torch.dtype: ...
+
+    @property
+    def traits(self) -> Traits: ...
 
     @property
     def n_members(self) -> int: ...

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skestim import integrations
 from skestim.arguments import parameters_of
 from skestim.heads.forward import Forward, Network
 from skestim.heads.outputs import by_name, tensor_tree
@@ -168,7 +167,7 @@ class Objective:
     @property
     def _ignores_labels_argument(self) -> bool:
         module, (_, head, _) = self._model.module, self._outputs[0]
-        is_known = integrations.traits_of(module).task is not None
+        is_known = self._model.traits.task is not None
         is_input = "labels" in children(self._model.schema)
         has_default = head.loss is None and bool(head.response_methods)
         return has_default and not (is_known or is_input) and "labels" in parameters_of(module)

@@ -285,10 +285,16 @@ class SingleHead(Head):
         """Tell whether what the module returns without its labels is a prediction of them."""
         try:
             batch = probe.batches[0]
-            arguments = probe.outputs(batch)[key], batch.labels[key], batch.weights.get(key)
+            trained = {
+                name: probe.weights[name].detach().requires_grad_() for name in probe.trained
+            }
+            output = probe.outputs(batch, trained)[key]
+            arguments = output.detach(), batch.labels[key], batch.weights.get(key)
             true, pred, _ = self.metric_arguments(*map_leaves(Tensor.cpu, arguments), "predict")
         except Exception:  # If the fault is another, the first step meets it too.
             return False
+        if self.estimator_type == "classifier":
+            check_logits(output, self._output_name)
         return tensor_of(true).shape == tensor_of(pred).shape
 
     def named_outputs(self) -> tuple[list[str] | None, str]:

@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from skestim.hooks.protocol import Hook, Run
+from skestim.hooks.protocol import Hook, Run, Validate
 
 # These lie above this package, and are loaded when they are first used.
 _INTEGRATIONS = {
@@ -10,7 +10,7 @@ _INTEGRATIONS = {
     "TensorBoard": "skestim.integrations.tensorboard",
 }
 
-__all__ = ["Hook", "OptunaPruning", "Run", "TensorBoard"]
+__all__ = ["Hook", "OptunaPruning", "Run", "TensorBoard", "Validate"]
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import nn
 
-from skestim.checks import check_number
+from skestim.checks import check_count, check_number
 from skestim.heads.goals import Goal, Watched
 from skestim.hooks.copying import copy_hook, note_assigned, note_given
 
@@ -101,6 +101,8 @@ class CallInfo(NamedTuple):
         What early stopping watches.
     validated : dict or None
         The metrics of the validation rows, if there are any such rows.
+    ending : str or None
+        In `Hook.on_train_end`: why training has stopped, and which weights it has kept.
     """
 
     first_epoch: int
@@ -108,6 +110,7 @@ class CallInfo(NamedTuple):
     n_processes: int
     goal: Goal
     validated: Watched | None
+    ending: str | None
 
 
 def call_info(run: Run) -> CallInfo:
@@ -234,14 +237,42 @@ def setting_up(hooks: Iterable[Any]) -> list[Hook]:
     return [hook for hook in interfering(hooks) if any(listeners([hook], e) for e in events)]
 
 
+class Validate(Hook):
+    """Validate every so many steps, as well as after each epoch.
+
+    Each validation adds a row to ``history_``, with the loss of its epoch so far. It counts for
+    ``patience``, and early stopping keeps the weights of the best one.
+
+    Parameters
+    ----------
+    steps : int, default=200
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skestim import TorchClassifier, hooks, nn
+    >>> model = TorchClassifier(nn.MLP, hooks=hooks.Validate(steps=4), max_epochs=1)
+    >>> [row["global_step"] for row in model.fit(*load_iris(return_X_y=True)).history_]
+    [4, 8, 9]
+    """
+
+    def __init__(self, steps: int = 200) -> None:
+        self.steps = check_count("steps", steps)
+
+    def __repr__(self) -> str:
+        return f"Validate(steps={self.steps})"
+
+
 class TimeLimit(Hook):
     """Stops training at the first step that ends after `seconds`."""
 
     only_observes = True
+    has_expired = False
 
     def __init__(self, seconds: float) -> None:
         self._deadline = time.monotonic() + check_number("max_time", seconds, above=True)
 
     def on_batch_end(self, run: Run) -> None:
         if time.monotonic() >= self._deadline:
+            self.has_expired = True
             run.stop()

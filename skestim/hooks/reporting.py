@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from skestim.hooks.protocol import Hook, Run
+from skestim.hooks.protocol import Hook, Run, call_info
 
 SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -14,6 +14,11 @@ SECONDS_BETWEEN_LOG_LINES = 30
 def scalars_of(row: dict[str, Any]) -> dict[str, float]:
     """Return the entries of a row of the history that are real numbers."""
     return {name: value for name, value in row.items() if isinstance(value, float)}
+
+
+def has_just_validated(run: Run) -> bool:
+    """Tell, after a step, whether the history has got a row for it."""
+    return bool(run.history) and run.history[-1]["global_step"] == run.global_step
 
 
 def open_bar(total: int | None, title: str = "") -> Any:
@@ -30,7 +35,10 @@ def open_bar(total: int | None, title: str = "") -> Any:
 
 
 class ProgressBar(Hook):
-    """A bar in a terminal or a notebook. A log file gets a line for each epoch instead."""
+    """A bar in a terminal or a notebook. A log file gets a line for each epoch instead.
+
+    A last line says how training has ended.
+    """
 
     only_observes = rank_zero_only = True
 
@@ -46,6 +54,8 @@ class ProgressBar(Hook):
             self._bar.set_description_str(self._title(run), refresh=False)
 
     def on_batch_end(self, run: Run) -> None:
+        if has_just_validated(run):
+            self.on_epoch_end(run)
         if self._bar is None:
             if time.monotonic() - self._logged > SECONDS_BETWEEN_LOG_LINES:
                 self._log(run, {"loss": run.loss})
@@ -65,6 +75,8 @@ class ProgressBar(Hook):
             if run.error is None:  # An early stop is shown as complete.
                 self._bar.total = self._bar.n
             self._bar.close()
+        if (ending := call_info(run).ending) is not None:
+            print(ending, file=sys.stderr, flush=True)
 
     def _title(self, run: Run) -> str:
         return f"epoch {run.epoch}" + (f"/{run.last_epoch}" if run.last_epoch else "")

@@ -34,7 +34,7 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.gathering import Gatherer, host_labels
 from skestim.inputs.labels import weights_by_output
 from skestim.inputs.loader import BatchRequest, Loaded, Loader, Seeding, WorkerCheck
-from skestim.inputs.nested import Tree, children, leaves, map_leaves
+from skestim.inputs.nested import Tree, children, from_children, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged, Shape, Sparse
 from skestim.inputs.reading import read_part, read_tree
 from skestim.inputs.samplers import SampledBatches
@@ -127,10 +127,21 @@ class Items:
                 )
         return labels
 
+    def as_loaded(self, batch: Any) -> Any:
+        """Return a batch with its labels collated too."""
+        if type(batch) in (dict, tuple) and self.label_form != "read":
+            fields = {key: self._collated(field) for key, field in children(batch).items()}
+            return from_children(fields, batch)
+        return batch
+
+    def _collated(self, labels: Any) -> Any:
+        if not isinstance(labels, ItemLabels):
+            return labels
+        stacked = stacked_labels(labels) if self.label_form == "stacked" else None
+        return list(labels) if stacked is None else stacked
+
     def _passed_on(self, labels: Any, name: str, n_rows: int) -> Part:
-        if isinstance(labels, ItemLabels):
-            stacked = stacked_labels(labels) if self.label_form == "stacked" else None
-            labels = list(labels) if stacked is None else stacked
+        labels = self._collated(labels)
         is_by_row = isinstance(labels, Tensor) and labels.shape[:1] == (n_rows,)
         if self.loader.has_collate_fn and not is_by_row:
             return Whole(name, labels, n_rows)
@@ -185,9 +196,9 @@ class DatasetRows(Examples):
             )
         if self.items.keyword is not None and isinstance(features, Part):
             features = replace(features, keyword=self.items.keyword)
-        return Examples(
-            features, labels, weights, loaded=None if self.labels_from == "y" else batch
-        )
+        keeps_batch = format is not None and format.keeps_loaded and self.labels_from != "y"
+        loaded = self.items.as_loaded(batch) if keeps_batch else None
+        return Examples(features, labels, weights, loaded=loaded)
 
     def _labels_and_weights(self, fields: Fields, rows: np.ndarray) -> tuple[Tree, Tree]:
         weights = map_leaves(lambda part: _rows_of(part, rows), self.weights)

@@ -4,10 +4,12 @@ import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from torch import Tensor, nn
 
-from skestim.integrations.protocols import ImageProcessor, Tokenizer, Traits
+from skestim.arguments import unwrapped
+from skestim.integrations.protocols import ImageProcessor, OwnTraining, Tokenizer, Traits
 
 LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 """What other libraries call the label in an item. The first that an item has is taken."""
@@ -16,6 +18,8 @@ LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 _FILES = {
     "transformers": "huggingface",
     "peft": "huggingface",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
     "torch_geometric": "geometric",
 }
 # Datasets of any class may list their classes in the way of these libraries.
@@ -29,8 +33,16 @@ class Integration:
         """Describe a module, if it is one of the library's models."""
         return None
 
+    def class_traits(self, cls: type) -> dict[str, bool]:
+        """Return those fields of `Traits` that the class of a module shows."""
+        return {}
+
+    def own_training(self, module: nn.Module) -> OwnTraining | None:
+        """Return the training code that a module brings along, if it has any."""
+        return None
+
     def prepare(self, module: nn.Module, names: Sequence[str] | None, kind: str) -> None:
-        """Have a new module say what its outputs are: "classes", "labels", "numbers" or "other"."""
+        """Make a new module ready. Its outputs are "classes", "labels", "numbers" or "other"."""
 
     def labels(self, labels: object) -> object:
         """Return a batch of labels in the form in which the library's models take it."""
@@ -89,7 +101,11 @@ def class_numbers(dataset: object) -> Mapping[object, int]:
 
 def of(value: object) -> Integration:
     """Return the integration of the library that a value's class, or a base of it, comes from."""
-    packages = (cls.__module__.partition(".")[0] for cls in type(value).__mro__)
+    return _of_class(type(value))
+
+
+def _of_class(kind: type) -> Integration:
+    packages = (cls.__module__.partition(".")[0] for cls in kind.__mro__)
     return _loaded(next((_FILES[name] for name in packages if name in _FILES), None))
 
 
@@ -101,14 +117,16 @@ def library_models(module: nn.Module) -> dict[nn.Module, Traits]:
 
 
 def traits_of(module: object) -> Traits:
-    """Describe a module. One that is not built yet shows nothing."""
+    """Describe a module. Its class shows little, and a factory nothing."""
     found = library_models(module) if isinstance(module, nn.Module) else {}
-    if not found or module in found:
-        return next(iter(found.values()), Traits())
+    if isinstance(module, nn.Module) and module in found:
+        return found[module]
     # Of a text model and an image model, the first has the limit and the padding.
-    inner = min(found.values(), key=lambda traits: traits.max_tokens or float("inf"))
+    inner = min(found.values(), key=lambda x: x.max_tokens or float("inf"), default=Traits())
+    cls = unwrapped(module) if isinstance(unwrapped(module), type) else type(module)
+    own: dict[str, Any] = _of_class(cls).class_traits(cls)
     is_pretrained = any(traits.is_pretrained for traits in found.values())
-    return replace(inner, task=None, output_names=(), is_pretrained=is_pretrained)
+    return replace(inner, task=None, output_names=(), is_pretrained=is_pretrained, **own)
 
 
 def is_encoder(value: object) -> bool:

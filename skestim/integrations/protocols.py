@@ -1,11 +1,15 @@
 """What an integration may tell skestim about a module or an encoder, in no library's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 IGNORED_LABEL = -100
 """The label that torch's cross-entropy leaves out."""
@@ -42,6 +46,8 @@ class Traits:
         Whether it has an output for each token.
     max_tokens, pad_id : int or None
         The longest text that it takes, and the id by which it knows padding.
+    has_own_step, has_own_validation, has_own_optimizer : bool
+        Which parts of `OwnTraining` it has.
     """
 
     task: Task | None = None
@@ -51,6 +57,9 @@ class Traits:
     labels_tokens: bool = False
     max_tokens: int | None = None
     pad_id: int | None = None
+    has_own_step: bool = False
+    has_own_validation: bool = False
+    has_own_optimizer: bool = False
 
 
 Tokens = dict[str, list[list[int]]]
@@ -94,3 +103,70 @@ class ImageProcessor(Protocol):
 
     def __call__(self, images: list[object]) -> dict[str, np.ndarray]:
         """Return the module's inputs by name. An image may be given by its path."""
+
+
+class OwnScheduler(NamedTuple):
+    """A scheduler that is stepped after each `frequency` steps or epochs.
+
+    If it has a `monitor`, it gets that entry of the history.
+    """
+
+    scheduler: LRScheduler
+    interval: Literal["step", "epoch"]
+    frequency: int
+    monitor: str | None
+
+
+@dataclass
+class Position:
+    """Where training stands. The counts begin at zero, and a length may be unknown.
+
+    Attributes
+    ----------
+    epoch, step : int
+    batch : int
+        The first of the step's batches, within its epoch.
+    batches_per_step : int
+    n_epochs, n_steps, n_batches : int or None
+        The lengths of the call, and of an epoch.
+    rank, n_processes : int
+    stop : callable
+    """
+
+    epoch: int = 0
+    step: int = 0
+    batch: int = 0
+    batches_per_step: int = 1
+    n_epochs: int | None = None
+    n_steps: int | None = None
+    n_batches: int | None = None
+    rank: int = 0
+    n_processes: int = 1
+    stop: Callable[[], None] = lambda: None
+
+
+class OwnTraining(Protocol):
+    """The training code that a module brings along, for one model.
+
+    Attributes
+    ----------
+    position : Position
+        The loop keeps it up to date.
+    """
+
+    position: Position
+
+    def loss(self, batch: object, n_rows: int) -> Tensor:
+        """Return the loss of training or, in evaluation mode, that of validation."""
+
+    def optimizer(self) -> tuple[Optimizer, list[OwnScheduler]]:
+        """Build the optimizer and its schedulers."""
+
+    def notify(self, event: str) -> None:
+        """Run its code for an event, which has the name of a hook's method."""
+
+    def logged(self) -> dict[str, float]:
+        """Return what it has recorded of training since this was last called."""
+
+    def validating(self) -> AbstractContextManager[dict[str, float]]:
+        """Enclose a pass of validation. After it, the dict has what was recorded."""

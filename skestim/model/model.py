@@ -16,13 +16,13 @@ from skestim import integrations
 from skestim.heads import Head
 from skestim.heads.base import DataSample, checked_head
 from skestim.heads.choosing import head_for
-from skestim.inputs.batch import Batch, Format
+from skestim.inputs.batch import LOADED, Batch, Format
 from skestim.inputs.collated import Collated, moved
 from skestim.inputs.gathering import Gatherer
 from skestim.inputs.nested import Key, Tree, child_name, children, from_children, map_leaves
 from skestim.inputs.parts import Part, Ragged
 from skestim.inputs.schema import Schema, schema_of, without_keyword
-from skestim.integrations.protocols import Task, Traits
+from skestim.integrations.protocols import OwnTraining, Task, Traits
 from skestim.model.calling import Call
 from skestim.model.modules import build_module, members_of
 from skestim.objects.copying import copy_whole
@@ -129,8 +129,8 @@ class Model:
         built = build_module(module, params, sizes)
         if (suited := head_for(given, integrations.traits_of(built), examples.labels)) is not given:
             head = suited.fit_labels(sample.of_labels(), None)
-        if not head.has_several_outputs:
-            integrations.of(built).prepare(built, *head.output_heads()[None].named_outputs())
+        lone = head.output_heads().get(None)
+        integrations.of(built).prepare(built, *lone.named_outputs() if lone else (None, "other"))
         model = cls(built, head, schema, input_dtypes)
         if head.is_raw and model.n_members > 1:
             raise ValueError("heads.Raw cannot train an ensemble. Give a module such as nn.MLP.")
@@ -165,7 +165,17 @@ class Model:
     @property
     def sees_labels(self) -> bool:
         """Whether `bind` passes labels to the module."""
-        return self.call.label_argument is not None
+        return self.call.label_argument is not None or self.traits.has_own_step
+
+    @cached_property
+    def own_training(self) -> OwnTraining | None:
+        return integrations.of(self.module).own_training(self.module)
+
+    @property
+    def has_librarys_loss(self) -> bool:
+        """Whether the loss is the module's own, in the manner of some library."""
+        is_librarys = self.traits.task is not None or self.traits.has_own_step
+        return is_librarys and self.head.has_module_loss
 
     def _tensors(self) -> chain[Tensor]:
         return chain(self.module.parameters(), self.module.buffers())
@@ -209,6 +219,9 @@ class Model:
 
     def bind(self, method: Callable[..., Any], batch: Batch) -> Callable[[], Any]:
         """Give `method` a labelled batch: its features, and its labels if it `computes_loss`."""
+        if self.traits.has_own_step:
+            assert self.own_training is not None
+            return partial(self.own_training.loss, self._as_loaded(batch), batch.size)
         if self.traits.task is Task.EMBED and self.head.estimator_type is None:
             return self.embedding(self.module, batch)
         if self.call.label_argument is None:
@@ -216,10 +229,20 @@ class Model:
         labels = integrations.of(self.module).labels(self.head.targets_of(batch, self.dtype))
         return self.call.bind(method, batch, moved(labels, self.device))
 
+    def _as_loaded(self, batch: Batch) -> object:
+        """Return a batch as a torch loader would give it."""
+        if LOADED in batch.labels:
+            return batch.labels[LOADED][0]
+        if not self.head.takes_labels:
+            return batch.features
+        return [batch.features, self.head.targets_of(batch, self.dtype)]
+
     def embedding(self, module: nn.Module, batch: Batch) -> Callable[[], Any]:
         """Bind a batch to the ``embed`` of the module or a copy. A library's model needs none."""
         if self.traits.task is not None and not hasattr(module, "embed"):
             return self.call.bind(partial(integrations.of(module).embed, module), batch)
+        if self.traits.has_own_step and not hasattr(module, "embed"):
+            return self.call.bind(module, batch)
         embed: Any = module.embed
         return Call(embed, self.schema, computes_loss=self.computes_loss).bind(embed, batch)
 
@@ -264,6 +287,7 @@ class Model:
             schema=self.schema,
             encode_labels=self.head.encode_parts if labelled else None,
             mask_missing=self.head.mask_missing,
+            keeps_loaded=labelled and self.traits.has_own_step,
             aligns_labels=self.head.aligns_labels,
             pad_id=self.traits.pad_id
             if self.traits.task or isinstance(self.schema, dict)

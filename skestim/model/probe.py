@@ -86,14 +86,20 @@ class Probe:
         batch = self.batches[0]
         is_librarys = self._model.traits.task is not None  # It is large, and keeps no state.
         module: Any = (self._model.module if is_librarys else self._module).eval()
-        if not is_librarys and not callable(getattr(module, "embed", None)):
+        is_implied = is_librarys or self._model.traits.has_own_step
+        if not is_implied and not callable(getattr(module, "embed", None)):
             if self.has_own_step:  # It may train for the module's own sake, as a GAN's does.
                 return None
             raise TypeError(
                 f"{type(module).__name__} has no method embed, which transform calls. Give it one, "
                 f"with the same arguments as forward, that returns a vector for each row."
             )
-        result = with_checked_ids(self._model, self._model.embedding(module, batch))
+        try:
+            result = with_checked_ids(self._model, self._model.embedding(module, batch))
+        except NotImplementedError:
+            if self._model.traits.has_own_step:  # It need not have a `forward`.
+                return None
+            raise
         if not isinstance(result, Tensor) or len(with_row_axis(result, batch)) != batch.size:
             got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"embed must return a tensor with {batch.size} rows here, got {got}.")

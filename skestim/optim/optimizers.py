@@ -84,6 +84,8 @@ class Optimizer:
         The options that a scheduler has set, and will set again in a resumed run.
     is_replayable : bool
         Whether `update` runs the same kernels in every step, and nothing else.
+    unreached : list of Tensor, or None
+        The parameters that have had no gradient in any update. `None` before the first.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class Optimizer:
         }
         self._states = dict(zip(self.parameters, self.states.values(), strict=True))
         self.groups = list(grouping.groups.values())
+        self.unreached: list[Tensor] | None = None
         self._built: dict[OptimizerSpec, torch.optim.Optimizer] = {}
         self._handed_out: list[tuple[torch.optim.Optimizer, list[Options]]] = []
         self._specs = list(dict.fromkeys(group.spec for group in self.groups))
@@ -150,7 +153,7 @@ class Optimizer:
     def _torch(self, spec: OptimizerSpec) -> torch.optim.Optimizer:
         if spec not in self._built:
             groups = [group.options for group in self._groups_of(spec)]
-            self._built[spec] = optimizer = spec.kind(groups, **spec.options)
+            self._built[spec] = optimizer = spec.built or spec.kind(groups, **spec.options)
             share_states(optimizer, self._states)
         return self._built[spec]
 
@@ -228,6 +231,8 @@ class Optimizer:
 
     def is_out_of_date(self, module: nn.Module) -> bool:
         """Tell whether other parameters are trainable now than when this was built."""
+        if self._specs[0].built is not None:  # It keeps the parameters that it was built with.
+            return False
         return {p for p in module.parameters() if p.requires_grad} != set(self.parameters)
 
     def hand_over(self, grouping: Grouping) -> None:
@@ -308,17 +313,19 @@ class Optimizer:
                 group.options.update(options)
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Give the module a schedule-free optimizer's training weights for the block."""
-        with_modes: list[Any] = list(filter(has_modes, self._built.values()))
-        for optimizer in with_modes:
-            optimizer.train()
+    def training(self, mode: bool = True) -> Iterator[None]:
+        """Give the module a schedule-free optimizer's training weights, or others, for the block."""
+        self._set_mode(mode)
         try:
             yield
         finally:
-            for optimizer in with_modes:
-                optimizer.eval()
+            self._set_mode(not mode)
             self._save_groups()
+
+    def _set_mode(self, training: bool) -> None:
+        with_modes: list[Any] = list(filter(has_modes, self._built.values()))
+        for optimizer in with_modes:
+            (optimizer.train if training else optimizer.eval)()
 
     def save(self) -> None:
         """Bring `state` up to date, for a checkpoint."""
@@ -381,6 +388,8 @@ class Optimizer:
 
         It comes before every update, also a ``train_step``'s, and may be replayed.
         """
+        suspects = self.parameters if self.unreached is None else self.unreached
+        self.unreached = [parameter for parameter in suspects if parameter.grad is None]
         values = []
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:

@@ -28,11 +28,15 @@ _SGD_LR = 0.05
 
 @dataclass(frozen=True, eq=False)
 class OptimizerSpec:
-    """An optimizer's class and arguments. One of several that the user gave has a `pattern`."""
+    """An optimizer's class and arguments. One of several that the user gave has a `pattern`.
+
+    One that a module has `built` itself is used as it is.
+    """
 
     kind: OptimizerClass
     options: Options
     pattern: str | None = None
+    built: torch.optim.Optimizer | None = None
 
 
 @dataclass(eq=False)
@@ -136,6 +140,23 @@ def group_parameters(
     kinds = ", ".join(spec.kind.__name__ for spec in [*used, *dict.fromkeys(ruled.values())])
     has_lr = any("lr" in x for x in [given, *patterns, *(options for _, options in asked.values())])
     return Grouping(trainable, groups, kinds, main.options["lr"], has_lr, len(patterns))
+
+
+def grouping_of(module: nn.Module, optimizer: torch.optim.Optimizer) -> Grouping:
+    """Take over the groups of an optimizer that the module has built."""
+    spec, groups = OptimizerSpec(type(optimizer), {}, built=optimizer), dict[object, Group]()
+    names: dict[Tensor, str] = {weight: name for name, weight in module.named_parameters()}
+    for index, options in enumerate(optimizer.param_groups):
+        if any(weight not in names for weight in options["params"]):
+            raise ValueError(
+                "The module's optimizer has a parameter that is not the module's. A fit trains a "
+                "copy of the module, so build the optimizer from self."
+            )
+        groups[index] = Group(spec, options, [names[p] for p in options["params"]], index)
+    stepped = {name for group in groups.values() for name in group.names}
+    trainable = {name: p for p, name in names.items() if p.requires_grad or name in stepped}
+    lr = float(optimizer.param_groups[0]["lr"])
+    return Grouping(trainable, groups, type(optimizer).__name__, lr, True, len(groups))
 
 
 def _in_order(groups: dict[object, Group], *, for_scheduler: bool) -> dict[object, Group]:

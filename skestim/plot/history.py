@@ -57,7 +57,7 @@ class HistoryDisplay:
         -------
         self
         """
-        table = pd.DataFrame(self.history).set_index("epoch").select_dtypes("float")
+        table = _by_epoch(pd.DataFrame(self.history)).select_dtypes("float")
         known = list(dict.fromkeys(name.removeprefix("val_") for name in table))
         names = [metrics] if isinstance(metrics, str) else metrics
         if names is None:
@@ -83,3 +83,11 @@ class HistoryDisplay:
             axes.legend(frameon=False)
         self.figure_ = self.axes_[0].figure
         return self
+
+
+def _by_epoch(rows: pd.DataFrame) -> pd.DataFrame:
+    """Index the rows by their epoch. One from within an epoch gets a fraction."""
+    if not rows["epoch"].duplicated().any():
+        return rows.set_index("epoch")
+    ends = rows.groupby("epoch")["global_step"].max()
+    return rows.set_index(np.interp(rows["global_step"], [0, *ends], [0, *ends.index]))

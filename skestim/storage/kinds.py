@@ -209,7 +209,8 @@ KINDS = [
         "trial monitor _reporter _has_lost_trial",
     ),
     ("hooks.Run", "hooks.protocol.Run", ""),
-    ("hooks.TensorBoard", "integrations.tensorboard.TensorBoard", "log_dir run_dir_ _writer"),
+    ("hooks.TensorBoard", "integrations.tensorboard.TensorBoard", "log_dir steps run_dir_ _writer"),
+    ("hooks.Validate", "hooks.protocol.Validate", "steps"),
     ("plot.HistoryDisplay", "plot.HistoryDisplay", "history best_epoch"),
     ("plot.ImportanceDisplay", "plot.ImportanceDisplay", "importances feature_names"),
     (
@@ -223,6 +224,8 @@ KINDS = [
     ("parquet_input_fn", "inputs.parquet.parquet_input_fn", ""),
     ("load", "storage.model_file.load", ""),
     ("search_space", "tabular.space.search_space", ""),
+    ("find_lr", "search.range_test.find_lr", ""),
+    ("RangeTest", "search.range_test.RangeTest", "lrs_ losses_ suggestion_"),
     ("metrics.get", "metrics.registry.get", ""),
     ("metrics.names", "metrics.registry.names", ""),
     ("metrics.custom", "metrics.adapters.custom", ""),
