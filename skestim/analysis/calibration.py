@@ -149,8 +149,7 @@ class Calibration:
             digest.update(labels.tobytes())
             responses = seen.responses[key][:, 0]
             if head.picks_one_class and (weights := weights * (labels >= 0)).any():
-                classes = labels[:, 0].astype(np.int64)
-                scores[key] = class_scores(responses, classes, weights[:, 0], groups)
+                scores[key] = class_scores(responses, _classes(labels), weights[:, 0], groups)
             # A head of the user's may predict something other than its labels.
             elif responses.shape == labels.shape and weights.any(axis=0).all():
                 bands[key] = _bands(head, key, seen, learnt, groups)
@@ -182,6 +181,14 @@ class Calibration:
             key: class_sets(seen.responses[key][:, 0], scores, coverage)
             for key, scores in self.class_scores.items()
         }
+
+
+def _classes(labels: np.ndarray) -> np.ndarray:
+    """Return each row's class. That of a soft label is drawn by its shares."""
+    if labels.shape[1] == 1:
+        return labels[:, 0].astype(np.int64)
+    draws = np.random.default_rng(0).random((len(labels), 1))
+    return np.asarray((labels.cumsum(axis=1)[:, :-1] <= draws).sum(axis=1))
 
 
 def _is_by_member(examples: Examples) -> bool:

@@ -193,7 +193,7 @@ class Fit:
         """Return a core that has been built as this one would be."""
         trial = copy.copy(self)
         trial._core = copy.copy(self._core)
-        vars(trial._core).update(arguments)
+        trial._core.set_params(**arguments)
         with warnings.catch_warnings(action="ignore"):  # The real fit gives them.
             trial.initialize()
         return trial._core

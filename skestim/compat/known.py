@@ -26,7 +26,7 @@ from skestim.model.probe import Probe
 from skestim.runtime.randomness import fork_rng
 
 
-class Misplanned(Exception):  # noqa: N818
+class Misplanned(Exception):
     """A fit has found out more of its module, before it has trained."""
 
     def __init__(self, known: "Known") -> None:

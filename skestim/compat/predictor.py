@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -15,8 +16,8 @@ from skestim.compat.features import read_features
 from skestim.compat.fit import Fitted
 from skestim.compat.known import Known
 from skestim.compat.reader import Reader, encoded, takes_dataset
-from skestim.compat.unencoded import is_pretrained
-from skestim.core.estimator import Estimator, measure, placed_model, report
+from skestim.compat.unencoded import is_pretrained, split_items
+from skestim.core.estimator import Estimator, drop_training_arguments, measure, placed_model, report
 from skestim.core.params import Parametrised
 from skestim.heads import Head, goals
 from skestim.heads.base import checked_head
@@ -158,6 +159,14 @@ class Predictor(Parametrised):
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
 
+    def _for_serving(self) -> Self:
+        twin, fitted = copy.copy(self), self._fit_result()
+        if self._core_settings is not self:
+            twin.estimator = copy.copy(self.estimator)
+        drop_training_arguments(twin._core_settings, self.module_)
+        twin._fitted = replace(fitted, core=fitted.core._for_serving())
+        return twin
+
     @property
     def _core_settings(self) -> Any:
         """The object that has the core's arguments as attributes."""
@@ -295,6 +304,17 @@ def core_arguments(model: Predictor) -> dict[str, Any]:
 def fit_result(model: Predictor) -> Fitted:
     """Return all that the fit has left behind, or raise if there has been none."""
     return model._fit_result()
+
+
+def as_features(model: Predictor, X: Any) -> Any:
+    """Return X or, if it has to be loaded as a dataset, the inputs of its first batch."""
+    fitted = model._fit_result()
+    if is_pretrained(fitted.encode):
+        return split_items(X, fitted.encode, has_label=False, name="X")[0]
+    if not takes_dataset(X, model.loader_params, fitted.layouts, False):
+        return X
+    features = model._source(X).sample().features
+    return map_leaves(lambda part: part.take(np.arange(len(part))), features)
 
 
 def responses(model: Predictor, X: Any, methods: list[str]) -> dict[str, Any]:

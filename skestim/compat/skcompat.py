@@ -381,7 +381,8 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         previous = self._fitted if goes_on else None
         reader, (X, y, weights) = self._reader(previous, known), data
         scans = scans and y is None and self._needs_all_labels(reader, classes, previous)
-        make_head = functools.partial(self._head, previous=previous and previous.core.head_)
+        trained_head = None if previous is None else previous.core.head_
+        make_head = functools.partial(self._head, previous=trained_head)
         try:
             examples = reader.labelled(X, y, weights, scans=scans)
             head = known.head(make_head, examples.shown_labels())
@@ -392,8 +393,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
                 raise known.as_raw() from None  # If the fault is not in y, it comes again.
             raise
         if not isinstance(examples, DatasetRows) or examples.labels_from == "y":
-            fitted_head = head if previous is None else previous.core.head_
-            examples = fitted_head.mask_missing(examples)
+            examples = (trained_head or head).mask_missing(examples)
         warn_of_frozen_fold(X, is_seeded=reader.is_seeded)
         if y is not None and not self.__sklearn_tags__().target_tags.multi_output:
             warn_of_column(examples.labels)

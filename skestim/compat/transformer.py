@@ -107,10 +107,6 @@ class TorchTransformer(TransformerMixin, Flat):
         """Get ready to transform with the module's weights as they are, with no training."""
         return self._initialize(X, y, None)
 
-    def to_onnx(self, path: Any, X: Any = None) -> None:
-        """Refuse: only estimators that predict are exported."""
-        raise TypeError("A TorchTransformer has no to_onnx. Export its module_ with torch.onnx.")
-
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the names of the result's columns: ``torchtransformer0`` and so on."""
         inputs = self._fit_result().inputs

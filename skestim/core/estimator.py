@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -38,6 +38,9 @@ from skestim.model import inference
 from skestim.model.model import Model
 from skestim.model.modules import recompute_weights
 from skestim.model.placement import suited_device
+from skestim.model.units import in_units_of_labels
+from skestim.model.warm_start import LeftOut
+from skestim.objects.references import is_a, walk
 from skestim.recipe import ModuleArgument
 from skestim.runtime import interrupts
 from skestim.runtime.devices import (
@@ -111,6 +114,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
 
     # A copy finds its own device, and must not write into the original's folder.
     _unsaved = ("_placed_for", "_last_folder", "_review")
+    _review: Review | None = field(default=None, init=False)
 
     @property
     def module_(self) -> nn.Module:
@@ -270,6 +274,12 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
     def __sklearn_is_fitted__(self) -> bool:
         return "_state" in self._visible_attributes()
 
+    def _for_serving(self) -> Self:
+        twin = copy.copy(self)
+        twin._state = self._trained().for_serving()
+        drop_training_arguments(twin, self.module_)
+        return twin
+
     def _config(self, **arguments: Any) -> TrainConfig:
         trained = self.module_ if self.__sklearn_is_fitted__() else None
         resumed_dir = self.model_dir if arguments.get("resume") is True else None
@@ -298,7 +308,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
             taken_runner() as run,
             joined(device) if shared else nullcontext(Replicas()) as replicas,
         ):
-            state = next_state(config, last, source, device, replicas, vars(self).get("_review"))
+            state = next_state(config, last, source, device, replicas, self._review)
             try:
                 with (
                     self._showing_to_hooks(lambda: {"_state": state, "_placed_for": self.device}),
@@ -315,6 +325,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
 
     def _keep(self, state: TrainedState) -> None:
         recompute_weights(state.model.module)
+        state.model = in_units_of_labels(state.model)
         if state.checkpoint_dir not in (None, getattr(self, "checkpoint_dir_", None)):
             self._last_folder = state.checkpoint_dir  # The next call goes on writing there.
         self._state = state
@@ -339,6 +350,17 @@ _ARGUMENTS = list(inspect.signature(Estimator).parameters)
 def trained_state(core: Estimator) -> TrainedState:
     """Return all that training has left in an estimator."""
     return core._trained()
+
+
+def drop_training_arguments(settings: Any, trained: nn.Module) -> None:
+    """Take the hooks and all weights but the `trained` module's out of an estimator's arguments."""
+    module, params = settings.module, settings.module_params
+    has_weights = any(is_a(part, nn.Module | torch.Tensor) for part in walk([params]))
+    builds_anew = (module is None or isinstance(module, type)) and not has_weights
+    if not builds_anew or settings.hooks or settings.warm_start_from is not None:
+        settings.hooks, settings.warm_start_from = None, LeftOut()
+    if not builds_anew:
+        settings.module, settings.module_params = trained, None
 
 
 def placed_model(core: Estimator) -> Model:
@@ -369,7 +391,7 @@ def initialize(core: Estimator, source: Source) -> None:
     """Build an estimator's model for this input, with its starting weights, and make no step."""
     config = core._config(reads_users_data=source.runs_users_code)
     device = resolve_devices(core.device)[0]
-    state = next_state(config, None, source, device, Replicas(), vars(core).get("_review"))
+    state = next_state(config, None, source, device, Replicas(), core._review)
     state.model.trainable.eval()
     core._keep(state)
 
@@ -377,11 +399,11 @@ def initialize(core: Estimator, source: Source) -> None:
 @contextmanager
 def reviewed(core: Estimator, review: Review) -> Iterator[None]:
     """Within the block, show `review` the model that the estimator builds in this process."""
-    vars(core)["_review"] = review
+    core._review = review
     try:
         yield
     finally:
-        del vars(core)["_review"]
+        del core._review
 
 
 def continued(core: Estimator, params: dict[str, Any], *, restarts: bool) -> Estimator:

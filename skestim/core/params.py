@@ -4,24 +4,31 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from sklearn.base import BaseEstimator
-from torch import nn
+from torch import Tensor, nn
 
+from skestim import integrations
 from skestim.core.hook_links import named_by_losses
 from skestim.heads.base import losses_in
 from skestim.hooks.protocol import copied
 from skestim.objects.copying import copy_whole, deep_copy
-from skestim.objects.references import by_id, changeable_parts
+from skestim.objects.references import by_id, changeable_parts, is_a, walk
 from skestim.runtime.turns import caller
 from skestim.storage import Stored
 
 EXPORTERS: dict[str, Callable[[Any, Any, Any], None]] = {}
 _PREFIXES = ("module", "optimizer", "schedule", "loss", "loader")
 _PARAM_NAMES = WeakKeyDictionary[type, list[str]]()
+
+
+SHARES_MODULES = ContextVar("shares_modules", default=False)
+"""Whether clones go only into a search's fits, and so need no copy of the user's modules."""
+_HOLDING_MODULES = ("module", "module_params", "warm_start_from")
 
 
 class _Cloned(NamedTuple):
@@ -123,10 +130,18 @@ class Parametrised(Stored, BaseEstimator):
         shared = by_id(losses)
         if losses and vars(self).get("hooks"):
             shared |= changeable_parts(losses) | named_by_losses(losses)
-        if copies := self._copy_modules_and_hooks(shared):
+        if SHARES_MODULES.get() and not hasattr(vars(self).get("module"), "set_params"):
+            parts = walk([vars(self).get(name) for name in _HOLDING_MODULES])
+            shared |= by_id(part for part in parts if is_a(part, nn.Module | Tensor))
+        if copies := self._copy_modules_and_hooks(shared) | self._shared_encoders():
             template = copy.copy(self)
             template.__dict__.update({name: _Cloned(value) for name, value in copies.items()})
         return BaseEstimator.__sklearn_clone__(template)  # type: ignore[no-any-return]
+
+    def _shared_encoders(self) -> dict[str, Any]:
+        """Return `encode` if it is a library's, which is large, and which each fit copies."""
+        encode = vars(self).get("encode")
+        return {"encode": encode} if integrations.is_encoder(encode) else {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -138,11 +153,11 @@ class Parametrised(Stored, BaseEstimator):
     def _copy_modules_and_hooks(self, memo: dict[int, Any]) -> dict[str, Any]:
         """Copy the arguments that `copy.deepcopy` would get wrong."""
         attributes, copies = vars(self), dict[str, Any]()
-        for name in ("module", "module_params", "warm_start_from", "loss"):
+        for name in (*_HOLDING_MODULES, "loss"):
             value = attributes.get(name)
             if name == "loss" and losses_in(value):
                 copies[name] = deep_copy(value, memo)
-            elif isinstance(value, nn.Module | partial) or (name == "module_params" and value):
+            elif isinstance(value, nn.Module | partial) or (isinstance(value, dict) and value):
                 copies[name] = copy_whole(value, memo)
         if isinstance(hooks := attributes.get("hooks"), list | tuple):
             copies["hooks"] = type(hooks)(copied(list(hooks), memo))

@@ -65,7 +65,7 @@ class Scorecard:
             self.parts[name] = [before[0] + total, before[1] + weight]
 
     def set_sums(self, names: list[str], sums: list[Tensor]) -> None:
-        """Take the totals of a `Step`, and then its parts of these names, in place of earlier ones."""
+        """Take the totals of a `Step`, and then its parts of these names, in place of others."""
         self.sums = dict(zip(self.sums, sums[0].tolist(), strict=True))
         self.parts = {name: pair.tolist() for name, pair in zip(names, sums[1:], strict=True)}
 

@@ -27,6 +27,7 @@ from skestim.model.other_state import Donor, copy_other_state, make_room_for_buf
 from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
 from skestim.model.probe import Probe
+from skestim.model.units import in_units_of_training
 from skestim.model.warm_start import core_of, head_of, load_weights
 from skestim.recipe import TrainingData, carried_recipe
 from skestim.runtime.accelerator import has_float64
@@ -43,7 +44,8 @@ class TrainedState:
     model : Model
     progress : Progress
     built_from : dict
-        The latest call's `lasting_arguments`, by which the next call detects changes.
+        The latest call's `lasting_arguments`, by which the next call detects changes. It is empty
+        if there can be no next call.
     hooks, warm_start_report, checkpoint_dir, step_report
         The estimator's fitted attributes of these names.
     """
@@ -55,6 +57,12 @@ class TrainedState:
     warm_start_report: dict[str, list[str]] | None = None
     checkpoint_dir: Path | None = None
     step_report: str | None = None
+
+    def for_serving(self) -> "TrainedState":
+        """Return one that has the model and its history, and cannot be trained on."""
+        kept = ("seed", "step", "epoch", "history", "best_epoch")
+        progress = Progress(**{name: getattr(self.progress, name) for name in kept})
+        return TrainedState(self.model, progress, {}, [], step_report=self.step_report)
 
 
 class Review(Protocol):
@@ -79,6 +87,11 @@ def lasting_arguments(config: TrainConfig) -> dict[str, Any]:
 
 def changed_arguments(config: TrainConfig, state: TrainedState) -> set[str]:
     """Return which of the `lasting_arguments` have changed. Raise if one must not change."""
+    if not state.built_from:
+        raise ValueError(
+            "This model was saved with training_state=False, and cannot train on. To start from "
+            "its weights, give it to a new estimator as warm_start_from."
+        )
     now = lasting_arguments(config)
     changed = {name for name in now if not is_same(now[name], state.built_from.get(name))}
     fixed = ["module", "module_params"] + ["warm_start_from"] * (now["warm_start_from"] is not None)
@@ -160,9 +173,10 @@ def _copied_state(
     config: TrainConfig, sample: DataSample, progress: Progress, last: TrainedState
 ) -> TrainedState:
     """Copy the model of the last call, and prepare it for these rows."""
-    head = head_for(config.head, last.model.traits, sample.examples.labels)
-    head = head.fit_labels(sample.of_labels(), last.model.head)
     module, hooks = copy_with_hooks(last.model, last.hooks)
+    previous = in_units_of_training(replace(last.model, module=module)).head
+    head = head_for(config.head, last.model.traits, sample.examples.labels)
+    head = head.fit_labels(sample.of_labels(), previous)
     model = replace(last.model, module=module, head=head, input_dtypes=config.input_dtypes)
     _set_dtype(config, model)
     _adapt_module(config, model, sample)
@@ -197,7 +211,8 @@ def _warm_start(
     _adapt_module(config, model, sample)
     if core is None:
         return report
-    theirs = {name: core._trained().built_from[name] for name in ("module", "module_params")}
+    built_from = core._trained().built_from or lasting_arguments(core._config())
+    theirs = {name: built_from[name] for name in ("module", "module_params")}
     ours, untrained = lasting_arguments(config), None
     if not all(is_same(ours[name], value) for name, value in theirs.items()):
         untrained = core.module_  # If they do not suit these rows, all that differs is kept.

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from skestim.checks import import_extra
 from skestim.compat.features import read_features
-from skestim.compat.predictor import core_settings, fit_result, responses
+from skestim.compat.predictor import as_features, core_settings, fit_result, responses
 from skestim.compat.skcompat import SKCompat
+from skestim.compat.unencoded import is_pretrained, read_unencoded
 from skestim.core.estimator import placed_model
 from skestim.core.params import EXPORTERS
 from skestim.export.ports import Arrays, Port, ports_of
@@ -49,6 +50,9 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     model = _copy_for_export(placed_model(core))
     _check_heads(model)
     ports = ports_of(model, fit_result(estimator).inputs if is_compat else None)
+    encode = fit_result(estimator).encode if is_compat else False
+    if is_compat and X is not None:
+        X = as_features(estimator, X)
     rng = np.random.default_rng(0)
 
     def random_rows(n_rows: int) -> Tree:
@@ -56,6 +60,8 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
 
     def expected(rows: Any) -> dict[str, Tree]:
         methods = ["predict", "predict_proba"]
+        if _embeds(model):
+            return {"transform": estimator.transform(rows)}
         if is_compat:
             return responses(estimator, rows, methods)
         source: Any = array_input_fn(rows)
@@ -70,8 +76,8 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
             error.add_note("These rows were made up to check the export. Pass real ones as X.")
         raise
     with _reading_quietly(True):  # What there is to say of X has been said.
-        example = _arrays(ports, random_rows(_EXAMPLE_ROWS))
-        feeds = [_arrays(ports, rows) for rows in trials]
+        example = _arrays(ports, random_rows(_EXAMPLE_ROWS), encode)
+        feeds = [_arrays(ports, rows, encode) for rows in trials]
     content, served = _export_and_run(model, ports, example, feeds)
     for result, outputs in zip(results, served, strict=True):
         _compare(model, result, dict(zip(_output_names(model), outputs, strict=True)))
@@ -81,7 +87,16 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
 EXPORTERS["onnx"] = to_onnx
 
 
+def _embeds(model: Model) -> bool:
+    return any(head.embeds for head in model.head.output_heads().values())
+
+
 def _check_heads(model: Model) -> None:
+    if model.head.language_task is not None and not _embeds(model):
+        raise ValueError(
+            "A language model cannot be exported to ONNX, since it writes in a loop. Ship it with "
+            "module_.save_pretrained."
+        )
     for head in model.head.output_heads().values():
         if head.decodes and head.estimator_type != "classifier":
             raise ValueError(
@@ -138,8 +153,8 @@ def _copy_for_export(model: Model) -> Model:
     return copied
 
 
-def _arrays(ports: Tree, X: Any) -> Arrays:
-    features = read_features(X)
+def _arrays(ports: Tree, X: Any, encode: Any) -> Arrays:
+    features = read_unencoded(X, encode, "X") if is_pretrained(encode) else read_features(X)
     if isinstance(ports, Port):
         features = without_keyword(features, ports.keyword)
     parts = matched(features, ports, "X")
@@ -167,7 +182,10 @@ def _root_cause(error: BaseException) -> str:
 def _compare(model: Model, expected: dict[str, Tree], served: Arrays) -> None:
     heads = model.head.output_heads()
     for name, (key, method) in _output_names(model).items():
-        wanted, actual = children(expected[method])[key], served[name]
+        if model.head.is_raw and len(leaves(expected[method])) > 1:
+            raise ValueError("With heads.Raw, only a module that returns one tensor is exported.")
+        wanted = leaves(children(expected[method])[key] if key is not None else expected[method])[0]
+        actual = served[name]
         if isinstance(wanted, list):  # Sequences, which come back padded.
             actual = np.concatenate(
                 [row[: len(real)] for row, real in zip(actual, wanted, strict=True)]
@@ -195,6 +213,8 @@ _RESULTS = {method: RESULT_NAMES[method] for method in ("predict", "predict_prob
 
 def _output_names(model: Model) -> dict[str, tuple[Key, str]]:
     """Return the graph's outputs, each with its head's key and the method that it stands for."""
+    if _embeds(model):
+        return {"embeddings": (None, "transform")}
     return {
         result if key is None else f"{key}_{result}": (key, method)
         for key, head in model.head.output_heads().items()
@@ -217,6 +237,8 @@ class _ExportedModule(nn.Module):
         features = map_leaves(lambda port: results[port][0], ports)
         lengths = map_leaves(lambda port: results[port][1], ports)
         batch = Batch(tensors[0].shape[0], features, {}, {}, lengths)
+        if _embeds(model):
+            return (model.embedding(self.module, batch)().reshape(batch.size, -1),)
         outputs = model.head.pick_outputs(model.call.bind(self.module, batch)())
         heads = model.head.output_heads()
         return tuple(
@@ -229,14 +251,14 @@ def _onnx_model(model: Model, ports: Tree, example: Arrays) -> Any:
     """Return the ONNX model. `model` is a copy on the CPU, which may be changed."""
     all_ports: list[Port] = leaves(ports)
     patterns = {name: regexes for port in all_ports for name, regexes in port.patterns.items()}
-    ragged = {port.name for port in all_ports if port.is_ragged}
+    steps = {name: axis for port in all_ports for name, axis in port.ragged_axes.items()}
     tensors = [
         torch.zeros(len(x), len(patterns[name]), dtype=torch.bool)
         if name in patterns
         else torch.tensor(x)
         for name, x in example.items()
     ]
-    axes = [{0: "rows"} | ({1: f"{name}_steps"} if name in ragged else {}) for name in example]
+    axes = [{0: "rows"} | ({1: steps[name]} if name in steps else {}) for name in example]
     # Placeholder names: the real ones could clash with those that torch gives to other values.
     inputs = {f"skestim.input.{index}": name for index, name in enumerate(example)}
     outputs = {f"skestim.output.{index}": name for index, name in enumerate(_output_names(model))}

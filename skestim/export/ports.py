@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,18 @@ from skestim.inputs.nested import Tree, children, from_children
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_part
 from skestim.inputs.schema import Schema, conformed
+from skestim.integrations.protocols import WORD_STARTS
 from skestim.model.model import Model
 from skestim.tables.columns import Ignored
 from skestim.tables.inputs import Input, TextInput
+from skestim.tables.pretrained import ImageInput, TokenizedInput
 from skestim.tables.table import Table
 from skestim.tensors import to_numpy
 
 Arrays = dict[str, np.ndarray]
+
+_TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
+_WORDS = ("a", "good", "bad", "film", "the", "is", "not", "very")
 
 
 class Port(ABC):
@@ -41,6 +47,11 @@ class Port(ABC):
         self.name, self.dtype, self.keyword = name, dtype, keyword
         self.patterns: dict[str, list[str]] = {}
 
+    @property
+    def ragged_axes(self) -> dict[str, str]:
+        """The name of each input's second axis, if that may have any length."""
+        return {self.name: f"{self.name}_steps"} if self.is_ragged else {}
+
     @abstractmethod
     def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
         """Return example rows, as a user would pass them to ``predict``."""
@@ -50,7 +61,7 @@ class Port(ABC):
         """Return what a server would pass for these rows."""
 
     @abstractmethod
-    def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+    def features(self, inputs: dict[str, Tensor]) -> tuple[Tree, Tree]:
         """Return what the module gets, and the lengths of sequences."""
 
 
@@ -87,6 +98,63 @@ class _Plain(Port):
 
     def features(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         return inputs[self.name], inputs.get(self._lengths or "")
+
+
+class _Tokens(_Plain):
+    """One of a tokenizer's results, which may have any length that the others have."""
+
+    def __init__(self, name: str, dtype: torch.dtype, schema: Schema, limit: int | None) -> None:
+        super().__init__(name, dtype, replace(schema, shape=(None,)), takes_lengths=False)
+        self._limit = limit
+
+    @property
+    def ragged_axes(self) -> dict[str, str]:
+        return {self.name: "tokens"}
+
+    def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
+        length = min(n_rows + 4, self._limit or math.inf)
+        if not self.name.endswith("attention_mask"):
+            n_ids = self._schema.n_ids or (2 if self.name.endswith("input_ids") else 1)
+            return rng.integers(n_ids, size=(n_rows, int(length)))
+        return (np.arange(length) < length - np.arange(n_rows)[:, None] % 3).astype(np.int64)
+
+
+class _Pretrained(Port):
+    """Texts or images. The file takes what their tokenizer or processor makes of them."""
+
+    def __init__(self, prefix: str, dtypes: Tree, fitted: TokenizedInput | ImageInput) -> None:
+        super().__init__(prefix, torch.int64, None)
+        self._dtypes, self._fitted = dtypes, fitted
+
+    @property
+    def ragged_axes(self) -> dict[str, str]:
+        keys = self._dtypes if isinstance(self._fitted, TokenizedInput) else ()
+        units = {key: "words" if key == WORD_STARTS else "tokens" for key in keys}
+        return {self.name + key: self.name + unit for key, unit in units.items()}
+
+    def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
+        fitted, rows = self._fitted, list[Any]()
+        for row in range(n_rows):
+            if isinstance(fitted, ImageInput):
+                rows.append(rng.integers(256, size=(32, 32, 3), dtype=np.uint8))
+                continue
+            words = rng.choice(_WORDS, 2 + row % 3 * (n_rows % 2 + 1)).tolist()
+            texts = {"texts": " ".join(words), "pairs": (words[0], " ".join(words[1:]))}
+            rows.append(texts.get(fitted.form, words))
+        return rows
+
+    def arrays(self, part: Part) -> Arrays:
+        parts = self._fitted.prepare(part, "The model")
+        dtypes = (
+            self._dtypes if isinstance(self._dtypes, dict) else dict.fromkeys(parts, self._dtypes)
+        )
+        rows = np.arange(len(part))
+        return {self.name + k: to_numpy(parts[k].take(rows).to(x)) for k, x in dtypes.items()}
+
+    def features(self, inputs: dict[str, Tensor]) -> tuple[Tree, Tree]:
+        if not isinstance(self._dtypes, dict):  # The only input of the model.
+            return next(iter(inputs.values())), None
+        return {key: inputs[self.name + key] for key in self._dtypes}, dict.fromkeys(self._dtypes)
 
 
 class _Table(Port):
@@ -158,10 +226,17 @@ def ports_of(model: Model, inputs: Tree) -> Tree:
             "operator for its n-grams. Fit it on a vectorizer's output, and export that model."
         )
 
+    # A library's model takes texts of any length, also if it has only had those of one.
+    takes_tokens = model.traits.inner_task is not None and not model.call.padding
+
     def port(schema: Tree, dtype: Tree, fitted: Tree, name: str | None) -> Tree:
+        if isinstance(fitted, TokenizedInput | ImageInput):
+            return _Pretrained("" if name is None else f"{name}_", dtype, fitted)
         if isinstance(schema, Schema):
             if fitted is None or fitted.encoder is None:
                 name = name or schema.keyword or "X"
+                if takes_tokens and name.endswith(_TOKENIZED) and len(schema.shape) == 1:
+                    return _Tokens(name, dtype, schema, model.traits.max_tokens)
                 return _Plain(name, dtype, schema, model.call.knows_padding)
             return _Table(name or "X", dtype, fitted, is_only=name is None)
         branches = {}

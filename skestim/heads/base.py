@@ -227,6 +227,14 @@ class Head(Stored, BaseEstimator, ABC):
         """Tell whether what the module returns without its labels is a prediction of them."""
         return all(head._suits(probe, key) for key, head in self.output_heads().items())
 
+    def hand_over_scaling(self, *, with_offset: bool) -> tuple[np.ndarray, np.ndarray] | None:
+        """Stop scaling the output, if its last layer can do that. Return the offset and scale."""
+        return None
+
+    def take_back_scaling(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Undo `hand_over_scaling`, and return what that has returned."""
+        return None
+
     def finish_fit(self, rows_of: Callable[[Key], Generator[LabelledOutput, None, None]]) -> None:
         """Call each output's `SingleHead.finish`. `rows_of` begins a pass over the fit's rows."""
         for key, head in self.output_heads().items():

@@ -86,7 +86,7 @@ def head_for(head: Head, traits: Traits, labels: Tree = None) -> Head:
     if head.embeds:
         return head
     if task is Task.OWN_LOSS and leaves_loss and not head.has_module_loss:
-        return clone(head).set_params(loss=OF_MODULE)
+        return _by_module_loss(head)
     if traits.output_names != head.output_names and not head.is_raw:
         head = clone(head)
         head.output_names = traits.output_names
@@ -101,10 +101,15 @@ def _with_module_loss(head: Head) -> Head:
     is_usual = all(type(x) in (Classification, Multilabel, Regression, Unlabelled) for x in outputs)
     if not is_usual or any(output.loss is not None for output in outputs):
         raise ValueError("loss would be ignored: the module has a training_step. Leave it unset.")
-    changed = {k: clone(x).set_params(loss=OF_MODULE) for k, x in head.output_heads().items()}
+    changed = {k: _by_module_loss(x) for k, x in head.output_heads().items()}
     if isinstance(head, Multi):
         return Multi(head.join_outputs(changed), loss_weights=head.loss_weights)
     return changed[None]
+
+
+def _by_module_loss(head: SingleHead) -> SingleHead:
+    changed: SingleHead = clone(head).set_params(loss=OF_MODULE)
+    return changed
 
 
 def _may_be_tokens(labels: Tree, task: Task | None) -> bool:

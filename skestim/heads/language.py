@@ -43,7 +43,7 @@ class Language(SingleHead):
         self.metrics = metrics
 
     @property
-    def language_task(self) -> Task:
+    def language_task(self) -> Task:  # type: ignore[override]
         return Task[self.task]
 
     @cached_property
@@ -76,8 +76,9 @@ class Language(SingleHead):
         return examples
 
     def _plain(self, target: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
-        is_padded = weights is not None and weights.shape == target.shape
-        return target.masked_fill(weights == 0, IGNORED_LABEL) if is_padded else target
+        if weights is None or weights.shape != target.shape:
+            return target
+        return target.masked_fill(weights == 0, IGNORED_LABEL)
 
     def weights_in_loss(self, target: Tensor, weights: Tensor | None) -> Tensor:
         counted = self._plain(target, target.dtype, weights) != IGNORED_LABEL

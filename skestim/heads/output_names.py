@@ -23,7 +23,7 @@ def matched_outputs(
     left = [output for output in range(n_outputs) if output not in known.values()]
     if len(known) == len(classes) and classes.dtype.kind in "OU":  # y may lack some of the model's.
         known |= {name: output for output in left if (name := names[output]) is not None}
-        classes = np.array(sorted(known), object if classes.dtype == object else str)
+        classes = np.array(sorted(map(str, known)), object if classes.dtype == object else str)
     if len(classes) != n_outputs:
         return classes, None
     free = iter(left)

@@ -115,8 +115,8 @@ class Raw(SingleHead):
         made = super().make_metric(metric)
         if not made.is_of_loss:
             raise ValueError(
-                f"The metric {made.name!r} compares predictions with labels, and here only the loss "
-                f"knows what those mean. Return it as a named part of the loss, or give a search "
-                f"a scorer from sklearn.metrics.make_scorer."
+                f"The metric {made.name!r} compares predictions with labels, and here only the "
+                f"loss knows what those mean. Return it as a named part of the loss, or give a "
+                f"search a scorer from sklearn.metrics.make_scorer."
             )
         return made

@@ -34,12 +34,15 @@ class Numeric(SingleHead):
     constant_targets_ : ndarray or None
         For each scaled target, the only value that it has had, or else NaN. That is what is
         predicted for it. `None` if all have varied.
+    handed_over_ : tuple or None
+        The offset and the scale, while the module itself applies them.
     """
 
     keeps_order = True
     _remedy_for_text = "Use a classifier to predict categories."
     scale: bool = False
     constant_targets_: np.ndarray | None = None
+    handed_over_: tuple[np.ndarray, np.ndarray] | None = None
     whole_labels_ = False  # Whether the module's own loss is to get them as integers.
     # Whether the module decides. `scale` then says what it usually decides.
     _scale_is_auto = False
@@ -348,6 +351,20 @@ class Regression(Numeric):
                 f"n_targets={self.n_targets}, but {labels.name} has {self.n_outputs_}."
             )
         super()._learn(labels, weights, complete, previous)
+
+    def hand_over_scaling(self, *, with_offset: bool) -> tuple[np.ndarray, np.ndarray] | None:
+        offset, scale = self.offset_, self.scale_
+        if offset is None or scale is None or self._overrides("response"):
+            return None
+        if self.constant_targets_ is not None or (offset.any() and not with_offset):
+            return None
+        self.handed_over_, self.offset_, self.scale_ = (offset, scale), None, None
+        return self.handed_over_
+
+    def take_back_scaling(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if (scaling := self.handed_over_) is not None:
+            (self.offset_, self.scale_), self.handed_over_ = scaling, None
+        return scaling
 
     def ready_target(self, labels: Tensor) -> Tensor | None:
         if self._overrides("encode_labels"):

@@ -290,7 +290,8 @@ class SingleHead(Head):
             }
             output = probe.outputs(batch, trained)[key]
             arguments = output.detach(), batch.labels[key], batch.weights.get(key)
-            true, pred, _ = self.metric_arguments(*map_leaves(Tensor.cpu, arguments), "predict")
+            output, target, weights = map_leaves(Tensor.cpu, arguments)
+            true, pred, _ = self.metric_arguments(output, target, weights, "predict")
         except Exception:  # If the fault is another, the first step meets it too.
             return False
         if self.estimator_type == "classifier":

@@ -49,7 +49,7 @@ class AsGiven(Part):
 
 
 def read_as_given(y: Any, name: str) -> Part:
-    """Return a `Dense` part for an array of numbers, and else `AsGiven`. `y` may be read already."""
+    """Return a `Dense` part for an array of numbers, and else `AsGiven`. `y` may be a part."""
     if isinstance(y, AsGiven) or (isinstance(y, Dense) and y.is_numeric):
         return y
     sizes: dict[str, int] = {}

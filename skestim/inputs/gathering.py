@@ -240,7 +240,8 @@ class Gatherer:
         if self._as_given is not None:
             labels = {**labels, AS_GIVEN: moved(self._as_given.take(rows), self.format.device)}
         if self._loaded is not None:  # In a list, so that trees do not look into it.
-            labels = {**labels, LOADED: [moved(self._loaded, self.format.device)]}
+            loaded: Tree = [moved(self._loaded, self.format.device)]
+            labels = {**labels, LOADED: loaded}
         return Batch(
             len(rows),
             map_leaves(partial(self._take_feature, rows), self.features, self.dtypes),

@@ -48,7 +48,7 @@ def _gaps(part: Part) -> np.ndarray | None:
     return gaps if gaps is not None and gaps.any() else None
 
 
-def _filled(part: Dense, gaps: np.ndarray, stand_in: object) -> Part:
+def _filled(part: Part, gaps: np.ndarray, stand_in: object) -> Part:
     """Fill each column with a middling label, on which every loss is finite."""
     values = to_numpy(part.values).reshape(len(part), -1).copy()
     for number, (column, is_gap) in enumerate(
@@ -58,7 +58,7 @@ def _filled(part: Dense, gaps: np.ndarray, stand_in: object) -> Part:
         if len(known):
             column[is_gap] = np.sort(known)[len(known) // 2]
         elif stand_in is not None:
-            column[:] = np.resize(stand_in, values.shape[1])[number]
+            column[:] = np.resize(np.asarray(stand_in), values.shape[1])[number]
         else:
             raise ValueError(f"Every value in {part.column_name(number)} is missing, or NaN.")
     if values.dtype == object:

@@ -18,6 +18,7 @@ LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 _FILES = {
     "transformers": "huggingface",
     "peft": "huggingface",
+    "tokenizers": "huggingface",
     "lightning": "lightning",
     "pytorch_lightning": "lightning",
     "torch_geometric": "geometric",
@@ -44,6 +45,10 @@ class Integration:
     def prepare(self, module: nn.Module, names: Sequence[str] | None, kind: str) -> None:
         """Make a new module ready. Its outputs are "classes", "labels", "numbers" or "other"."""
 
+    def last_layer(self, module: nn.Module) -> nn.Linear | None:
+        """Return the layer whose output is the prediction of one of the library's models."""
+        return None
+
     def labels(self, labels: object) -> object:
         """Return a batch of labels in the form in which the library's models take it."""
         return labels
@@ -63,6 +68,14 @@ class Integration:
     def image_processor(self, encoder: object) -> ImageProcessor | None:
         """Return what encodes images, if this encoder does."""
         return None
+
+    def to_text(self, value: object) -> tuple[str, str] | None:
+        """Return the kind and the content of an object that has no attributes to be stored as."""
+        return None
+
+    def from_text(self, kind: str, text: str) -> object:
+        """Undo `to_text`. The text may be hostile."""
+        raise NotImplementedError
 
     def remedy_for_outputs(self, outputs: Mapping[str, object]) -> str | None:
         """Say what to do about a module that has returned these, with no prediction among them."""
@@ -102,6 +115,11 @@ def class_numbers(dataset: object) -> Mapping[object, int]:
 def of(value: object) -> Integration:
     """Return the integration of the library that a value's class, or a base of it, comes from."""
     return _of_class(type(value))
+
+
+def of_package(name: str) -> Integration:
+    """Return the integration of a top-level package."""
+    return _loaded(_FILES.get(name))
 
 
 def _of_class(kind: type) -> Integration:

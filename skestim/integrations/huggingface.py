@@ -3,6 +3,7 @@
 transformers is imported only for its own objects, since any dataset is asked for its classes here.
 """
 
+import json
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -71,6 +72,14 @@ class _HuggingFace(Integration):
         if getattr(config, "pad_token_id", 0) is None:
             config.pad_token_id = _first(getattr(config, "eos_token_id", None))
 
+    def last_layer(self, module: nn.Module) -> nn.Linear | None:
+        model = _model_in(module)
+        if model is None or _task_of(model) is not Task.PREDICT:
+            return None
+        name, layer = [x for x in model.named_modules() if isinstance(x[1], nn.Linear)][-1]
+        is_one_of_two = "lora_" in name or _library_class(model).endswith("WithTeacher")
+        return None if is_one_of_two or layer.out_features != model.config.num_labels else layer
+
     def labels(self, labels: object) -> object:
         if not isinstance(labels, list) or isinstance(labels[0], Mapping | str):
             return labels
@@ -119,6 +128,20 @@ class _HuggingFace(Integration):
         processor = getattr(encoder, "image_processor", encoder)
         return _Images(processor) if isinstance(processor, ImageProcessingMixin) else None
 
+    def to_text(self, value: Any) -> tuple[str, str] | None:
+        import tokenizers
+
+        if isinstance(value, tokenizers.AddedToken):
+            return "token", json.dumps(value.__getstate__())
+        return ("tokenizer", value.to_str()) if isinstance(value, tokenizers.Tokenizer) else None
+
+    def from_text(self, kind: str, text: str) -> object:
+        import tokenizers
+
+        if kind == "token":
+            return tokenizers.AddedToken(**json.loads(text))
+        return tokenizers.Tokenizer.from_str(text)
+
     def remedy_for_outputs(self, outputs: Mapping[str, object]) -> str | None:
         if "last_hidden_state" in outputs:
             return (
@@ -151,10 +174,8 @@ def _library_class(model: nn.Module) -> str:
 def _task_of(model: Any) -> Task | None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    name, is_users = (
-        _library_class(model),
-        not type(model).forward.__module__.startswith("transformers."),
-    )
+    name = _library_class(model)
+    is_users = not type(model).forward.__module__.startswith("transformers.")
     if "labels" not in parameters_of(model):
         return Task.EMBED if name.endswith(("Model", "Backbone")) and not is_users else None
     if model.can_generate():

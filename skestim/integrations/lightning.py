@@ -1,6 +1,6 @@
 """Run the training code of a ``LightningModule``, with skestim's loop in the trainer's place."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -29,7 +29,12 @@ _REFUSED = (
     *("transfer_batch_to_device", "on_before_batch_transfer", "on_before_zero_grad"),
     *("on_validation_model_eval", "on_validation_model_train", "on_validation_model_zero_grad"),
 )
-_REDUCTIONS = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 def _overrides(cls: type, name: str) -> bool:
@@ -286,13 +291,14 @@ def _optimizers_in(configured: Any) -> tuple[list[Any], list[Any]]:
 
 def _scheduler(given: Any) -> OwnScheduler:
     settings = given if isinstance(given, Mapping) else {"scheduler": given}
-    scheduler, monitor = settings["scheduler"], None
-    if isinstance(scheduler, ReduceLROnPlateau) or settings.get("reduce_on_plateau"):
-        if (monitor := settings.get("monitor")) is None or settings.get("interval") == "step":
-            raise ValueError(
-                'A scheduler for plateaus in configure_optimizers needs a "monitor", and the '
-                'interval "epoch".'
-            )
+    scheduler = settings["scheduler"]
+    on_plateau = isinstance(scheduler, ReduceLROnPlateau) or settings.get("reduce_on_plateau")
+    monitor = settings.get("monitor") if on_plateau else None
+    if on_plateau and (monitor is None or settings.get("interval") == "step"):
+        raise ValueError(
+            'A scheduler for plateaus in configure_optimizers needs a "monitor", and the interval '
+            '"epoch".'
+        )
     return OwnScheduler(
         scheduler, settings.get("interval", "epoch"), settings.get("frequency", 1), monitor
     )

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from safetensors.torch import load_file
 from sklearn.frozen import FrozenEstimator
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from skestim.checks import check_choice, listing
 from skestim.model.model import without_losses
 from skestim.model.modules import named_tensors
 from skestim.storage.checkpoint_files import newest_checkpoint, read_checkpoint
+from skestim.storage.model_file import has_bare_weights
 
 _SKIPS = {
     None: [],
@@ -26,6 +26,17 @@ _PROBLEMS = {
     "extra": "has weights that the module lacks,",
     "reshaped": "has another shape for",
 }
+
+
+# Where Lightning, torch's tutorial and others keep the weights in a checkpoint.
+_WEIGHT_ENTRIES = ("state_dict", "model_state_dict", "model")
+
+
+class LeftOut:
+    """The `warm_start_from` of a model that was saved without its starting weights or hooks."""
+
+    def __repr__(self) -> str:
+        return "<left out>"
 
 
 def unfrozen(source: Any) -> Any:
@@ -48,7 +59,8 @@ def head_of(source: Any) -> Any:
 def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[str]]:
     """Copy weights into `module`, and report which were loaded, missing, extra or reshaped."""
     allowed = _SKIPS[check_choice("warm_start_skip", skip, _SKIPS)]
-    given, current = weights_of(source), module.state_dict()
+    current = module.state_dict()
+    given = _without_prefix(weights_of(source), current)
     # A safetensors file has tied weights under one of their names.
     tensors = named_tensors(module, aliases=True)
     tied = {tensors[name]: values for name, values in given.items() if name in tensors}
@@ -76,6 +88,25 @@ def load_weights(module: nn.Module, source: Any, skip: Any) -> dict[str, list[st
     return report
 
 
+def _without_prefix(given: Mapping[str, Any], current: Mapping[str, Any]) -> Mapping[str, Any]:
+    """If no name fits, take the weights of the one part of a larger module that has these names."""
+    if not given.keys().isdisjoint(current):
+        return given
+    prefixes = {name[: i + 1] for name in given for i, letter in enumerate(name) if letter == "."}
+    counts = {prefix: sum(prefix + name in given for name in current) for prefix in prefixes}
+    best = sorted(x for x in prefixes if counts[x] and counts[x] == max(counts.values()))
+    if len(best) > 1:
+        raise ValueError(
+            f"warm_start_from has the module's weights several times, under {listing(best)}. Pass "
+            f"a state dict of those that you mean, without the prefix."
+        )
+    return (
+        {x.removeprefix(best[0]): given[x] for x in given if x.startswith(best[0])}
+        if best
+        else given
+    )
+
+
 def _check_skipped(report: dict[str, list[str]], allowed: list[str]) -> None:
     """Raise if weights are left out that `warm_start_skip` does not allow for."""
     problems = [
@@ -98,13 +129,22 @@ def _check_skipped(report: dict[str, list[str]], allowed: list[str]) -> None:
 def weights_of(source: Any) -> Mapping[str, Any]:
     """Return the state dict that `warm_start_from` stands for."""
     source = unfrozen(source)
+    if isinstance(source, LeftOut):
+        raise ValueError(
+            "This estimator was saved with training_state=False, and lacks the starting weights "
+            "or the hooks that it had. Set module and hooks as you want them, and warm_start_from "
+            "to None."
+        )
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        if _is_safetensors(path):
+        if has_bare_weights(path):
             return load_file(path)
         source = newest_checkpoint(path) if path.is_dir() else read_checkpoint(path)
     if isinstance(source, Mapping) and {"version", "module", "best"} <= source.keys():
         return without_losses(_final_weights(source))
+    if isinstance(source, Mapping):
+        entries = (source.get(name) for name in _WEIGHT_ENTRIES)
+        source = next((entry for entry in entries if isinstance(entry, Mapping)), source)
     if hasattr(source, "get_params"):
         if not hasattr(source, "module_"):
             raise ValueError(
@@ -120,14 +160,6 @@ def weights_of(source: Any) -> Mapping[str, Any]:
             f"or a fitted estimator, got {type(source).__name__}."
         )
     return source
-
-
-def _is_safetensors(path: Path) -> bool:
-    """Tell bare weights from a saved estimator, which is a safetensors file too."""
-    if path.suffix != ".safetensors":
-        return False
-    with safe_open(path, "pt") as file:
-        return "skestim" not in (file.metadata() or ())
 
 
 def _final_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

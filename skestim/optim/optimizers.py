@@ -314,7 +314,7 @@ class Optimizer:
 
     @contextmanager
     def training(self, mode: bool = True) -> Iterator[None]:
-        """Give the module a schedule-free optimizer's training weights, or others, for the block."""
+        """Give the module a schedule-free optimizer's training weights, or others, for a block."""
         self._set_mode(mode)
         try:
             yield

@@ -19,6 +19,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from tqdm import tqdm
 
 from skestim.core import docstrings
+from skestim.core.params import SHARES_MODULES
 from skestim.hooks.reporting import SECONDS_BETWEEN_LOG_LINES, open_bar
 from skestim.runtime.accelerator import accelerator_type, device_count
 from skestim.runtime.torch_settings import global_settings, using_settings
@@ -155,8 +156,12 @@ class CollectingBackend(ParallelBackendBase):
     def collecting(self) -> Iterator[None]:
         """Serve joblib's next call. Later ones, as in the refit, get the caller's backend."""
         self._config = joblib.parallel_config(backend=self)
-        with self._config:
-            yield
+        token = SHARES_MODULES.set(True)
+        try:
+            with self._config:
+                yield
+        finally:
+            SHARES_MODULES.reset(token)
 
     def start_call(self) -> None:
         self._config.unregister()
@@ -172,6 +177,7 @@ class CollectingBackend(ParallelBackendBase):
     def retrieve_result(self, out: _Future, timeout: float | None = None) -> Any:
         if out.result is None:
             futures, self._pending = self._pending, []
+            SHARES_MODULES.set(False)  # The tasks are made, and the refit gets a clone of its own.
             with closing(SearchProgress(len(futures), self._verbose)) as progress:
                 results = self._run([future.task for future in futures], progress)
             for future, result in zip(futures, results, strict=True):

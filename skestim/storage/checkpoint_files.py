@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import torch
 from torch import nn
@@ -67,7 +67,7 @@ def restore_checkpoint(content: dict[str, Any], module: nn.Module) -> Any:
 
 
 def read_checkpoint(path: Path) -> Any:
-    """Load a file of tensors and plain values, which runs no code, after checking its checksums."""
+    """Load a file of ``torch.save``, after checking its checksums. This runs none of its code."""
     with open(path, "rb") as file:
         if is_plain_file(file.read(32)):
             raise ValueError(f"{path} is a saved model, not a checkpoint. Pass skestim.load(path).")
@@ -75,7 +75,10 @@ def read_checkpoint(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile("a checksum is wrong")
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins = [(type("Unread", (_Unread,), {}), name) for name in names]
+        with torch.serialization.safe_globals([*stand_ins]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise
     except Exception as error:
@@ -83,13 +86,28 @@ def read_checkpoint(path: Path) -> Any:
         raise DamagedCheckpointError(
             f"{path} is damaged, or is not a checkpoint: {reason}"
         ) from error
-    if isinstance(content, dict):  # It may also be a bare state dict, with no version.
+    if isinstance(content, _Unread):
+        raise DamagedCheckpointError(
+            f"{path} is not a checkpoint, but a pickle of a whole object. If you trust it, open it "
+            f"with torch.load(path, weights_only=False)."
+        )
+    if isinstance(content, dict) and "module" in content:  # Others have versions of their own.
         check_version(content.get("version"), str(path))
         if "open_epoch" in content and content["version"] == 1:
             upgrades.upgrade_progress(content)
         if "open_epoch" in content and content["version"] < 3:
             content |= {"attributes": {}, "hooks": {"requires_grad": {}, "schedulers": {}}}
     return content
+
+
+class _Unread:
+    """Stands in for an object that others keep beside their weights, such as their settings."""
+
+    def __new__(cls, *arguments: object) -> Self:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
 class DamagedCheckpointError(ValueError):

@@ -32,6 +32,7 @@ KINDS = [
         "core.state.TrainedState",
         "model progress built_from hooks warm_start_report checkpoint_dir step_report",
     ),
+    ("left_out", "model.warm_start.LeftOut", ""),
     ("network", "model.model.Model", "module head schema input_dtypes"),
     (
         "progress",
@@ -101,7 +102,7 @@ KINDS = [
     (
         "heads.numeric",
         "heads.regression.Numeric",
-        "offset_ scale_ constant_targets_ _scale_is_auto whole_labels_",
+        "offset_ scale_ constant_targets_ _scale_is_auto whole_labels_ handed_over_",
     ),
     ("heads.Regression", "heads.regression.Regression", ""),
     ("heads.log_link", "heads.log_link.LogLink", "log_factor_ largest_"),

@@ -5,11 +5,13 @@ import os
 import pickle
 import pkgutil
 import sys
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import joblib
@@ -124,7 +126,8 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] | bool | None = No
     path : path
     trusted : list or bool, optional
         Your own classes and functions that a file from ``save`` may use. Give each as itself, or
-        by its import path, such as ``"models.Net"``, which is then imported. `True` allows all.
+        by its import path, such as ``"models.Net"``, which is then imported. The name of a package,
+        such as ``"transformers"``, allows all that it defines, and `True` allows anything.
         Given a list or `False`, or a path that ends in ".safetensors", no pickle is ever opened.
 
     Returns
@@ -132,6 +135,11 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] | bool | None = No
     estimator
         Or whatever was stored, such as a ``Pipeline``.
     """
+    if (content := _other_content(Path(path))) is not None:
+        raise StoredModelError(
+            f"{path} is {content}, and not a saved estimator. Give it to one as warm_start_from, "
+            f"and call initialize or fit."
+        )
     with open(path, "rb") as file:
         start = file.read(32)
         file.seek(0)
@@ -157,24 +165,42 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] | bool | None = No
             ) from error
 
 
+def _other_content(path: Path) -> str | None:
+    """Say what a path holds, if that is whole and has weights but no estimator."""
+    if path.is_dir():
+        return "a folder, as of checkpoints"
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        if archive.infolist() and archive.namelist()[0].endswith("/data.pkl"):
+            return "a checkpoint or another file of torch.save"
+    return "a file of weights" if has_bare_weights(path) else None
+
+
+def has_bare_weights(path: Path) -> bool:
+    """Tell whether a path is a safetensors file that `save` has not written."""
+    with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        # Either of these two may be what is damaged.
+        return "skestim" not in metadata and not any('"written_by"' in x for x in metadata.values())
+    return False
+
+
 def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
     """Return the class or function at each of the file's paths, if the caller allows them all."""
-    if isinstance(trusted, str) or callable(trusted):
+    if isinstance(trusted, str | ModuleType) or callable(trusted):
         given = [trusted]
     else:
         given = [] if trusted in (None, True, False) else list(trusted)
+    given = [x.__name__ if isinstance(x, ModuleType) else x for x in given]
     supplied = [code for code in given if not isinstance(code, str)]
+    packages = tuple(f"{name}." for name in given if isinstance(name, str))
     # A class that has moved, as from a notebook into a file, is known by its name alone.
     by_name = {code.__name__: code for code in supplied}
     by_path = {f"{code.__module__}:{code.__qualname__}": code for code in supplied}
     dotted = {path: path.replace(":", ".") for path in paths}
     found = {p: by_path.get(p, by_name.get(dotted[p].rpartition(".")[2])) for p in paths}
     missing = [path for path in paths if found[path] is None]
-    if trusted is not True and (refused := [dotted[p] for p in missing if dotted[p] not in given]):
-        raise StoredModelError(
-            f"This model uses code besides skestim and torch's layers. If you trust it, load the "
-            f"model with trusted={refused}, or list the classes and functions themselves."
-        )
+    unnamed = [] if trusted is True else [path for path in missing if dotted[path] not in given]
+    _refuse([dotted[path] for path in unnamed if not dotted[path].startswith(packages)])
     for path in missing:
         try:
             found[path] = pkgutil.resolve_name(path)
@@ -183,4 +209,20 @@ def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
                 f"This model uses {dotted[path]}, which cannot be imported here "
                 f"({first_line(error)}). Define it, and pass it itself in trusted."
             ) from error
+    # A path may lead through a package to anything that it has imported.
+    homes = [_import_path(found[path], path).replace(":", ".") for path in unnamed]
+    _refuse([home for home in homes if not home.startswith(packages)])
     return list(found.values())
+
+
+def _refuse(paths: list[str]) -> None:
+    """Raise if there are any. Many of one package are named by that."""
+    packages = [path.partition(".")[0] for path in paths]
+    is_library = {name: packages.count(name) > 2 and name != "__main__" for name in packages}
+    names = [name if is_library[name] else x for name, x in zip(packages, paths, strict=True)]
+    if names:
+        raise StoredModelError(
+            f"This model uses code besides skestim and torch's layers. If you trust it, load the "
+            f"model with trusted={list(dict.fromkeys(names))}, or list the classes and functions "
+            f"themselves."
+        )

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim import lr_scheduler, swa_utils
 
+from skestim import integrations
 from skestim.storage.schema import (
     attributes_of,
     has_fields,
@@ -149,6 +150,9 @@ class Encoder:
             return {"enum": [self._code(kind, path), value.name]}
         if kind is partial:
             return {"partial": self._items([value.func, value.args, value.keywords], path)}
+        if (as_text := integrations.of(value).to_text(value)) is not None:
+            content = self._array(np.frombuffer(as_text[1].encode(), np.uint8), path)
+            return {"text": [kind.__module__.partition(".")[0], as_text[0], content]}
         return self._leaf(value, path) or self._object(value, path) or self._code(value, path)
 
     def _items(self, values: Any, path: str) -> list[Any]:
@@ -312,6 +316,11 @@ class Decoder:
 
     def _read_call(self, content: list[Any]) -> Any:
         return _MAKERS[content[0]](*self(content[1:]))
+
+    def _read_text(self, content: list[Any]) -> Any:
+        package, kind, array = content
+        text = self._array(array).tobytes().decode()
+        return integrations.of_package(package).from_text(kind, text)
 
     def _read_enum(self, content: list[Any]) -> Any:
         return self(content[0]).__members__[content[1]]

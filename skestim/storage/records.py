@@ -47,7 +47,7 @@ class Stored:
 
     _unsaved: ClassVar[tuple[str, ...]] = ()  # Attributes that no copy is to have.
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, training_state: bool = True) -> None:
         """Write one safetensors file, with no pickle in it, for `skestim.load` to read.
 
         The file is written whole or not at all. Classes and functions of your own are stored by
@@ -56,13 +56,23 @@ class Stored:
         Parameters
         ----------
         path : path
+        training_state : bool, default=True
+            Without it, the file is about the size of the weights. It has no optimizer state,
+            hooks or starting weights, so its model predicts and scores, but does not train on.
 
         Raises
         ------
         TypeError
             If the model holds something that only a pickle can store, such as a lambda.
         """
-        model_file.save(self, path)
+        model_file.save(self if training_state else self._for_serving(), path)
+
+    def _for_serving(self) -> Self:
+        """Return a twin that has only what it needs to predict and to score."""
+        raise TypeError(
+            f"training_state=False is for an estimator, such as a search's best_estimator_, and "
+            f"this is a {type(self).__name__}."
+        )
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return load, (dump(self),)

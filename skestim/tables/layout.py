@@ -42,9 +42,9 @@ class Layout:
         if not part.is_numeric:
             raise ValueError(
                 f"{part.name} has one dimension, and is not numbers. For texts, set encode to your "
-                f"model's tokenizer, use the default module, or put TokenEncoder or TfidfVectorizer "
-                f"in front. Reshape your data to a "
-                f"table if it is one column, or one row, as X.iloc[[0]] does."
+                f"model's tokenizer, use the default module, or put TokenEncoder or "
+                f"TfidfVectorizer in front. Reshape your data to a table if it is one column, or "
+                f"one row, as X.iloc[[0]] does."
             )
         raise ValueError(
             f"Expected a 2D array, and {part.name} is a 1D array. Reshape your data with "

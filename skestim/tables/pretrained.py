@@ -38,12 +38,8 @@ class Unencoded(AsGiven):
 
     @classmethod
     def read(cls, X: Any, name: str) -> "Unencoded":
-        if (
-            isinstance(X, str)
-            or not hasattr(X, "__len__")
-            or hasattr(X, "keys")
-            and not hasattr(X, "shape")
-        ):
+        is_dict = hasattr(X, "keys") and not hasattr(X, "shape")
+        if isinstance(X, str) or is_dict or not hasattr(X, "__len__"):
             raise TypeError(
                 f"With this encode, {name} must be a list or a column of raw texts or images, even "
                 f"of only one, and it is a {type(X).__name__}."
@@ -189,14 +185,12 @@ class TokenizedInput(Input):
             raise ValueError(
                 f"The module is {task.value}, and y must be "
                 f"{'left out' if task is Task.MASKED_TOKEN else 'the texts that it is to write'}. "
-                f"To predict a class or a number, load it as AutoModelForSequenceClassification does."
+                f"To predict a class or a number, load it with AutoModelForSequenceClassification."
             )
         if pd.isna(labels.values).any():
             raise ValueError(f"Found missing texts in {labels.name}. Drop those rows.")
-        tokenizer, texts = (
-            self.tokenizer,
-            as_strings(labels.values.reshape(len(labels)), labels.name),
-        )
+        tokenizer = self.tokenizer
+        texts = as_strings(labels.values.reshape(len(labels)), labels.name)
         answers = tokenizer.targets(texts, self.limit, follow=task is Task.NEXT_TOKEN)
         if task is Task.SEQUENCE:
             return tokens, _ragged(answers, labels.name)

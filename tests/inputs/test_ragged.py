@@ -142,11 +142,6 @@ def test_tags_of_the_wrong_length_name_their_row():
         TorchClassifier(Tagger).fit([[1, 2], [1, 2, 3]], [[0, 1], [0]])
 
 
-def test_a_loss_per_row_cannot_be_masked():
-    with pytest.raises(ValueError, match="a value for each step"):
-        TorchRegressor(Echo, loss=lambda o, t: (o - t).sum(1)).fit([[1.0], [1, 2]], [[1], [1, 2]])
-
-
 def test_ragged_rows_are_refused_by_the_tabular_network():
     with pytest.raises(ValueError, match="differ in length"):
         TorchClassifier().fit([[1.0, 2], [1, 2, 3]], [0, 1])

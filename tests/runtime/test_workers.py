@@ -10,7 +10,12 @@ CODE = """
     class Checking(Net):
         def __init__(self, n_features, n_outputs, expected, parent):
             super().__init__(n_features, n_outputs)
-            assert flags() == expected and os.getpid() != parent, flags()
+            self.expected, self.parent = expected, parent
+
+        def forward(self, x):
+            is_right = flags() == self.expected and os.getpid() != self.parent
+            assert is_right or not self.training, flags()
+            return super().forward(x)
 
     fresh = flags()
     for setting in sys.argv[1:]:

@@ -42,6 +42,7 @@ def obstacle(loop: Loop) -> str | None:
             "module" in head.prepared_loss.takes for head in loop.model.head.output_heads().values()
         ),
         "its loss has parameters": loop.model.trainable is not loop.model.module,
+        "it has a library's model": loop.model.traits.inner_task is not None,
         "it trains in 16 bits": config.autocast_dtype is not None,
         "it is too short to gain": (loop.last_step or math.inf) < _MIN_STEPS,
         _NO_FASTER: loop.model.device.type == "cpu" and _least_bytes(loop) > _FIT_BYTES_CPU,
