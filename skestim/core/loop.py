@@ -110,7 +110,7 @@ class Loop:
                 self.progress.best_epoch = self._stopping.restore_best()
             self._run.ending = self._ending()
             if not self._first_step and self.progress.epoch:  # It has seen all of its data.
-                warn_of_unreached(self._module, self.optimizer)
+                warn_of_unreached(self.model.module, self.optimizer)
             if is_auto(self.config.average_decay):
                 self.progress.averaging.clear()  # The next call starts from the result of this one.
         except BaseException as error:

@@ -71,6 +71,12 @@ def head_for(head: Head, traits: Traits, labels: Tree = None) -> Head:
     """Return the head for a module of which this much is known: `head`, or one made from it."""
     if traits.has_own_step:
         head = _with_module_loss(head)
+    if traits.task is Task.OWN_LOSS and isinstance(head, Multi):
+        return (
+            Raw()
+            if all(x.loss in (None, OF_MODULE) for x in head.output_heads().values())
+            else head
+        )
     if not isinstance(head, Classification | Multilabel | Regression | Raw | Unlabelled):
         return head
     task = traits.task

@@ -492,9 +492,14 @@ class SingleHead(Head):
         """Turn steps into rows, or weights within a row into a shape that the metrics accept."""
         if not self.per_step_:
             within = weights.flatten(1)
-            # The metrics of several labels per row take no weight for each label.
-            if self.estimator_type == "classifier" or (within == within[:, :1]).all():
+            if self.estimator_type == "classifier":
+                # Metrics weigh a row's labels alike, and leave out those of no weight.
+                counts = within > 0
+                means = within.sum(dim=1) / counts.sum(dim=1).clamp(min=1)
+                within = counts * means[:, None]
+            if (within == within[:, :1]).all():
                 return target, response, within.mean(dim=1)
+            weights = within.reshape(weights.shape)
             return target, response, spread_over(weights, target.shape)
         weights = spread_over(weights, target.shape[: max(weights.ndim, 2)])
         kept = weights > 0

@@ -102,6 +102,8 @@ class _HuggingFace(Integration):
         model, n_given = _model_in(module), 1  # A decoder of its own starts from one token.
         settings, options = model.generation_config, {}
         inputs |= dict(zip([model.main_input_name], first, strict=False))
+        if "token_type_ids" not in parameters_of(model):
+            inputs.pop("token_type_ids", None)
         if not model.config.is_encoder_decoder:  # It writes on after the last column.
             order = inputs["attention_mask"].argsort(dim=1, stable=True)
             inputs = {name: values.gather(1, order) for name, values in inputs.items()}
@@ -176,6 +178,8 @@ def _task_of(model: Any) -> Task | None:
 
     name = _library_class(model)
     is_users = not type(model).forward.__module__.startswith("transformers.")
+    if "start_positions" in parameters_of(model):
+        return Task.OWN_LOSS
     if "labels" not in parameters_of(model):
         return Task.EMBED if name.endswith(("Model", "Backbone")) and not is_users else None
     if model.can_generate():

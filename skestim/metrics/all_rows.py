@@ -27,12 +27,15 @@ class AllRows(NamedTuple):
 class OfAllRows(Metric):
     """A metric that keeps every row, and computes its value from all of them at once."""
 
+    _weighs_labels = False  # Whether it takes a weight for each of a row's labels.
+
     def _of_all(self, rows: AllRows) -> Any:
         raise NotImplementedError
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
         true = tensor_of(y_true)
-        weights = None if weights is None else row_weights(weights, true)
+        if weights is not None and not (self._weighs_labels and weights.shape == true.shape):
+            weights = row_weights(weights, true)
         return Rows([(y_true, y_pred, weights)]).to(true.device)
 
     def _finish(self, state: Rows) -> Any:
@@ -41,9 +44,10 @@ class OfAllRows(Metric):
         all_weights = None
         if any(block is not None for block in weights):
             pairs = zip(weights, y_true, strict=True)
-            all_weights = np.concatenate(
-                [np.ones(len(y)) if w is None else _on_host(w) for w, y in pairs]
-            )
+            blocks = [np.ones(len(y)) if w is None else _on_host(w) for w, y in pairs]
+            if any(block.ndim > 1 for block in blocks):
+                blocks = [(w.T * np.ones(y.shape).T).T for w, y in zip(blocks, y_true, strict=True)]
+            all_weights = np.concatenate(blocks)
         first = trues[0]
         classes = first.labels if isinstance(first, Coded) and first.are_columns else None
         y_pred = np.concatenate([_on_host(block) for block in preds])
@@ -84,6 +88,7 @@ class Ranking(OfAllRows):
     """
 
     response_method = ("predict_proba", "decision_function")
+    _weighs_labels = True
 
     def __init__(
         self,
@@ -101,6 +106,18 @@ class Ranking(OfAllRows):
     def _of_indicators(self, truth: np.ndarray, scores: np.ndarray, weights: Any) -> Any:
         raise NotImplementedError
 
+    def _by_label(self, truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Any:
+        if self.average == "micro":
+            return self._of_indicators(truth.ravel(), scores.ravel(), weights.ravel())
+        if self.average == "samples":
+            raise ValueError('average="samples" cannot leave out missing labels. Choose another.')
+        columns = zip(truth.T, scores.T, weights.T, strict=True)
+        values = np.array(
+            [self._of_indicators(y[w > 0], x[w > 0], w[w > 0]) for y, x, w in columns]
+        )
+        support = (truth * weights).sum(axis=0) if self.average == "weighted" else None
+        return values if self.average is None else np.average(values, weights=support)
+
     def _positive_of(self, labels: list[Any]) -> Any:
         return positive_label(labels, self.pos_label)
 
@@ -110,6 +127,8 @@ class Ranking(OfAllRows):
 
     def _of_all(self, rows: AllRows) -> Any:
         y_true, scores, weights, classes = rows
+        if weights is not None and weights.ndim > 1:
+            return self._by_label(y_true, scores, weights)
         if y_true.ndim > 1:
             return self._of_indicators(y_true, scores, weights)
         seen, codes = np.unique(y_true, return_inverse=True)

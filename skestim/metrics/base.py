@@ -18,6 +18,7 @@ from skestim.metrics.values import (
     read,
     recoded,
     shape_of,
+    spread_over,
 )
 from skestim.runtime.accelerator import has_float64
 from skestim.storage import Stored
@@ -221,8 +222,18 @@ def row_weights(weights: torch.Tensor | None, values: torch.Tensor) -> torch.Ten
     if weights is None:
         return values.new_ones(len(values), dtype=torch.float64)
     if weights.ndim != 1:
-        raise ValueError(f"sample_weight must have one value per row, got {tuple(weights.shape)}.")
+        raise ValueError(
+            f"sample_weight must have one value per row, got {tuple(weights.shape)}. This metric "
+            f"cannot weigh a row's labels apart, nor leave out missing ones."
+        )
     return weights
+
+
+def label_weights(weights: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
+    """Return a weight for each of a row's labels, in a matrix. Zero leaves one out."""
+    if weights is None or weights.shape != values.shape:
+        weights = spread_over(row_weights(weights, values), values.shape)
+    return weights.reshape(len(values), -1)
 
 
 RESPONSE_METHODS = ("predict", "predict_proba", "decision_function")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skestim.checks import check_choice
-from skestim.metrics.base import Metric, row_weights
+from skestim.metrics.base import Metric, label_weights, row_weights
 from skestim.metrics.states import Mean, State, SumsByKey
 from skestim.metrics.values import (
     Values,
@@ -57,8 +57,9 @@ class Accuracy(Metric):
 
     def _summarise(self, y_true: Values, y_pred: Values, weights: Tensor | None) -> State:
         true, pred = coded_together(*_as_pair(y_true, y_pred))
-        right = (true == pred.codes).reshape(len(true), -1).all(dim=1)
-        return Mean.of(right, row_weights(weights, right))
+        weights = label_weights(weights, true)
+        right = (true == pred.codes).reshape(weights.shape) | (weights == 0)
+        return Mean.of(right.all(dim=1), weights.amax(dim=1))
 
     def _finish(self, state: Mean) -> Tensor:
         return self._mean(state)
@@ -117,12 +118,12 @@ class ClassRatio(Metric):
         if not multilabel:
             return _class_counts(y_true, y_pred, weights)
         true, pred = indicators(y_true, "y_true"), indicators(y_pred, "y_pred")
-        counts = torch.stack([true & pred, pred, true]).double()
-        weights = row_weights(weights, true)
+        weights = label_weights(weights, true)
+        counts = torch.stack([true & pred, pred, true]).double() * (weights > 0)
         if self.average == "samples":
             ratios = self._ratio(*counts[..., self.labels or slice(None)].sum(dim=2))
-            return Mean.of(ratios.nan_to_num(), weights * ~ratios.isnan())
-        sums = torch.cat([weights @ counts, counts.new_ones(1, true.shape[1])])
+            return Mean.of(ratios.nan_to_num(), weights.amax(dim=1) * ~ratios.isnan())
+        sums = torch.cat([(weights * counts).sum(dim=1), counts.new_ones(1, true.shape[1])])
         return SumsByKey(list(range(true.shape[1])), sums.T)
 
     def _finish(self, state: SumsByKey | Mean) -> Tensor:

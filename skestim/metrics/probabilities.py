@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skestim.checks import check_count, check_number, listing
-from skestim.metrics.base import Metric, row_weights
+from skestim.metrics.base import Metric, label_weights, row_weights
 from skestim.metrics.states import Mean, State, SumsByKey
 from skestim.metrics.values import (
     Coded,
@@ -184,8 +184,8 @@ class BinaryAccuracy(Metric):
         if true.ndim == 1 and scores.shape[1:] == (2,):
             scores = scores[:, 1]
         check_same_shape(true, scores)
-        right = ((scores > self.threshold) == true).reshape(len(true), -1).double().mean(dim=1)
-        return Mean.of(right, row_weights(weights, right))
+        weights = label_weights(weights, true) / true[0].numel()
+        return Mean.of(((scores > self.threshold) == true).flatten().double(), weights.flatten())
 
     def _finish(self, state: Mean) -> Tensor:
         return self._mean(state)

@@ -165,7 +165,8 @@ class Model:
     @property
     def sees_labels(self) -> bool:
         """Whether `bind` passes labels to the module."""
-        return self.call.label_argument is not None or self.traits.has_own_step
+        takes_by_name = self.head.is_raw and self.computes_loss
+        return self.call.label_argument is not None or self.traits.has_own_step or takes_by_name
 
     @cached_property
     def own_training(self) -> OwnTraining | None:
@@ -224,10 +225,14 @@ class Model:
             return partial(self.own_training.loss, self._as_loaded(batch), batch.size)
         if self.traits.task is Task.EMBED and self.head.estimator_type is None:
             return self.embedding(self.module, batch)
-        if self.call.label_argument is None:
+        if not self.sees_labels:
             return self.call.bind(method, batch)
         labels = integrations.of(self.module).labels(self.head.targets_of(batch, self.dtype))
-        return self.call.bind(method, batch, moved(labels, self.device))
+        labels = moved(labels, self.device)
+        if self.call.label_argument is None:  # The entries of a dict may be arguments.
+            by_name = labels if isinstance(labels, dict) else {}
+            return partial(self.call.bind(method, batch), **by_name)
+        return self.call.bind(method, batch, labels)
 
     def _as_loaded(self, batch: Batch) -> object:
         """Return a batch as a torch loader would give it."""

@@ -135,7 +135,6 @@ _TASKS_PER_CHUNK = 32
 
 @dataclass
 class _Future:
-    task: Task
     on_done: Callable[[Any], None]
     result: Any = None
 
@@ -151,6 +150,7 @@ class CollectingBackend(ParallelBackendBase):
         self.report: Report = []
         self._n_jobs, self._n_gpus, self._verbose = n_jobs, n_gpus, verbose
         self._pending: list[_Future] = []
+        self._tasks: list[Task] = []
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -170,16 +170,17 @@ class CollectingBackend(ParallelBackendBase):
         return _ALL_AT_ONCE
 
     def submit(self, func: Task, callback: Any = None) -> _Future:
-        future = _Future(func, callback)
+        future = _Future(callback)
+        self._tasks.append(func)
         self._pending.append(future)
         return future
 
     def retrieve_result(self, out: _Future, timeout: float | None = None) -> Any:
         if out.result is None:
-            futures, self._pending = self._pending, []
+            futures, tasks, self._pending, self._tasks = self._pending, self._tasks, [], []
             SHARES_MODULES.set(False)  # The tasks are made, and the refit gets a clone of its own.
             with closing(SearchProgress(len(futures), self._verbose)) as progress:
-                results = self._run([future.task for future in futures], progress)
+                results = self._run(tasks, progress)
             for future, result in zip(futures, results, strict=True):
                 future.result = result
                 future.on_done(future)

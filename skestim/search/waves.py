@@ -110,9 +110,10 @@ def run_tasks(
     gpu: int | None = None,
     on_progress: Callable[[float], None] = lambda n_done: None,
 ) -> tuple[list[Any], Report]:
-    """Return each task's result, and a report of the stacks."""
+    """Use up the list of tasks. Return each one's result, and a report of the stacks."""
     gpu = current_gpu() if gpu is None else gpu  # The current GPU is set per thread.
     fibers = [Fiber(task, gpu) for task in tasks]
+    tasks.clear()  # A task that has ended holds its fitted model.
     unstarted, report = deque(fibers), []
     waiting: list[Fiber] = []
 

@@ -238,6 +238,8 @@ class Encoder:
         parts = take_apart(cls, attributes)
         for name, part in parts.items():  # A module that is an argument is not the trained one.
             node[name] = self._entries(part, _within(path, name) if name == "arguments" else path)
+        if isinstance(value, dict):
+            node["items"] = self(dict(value), path)
         return {"record": node}
 
     def _code(self, value: Any, path: str) -> Any:
@@ -260,7 +262,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _pickles_as_attributes(value: Any) -> bool:
-    """Tell whether pickle would store nothing of an object but its class and its attributes."""
+    """Tell whether pickle would store only an object's class, its attributes and a dict's items."""
     cls: Any = type(value)
     if isinstance(value, type) or cls.__reduce__ is not object.__reduce__:
         return False
@@ -272,7 +274,9 @@ def _pickles_as_attributes(value: Any) -> bool:
         make, arguments, _, *items = value.__reduce_ex__(2)
     except (TypeError, ValueError):
         return False
-    return make is copyreg.__newobj__ and arguments == (cls,) and not any(items)  # type: ignore[attr-defined]
+    has_more = any(items) and not isinstance(value, dict)
+    has_more |= arguments != (cls,) and not isinstance(value, nn.Module)  # As torchmetrics has.
+    return make is copyreg.__newobj__ and not has_more  # type: ignore[attr-defined]
 
 
 # numpy pads every string of an array to the longest.
@@ -374,6 +378,8 @@ class Decoder:
             return obj
         obj = self._by_id[node["id"]] = cls.__new__(cls)
         put_together(obj, {name: self._read_dict(node[name]) for name in names})
+        if "items" in node:
+            dict.update(obj, self(node["items"]))
         return obj
 
 

@@ -73,7 +73,7 @@ class TabularRecipe(Recipe):
         network.start_from(Sample(features, numbers, weights), baseline, rng)
 
         (y, head), *others = outputs
-        if head.has_class_logits and head.has_one_class_per_row and not others:
+        if head.has_class_logits and _are_classes(y, head) and not others:
             floors = _floors(y[:, 0], baseline)
             if floors.any():
                 network.set_floors(floors)
@@ -97,6 +97,10 @@ def _rows_at_a_time(data: TrainingData) -> int:
     return max(_MAX_VALUES // max(row_size, 1), 1)
 
 
+def _are_classes(labels: np.ndarray, head: SingleHead) -> bool:
+    return head.has_one_class_per_row and labels.shape[1] == 1  # Soft labels have more columns.
+
+
 def _floors(classes: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     """Return the least probability of each class.
 
@@ -112,7 +116,7 @@ def _standardised(labels: np.ndarray, head: SingleHead) -> np.ndarray:
     """Return one output's targets with a total variance of 1, and classes as indicators."""
     if head.has_long_tail:  # A few large amounts must not decide which columns matter.
         labels = np.log1p(labels / np.where(labels.any(axis=0), labels.mean(axis=0), 1))
-    if head.has_one_class_per_row:
+    if _are_classes(labels, head):
         classes, counts = np.unique(labels, return_counts=True)
         labels = labels == classes[np.argsort(-counts)[: 1 if len(classes) == 2 else 64]]
     values = np.nan_to_num(labels.astype(np.float64))

@@ -83,6 +83,7 @@ def contrast(output):
     ],
 )
 @pytest.mark.parametrize("data", [X, TensorDataset(torch.tensor(X), torch.tensor(Y))])
+@pytest.mark.filterwarnings("ignore:The loss has never depended")
 def test_it_trains_as_a_plain_loop(kind, settings, by_hand, data):
     net = seeded(kind, 4)
     model = TorchTransformer(net, **settings, **PLAIN)
@@ -155,6 +156,7 @@ def test_scikit_learns_checks_of_names(name):
     getattr(estimator_checks, name)("TorchTransformer", clone(CHECKED))
 
 
+@pytest.mark.filterwarnings("ignore:The loss has never depended")
 def test_two_views_go_to_forward_and_one_to_embed():
     class Pairs(Autoencoder):
         def forward(self, first, second):
@@ -172,6 +174,7 @@ def test_two_views_go_to_forward_and_one_to_embed():
     assert "val_loss" not in model.history_[0]
 
 
+@pytest.mark.filterwarnings("ignore:The loss has never depended")
 def test_a_loss_that_takes_labels_gets_y():
     def pull(embeddings, labels):
         return (torch.cdist(embeddings, embeddings) * (labels[:, None] == labels)).mean()

@@ -223,7 +223,7 @@ def test_quiet_by_default_and_a_line_an_epoch_in_a_log(capfd):
     model.set_params(verbose=True).fit(X, Y)
     log = capfd.readouterr().err
     assert "\r" not in log
-    assert [line[:9] for line in log.splitlines()] == ["epoch 1/2", "epoch 2/2"]
+    assert [line[:9] for line in log.splitlines()] == ["epoch 1/2", "epoch 2/2", "Stopped a"]
     assert f"accuracy={model.history_[1]['accuracy']:.4g}" in log.splitlines()[1]
 
 
@@ -238,7 +238,7 @@ def test_a_bar_in_a_terminal():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     start_python(code, stderr=terminal).communicate(timeout=120)
-    shown = os.read(screen, 1 << 16).decode().strip().split("\r")[-1]
+    shown = os.read(screen, 1 << 16).decode().strip().split("\r")[-2]
     assert shown.startswith("epoch 2/2 100%|")
     assert "val_accuracy=" in shown
 

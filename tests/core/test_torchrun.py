@@ -58,6 +58,7 @@ def models(job, case):
 
 
 @pytest.mark.parametrize("case", cases.SAME_AS_ALONE)
+@pytest.mark.filterwarnings("ignore:The loss has never depended")
 def test_two_processes_train_the_model_of_one(case, job):
     first, second = models(job, case)
     with chdir(job["folder"]):

@@ -95,7 +95,7 @@ def test_named_class_labels_need_a_splitter():
 class Spy(nn.Module):
     def __init__(self, embeds):
         super().__init__()
-        self.layer = nn.Embedding(1, 2) if embeds else nn.Linear(1, 2)
+        self.layer = nn.Embedding(1, 2) if embeds else nn.Linear(1, 2, bias=False)
 
     def forward(self, ids, x):
         self.seen = ids, x

@@ -101,7 +101,9 @@ def check(seed):
     return ["replayed"] * (default.step_report_ == "replayed") + ["stacked"] * is_stacked
 
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::UserWarning:program")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:torch", "ignore::UserWarning:program", "ignore:The loss has never depended"
+)
 
 
 @pytest.mark.parametrize("seed", [346, 3017])

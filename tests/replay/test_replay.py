@@ -117,6 +117,7 @@ SAFE = {
 
 
 @pytest.mark.parametrize("case", SAFE)
+@pytest.mark.filterwarnings("ignore:The loss has never depended")
 def test_a_replay_gives_the_eager_fit(case, device, capfd):
     # The short last batch comes once an epoch, so it takes ten for that to be replayed too.
     is_long = case in ("plain", "dropout and batch norm", "changes between epochs", "weights")
