@@ -83,15 +83,12 @@ class ModuleProbe(Protocol):
         Whether it is a built-in module, and so ends in a linear layer, with nothing frozen.
     has_own_step : bool
         Whether the user's ``train_step`` is to train it.
-    lacks_last_bias : bool
-        Whether it is a library's model whose last layer could not take over an offset.
     """
 
     origin: Origin
     trained: list[str]
     is_plain: bool
     has_own_step: bool
-    lacks_last_bias: bool
 
     @property
     def batches(self) -> list[Batch]:

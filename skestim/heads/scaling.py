@@ -86,8 +86,6 @@ class Trial:
 
         With those weights at zero all rows must be alike, so that no input passes by them.
         """
-        if self.probe.lacks_last_bias:
-            return None
         if not _is_constant(self._outputs(self._at_zero(names))).all():
             return None
         gains = np.zeros(self._n_targets)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from skestim.arguments import unwrapped
-from skestim.integrations.protocols import ImageProcessor, OwnTraining, Tokenizer, Traits
+from skestim.integrations.protocols import ImageProcessor, LastLayer, OwnTraining, Tokenizer, Traits
 
 LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 """What other libraries call the label in an item. The first that an item has is taken."""
@@ -45,7 +45,7 @@ class Integration:
     def prepare(self, module: nn.Module, names: Sequence[str] | None, kind: str) -> None:
         """Make a new module ready. Its outputs are "classes", "labels", "numbers" or "other"."""
 
-    def last_layer(self, module: nn.Module) -> nn.Linear | None:
+    def last_layer(self, module: nn.Module) -> LastLayer | None:
         """Return the layer whose output is the prediction of one of the library's models."""
         return None
 

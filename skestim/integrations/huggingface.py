@@ -20,6 +20,7 @@ from skestim.integrations.protocols import (
     IGNORED_LABEL,
     WORD_STARTS,
     ImageProcessor,
+    LastLayer,
     Task,
     Tokenizer,
     Tokens,
@@ -72,13 +73,18 @@ class _HuggingFace(Integration):
         if getattr(config, "pad_token_id", 0) is None:
             config.pad_token_id = _first(getattr(config, "eos_token_id", None))
 
-    def last_layer(self, module: nn.Module) -> nn.Linear | None:
+    def last_layer(self, module: nn.Module) -> LastLayer | None:
         model = _model_in(module)
         if model is None or _task_of(model) is not Task.PREDICT:
             return None
         name, layer = [x for x in model.named_modules() if isinstance(x[1], nn.Linear)][-1]
         is_one_of_two = "lora_" in name or _library_class(model).endswith("WithTeacher")
-        return None if is_one_of_two or layer.out_features != model.config.num_labels else layer
+        if is_one_of_two or layer.out_features != model.config.num_labels:
+            return None
+        body = getattr(model.base_model, "decoder", model.base_model)
+        norm = getattr(body, "ln_f", getattr(body, "final_layer_norm", None))
+        is_adjacent = getattr(norm, "normalized_shape", None) == (layer.in_features,)
+        return LastLayer(layer, getattr(norm, "bias", None) if is_adjacent else None)
 
     def labels(self, labels: object) -> object:
         if not isinstance(labels, list) or isinstance(labels[0], Mapping | str):

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -60,6 +60,13 @@ class Traits:
     has_own_step: bool = False
     has_own_validation: bool = False
     has_own_optimizer: bool = False
+
+
+class LastLayer(NamedTuple):
+    """The layer that makes a prediction. With no bias, its input may have one added last."""
+
+    linear: nn.Linear
+    input_bias: Tensor | None
 
 
 Tokens = dict[str, list[list[int]]]

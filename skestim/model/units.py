@@ -4,19 +4,20 @@ import copy
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from skestim import integrations
+from skestim.integrations.protocols import LastLayer
 from skestim.model.model import Model
 
 
 def in_units_of_labels(model: Model) -> Model:
     """Change the module's last layer to predict the labels, and return a model that expects it."""
     layer = integrations.of(model.module).last_layer(model.module)
-    if layer is None or layer.weight.is_meta or layer.weight.itemsize < 4:
+    if layer is None or layer.linear.weight.is_meta or layer.linear.weight.itemsize < 4:
         return model
     head = copy.copy(model.head)
-    if (scaling := head.hand_over_scaling(with_offset=layer.bias is not None)) is None:
+    can_shift = layer.linear.bias is not None or layer.input_bias is not None
+    if (scaling := head.hand_over_scaling(with_offset=can_shift)) is None:
         return model
     _transform(layer, *map(torch.tensor, scaling))
     return replace(model, head=head)
@@ -34,7 +35,12 @@ def in_units_of_training(model: Model) -> Model:
 
 
 @torch.no_grad()
-def _transform(layer: nn.Linear, offset: torch.Tensor, scale: torch.Tensor) -> None:
-    layer.weight.copy_(layer.weight.cpu() * scale.reshape(-1, 1))
-    if layer.bias is not None:
-        layer.bias.copy_(layer.bias.cpu().double() * scale + offset)
+def _transform(layer: LastLayer, offset: torch.Tensor, scale: torch.Tensor) -> None:
+    """Multiply the layer's output by `scale`, and then add `offset`."""
+    linear, input_bias = layer
+    weight = linear.weight.cpu().double() * scale.reshape(-1, 1)
+    linear.weight.copy_(weight)
+    if linear.bias is not None:
+        linear.bias.copy_(linear.bias.cpu().double() * scale + offset)
+    elif input_bias is not None:
+        input_bias.copy_(input_bias.cpu() + weight.pinverse() @ offset.reshape(-1))

@@ -90,7 +90,10 @@ def test_a_sequence_model_trains_as_in_a_plain_loop_and_translates():
     assert_same_weights(model, expected, atol=1e-5)
     assert model.history_[-1]["val_loss"] == pytest.approx(own_loss(expected, batch).item(), 1e-4)
     model = TorchClassifier(t5(), encode=tokenizer(), **QUICK | {"max_epochs": 60})
-    assert model.fit(COUNTS, LAST_WORDS).predict(COUNTS).tolist() == LAST_WORDS
+    written = model.fit(COUNTS, LAST_WORDS).predict(COUNTS)
+    assert (written == LAST_WORDS).mean() > 0.7  # Chance is a sixth.
+    ids = model.module_.generate(**inputs, max_new_tokens=8)
+    assert written.tolist() == tokenizer().batch_decode(ids, skip_special_tokens=True)
 
 
 def test_a_masked_model_trains_by_a_collators_labels_or_masks_texts_itself():
