@@ -1,9 +1,9 @@
 """Fine-tune MiniLM beside the Hugging Face Trainer, both at their defaults. Linux only.
 
-    python benchmarks/fine_tuning.py DATA [--rows 2000] [--seeds 3]
+    python benchmarks/fine_tuning.py DATA [--rows 1200] [--seeds 3]
 
-DATA is a folder with mr_polarity.parquet. Each fit has a new process, and its time includes the
-tokenizing. The model is downloaded once.
+DATA is a folder with mr_polarity.parquet. Each fit has a new process, and its time includes
+loading and tokenizing. The model is downloaded once.
 """
 
 import common  # isort: skip
@@ -16,6 +16,7 @@ import os
 import re
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +28,18 @@ TEST_ROWS = 3000
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def with_skestim(module, tokenizer, texts, labels, seed):
+def with_skestim(load, tokenizer, texts, labels, seed):
+    return with_factory(load(), tokenizer, texts, labels, seed)
+
+
+def with_factory(load, tokenizer, texts, labels, seed):
     from skestim import TorchClassifier
 
-    model = TorchClassifier(module, encode=tokenizer, random_state=seed, device="cpu")
+    model = TorchClassifier(load, encode=tokenizer, random_state=seed, device="cpu")
     return model.fit(texts, labels).predict
 
 
-def with_trainer(module, tokenizer, texts, labels, seed):
+def with_trainer(load, tokenizer, texts, labels, seed):
     def items(texts):
         return [dict(tokenizer(text, truncation=True)) for text in texts]
 
@@ -43,7 +48,7 @@ def with_trainer(module, tokenizer, texts, labels, seed):
         arguments = transformers.TrainingArguments(
             folder, seed=seed, use_cpu=True, disable_tqdm=True
         )
-        trainer = transformers.Trainer(module, arguments, None, rows, processing_class=tokenizer)
+        trainer = transformers.Trainer(load(), arguments, None, rows, processing_class=tokenizer)
         trainer.train()
     return lambda texts: trainer.predict(items(texts)).predictions.argmax(axis=1)
 
@@ -56,10 +61,11 @@ def measure(fit, data, n_rows, seed):
     table = pd.read_parquet(data / "mr_polarity.parquet").sample(frac=1, random_state=seed)
     texts, labels = table["text"].tolist(), pd.factorize(table["target"], sort=True)[0].tolist()
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    module = transformers.AutoModelForSequenceClassification.from_pretrained(NAME)
+    load = partial(transformers.AutoModelForSequenceClassification.from_pretrained, NAME)
+    load()  # So that no contender's time includes the import of the model's code.
 
     start = time.perf_counter()
-    predict = fit(module, tokenizer, texts[:n_rows], labels[:n_rows], seed)
+    predict = fit(load, tokenizer, texts[:n_rows], labels[:n_rows], seed)
     fitted = time.perf_counter()
     accuracy = np.mean(predict(texts[-TEST_ROWS:]) == labels[-TEST_ROWS:])
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -69,11 +75,15 @@ def measure(fit, data, n_rows, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=1200)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     common.print_machine("transformers")
-    contenders = {"skestim": with_skestim, "Trainer": with_trainer}
+    contenders = {
+        "skestim, given the model": with_skestim,
+        "skestim, given a factory": with_factory,
+        "Trainer": with_trainer,
+    }
     results = {name: [] for name in contenders}
     for seed in range(options.seeds):
         for name, fit in contenders.items():

@@ -85,6 +85,9 @@ class Recipe:
         The share of a fit's steps over which the weights are averaged.
     max_batch_size : int, default=128
         Small data gets smaller batches, so that an epoch still has several steps.
+    balances_batches : bool, default=False
+        Whether shuffled sequences come in batches of equal total length, rather than of equal
+        rows. Memory then goes by the mean length, and not by the greatest.
     epochs : int, default=50
         The length of a fit, unless that would make fewer steps than `min_steps` or more than
         `max_steps`.
@@ -97,6 +100,8 @@ class Recipe:
         With fewer rows, none are held out for early stopping.
     class_rows_to_validate : int, default=1
         Nor are any, unless the classes have more rows than this on average.
+    epochs_to_validate : int, default=1
+        Nor are any in a fit of fewer epochs.
     encode : bool, default=False
         Whether a table of numbers passes through the table encoder too.
     takes_ids : bool, default=False
@@ -128,6 +133,7 @@ class Recipe:
     warmup: float = 0.05
     averaged_share: float | None = None
     max_batch_size: int = 128
+    balances_batches: bool = False
     epochs: int = 50
     min_steps: int = 1500
     max_steps: int = 50_000
@@ -136,6 +142,7 @@ class Recipe:
     validation_fraction: float = 0.1
     rows_to_validate: int = 1000
     class_rows_to_validate: int = 1
+    epochs_to_validate: int = 1
     encode: bool = False
     takes_ids: bool = False
     takes_texts: bool = False
@@ -228,5 +235,12 @@ def recipe_of(module: ModuleArgument, traits: Traits | None = None) -> Recipe:
     return carried_recipe(module) or usual
 
 
-# It differs only in the batches and the length of a fit, which the core is told.
-_PRETRAINED = Recipe(max_batch_size=16, epochs=3, min_steps=150, max_epochs=20)
+# It differs only in the batches, the length of a fit and its split, which the core is told.
+_PRETRAINED = Recipe(
+    max_batch_size=16,
+    balances_batches=True,
+    epochs=3,
+    min_steps=150,
+    max_epochs=20,
+    epochs_to_validate=6,  # In a few passes, a tenth more rows help more than a choice of epoch.
+)

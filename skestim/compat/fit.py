@@ -383,7 +383,8 @@ class Fit:
         steps = settings.steps_per_epoch
         default = self._recipe.batch_size(n_rows) if steps is None and n_rows else None
         size = unless_auto(settings.batch_size, default)
-        return training_source(training, size, steps, shuffle=shuffle)
+        balanced = self._recipe.balances_batches and is_auto(settings.batch_size)
+        return training_source(training, size, steps, shuffle=shuffle, balanced=balanced)
 
     def _n_epochs(self, n_rows: int, batch_size: int) -> int:
         if self._partial:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import TimeSeriesSplit
 
-from skestim.checks import check_choice, check_count, check_number, is_auto, listing
+from skestim.checks import check_choice, check_count, check_number, is_auto, listing, unless_auto
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import leaves
 from skestim.recipe import Recipe
@@ -292,7 +292,11 @@ def stops_early(
         return False
     if not all(map(is_auto, (settings.patience, settings.validation_fraction, settings.monitor))):
         return True
-    return has_validation or is_asked_for or (n_rows >= recipe.rows_to_validate and steps is None)
+    if has_validation or is_asked_for:
+        return True
+    epochs = check_count("max_epochs", unless_auto(settings.max_epochs, recipe.epochs))
+    is_long = steps is None and epochs >= recipe.epochs_to_validate
+    return is_long and n_rows >= recipe.rows_to_validate
 
 
 def count_rows(examples: Examples, recipe: Recipe) -> int:

@@ -334,7 +334,7 @@ class Step(StepRunner):
     def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         for parameter, gradient in zip(self._optimizer.parameters, gradients, strict=True):
             parameter.grad = gradient
-        self._replayed_gradients = gradients
+        self._replayed_gradients = gradients if self.replayer.why_eager is None else None
 
     def _pass(self, inputs: Tree, job: _Pass) -> Tree:
         """Call or replay `_run`, and return the loss, the outputs and the gradients."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -77,7 +78,8 @@ def array_input_fn(
 class ArrayInput(RowSource):
     """The source behind `array_input_fn`.
 
-    With `enlarge`, batches outside training are made larger than `batch_size`.
+    With `enlarge`, batches outside training are made larger than `batch_size`. If `balanced`,
+    that is the mean size of the batches of sequences, which have equal total lengths.
     """
 
     complete = True
@@ -91,12 +93,13 @@ class ArrayInput(RowSource):
         random_state: int | None = None,
         *,
         enlarge: bool = False,
+        balanced: bool = False,
     ) -> None:
         super().__init__(shuffle, random_state)
         if batch_size is not None and steps_per_epoch is not None:
             raise ValueError("Set batch_size or steps_per_epoch, not both: each fixes the other.")
         examples.check_some_weight()
-        self.examples = examples
+        self.examples, self.balanced = examples, balanced
         self.by_member = examples.rows is not None and examples.rows.ndim == 2
         self.enlarge = enlarge or batch_size is None
         self.batch_size = DEFAULT_BATCH_SIZE
@@ -116,7 +119,7 @@ class ArrayInput(RowSource):
     def identity(self) -> Identity:
         return {
             "data": self.examples.digest(),
-            "batch_size": self.batch_size,
+            "batch_size": f"about {self.batch_size}" if self.balanced else self.batch_size,
             "steps_per_epoch": self.steps_per_epoch,
             "shuffle": bool(self.shuffle),
         }
@@ -125,7 +128,8 @@ class ArrayInput(RowSource):
         return {**self.identity(), "data before encoding": self.encoding}
 
     def open(self, format: Format, *, training: bool) -> Feed:
-        gatherer = Gatherer(self.examples, format)
+        gatherer_of = partial(Gatherer, format=format, balanced=self.balanced)
+        gatherer = gatherer_of(self.examples)
         n_rows = len(self.examples)
         if self.steps_per_epoch is not None:
             sizes = ordering.sizes_for_steps(n_rows, self.steps_per_epoch, format.min_rows)
@@ -138,7 +142,7 @@ class ArrayInput(RowSource):
 
         def batches(seed: int) -> Generator[AnyBatch, None, None]:
             varied = self.examples.for_pass(seed)
-            own = gatherer if varied is self.examples else Gatherer(varied, format)
+            own = gatherer if varied is self.examples else gatherer_of(varied)
             yield from own.batches(sizes, self.rng(seed, training), training=training)
 
         if training and gatherer.lengths is not None:
@@ -168,11 +172,16 @@ def is_stream(examples: Examples) -> bool:
 
 
 def training_source(
-    examples: Examples, batch_size: int | None, steps_per_epoch: int | None, *, shuffle: bool
+    examples: Examples,
+    batch_size: int | None,
+    steps_per_epoch: int | None,
+    *,
+    shuffle: bool,
+    balanced: bool = False,
 ) -> RowSource:
     """Return batches for training, of `batch_size` rows or else `steps_per_epoch` in number."""
     if not isinstance(examples, DatasetRows):
-        return ArrayInput(examples, batch_size, steps_per_epoch, shuffle)
+        return ArrayInput(examples, batch_size, steps_per_epoch, shuffle, balanced=balanced)
     if steps_per_epoch is not None:
         if batch_size is not None or not len(examples):
             raise ValueError(

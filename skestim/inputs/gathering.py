@@ -55,10 +55,12 @@ class Gatherer:
         The lengths of the rows, if they are sequences.
     is_collated : bool
         Whether the features are a batch already, which can only be taken whole.
+    balanced : bool
+        Whether bucketed sequences are cut into batches of equal total length.
     """
 
-    def __init__(self, examples: Examples, format: Format) -> None:
-        self.format = format
+    def __init__(self, examples: Examples, format: Format, *, balanced: bool = False) -> None:
+        self.format, self.balanced = format, balanced
         self.rows = examples.row_numbers()
         self.features = _padded_by(conformed(examples.features, format.schema), format.pad_id)
         self.dtypes = format.dtypes or map_leaves(
@@ -200,7 +202,7 @@ class Gatherer:
         if training and rng is None:
             batches = ordering.cut(order, sizes)
         else:
-            batches = ordering.bucketed(order, sizes, self.lengths, rng)
+            batches = ordering.bucketed(order, sizes, self.lengths, rng, balanced=self.balanced)
         padding = self.format.allow_padding
         split = ordering.without_wasteful_padding if padding else ordering.without_padding
         return [rows for batch in batches for rows in split(batch, self.lengths)]

@@ -48,17 +48,41 @@ def cut(order: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
 
 
 def bucketed(
-    order: np.ndarray, sizes: list[int], lengths: np.ndarray, rng: np.random.Generator | None
+    order: np.ndarray,
+    sizes: list[int],
+    lengths: np.ndarray,
+    rng: np.random.Generator | None,
+    *,
+    balanced: bool = False,
 ) -> list[np.ndarray]:
-    """Cut `order` into batches of similar length, which `rng`, if given, shuffles."""
+    """Cut `order` into batches of similar length, which `rng`, if given, shuffles.
+
+    If `balanced`, there are as many batches as `sizes`, but each has about the same total length.
+    """
     batches: list[np.ndarray] = []
     start = 0
     for first in range(0, len(sizes), _POOL_BATCHES):
         pool_sizes = sizes[first : first + _POOL_BATCHES]
         pool = order[start : start + sum(pool_sizes)]
-        batches += cut(pool[np.lexsort(lengths[pool].T)], pool_sizes)
+        pool = pool[np.lexsort(lengths[pool].T)]
+        if balanced:
+            pool_sizes = _balanced_sizes(lengths[pool].sum(axis=1), len(pool_sizes))
+        batches += cut(pool, pool_sizes)
         start += len(pool)
     return batches if rng is None else [batches[i] for i in rng.permutation(len(batches))]
+
+
+def _balanced_sizes(lengths: np.ndarray, n_batches: int) -> list[int]:
+    """Cut sorted rows into runs of about equal total length, and of two rows or more."""
+    least = min(2, len(lengths) // n_batches)  # Batch normalisation needs two.
+    totals = np.concatenate([[0], np.cumsum(lengths)])
+    sizes, end = [], len(lengths)
+    for n_left in range(n_batches - 1, 0, -1):  # From the longest, which may exceed their share.
+        start = np.searchsorted(totals, totals[end] * n_left / (n_left + 1))
+        start = np.clip(start, least * n_left, end - least)
+        sizes.append(int(end - start))
+        end = start
+    return [int(end), *reversed(sizes)]
 
 
 def without_wasteful_padding(batch: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
