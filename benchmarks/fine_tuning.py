@@ -29,13 +29,9 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 def with_skestim(load, tokenizer, texts, labels, seed):
-    return with_factory(load(), tokenizer, texts, labels, seed)
-
-
-def with_factory(load, tokenizer, texts, labels, seed):
     from skestim import TorchClassifier
 
-    model = TorchClassifier(load, encode=tokenizer, random_state=seed, device="cpu")
+    model = TorchClassifier(load(), encode=tokenizer, random_state=seed, device="cpu")
     return model.fit(texts, labels).predict
 
 
@@ -79,11 +75,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     common.print_machine("transformers")
-    contenders = {
-        "skestim, given the model": with_skestim,
-        "skestim, given a factory": with_factory,
-        "Trainer": with_trainer,
-    }
+    contenders = {"skestim": with_skestim, "Trainer": with_trainer}
     results = {name: [] for name in contenders}
     for seed in range(options.seeds):
         for name, fit in contenders.items():

@@ -11,11 +11,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from skestim import TorchClassifier
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-tokenizer = AutoTokenizer.from_pretrained(NAME)
-
-
-def tokenize(texts):
-    return tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
 
 
 def encoder(n_outputs, rank=8):
@@ -23,9 +18,8 @@ def encoder(n_outputs, rank=8):
     return get_peft_model(pretrained, LoraConfig(task_type="SEQ_CLS", r=rank, lora_alpha=32))
 
 
-model = TorchClassifier(
-    encoder, loader_params={"collate_fn": tokenize}, lr=3e-3, max_epochs=5, random_state=0
-)
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+model = TorchClassifier(encoder, encode=tokenizer, lr=3e-3, max_epochs=5, random_state=0)
 search = GridSearchCV(model, {"module__rank": [1, 8]}, cv=2).fit(*reviews(240))
 
 for params, score in zip(*map(search.cv_results_.get, ["params", "mean_test_score"]), strict=True):

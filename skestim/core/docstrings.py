@@ -38,7 +38,7 @@ optimizer_params : dict, optional
 lr, weight_decay : float or "auto", default="auto"
     By default, those of the module's `Recipe`. Without one there is no decay, and the rate is 0.03
     over the square root of the widest layer's fan-in, but at least 0.001; for SGD it is 0.05. A
-    pretrained model of a library that skestim knows gets 0.00005, unless most of it is frozen.
+    pretrained model, or a module that holds one, gets 0.00005, unless most of it is frozen.
 param_groups : dict, optional
     Optimizer settings by pattern of parameter names, as in ``{"encoder.*": {"lr": 1e-5}}``.
     The first pattern that fits a name wins.
@@ -64,7 +64,7 @@ freeze : str or list of str, optional
     their running statistics too.
 warm_start_from : state dict, path, module or fitted estimator, optional
     Weights for a new module. The path is that of a checkpoint, a state dict or a safetensors file.
-    A fitted estimator survives ``clone`` only inside
+    Other libraries' checkpoints do too. A fitted estimator survives ``clone`` only inside
     ``sklearn.frozen.FrozenEstimator``.
 warm_start_skip : {"extra", "missing", "both"}, optional
     Allow that source to have weights that the module lacks, or to lack some of the module's.
@@ -99,7 +99,8 @@ compile : bool, "auto" or "replay", default="auto"
     gives the same result. "auto" does so on the kinds of device where it has been tested, which
     is the CPU. `True` uses ``torch.compile``, and `False` calls the module each time.
 verbose : bool, default=False
-    Show a progress bar or, if stderr is not a terminal, a line for each epoch."""
+    Show a progress bar or, if stderr is not a terminal, a line for each epoch. A last line says
+    why the fit has stopped, and which weights it has kept."""
 
 RANDOM_STATE = """\
 random_state : int, RandomState or Generator, optional
@@ -109,33 +110,38 @@ random_state : int, RandomState or Generator, optional
 
 FITTING = """\
 batch_size : int or "auto", default="auto"
-    "auto" grows with the data, from 16 to 128 for your own modules.
+    "auto" grows with the data, from 16 to 128 for your own modules. For a pretrained model it is
+    16 on average, and batches of texts have equal numbers of tokens.
 steps_per_epoch : int, optional
     Derive the batch size from this number of batches.
 max_epochs : int or "auto", default="auto"
-    "auto" is 50 for your own modules; more for small data, and fewer for very large.
+    "auto" is 50 for your own modules and 3 for a pretrained model; more for small data, and fewer
+    for very large.
 shuffle : bool, default=True
     Whether training takes the rows in a new order in each epoch.
 early_stopping : bool or "auto", default="auto"
     Whether to stop when validation no longer improves, and restore the best weights. "auto"
     does if there is an ``X_val``, if one of the next three arguments is set, or if there are
-    enough rows (1,000 for your own modules) and no ``steps``. With `False`, all rows are trained
-    on, the next two arguments must not be set, and ``X_val`` is only recorded.
+    enough rows (1,000 for your own modules) and no ``steps``. A pretrained model also needs six
+    epochs. With `False`, all rows are trained on, the next two arguments must not be set, and
+    ``X_val`` is only recorded.
 validation_fraction : float, "auto", splitter or list of splits, default="auto"
     The share of rows held out if there is no ``X_val``; "auto" is 0.1 for your own modules. Or what
     scikit-learn takes as ``cv``, such as ``TimeSeriesSplit()``, of which the last split is used.
     The members of an ensemble share out the splits, unless those are in time order.
 patience : int or "auto", default="auto"
-    How many epochs to go on without improvement; "auto" is 10 for your own modules.
+    How many validations to go on without improvement; "auto" is 10 for your own modules. There is
+    one after each epoch, and `hooks.Validate` adds more.
 monitor : metric, "loss" or "auto", default="auto"
     What early stopping and the schedules for plateaus watch. "auto" is `scoring` if that is set,
     and otherwise the loss. With "auto", the members of an ensemble watch the loss.
 scoring : metric, "loss", or dict by output, optional
     What `score` returns, negated if less is better. By default accuracy or R².
-encode : bool, "auto" or TableEncoder, default="auto"
+encode : bool, "auto", TableEncoder, tokenizer, image processor or dict, default="auto"
     Whether X passes through a `TableEncoder`. With "auto" it does for the built-in tabular
     modules, and for tables that hold anything but numbers. In grids, the encoder's arguments
-    are ``encode__name``.
+    are ``encode__name``. With a pretrained model's tokenizer or processor, X is raw texts, pairs
+    of them or images. A dict gives an encoder to each named input.
 loader_params : dict, optional
     For X that is a ``Dataset``: settings of torch's ``DataLoader``, such as ``collate_fn``,
     ``num_workers`` and ``sampler``. In grids they are ``loader__name``.
@@ -145,8 +151,9 @@ warm_start : bool, default=False
 LOSS_FUNCTIONS = """\
     A function of two arguments gets the module's output and the target. It may also name any of
     ``output``, ``outputs`` (all that the module returns), ``target``, ``features`` and ``module``.
-    It returns a loss for each row or, if there are no weights, one number. A class is built for
-    each fit, and a loss's parameters are trained. "module" is the loss that the module returns."""
+    It returns a loss for each row or, if there are no weights, one number; or a dict with that as
+    "loss", whose other entries are recorded. A class is built for each fit, and a loss's parameters
+    are trained. "module" is the loss that the module returns. With `heads.Raw`, any y will do."""
 
 LOSS_PARAMS = """\
 loss_params : dict, optional
@@ -179,7 +186,8 @@ loss_ : torch.nn.Module or None
     The fit's copy of a loss that is a torch module, with its parameters trained.
 history_ : list of dict
     A row for each epoch, for ``pandas.DataFrame``: ``epoch``, ``global_step``, ``lr``, ``loss``,
-    the metrics and, with validation, the loss and metrics again with the prefix ``val_``.
+    its named parts, the metrics and, with validation, those again with the prefix ``val_``.
+    `hooks.Validate` adds rows within an epoch.
 global_step_ : int
     The optimizer steps made so far.
 best_epoch_ : int or None
@@ -196,7 +204,7 @@ checkpoint_dir_ : path or None
 FITTED_COMPAT = """\
 estimator_ : Estimator
     The trained `Estimator` that this one wraps.
-encoder_ : TableEncoder or None
+encoder_ : TableEncoder, tokenizer, image processor or None
     How X is encoded; for nested X, a dict or tuple of these.
 n_features_in_ : int
     If X is a single array or table.

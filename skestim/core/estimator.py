@@ -36,7 +36,7 @@ from skestim.inputs.source import Source
 from skestim.inputs.streams import as_source
 from skestim.model import inference
 from skestim.model.model import Model
-from skestim.model.modules import recompute_weights
+from skestim.model.modules import move_module, recompute_weights
 from skestim.model.placement import suited_device
 from skestim.model.units import in_units_of_labels
 from skestim.model.warm_start import LeftOut
@@ -338,7 +338,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
         if outcome.value is not None:
             state = load(outcome.value)
             state.built_from = lasting_arguments(call.config)
-            state.model.trainable.to(devices[0])
+            move_module(state.model.trainable, devices[0])
             self._keep(state)
         if outcome.was_interrupted:
             raise KeyboardInterrupt
@@ -376,7 +376,7 @@ def placed_model(core: Estimator) -> Model:
                 device = torch.device("cpu")  # The model was loaded on another machine.
                 warnings.warn(f"{error} Predicting on the CPU.", stacklevel=3)
             device = suited_device(model, device, is_chosen=not is_auto(core.device))
-            model.trainable.to(device)
+            move_module(model.trainable, device)
             recompute_weights(model.module)
             core._placed_for = core.device
     return model

@@ -23,6 +23,7 @@ from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.integrations.protocols import Traits
 from skestim.model.model import Model
+from skestim.model.modules import move_module
 from skestim.model.other_state import Donor, copy_other_state, make_room_for_buffers
 from skestim.model.patterns import frozen
 from skestim.model.placement import suited_device
@@ -187,7 +188,7 @@ def _copied_state(
 def _set_dtype(config: TrainConfig, model: Model) -> None:
     if (dtype := resolve_precision(config.precision).weights) is not None:
         if dtype == torch.float64 and not has_float64(model.device):
-            model.module.cpu()
+            move_module(model.module, torch.device("cpu"))
         model.module.to(dtype)
 
 
@@ -195,7 +196,7 @@ def _move_to_device(
     config: TrainConfig, model: Model, device: torch.device, *, is_chosen: bool
 ) -> None:
     """Move the module to its device, and with it any loss that learns."""
-    model.module.to(suited_device(model, device, is_chosen=is_chosen))
+    move_module(model.module, suited_device(model, device, is_chosen=is_chosen))
     if model.trainable is not model.module:
         check_loss_is_separate(config.head, config.module)
         model.trainable.losses.to(model.device, model.dtype)

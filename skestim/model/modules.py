@@ -144,6 +144,19 @@ def named_tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, torc
     return dict((*parameters, *module.named_buffers(remove_duplicate=not aliases)))
 
 
+def move_module(module: nn.Module, device: torch.device) -> None:
+    """Do as ``module.to(device)`` does, but keep tied weights tied on every kind of device."""
+    first_names = {weight: name for name, weight in module.named_parameters()}
+    weights = module.named_parameters(remove_duplicate=False)
+    aliases = {name: first_names[weight] for name, weight in weights if first_names[weight] != name}
+    module.to(device)
+    moved = dict(module.named_parameters(remove_duplicate=False))
+    for alias, name in aliases.items():
+        if moved[alias] is not moved[name]:
+            layer, _, own_name = alias.rpartition(".")
+            setattr(module.get_submodule(layer), own_name, moved[name])
+
+
 def sparse_tables(module: nn.Module) -> set[torch.Tensor]:
     """Return the weights whose gradients are sparse, such as ``nn.Embedding(sparse=True)``'s."""
     layers = [layer for layer in module.modules() if getattr(layer, "sparse", False) is True]

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from enum import EnumMeta
 from functools import cache, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -200,8 +201,8 @@ def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
     found = {p: by_path.get(p, by_name.get(dotted[p].rpartition(".")[2])) for p in paths}
     missing = [path for path in paths if found[path] is None]
     unnamed = [] if trusted is True else [path for path in missing if dotted[path] not in given]
-    _refuse([dotted[path] for path in unnamed if not dotted[path].startswith(packages)])
-    for path in missing:
+    strangers = [path for path in unnamed if not dotted[path].startswith(packages)]
+    for path in (path for path in missing if path not in strangers):
         try:
             found[path] = pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError) as error:
@@ -209,10 +210,21 @@ def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
                 f"This model uses {dotted[path]}, which cannot be imported here "
                 f"({first_line(error)}). Define it, and pass it itself in trusted."
             ) from error
+    found |= {path: _imported_enum(path) for path in strangers}
     # A path may lead through a package to anything that it has imported.
-    homes = [_import_path(found[path], path).replace(":", ".") for path in unnamed]
-    _refuse([home for home in homes if not home.startswith(packages)])
+    homes = [_import_path(found[p], p).replace(":", ".") for p in unnamed if p not in strangers]
+    _refuse(
+        [dotted[path] for path in strangers if found[path] is None]
+        + [home for home in homes if not home.startswith(packages)]
+    )
     return list(found.values())
+
+
+def _imported_enum(path: str) -> EnumMeta | None:
+    """Libraries hold the enums of their dependencies. One that is imported already is only data."""
+    module, _, name = path.partition(":")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return found if isinstance(found, EnumMeta) else None
 
 
 def _refuse(paths: list[str]) -> None:

@@ -1,6 +1,7 @@
 """With `heads.Raw` or the module's own loss, labels reach the loss as the user gave them."""
 
 import pickle
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -92,13 +93,13 @@ class WithLoss(nn.Linear):
         return output if labels is None else {"loss": self.loss(output, labels), "logits": output}
 
 
-@pytest.mark.parametrize("estimator", [TorchRegressor, TorchClassifier])
-@pytest.mark.parametrize("is_own", [False, True])
-@pytest.mark.parametrize("case", CASES)
+WAYS = list(product(CASES, [False, True], [TorchRegressor, TorchClassifier]))
+WAYS.remove(("texts", True, TorchClassifier))  # Those are classes, which it numbers.
+
+
+@pytest.mark.parametrize(("case", "is_own", "estimator"), WAYS)
 def test_any_labels_train_as_in_a_plain_loop(case, is_own, estimator):
     y, loss = CASES[case]
-    if is_own and case == "texts" and estimator is TorchClassifier:
-        pytest.skip("A classifier numbers its classes.")
     module = seeded(WithLoss, loss)
     batches = [(FEATURES[rows], rows_of(y, rows)) for rows in ROWS]
     expected = plain_loop(module, batches, lambda module, x, y: loss(module(x), y))

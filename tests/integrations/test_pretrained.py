@@ -115,6 +115,45 @@ def test_texts_are_batched_by_length():
     assert np.mean(shapes) > 0.9  # In any order, it is 0.7.
 
 
+@pytest.fixture
+def pretrained(tmp_path):
+    bert().save_pretrained(tmp_path / "bert")
+    return transformers.BertForSequenceClassification.from_pretrained(tmp_path / "bert")
+
+
+class Shapes(skestim.hooks.Hook):
+    def on_train_begin(self, run):
+        self.shapes = []
+
+    def on_batch_end(self, run):
+        self.shapes.append(run.batch[0]["input_ids"].shape)
+
+
+@pytest.mark.parametrize("batch_size", ["auto", 16])
+def test_a_pretrained_models_batches_have_equal_tokens_unless_rows_are_asked_for(
+    batch_size, pretrained
+):
+    texts = ["good " * (1 + row % 14) for row in range(448)]
+    model = classifier(pretrained, hooks=Shapes(), batch_size=batch_size, max_epochs=1)
+    rows, lengths = np.transpose(model.fit(texts, np.resize(Y, 448)).hooks_[0].shapes)
+    assert (len(rows), rows.sum()) == (28, 448)
+    if batch_size == 16:
+        assert (rows == 16).all()
+    else:
+        assert (rows * lengths).max() < 16 * 13  # Rows have 9.5 tokens on average, and up to 16.
+
+
+@pytest.mark.parametrize(
+    ("settings", "holds_out"),
+    [({}, False), ({"early_stopping": True}, True), ({"max_epochs": 6}, True)],
+)
+def test_a_short_fine_tuning_trains_on_all_rows(settings, holds_out, pretrained):
+    model = classifier(pretrained, hooks=Shapes(), batch_size=500, **settings)
+    shapes = model.fit(TEXTS * 25, np.tile(Y, 25)).hooks_[0].shapes
+    assert ("val_loss" in model.history_[0]) == holds_out
+    assert sum(rows for rows, _ in shapes) / len(model.history_) == (1080 if holds_out else 1200)
+
+
 def test_texts_need_a_tokenizer():
     for X in (TEXTS, pd.DataFrame({"review": TEXTS})):
         with pytest.raises(ValueError, match="tokenizer"):

@@ -85,9 +85,7 @@ def own_loss(module, batch):
 class TextAndTable(torch.nn.Module):
     def __init__(self, n_features, n_outputs):
         super().__init__()
-        self.encoder = bert(
-            "Model",
-        )
+        self.encoder = bert("Model")
         self.last = torch.nn.Linear(16 + n_features["table"], n_outputs)
 
     def forward(self, text, table):
