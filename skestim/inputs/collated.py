@@ -16,6 +16,7 @@ from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, child_name
 from skestim.inputs.parts import Part, Shape, to_tensor
 from skestim.integrations import LABEL_NAMES
+from skestim.runtime.accelerator import widest_float
 from skestim.tensors import to_numpy
 
 
@@ -53,6 +54,8 @@ def moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, list | tuple) and not hasattr(value, "to"):
         items = [moved(item, device) for item in value]
         return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, Tensor) and value.dtype == torch.float64:
+        value = value.to(widest_float(device))
     result = value.to(device) if hasattr(value, "to") else None
     return value if result is None else result
 

@@ -51,11 +51,13 @@ def _attention(query, key, value, bias, _, dropout=0.0, is_causal=False, *, scal
 
 
 def _attention_backward(gradient, query, key, value, bias, *rest, scale=None):
-    _, _, seed, _, dropout, _, is_causal = (*rest, False)[:7]
+    _, _, seed, _, dropout, wanted, is_causal = (*rest, False)[:7]
 
-    def forward(*inputs):
-        return [_attend(*inputs, bias, seed, dropout, is_causal, scale)]
+    def forward(query, key, value, bias=bias):
+        return [_attend(query, key, value, bias, seed, dropout, is_causal, scale)]
 
+    if bias is not None and wanted[3]:
+        return _gradients(forward, (query, key, value, bias), [gradient])
     return *_gradients(forward, (query, key, value), [gradient]), None
 
 
