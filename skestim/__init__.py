@@ -10,7 +10,7 @@ from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.containers import Inputs, LazyDataset
 from skestim.inputs.parquet import parquet_input_fn
 from skestim.recipe import Recipe, TrainingData
-from skestim.search.range_test import find_lr
+from skestim.search.lr_finder import find_lr
 from skestim.search.searches import BatchedGridSearchCV, BatchedRandomizedSearchCV
 from skestim.storage.model_file import load
 from skestim.storage.upgrades import provide_former_modules as _provide_former_modules
