@@ -379,7 +379,11 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         """Read the data. A fit that only `tries` the module starts afresh, with no warm start."""
         goes_on = self.__sklearn_is_fitted__() and (partial or self.warm_start) and not tries
         previous = self._fitted if goes_on else None
-        reader, (X, y, weights) = self._reader(previous, known), data
+        X, y, weights = data
+        if known.traits.has_own_step and previous is None and y is not None:
+            # Even a transformer's module has its step written for batches with y.
+            known = replace(known, is_raw=known.is_raw or not self._head().is_supervised)
+        reader = self._reader(previous, known)
         scans = scans and y is None and self._needs_all_labels(reader, classes, previous)
         trained_head = None if previous is None else previous.core.head_
         make_head = functools.partial(self._head, previous=trained_head)

@@ -438,6 +438,9 @@ class Loop:
 
     def _enter_training_mode(self) -> None:
         self._module.train()
+        if self.model.own_training is not None:
+            for layer in self.model.own_training.layers_in_eval():
+                layer.training = False
         for layer in self.plan.frozen_layers:
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 

@@ -545,9 +545,10 @@ class Classification(SingleHead):
         self.prepared_loss.refuse(
             ("NLLLoss", "nll_loss"), "It takes no soft labels. Leave loss unset."
         )
-        return self.prepared_loss(logits.flatten(0, -2), target.flatten(0, -2)).reshape(
-            target.shape[:-1]
-        )
+        if self.prepared_loss.torch_name in ("KLDivLoss", "kl_div"):
+            logits = logits.log_softmax(dim=-1)
+        losses = self.prepared_loss(logits.flatten(0, -2), target.flatten(0, -2))
+        return losses.reshape(*target.shape[:-1], *losses.shape[1:])
 
     def _hard_losses(self, output: Tensor, target: Tensor) -> Tensor:
         if not self._unseen:

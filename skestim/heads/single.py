@@ -288,14 +288,14 @@ class SingleHead(Head):
             trained = {
                 name: probe.weights[name].detach().requires_grad_() for name in probe.trained
             }
-            output = probe.outputs(batch, trained)[key]
-            arguments = output.detach(), batch.labels[key], batch.weights.get(key)
+            returned = probe.outputs(batch, trained)[key]
+            arguments = returned.detach(), batch.labels[key], batch.weights.get(key)
             output, target, weights = map_leaves(Tensor.cpu, arguments)
             true, pred, _ = self.metric_arguments(output, target, weights, "predict")
         except Exception:  # If the fault is another, the first step meets it too.
             return False
         if self.estimator_type == "classifier":
-            check_logits(output, self._output_name)
+            check_logits(returned, self._output_name)
         return tensor_of(true).shape == tensor_of(pred).shape
 
     def named_outputs(self) -> tuple[list[str] | None, str]:

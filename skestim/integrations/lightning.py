@@ -26,9 +26,13 @@ _HOOKS = {
 _REFUSED = (
     *("backward", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"),
     *("configure_callbacks", "configure_gradient_clipping", "configure_model"),
-    *("transfer_batch_to_device", "on_before_batch_transfer", "on_before_zero_grad"),
+    *("transfer_batch_to_device", "on_before_batch_transfer", "on_after_batch_transfer"),
+    "on_before_zero_grad",
     *("on_validation_model_eval", "on_validation_model_train", "on_validation_model_zero_grad"),
 )
+# The module's attribute for the names of its layers that train in evaluation mode. A fitted module
+# is in that mode as a whole, so the modes themselves would not last.
+_IN_EVAL = "_layers_in_eval"
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean": torch.add,
     "sum": torch.add,
@@ -41,6 +45,11 @@ def _overrides(cls: type, name: str) -> bool:
     owner = next((base for base in cls.__mro__ if name in vars(base)), None)
     package = "" if owner is None else owner.__module__.partition(".")[0]
     return owner is not None and package not in ("lightning", "pytorch_lightning")
+
+
+def _note_modes(module: nn.Module) -> None:
+    if module.training:
+        vars(module)[_IN_EVAL] = [name for name, x in module.named_modules() if not x.training]
 
 
 class _Lightning(Integration):
@@ -56,7 +65,8 @@ class _Lightning(Integration):
         if refused := [name for name in _REFUSED if _overrides(cls, name)]:
             raise ValueError(
                 f"{cls.__name__} has {listing(refused)}, which skestim would not call. Remove "
-                f"that, and use the estimator's arguments, such as clip_norm and hooks."
+                f"that, and use the estimator's arguments, such as clip_norm, batch_transform and "
+                f"hooks."
             )
         if not module.automatic_optimization:
             raise ValueError(
@@ -64,6 +74,7 @@ class _Lightning(Integration):
                 f"updates itself. To make them yourself, give a plain module and a train_step."
             )
         _Training(module).call("setup", "fit")  # It may add layers.
+        _note_modes(module)
 
     def own_training(self, module: nn.Module) -> OwnTraining:
         return _Training(module)
@@ -157,7 +168,7 @@ class _Training:
         self.results: dict[str, Tensor] = {}
         self._training_log = self._log = _Log()
         self._stepped: list[tuple[Any, object, int]] = []
-        self._n_validated = 0
+        self._n_validated, self._is_resumed = 0, False
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a method of the module's, if it has its own."""
@@ -182,8 +193,6 @@ class _Training:
 
     def loss(self, batch: object, n_rows: int) -> Tensor:
         self._log.n_rows, self._log.latest = n_rows, {}
-        if _overrides(type(self._module), "on_after_batch_transfer"):
-            batch = self.call("on_after_batch_transfer", batch, 0)
         if not self._module.training:
             return self._validation_loss(batch)
         index = self.position.batch + len(self._stepped) % self.position.batches_per_step
@@ -247,14 +256,40 @@ class _Training:
                 self.call("on_train_batch_end", *arguments)
         if event != "on_gradients":
             self._stepped = []
-        for name in _HOOKS.get(event, ()):
-            self.call(name)
+        if event == "on_epoch_begin":
+            self._is_resumed = self.position.batch > 0
+        with self._in_training_mode():
+            for name in _HOOKS.get(event, ()):
+                self.call(name)
         if event == "on_train_end":
             self.call("teardown", "fit")
             self.position, self.optimizers, self.schedulers = Position(), [], []
 
+    def layers_in_eval(self) -> list[nn.Module]:
+        names = set(vars(self._module).get(_IN_EVAL, ()))
+        return [layer for name, layer in self._module.named_modules() if name in names]
+
+    @contextmanager
+    def _in_training_mode(self) -> Iterator[None]:
+        """Let the module's hooks see and change the modes that its layers train in."""
+        was_training = self._module.training
+        if not was_training:
+            self._module.train()
+            for layer in self.layers_in_eval():
+                layer.training = False
+        try:
+            yield
+            _note_modes(self._module)
+        finally:
+            if not was_training:
+                self._module.eval()
+
     def logged(self) -> dict[str, float]:
-        return self._read()
+        results = self._read()
+        if not self._is_resumed:
+            return results
+        # They cover only the rest of the epoch, but a scheduler cannot do without its own.
+        return {x.monitor: results[x.monitor] for x in self.schedulers if x.monitor in results}
 
     def _read(self) -> dict[str, float]:
         results = self._log.read()

@@ -169,6 +169,9 @@ class OwnTraining(Protocol):
     def optimizer(self) -> tuple[Optimizer, list[OwnScheduler]]:
         """Build the optimizer and its schedulers."""
 
+    def layers_in_eval(self) -> list[nn.Module]:
+        """Return the layers that the module keeps in evaluation mode as it trains."""
+
     def notify(self, event: str) -> None:
         """Run its code for an event, which has the name of a hook's method."""
 

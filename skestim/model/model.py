@@ -235,11 +235,11 @@ class Model:
         return self.call.bind(method, batch, labels)
 
     def _as_loaded(self, batch: Batch) -> object:
-        """Return a batch as a torch loader would give it."""
+        """Return a batch as a torch loader would give it. Arrays count as a ``TensorDataset``."""
         if LOADED in batch.labels:
             return batch.labels[LOADED][0]
         if not self.head.takes_labels:
-            return batch.features
+            return [batch.features]
         return [batch.features, self.head.targets_of(batch, self.dtype)]
 
     def embedding(self, module: nn.Module, batch: Batch) -> Callable[[], Any]:

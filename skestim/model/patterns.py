@@ -36,18 +36,16 @@ def frozen(module: nn.Module, freeze: Any) -> Iterator[list[nn.Module]]:
     Yields the normalisation layers that are frozen whole. They must stay in evaluation mode, or
     their running statistics would move.
     """
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    names = named_tensors(module, aliases=True)
+    tensors = named_tensors(module, aliases=True)
     patterns = [freeze] if isinstance(freeze, str) else freeze or []
-    chosen = {name for pattern in patterns for name in matching(pattern, names, "freeze")}
+    chosen = {tensors[x] for pattern in patterns for x in matching(pattern, tensors, "freeze")}
 
     frozen_layers = []
-    for prefix, layer in module.named_modules() if chosen else ():
-        if getattr(layer, "track_running_stats", False):
-            tensors = dict(layer.named_parameters(prefix)) or dict(layer.named_buffers(prefix))
-            if chosen.issuperset(tensors):
-                frozen_layers.append(layer)
-    stopped = [p for name, p in parameters.items() if name in chosen and p.requires_grad]
+    for layer in module.modules() if chosen else ():
+        own = list(layer.parameters()) or list(layer.buffers())
+        if getattr(layer, "track_running_stats", False) and chosen.issuperset(own):
+            frozen_layers.append(layer)
+    stopped = [p for p in module.parameters() if p in chosen and p.requires_grad]
     try:
         for parameter in stopped:
             parameter.requires_grad_(False)

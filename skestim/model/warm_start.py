@@ -29,7 +29,7 @@ _PROBLEMS = {
 
 
 # Where Lightning, torch's tutorial and others keep the weights in a checkpoint.
-_WEIGHT_ENTRIES = ("state_dict", "model_state_dict", "model")
+_WEIGHT_ENTRIES = ("state_dict", "model_state_dict", "model", "model_state", "net")
 
 
 class LeftOut:
@@ -131,9 +131,9 @@ def weights_of(source: Any) -> Mapping[str, Any]:
     source = unfrozen(source)
     if isinstance(source, LeftOut):
         raise ValueError(
-            "This estimator was saved with training_state=False, and lacks the starting weights "
-            "or the hooks that it had. Set module and hooks as you want them, and warm_start_from "
-            "to None."
+            "This estimator was saved with training_state=False, and lacks the starting weights, "
+            "the factory or the hooks that it had. Set module and hooks as you want them, and "
+            "warm_start_from to None."
         )
     if isinstance(source, str | os.PathLike):
         path = Path(source)

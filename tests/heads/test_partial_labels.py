@@ -34,6 +34,18 @@ def test_soft_labels_train_as_in_a_plain_loop(tmp_path):
     assert_same_weights(resumed(model, tmp_path, X, SHARES), model)
 
 
+def test_soft_labels_are_distilled_by_torchs_divergence():
+    def loss_of(module, x, y):
+        return F.kl_div(module(x).log_softmax(1), y, reduction="batchmean")
+
+    module = seeded(nn.Linear, 4, 3)
+    expected = plain_loop(module, batches_of(X, SHARES), loss_of)
+    model = TorchClassifier(module, loss=nn.KLDivLoss(reduction="batchmean"), **PLAIN)
+    assert_same_weights(model.fit(X, SHARES), expected, atol=1e-6)
+    loss = loss_of(expected, *batches_of(X, SHARES, size=400)[0]).item()
+    assert model.evaluate(X, SHARES)["loss"] == pytest.approx(loss, rel=1e-4)
+
+
 def test_the_default_model_learns_the_shares_of_named_classes():
     shares = pd.DataFrame(SHARES, columns=["owl", "cat", "dog"])
     model = TorchClassifier(early_stopping=True, max_epochs=40, random_state=0).fit(X, shares)

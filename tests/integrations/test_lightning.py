@@ -112,7 +112,13 @@ class Numbers(Lit):
 
 class Autoencoder(Lit):
     def training_step(self, batch):
-        return F.mse_loss(self(batch), batch[:, :3])
+        return F.mse_loss(self(batch[0]), batch[0][:, :3])
+
+
+class WithLabels(Lit):
+    def training_step(self, batch):
+        x, y = batch
+        return F.cross_entropy(self(x), y)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +126,8 @@ class Autoencoder(Lit):
     [
         (OfDicts, TorchClassifier, StackDataset(x=FEATURES, label=LABELS), None),
         (Numbers, TorchRegressor, StackDataset(FEATURES, 90 * FEATURES[:, 1:]), (X, 90 * X[:, 1:])),
-        (Autoencoder, TorchTransformer, list(FEATURES), (X,)),
+        (Autoencoder, TorchTransformer, StackDataset(FEATURES), (X,)),
+        (WithLabels, TorchTransformer, StackDataset(FEATURES, LABELS), (X, Y)),
     ],
 )
 def test_the_step_gets_batches_as_a_loader_gives_them(kind, estimator, dataset, data):
@@ -162,6 +169,51 @@ def test_early_stopping_goes_by_the_validation_step():
     assert kept == pytest.approx(min(losses), rel=1e-5)
 
 
+class Transfer(Lit):
+    """Its first layers are put in evaluation mode by the method that is named."""
+
+    def __init__(self, when):
+        super().__init__()
+        self.when, self.net = when, nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), self.net)
+        self.hold("init")
+
+    def hold(self, when):
+        if when == self.when:
+            self.net[:2].eval()
+
+    def on_fit_start(self):
+        self.hold("fit")
+
+    def on_train_epoch_start(self):
+        self.hold("epoch")
+
+
+@pytest.mark.parametrize("when", ["init", "fit", "epoch"])
+def test_layers_in_evaluation_mode_stay_in_it(when):
+    module, dataset = seeded(Transfer, when), StackDataset(FEATURES, LABELS)
+    model = TorchClassifier(module, **SETTINGS).fit(X, Y, X_val=X, y_val=Y)
+    assert_same_weights(model, by_lightning(module, dataset, dataset).model, atol=1e-5)
+    assert not any(layer.training for layer in model.module_.modules())
+    assert not pickle.loads(pickle.dumps(model)).partial_fit(X, Y).module_.net[0].running_mean.any()
+
+
+def test_a_resumed_epoch_logs_nothing_of_its_remainder(tmp_path):
+    model = TorchClassifier(seeded(Lit), random_state=0, **SETTINGS)
+    history = resumed(model, tmp_path, X, Y).history_
+    expected = [row["train_loss"] for row in model.fit(X, Y).history_]
+    assert [row.get("train_loss") for row in history] == [expected[0], None, *expected[2:]]
+
+
+class Probabilities(Lit):
+    def forward(self, x):
+        return self.net(x).softmax(dim=1)
+
+
+class ChangesBatches(Lit):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return -batch[0], batch[1]
+
+
 class Manual(Lit):
     def __init__(self):
         super().__init__()
@@ -188,6 +240,8 @@ class AsksForData(Lit):
     [
         (Manual, {}, "automatic_optimization"),
         (TwoOptimizers, {}, "one optimizer"),
+        (Probabilities, {}, "ends in a softmax"),
+        (ChangesBatches, {}, "on_after_batch_transfer"),
         (OwnUpdate, {}, "optimizer_step"),
         (AsksForData, {}, "trainer.datamodule"),
         (Lit, {"lr": 0.1}, "lr.* would be ignored"),

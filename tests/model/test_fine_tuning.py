@@ -123,3 +123,18 @@ def test_a_hook_that_switches_modes_does_not_thaw_statistics():
 
     model = TorchClassifier(built(4, 3, norm=True), freeze="body", hooks=Switching(), max_epochs=1)
     assert not model.fit(X, Y).module_.body[1].running_mean.any()
+
+
+def test_a_frozen_norm_keeps_its_statistics_under_any_of_its_names():
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            norm = torch.nn.BatchNorm1d(4)
+            self.net, self.backbone = torch.nn.Sequential(norm, torch.nn.Linear(4, 3)), norm
+
+        def forward(self, x):
+            return self.net(x)
+
+    for name in ("backbone", "net.0"):
+        model = TorchClassifier(Twice, freeze=name, max_epochs=1).fit(*blobs())
+        assert not model.module_.backbone.running_mean.any()
