@@ -163,8 +163,8 @@ class Predictor(Parametrised):
         twin, fitted = copy.copy(self), self._fit_result()
         if self._core_settings is not self:
             twin.estimator = copy.copy(self.estimator)
-        drop_training_arguments(twin._core_settings, self.module_)
         twin._fitted = replace(fitted, core=fitted.core._for_serving())
+        drop_training_arguments(twin._core_settings, twin.module_)
         return twin
 
     @property
@@ -278,11 +278,13 @@ class Predictor(Parametrised):
 
     def _write(self, X: Any, texts: TokenizedInput) -> list[str]:
         """Return what a language model writes for each text, or in place of its masks."""
-        model, source = self._model(), self._source(X)
+        model, fitted = self._model(), self._fitted
+        inputs = texts.uncut() if model.head.language_task is Task.NEXT_TOKEN else texts
+        examples = encoded(self._reader(fitted).unlabelled(X), inputs, type(self).__name__)
+        source = evaluation_source(examples, fitted.batch_size)
         if model.head.language_task is not Task.MASKED_TOKEN:
-            return texts.tokenizer.decode(
-                [row.tolist() for row in inference.generated(model, source)]
-            )
+            written = inference.generated(model, source)
+            return texts.tokenizer.decode([row.tolist() for row in written])
         predicted = next(inference.responses(model, source, ["predict"], lazily=False))["predict"]
         return texts.filled_in(source.sample().features, predicted)
 

@@ -92,8 +92,9 @@ distributed : bool, default=False
     Train one model in all the processes that ``torchrun`` has started. Each must make the same
     calls with all of the same data. The batch size is that of all processes together.
 precision : {"auto", "float32", "float64", "bfloat16", "float16"}, default="auto"
-    "auto" leaves the module in its own dtype. The last two, also spelt "bf16" and "fp16", are
-    for the forward pass of training; weights, loss and predictions stay in float32.
+    "auto" leaves the module in its own dtype, but trains a pretrained one in 32 bits or more. The
+    last two, also spelt "bf16" and "fp16", are for the forward pass of training; weights, loss
+    and predictions stay in float32.
 compile : bool, "auto" or "replay", default="auto"
     "replay" records the step's kernels and replays them, as one graph on a GPU, wherever that
     gives the same result. "auto" does so on the kinds of device where it has been tested, which

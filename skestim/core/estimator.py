@@ -277,7 +277,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
     def _for_serving(self) -> Self:
         twin = copy.copy(self)
         twin._state = self._trained().for_serving()
-        drop_training_arguments(twin, self.module_)
+        drop_training_arguments(twin, twin.module_)
         return twin
 
     def _config(self, **arguments: Any) -> TrainConfig:

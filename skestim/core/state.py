@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from skestim import integrations
 from skestim.checks import is_auto, is_same
 from skestim.core.config import TrainConfig
 from skestim.core.faults import check_loss_is_separate
@@ -30,6 +31,7 @@ from skestim.model.placement import suited_device
 from skestim.model.probe import Probe
 from skestim.model.units import in_units_of_training
 from skestim.model.warm_start import core_of, head_of, load_weights
+from skestim.objects.copying import copy_whole
 from skestim.recipe import TrainingData, carried_recipe
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.devices import resolve_precision
@@ -63,7 +65,12 @@ class TrainedState:
         """Return one that has the model and its history, and cannot be trained on."""
         kept = ("seed", "step", "epoch", "history", "best_epoch")
         progress = Progress(**{name: getattr(self.progress, name) for name in kept})
-        return TrainedState(self.model, progress, {}, [], step_report=self.step_report)
+        model = self.model
+        if integrations.library_models(model.module):
+            model = replace(model, module=copy_whole(model.module))
+        for part in integrations.library_models(model.module):
+            integrations.of(part).drop_training_aids(part)
+        return TrainedState(model, progress, {}, [], step_report=self.step_report)
 
 
 class Review(Protocol):
@@ -186,7 +193,12 @@ def _copied_state(
 
 
 def _set_dtype(config: TrainConfig, model: Model) -> None:
-    if (dtype := resolve_precision(config.precision).weights) is not None:
+    dtype = resolve_precision(config.precision).weights
+    if dtype is None and model.traits.is_pretrained and any(config.budget.values()):
+        # It has come in the dtype of its file, and 16 bits would round most updates away.
+        trained = [weight for weight in model.module.parameters() if weight.requires_grad]
+        dtype = torch.float32 if any(weight.itemsize < 4 for weight in trained) else None
+    if dtype is not None:
         if dtype == torch.float64 and not has_float64(model.device):
             move_module(model.module, torch.device("cpu"))
         model.module.to(dtype)

@@ -81,6 +81,8 @@ class ModuleProbe(Protocol):
         The names of the weights that are not frozen.
     is_plain : bool
         Whether it is a built-in module, and so ends in a linear layer, with nothing frozen.
+    ends_in_linear : bool
+        Whether it is a library's model that is known to end in a linear layer.
     has_own_step : bool
         Whether the user's ``train_step`` is to train it.
     """
@@ -88,6 +90,7 @@ class ModuleProbe(Protocol):
     origin: Origin
     trained: list[str]
     is_plain: bool
+    ends_in_linear: bool
     has_own_step: bool
 
     @property

@@ -383,13 +383,17 @@ class Classification(SingleHead):
             return logits
         n_classes, steps = len(self.classes_), ", steps" * len(self.label_shape_)
         expected = dict.fromkeys([f"(rows{steps}, {n_classes})", f"(rows, {n_classes}{steps})"])
+        remedy = (
+            "A module that takes n_outputs is told the number of classes. If y lacks some, or "
+            "ignore_index is the last, give all to fit as classes. For embeddings that are trained "
+            "by labels, use TorchTransformer with a loss that takes labels."
+        )
+        if self.output_names:
+            remedy = f"Load the pretrained model with num_labels={n_classes}."
         raise ValueError(
             f"There are {n_classes} classes and labels of shape {self.label_shape_} per row, so "
             f"{self._output_name} must have shape {' or '.join(expected)}, but it has "
-            f"{tuple(output.shape)}. A module that takes n_outputs is told the number of classes. "
-            f"If y lacks some, or ignore_index is the last, give all to fit as classes. For "
-            f"embeddings that are trained by labels, use TorchTransformer with a loss that takes "
-            f"labels." + (" Load a pretrained model with num_labels." if self.output_names else "")
+            f"{tuple(output.shape)}. {remedy}"
         )
 
     def _with_classes_last(self, output: Tensor, axis: int) -> Tensor | None:

@@ -207,7 +207,7 @@ def choose_scaling(
     if predicts_standardised(trial, offset, scale):
         return _standardised(trial, offset, scale)
     gain = trial.shift_gain(trial.probe.trained)
-    stretches = gain is None and trial.can_stretch()
+    stretches = gain is None and (trial.probe.ends_in_linear or trial.can_stretch())
     if not (is_constant and origin is Origin.BUILT) and predicts_unscaled(
         trial, *((0.0, size) if stretches else (offset, scale))
     ):
@@ -216,6 +216,7 @@ def choose_scaling(
         return unscaled(trial, "the module's output is bounded, or has units of its own")
     # Where scaling would change how the module trains, it is done only if it is needed.
     is_harmless = prefers_scaling and gain is not None and 0.1 <= gain <= 10
+    is_harmless |= prefers_scaling and trial.probe.ends_in_linear
     if not (is_harmless or is_constant) and trial.is_in_reach(margin=_MARGIN):
         return Choice("none")
     if gain is not None:

@@ -394,10 +394,10 @@ class SingleHead(Head):
             cause = "the padding of labels that differ in length cannot be left out"
         else:
             return
-        raise ValueError(
-            f"The loss is a single number for the whole batch, so {cause}. Return a loss per row: "
-            f'leave out the final mean() or sum(), or set reduction="none".'
-        )
+        remedy = 'Return a loss per row: drop the final mean() or sum(), or set reduction="none".'
+        if self.language_task is not None:
+            remedy = "A language model takes no weights, so repeat or drop rows instead."
+        raise ValueError(f"The loss is a single number for the whole batch, so {cause}. {remedy}")
 
     def _masked(self, output: Tensor, weights: Tensor) -> Tensor:
         """Replace logits of minus infinity at steps of no weight, since 0 times NaN is NaN."""

@@ -45,6 +45,9 @@ class Integration:
     def prepare(self, module: nn.Module, names: Sequence[str] | None, kind: str) -> None:
         """Make a new module ready. Its outputs are "classes", "labels", "numbers" or "other"."""
 
+    def drop_training_aids(self, module: nn.Module) -> None:
+        """Take out of one of the library's models what only serves to train it."""
+
     def last_layer(self, module: nn.Module) -> LastLayer | None:
         """Return the layer whose output is the prediction of one of the library's models."""
         return None

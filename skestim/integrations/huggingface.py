@@ -5,6 +5,7 @@ transformers is imported only for its own objects, since any dataset is asked fo
 
 import json
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -73,6 +74,13 @@ class _HuggingFace(Integration):
         if getattr(config, "pad_token_id", 0) is None:
             config.pad_token_id = _first(getattr(config, "eos_token_id", None))
 
+    def drop_training_aids(self, module: nn.Module) -> None:
+        model = _model_in(module)
+        model.disable_input_require_grads()
+        for layer in model.modules():
+            if vars(layer).pop("_gradient_checkpointing_func", None) is not None:
+                layer.gradient_checkpointing = False
+
     def last_layer(self, module: nn.Module) -> LastLayer | None:
         model = _model_in(module)
         if model is None or _task_of(model) is not Task.PREDICT:
@@ -110,13 +118,14 @@ class _HuggingFace(Integration):
         inputs |= dict(zip([model.main_input_name], first, strict=False))
         if "token_type_ids" not in parameters_of(model):
             inputs.pop("token_type_ids", None)
+        limit = _max_tokens(model) or _NO_LIMIT
+        n_new = min(settings.max_new_tokens or min(_NEW_TOKENS, limit // 2), limit - 1)
+        if settings.max_new_tokens is not None or settings.max_length in (None, 20):
+            options["max_new_tokens"] = n_new
         if not model.config.is_encoder_decoder:  # It writes on after the last column.
-            order = inputs["attention_mask"].argsort(dim=1, stable=True)
+            order = inputs["attention_mask"].argsort(dim=1, stable=True)[:, n_new - limit :]
             inputs = {name: values.gather(1, order) for name, values in inputs.items()}
             n_given = order.shape[1]
-        if settings.max_new_tokens is None and settings.max_length in (None, 20):
-            room = (_max_tokens(model) or _NO_LIMIT) - n_given
-            options["max_new_tokens"] = max(min(_NEW_TOKENS, room), 1)
         ends = np.ravel(settings.eos_token_id).tolist()
         if settings.pad_token_id is None:
             options["pad_token_id"] = ends[0]
@@ -137,6 +146,8 @@ class _HuggingFace(Integration):
         return _Images(processor) if isinstance(processor, ImageProcessingMixin) else None
 
     def to_text(self, value: Any) -> tuple[str, str] | None:
+        if _wraps_function(type(value)):
+            return "function", ":".join(value.__reduce__()[1])
         import tokenizers
 
         if isinstance(value, tokenizers.AddedToken):
@@ -144,6 +155,12 @@ class _HuggingFace(Integration):
         return ("tokenizer", value.to_str()) if isinstance(value, tokenizers.Tokenizer) else None
 
     def from_text(self, kind: str, text: str) -> object:
+        if kind == "function":  # Its file is that of a layer, which has been trusted and imported.
+            file, _, name = text.partition(":")
+            wrapper = type(vars(sys.modules[file])[name])
+            if not _wraps_function(wrapper):
+                raise ValueError(f"{text} is no function of a layer")
+            return wrapper()
         import tokenizers
 
         if kind == "token":
@@ -213,6 +230,11 @@ def _max_tokens(model: Any) -> int | None:
     return limit if padding is None else limit - padding - 1
 
 
+def _wraps_function(cls: type) -> bool:
+    """Attention layers hold their functions as modules, of classes that cannot be imported."""
+    return getattr(cls.__reduce__, "__module__", "").startswith("kernels.")
+
+
 def _first(ids: int | list[int] | None) -> int | None:
     return ids[0] if isinstance(ids, list) else ids
 
@@ -231,7 +253,11 @@ class _Tokenizer:
     def _encode(self, limit: int | None, **texts: Any) -> Any:
         with _TOKENIZING:
             return self._tokenizer(
-                **texts, truncation=limit is not None, max_length=limit, return_attention_mask=True
+                **texts,
+                truncation=limit is not None,
+                max_length=limit,
+                return_attention_mask=True,
+                verbose=False,
             )
 
     def texts(self, first: list[str], second: list[str] | None, limit: int | None) -> Tokens:
@@ -240,7 +266,10 @@ class _Tokenizer:
     def words(self, rows: list[list[str]], limit: int | None) -> Tokens:
         # A word that made no token would have no output.
         blank = self._tokenizer.unk_token or "?"
-        rows = [[word if word.strip() else blank for word in row] for row in rows]
+        # A tokenizer of bytes knows the start of a word only by the space before it.
+        decoder = self._tokenizer.backend_tokenizer.decoder
+        space = " " if type(decoder).__name__ == "ByteLevel" else ""
+        rows = [[space + (word if word.strip() else blank) for word in row] for row in rows]
         encoded = self._encode(limit, text=rows, is_split_into_words=True)
         starts = []
         for row in range(len(rows)):
@@ -270,7 +299,13 @@ class _Images:
             if isinstance(image, str | os.PathLike):
                 with Image.open(image) as file:
                     return ImageOps.exif_transpose(file).convert("RGB")
-            return image.convert("RGB") if isinstance(image, Image.Image) else image
+            if isinstance(image, Image.Image):
+                return image.convert("RGB")
+            pixels = np.asarray(image)
+            # The processor divides by 255, also what has been divided already.
+            is_scaled = pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1
+            is_scaled &= getattr(self._processor, "do_rescale", False)
+            return (255 * pixels).round().astype(np.uint8) if is_scaled else image
 
         inputs = self._processor(list(map(opened, images)), return_tensors="pt")
         return {name: x.numpy() for name, x in inputs.items() if isinstance(x, Tensor)}

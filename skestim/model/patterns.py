@@ -42,7 +42,7 @@ def frozen(module: nn.Module, freeze: Any) -> Iterator[list[nn.Module]]:
 
     frozen_layers = []
     for layer in module.modules() if chosen else ():
-        own = list(layer.parameters()) or list(layer.buffers())
+        own = layer.parameters() if list(layer.parameters()) else layer.buffers()
         if getattr(layer, "track_running_stats", False) and chosen.issuperset(own):
             frozen_layers.append(layer)
     stopped = [p for p in module.parameters() if p in chosen and p.requires_grad]

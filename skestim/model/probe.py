@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.func import functional_call
 
+from skestim import integrations
 from skestim.heads.base import Origin
 from skestim.heads.outputs import with_row_axis
 from skestim.inputs.batch import Batch
@@ -42,6 +43,7 @@ class Probe:
         self.trained = [name for name, p in model.module.named_parameters() if p.requires_grad]
         is_whole = len(self.trained) == len(list(model.module.parameters()))
         self.is_plain = is_whole and is_ours(type(model.module))
+        self.ends_in_linear = integrations.of(model.module).last_layer(model.module) is not None
 
     @cached_property
     def batches(self) -> list[Batch]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -119,6 +119,10 @@ class TokenizedInput(Input):
         assert tokenizer is not None
         return tokenizer
 
+    def uncut(self) -> Self:
+        """Return the input for prompts. Their end matters most, so they are cut at the start."""
+        return replace(self, limit=None)
+
     def prepare(self, part: Part, owner: str) -> Tree:
         return self._parts(self._tokens(part), part.name)
 
@@ -164,7 +168,8 @@ class TokenizedInput(Input):
     def labelled(self, examples: Examples, task: Task | None) -> Examples:
         """Encode the features, together with labels that depend on their tokens."""
         texts, labels = examples.features, examples.labels
-        tokens = self._tokens(texts)
+        has_prompts = task is Task.NEXT_TOKEN and labels is not texts
+        tokens = (self.uncut() if has_prompts else self)._tokens(texts)
         if task is not None and labels is not texts:
             tokens, labels = self._with_answers(tokens, labels, task)
         features = self._parts(tokens, texts.name)
@@ -197,7 +202,7 @@ class TokenizedInput(Input):
         ids, targets, end = [], [], [] if tokenizer.end_id is None else [tokenizer.end_id]
         for prompt, answer in zip(tokens["input_ids"], answers, strict=True):
             answer = (answer + end)[: self.limit and self.limit - 1]
-            prompt = prompt[: self.limit and self.limit - len(answer)]
+            prompt = prompt[self.limit and len(answer) - self.limit :]
             ids.append(prompt + answer)
             targets.append([IGNORED_LABEL] * len(prompt) + answer)
         fills = {

@@ -68,6 +68,13 @@ def test_it_writes_on_and_learns_answers_to_prompts():
     assert model.predict(COUNTS).tolist() == LAST_WORDS
 
 
+def test_a_long_prompt_loses_its_start():
+    prompts = ["the plot " * 10 + text for text in COUNTS]
+    model = TorchClassifier(gpt(), encode=BARE, **QUICK | {"max_epochs": 60})
+    model.module.generation_config.max_new_tokens = 2
+    assert model.fit(prompts, LAST_WORDS).predict(prompts).tolist() == LAST_WORDS
+
+
 def test_early_stopping_goes_by_the_models_loss():
     backwards = [" ".join(text.split()[::-1]) for text in COUNTS]
     model = TorchClassifier(gpt(), encode=BARE, patience=2, metrics="accuracy", **QUICK)

@@ -1,5 +1,6 @@
 """Hugging Face's models that predict, with their tokenizers and processors."""
 
+import copy
 import gc
 import pickle
 
@@ -25,8 +26,10 @@ from tests.integrations.tiny import (
     Y,
     bert,
     gpt,
+    llama,
     own_loss,
     tokenizer,
+    tokenizers,
     tokens,
     transformers,
     vit,
@@ -154,6 +157,48 @@ def test_a_short_fine_tuning_trains_on_all_rows(settings, holds_out, pretrained)
     assert sum(rows for rows, _ in shapes) / len(model.history_) == (1080 if holds_out else 1200)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_that_was_stored_in_16_bits_is_trained_in_32(dtype, pretrained):
+    narrow = copy.deepcopy(pretrained).to(dtype)
+    expected = classifier(copy.deepcopy(narrow).float(), max_epochs=1, random_state=0).fit(TEXTS, Y)
+    assert_same_weights(classifier(narrow, max_epochs=1, random_state=0).fit(TEXTS, Y), expected)
+    assert classifier(narrow).initialize(TEXTS, y=Y).module_.dtype == dtype
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("make", [bert, llama])
+def test_a_loaded_model_is_saved_for_serving(make, checkpoints, tmp_path):
+    make().save_pretrained(tmp_path)
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    if checkpoints:
+        module.gradient_checkpointing_enable()
+    model = classifier(module, **WHOLE).fit(TEXTS, Y)
+    model.save(tmp_path / "model", training_state=False)
+    loaded = skestim.load(tmp_path / "model", trusted=["transformers"])
+    assert (loaded.predict_proba(TEXTS) == model.predict_proba(TEXTS)).all()
+    assert model.module_.is_gradient_checkpointing == checkpoints
+
+
+def test_a_regressor_with_no_bias_learns_large_targets_and_is_shipped_in_their_units():
+    y = np.where(Y == "up", 900.0, 100.0)
+    model = TorchRegressor(llama(num_labels=1), encode=tokenizer(marks=False), **QUICK)
+    assert model.set_params(max_epochs=40).fit(TEXTS, y).score(TEXTS, y) > 0.8
+    shipped = model.module_(**tokens(TEXTS, marks=False)).logits[:, 0].detach()
+    np.testing.assert_allclose(shipped, model.predict(TEXTS), atol=0.1)
+
+
+def test_a_tokenizer_of_bytes_is_told_where_words_begin():
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    pieces.train_from_iterator([" in Oslo"] * 9, special_tokens=["<pad>"], show_progress=False)
+    encoder = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer)
+    module, seen = bert("ForTokenClassification"), []
+    module.resize_token_embeddings(len(encoder), mean_resizing=False)
+    module.register_forward_pre_hook(lambda _, __, x: seen.append(x["input_ids"]), with_kwargs=True)
+    rows, tags = [["in", "Oslo"], ["Oslo"]], [["O", "LOC"], ["LOC"]]
+    TorchClassifier(module, encode=encoder, max_epochs=1).fit(rows, tags).predict(rows[:1])
+    assert encoder.decode(seen[-1][0]) == " in Oslo"
+
+
 def test_texts_need_a_tokenizer():
     for X in (TEXTS, pd.DataFrame({"review": TEXTS})):
         with pytest.raises(ValueError, match="tokenizer"):
@@ -254,11 +299,12 @@ def test_images_come_as_pictures_arrays_or_paths(tmp_path):
     processor = transformers.ViTImageProcessorPil(size={"height": 8, "width": 8})
     inputs = processor(arrays, return_tensors="pt")
     expected = plain_loop(vit(), [({**inputs, "labels": CODES},)], own_loss)
-    for X in (arrays, list(map(pictures.fromarray, arrays)), pd.Series(map(str, paths)), paths):
+    floats, opened = [array / 255 for array in arrays], list(map(pictures.fromarray, arrays))
+    for X in (arrays, floats, opened, pd.Series(map(str, paths)), paths):
         model = TorchClassifier(vit(), encode=processor, **WHOLE).fit(X, Y)
         np.testing.assert_allclose(model.predict_proba(X), proba(expected, inputs), atol=1e-5)
     model.save(tmp_path / "model", training_state=False)
-    loaded = skestim.load(tmp_path / "model", trusted=["transformers", "PIL"])
+    loaded = skestim.load(tmp_path / "model", trusted=["transformers"])
     assert (loaded.predict_proba(paths) == model.predict_proba(paths)).all()
     model.to_onnx(tmp_path / "model.onnx")
 
@@ -363,8 +409,8 @@ def test_a_fit_is_resumed_and_goes_on_after_loading(tmp_path):
     copies = [skestim.load(tmp_path / "model", "transformers"), pickle.loads(pickle.dumps(model))]
     copies.append(clone(model).fit(TEXTS, Y))
     model.partial_fit(TEXTS, Y)
-    for copy in copies:
-        assert_same_weights(copy.partial_fit(TEXTS, Y), model)
+    for twin in copies:
+        assert_same_weights(twin.partial_fit(TEXTS, Y), model)
 
 
 @pytest.mark.parametrize("module", [bert(), make_bert])

@@ -65,6 +65,13 @@ def gpt(task="LMHeadModel", **settings):
     return seeded(getattr(transformers, f"GPT2{task}"), config)
 
 
+def llama(task="ForSequenceClassification", **settings):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    ids = {"vocab_size": N_TOKENS, "pad_token_id": 0}
+    config = transformers.LlamaConfig(**sizes, **ids, num_attention_heads=2, **settings)
+    return seeded(getattr(transformers, f"Llama{task}"), config)
+
+
 def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     ids = {"vocab_size": N_TOKENS, "decoder_start_token_id": 0, "eos_token_id": 3}
