@@ -176,7 +176,8 @@ def test_a_loaded_model_is_saved_for_serving(make, checkpoints, tmp_path):
     model.save(tmp_path / "model", training_state=False)
     loaded = skestim.load(tmp_path / "model", trusted=["transformers"])
     assert (loaded.predict_proba(TEXTS) == model.predict_proba(TEXTS)).all()
-    assert model.module_.is_gradient_checkpointing == checkpoints
+    layers = model.module_.modules()
+    assert any(getattr(layer, "gradient_checkpointing", False) for layer in layers) == checkpoints
 
 
 def test_a_regressor_with_no_bias_learns_large_targets_and_is_shipped_in_their_units():
