@@ -12,7 +12,6 @@ from skestim.checks import is_auto, unless_auto
 from skestim.core.estimator import Estimator
 from skestim.inputs.datasets import DatasetRows
 from skestim.inputs.examples import Examples
-from skestim.inputs.frames import is_numeric
 from skestim.inputs.nested import Tree, describe, leaves, map_leaves, matched
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_table, read_tree
@@ -22,7 +21,7 @@ from skestim.model.warm_start import unfrozen
 from skestim.recipe import Recipe
 from skestim.runtime.devices import resolve_precision
 from skestim.tables.encoder import TableEncoder
-from skestim.tables.inputs import Input, TextInput
+from skestim.tables.inputs import Input, TextInput, has_text
 from skestim.tables.layout import Layout
 from skestim.tables.pretrained import Unencoded, fit_pretrained
 from skestim.tables.table import Table
@@ -98,12 +97,7 @@ def fit_inputs(
 def _check_encoded(features: Tree) -> None:
     """Refuse texts and other objects, for a model that takes the numbers of its own encoder."""
     for part in leaves(features):
-        if isinstance(part, Unencoded):
-            continue
-        frame = getattr(part, "frame", None)
-        if not (
-            part.is_numeric if frame is None else all(map(is_numeric, frame.infer_objects().dtypes))
-        ):
+        if not isinstance(part, Unencoded) and has_text(part):
             raise ValueError(
                 f"{part.name} holds raw texts or images, and the module takes numbers. Give the "
                 f"estimator the model's tokenizer or image processor, as in encode=tokenizer."
@@ -114,7 +108,7 @@ def _fit_tables(
     training: Examples, encode: Any, core: Estimator, recipe: Recipe, *, partial: bool
 ) -> Tree:
     is_custom = isinstance(encode, TableEncoder)
-    if not is_custom and not (isinstance(encode, bool | np.bool_ | int) or is_auto(encode)):
+    if not is_custom and encode not in ("auto", True, False):
         raise ValueError(
             f'encode must be one of "auto", True, False, a TableEncoder, a tokenizer or an image '
             f"processor, or a dict of these by input, got {encode!r:.80}."

@@ -34,6 +34,7 @@ from skestim.model.modules import declared_members, members_of
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import is_seeded
 from skestim.runtime.torch_settings import TorchDefaults
+from skestim.tables.inputs import Input
 from skestim.tables.pretrained import TokenizedInput
 
 _Self = TypeVar("_Self", bound="Predictor")
@@ -255,10 +256,10 @@ class Predictor(Parametrised):
             reader.labelled(X, y, sample_weight, scans=isinstance(X, list | LazyDataset))
         )
 
-    def _as_source(self, examples: Examples) -> Source:
+    def _as_source(self, examples: Examples, inputs: Input | None = None) -> Source:
         fitted = self._fitted
         task = fitted.core.head_.language_task
-        examples = encoded(examples, fitted.inputs, type(self).__name__, task=task)
+        examples = encoded(examples, inputs or fitted.inputs, type(self).__name__, task=task)
         return evaluation_source(examples, fitted.batch_size)
 
     @on_one_model
@@ -278,10 +279,9 @@ class Predictor(Parametrised):
 
     def _write(self, X: Any, texts: TokenizedInput) -> list[str]:
         """Return what a language model writes for each text, or in place of its masks."""
-        model, fitted = self._model(), self._fitted
+        model = self._model()
         inputs = texts.uncut() if model.head.language_task is Task.NEXT_TOKEN else texts
-        examples = encoded(self._reader(fitted).unlabelled(X), inputs, type(self).__name__)
-        source = evaluation_source(examples, fitted.batch_size)
+        source = self._as_source(self._reader(self._fitted).unlabelled(X), inputs)
         if model.head.language_task is not Task.MASKED_TOKEN:
             written = inference.generated(model, source)
             return texts.tokenizer.decode([row.tolist() for row in written])

@@ -13,12 +13,13 @@ from torch.nn import functional as F
 
 from skestim.checks import MAX_CLASSES, check_count, listing
 from skestim.heads.base import ModuleProbe
-from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, TORCHS_PADDING, finite_log_odds
+from skestim.heads.losses import ON_ONE_LOGIT, ON_PROBABILITIES, finite_log_odds
 from skestim.heads.output_names import matched_outputs
 from skestim.heads.single import SingleHead
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, leaves, map_leaves
 from skestim.inputs.parts import Dense, Part, Ragged
+from skestim.integrations.protocols import IGNORED_LABEL
 from skestim.metrics.values import Coded, Values, spread_over
 from skestim.runtime.accelerator import widest_float
 from skestim.tensors import to_numpy
@@ -300,8 +301,8 @@ class Classification(SingleHead):
                 [] if previous is None else previous.classes_,
             ]
             padding += np.setdiff1d(values[values < 0], np.concatenate(real)).tolist()
-            if not complete or (values == TORCHS_PADDING).any():
-                padding.append(TORCHS_PADDING)
+            if not complete or (values == IGNORED_LABEL).any():
+                padding.append(IGNORED_LABEL)
         return padding
 
     @property
@@ -483,8 +484,8 @@ class Classification(SingleHead):
     def _marked(self, target: Tensor, weights: Tensor | None) -> Tensor:
         """Give padding the label that torch ignores."""
         if self.is_ragged and weights is not None:
-            target = target.masked_fill(weights == 0, TORCHS_PADDING)
-        return target.masked_fill(target < 0, TORCHS_PADDING) if self.padding_ else target
+            target = target.masked_fill(weights == 0, IGNORED_LABEL)
+        return target.masked_fill(target < 0, IGNORED_LABEL) if self.padding_ else target
 
     @property
     def _codes(self) -> np.ndarray | None:
@@ -513,7 +514,7 @@ class Classification(SingleHead):
             target = target[..., self.constant("columns_", target, torch.int64)]
         rank, n_classes = len(self.label_shape_) + 1, len(self.classes_)
         if not target.is_floating_point() and target.ndim == rank:
-            lowest = -1 if self.padding_ else 0 if self.is_ragged else TORCHS_PADDING
+            lowest = -1 if self.padding_ else 0 if self.is_ragged else IGNORED_LABEL
             return target.long().clamp(min=lowest)
         soft = target if target.is_floating_point() else target.float()
         if soft.ndim == rank or (soft.ndim == rank + 1 and soft.shape[self.class_axis_] == 1):

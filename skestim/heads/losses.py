@@ -25,7 +25,6 @@ ARGUMENTS = ("output", "outputs", "target", "features", "module")
 OF_MODULE = "module"  # The name of the loss that the module itself returns.
 PARTS = "parts"  # Beside the arguments: the dict that gets the named parts of a loss.
 _OF_HEAD = "row_losses"
-TORCHS_PADDING = IGNORED_LABEL
 _NONE = MappingProxyType[str, Any]({})
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": torch.mean,
@@ -129,8 +128,8 @@ class Loss:
         if is_known or self.reduction not in _REDUCTIONS:
             self._turn_reduction_off()
         settings = _settings(self.fn)
-        if self.torch_name and settings.get("ignore_index", TORCHS_PADDING) != TORCHS_PADDING:
-            self.ignore_index, settings["ignore_index"] = settings["ignore_index"], TORCHS_PADDING
+        if self.torch_name and settings.get("ignore_index", IGNORED_LABEL) != IGNORED_LABEL:
+            self.ignore_index, settings["ignore_index"] = settings["ignore_index"], IGNORED_LABEL
 
     def reduced(self, losses: Tensor) -> Tensor:
         """Return the one number that its `reduction` makes of these."""
@@ -167,7 +166,7 @@ class Loss:
             # It has the very attributes of `loss`, but for those that its class overrides.
             fixed = {"reduction": property(lambda _: "none")}
             if self.ignore_index is not None:
-                fixed["ignore_index"] = property(lambda _: TORCHS_PADDING)
+                fixed["ignore_index"] = property(lambda _: IGNORED_LABEL)
             self.fn = object.__new__(type(type(loss).__name__, (type(loss),), fixed))
             self.fn.__dict__ = loss.__dict__
 

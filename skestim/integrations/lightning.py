@@ -254,13 +254,15 @@ class _Training:
         if event == "on_batch_end":
             for arguments in self._stepped[: self.position.batches_per_step]:
                 self.call("on_train_batch_end", *arguments)
+            _note_modes(self._module)
         if event != "on_gradients":
             self._stepped = []
         if event == "on_epoch_begin":
             self._is_resumed = self.position.batch > 0
-        with self._in_training_mode():
-            for name in _HOOKS.get(event, ()):
-                self.call(name)
+        if event in _HOOKS:
+            with self._in_training_mode():
+                for name in _HOOKS[event]:
+                    self.call(name)
         if event == "on_train_end":
             self.call("teardown", "fit")
             self.position, self.optimizers, self.schedulers = Position(), [], []

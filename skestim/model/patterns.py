@@ -42,9 +42,10 @@ def frozen(module: nn.Module, freeze: Any) -> Iterator[list[nn.Module]]:
 
     frozen_layers = []
     for layer in module.modules() if chosen else ():
-        own = layer.parameters() if list(layer.parameters()) else layer.buffers()
-        if getattr(layer, "track_running_stats", False) and chosen.issuperset(own):
-            frozen_layers.append(layer)
+        if getattr(layer, "track_running_stats", False):
+            has_weights = bool(list(layer.parameters()))
+            if chosen.issuperset(layer.parameters() if has_weights else layer.buffers()):
+                frozen_layers.append(layer)
     stopped = [p for p in module.parameters() if p in chosen and p.requires_grad]
     try:
         for parameter in stopped:

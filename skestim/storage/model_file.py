@@ -202,7 +202,8 @@ def _trusted_code(trusted: Any, paths: list[str]) -> list[Any]:
     missing = [path for path in paths if found[path] is None]
     unnamed = [] if trusted is True else [path for path in missing if dotted[path] not in given]
     strangers = [path for path in unnamed if not dotted[path].startswith(packages)]
-    for path in (path for path in missing if path not in strangers):
+    allowed = [path for path in missing if path not in strangers]
+    for path in allowed:
         try:
             found[path] = pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError) as error:

@@ -41,7 +41,7 @@ class Input:
         if isinstance(part, Texts):
             Layout.check_matrix(part)
         layout = Layout.of(part)
-        if encoder is None or not isinstance(part, Dense) or not (always or _has_text(part)):
+        if encoder is None or not isinstance(part, Dense) or not (always or has_text(part)):
             return cls(layout, None)
         return cls(layout, fitted_copy(encoder, Table.of(part), weights, with_ids=with_ids))
 
@@ -69,8 +69,9 @@ class Input:
         return part
 
 
-def _has_text(part: Dense) -> bool:
-    if part.frame is None:
+def has_text(part: Part) -> bool:
+    """Tell whether an input holds anything but numbers."""
+    if not isinstance(part, Dense) or part.frame is None:
         return not part.is_numeric
     return not all(map(is_numeric, set(part.frame.infer_objects().dtypes)))
 

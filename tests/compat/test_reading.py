@@ -13,7 +13,7 @@ from sklearn.model_selection import cross_val_score
 from skestim import TableEncoder, TorchClassifier, TorchRegressor
 from skestim.inputs import frames
 from skestim.nn import MLP
-from tests.support import Net
+from tests.support import Net, blobs
 
 RNG = np.random.default_rng(0)
 AMOUNTS = RNG.integers(10, 2000, 60) / 2
@@ -355,3 +355,9 @@ def test_targets_with_a_unit():
         assert model.score(MIXED, list(map(form.format, AMOUNTS))) == model.score(MIXED, -AMOUNTS)
     with pytest.raises(ValueError, match="1 kg"):
         model.fit(MIXED, ["1 kg", "2 lb"] * 30)
+
+
+@pytest.mark.parametrize("encode", [5, "yes", None])
+def test_an_unknown_encode_is_refused(encode):
+    with pytest.raises(ValueError, match="encode must be one of"):
+        TorchClassifier(Net, encode=encode).fit(*blobs())
