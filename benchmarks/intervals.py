@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import pandas as pd
-from quality import MAX_ROWS, held_out_tables, local_tables
+from data import MAX_ROWS, TUNING, local_tables, public_tables
 from sklearn.model_selection import train_test_split
 from torch import nn
 
@@ -46,7 +46,7 @@ def main():
     kind, measure = (TorchClassifier, sets) if arguments.sets else (TorchRegressor, intervals)
     rows = []
     for name, X, y, has_classes in (
-        local_tables(arguments.data) if arguments.data else held_out_tables()
+        local_tables(arguments.data) if arguments.data else public_tables(TUNING)
     ):
         if has_classes != arguments.sets:
             continue

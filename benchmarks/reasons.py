@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from quality import MAX_ROWS, held_out_tables, local_tables
+from data import MAX_ROWS, TUNING, local_tables, public_tables
 from sklearn.model_selection import train_test_split
 from torch import nn
 
@@ -85,7 +85,7 @@ def main():
     arguments = parser.parse_args()
     common.print_machine()
     warnings.simplefilter("ignore")
-    tables = local_tables(arguments.data) if arguments.data else held_out_tables()
+    tables = local_tables(arguments.data) if arguments.data else public_tables(TUNING)
     tables = [table for table in tables if table[0] in (arguments.tables or table[:1])]
     TorchRegressor(module, max_epochs=1).fit(np.eye(4), np.arange(4))  # torch's own first imports.
     common.print_table(

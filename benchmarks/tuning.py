@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 
 import optuna
-from quality import local_tables
+from data import local_tables
 from sklearn.model_selection import train_test_split
 
 from skestim import TorchClassifier, TorchRegressor, search_space
