@@ -1,6 +1,7 @@
 """PyTorch models as scikit-learn estimators."""
 
 from skestim import heads, hooks, metrics, nn, plot
+from skestim.analysis.wrappers import explain, predict_interval, predict_set
 from skestim.compat.flat import TorchClassifier, TorchRegressor
 from skestim.compat.skcompat import SKCompat
 from skestim.compat.transformer import TorchTransformer
@@ -35,6 +36,7 @@ __all__ = [
     "TorchTransformer",
     "TrainingData",
     "array_input_fn",
+    "explain",
     "find_lr",
     "heads",
     "hooks",
@@ -43,6 +45,8 @@ __all__ = [
     "nn",
     "parquet_input_fn",
     "plot",
+    "predict_interval",
+    "predict_set",
     "search_space",
 ]
 

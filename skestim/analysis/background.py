@@ -1,7 +1,8 @@
 """The background data of Shapley values: a summary of the training table, with no row of it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from skestim.analysis.shapley import Groups
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves
+from skestim.privacy import FEW_ROWS
 from skestim.tables.inputs import Input
 from skestim.tensors import to_numpy
 
@@ -47,7 +49,8 @@ class Summary:
     @classmethod
     def of(cls, table: np.ndarray, weights: np.ndarray | None, groups: Groups, n_rows: int) -> Self:
         """Summarise a table that stands for `n_rows` rows, of which there are at least two."""
-        n_slices = min(max(_MAX_VALUES // table.shape[1], _MIN_SLICES), _N_ROWS, n_rows // 2)
+        n_slices = min(max(_MAX_VALUES // table.shape[1], _MIN_SLICES), _N_ROWS)
+        n_slices = max(min(n_slices, n_rows // FEW_ROWS), 1)  # No slice is to be one person's.
         columns, is_plain = table.T.copy(), groups.size == table.shape[1]
         n_few = min(len(table), _SAMPLED_ROWS)
         few = np.arange(n_few) * len(table) // n_few
@@ -76,6 +79,21 @@ class Summary:
         weights = np.ones(len(table)) if weights is None else weights
         weights = np.append(np.full(len(earlier), self.weight / len(earlier)), weights)
         return self.of(np.vstack([earlier, table]), weights, groups, self.n_rows + n_rows)
+
+    def moved(self, places: np.ndarray, before: Tree, inputs: Tree) -> Self:
+        """Return the summary for `inputs` that have grown. Their new features are zeros."""
+        (groups, used), kept = groups_of(inputs), groups_of(before)[1]
+
+        def widened(values: np.ndarray, places: np.ndarray, width: int) -> np.ndarray:
+            result = np.zeros((len(values), width), values.dtype)
+            result[:, places] = values
+            return result
+
+        centres, factors = (
+            widened(x, used.searchsorted(kept), groups.size) for x in (self.centres, self.factors)
+        )
+        slices = widened(self.slices, places, len(groups.of_column))
+        return replace(self, slices=slices, centres=centres, factors=factors)
 
     def rows(self, groups: Groups) -> np.ndarray:
         """Draw synthetic rows, in which all slices are used equally often."""
@@ -189,6 +207,7 @@ def groups_of(inputs: Tree) -> tuple[Groups, np.ndarray]:
             columns = encoding.origins()
             # The mean of several days of the week is no day.
             is_code = np.array([column.kind == "date" for column in encoding.columns])[columns]
+            is_code[[dates.time for dates in encoding.dates.values()]] = False
             is_code[[column for ids in encoding.ids for column in ids.columns]] = True
         origins.append(start + columns)
         codes.append(is_code)
@@ -221,15 +240,27 @@ def summarise(examples: Examples, inputs: Tree, earlier: Summary | None = None) 
     table = as_matrix(examples.features, rows)
     weights = None if weights is None else weights[rows].astype(np.float64)
     summary = (Summary.of if earlier is None else earlier.with_rows)(table, weights, groups, n_rows)
-    _scatter_words(summary.slices, examples.features)
+    _scatter(summary.slices, inputs)
     return summary
 
 
-def _scatter_words(slices: np.ndarray, features: Tree) -> None:
-    """Move each word of a text to another slice, so that no text is kept."""
+def _scatter(slices: np.ndarray, inputs: Tree) -> None:
+    """Part the words of each text and the parts of each date, which would spell out a row."""
+    rng = np.random.default_rng(0)
+    for fitted, start in with_starts(inputs):
+        if (encoding := fitted.encoding) is None:
+            continue
+        words = [[column] for ids in encoding.ids if ids.width > 1 for column in ids.columns]
+        seasons = [part for x in encoding.dates.values() for part in (*zip(x.cycles), x.waves)]
+        for columns in (start + np.array(part, int) for part in words + seasons if part):
+            # Sorting first leaves no way back.
+            values = slices[:, columns]
+            slices[:, columns] = rng.permutation(values[np.lexsort(values.T)])
+
+
+def with_starts(inputs: Tree) -> Iterator[tuple[Input, int]]:
+    """Yield each input, and where its features begin in the matrix."""
     start = 0
-    for part in leaves(features):
-        for ids in getattr(part, "ids", ()):
-            for shift, column in enumerate(ids.columns):
-                slices[:, start + column] = np.roll(slices[:, start + column], shift)
-        start += part.row_size
+    for fitted in leaves(inputs):
+        yield fitted, start
+        start += fitted.width

@@ -1,18 +1,21 @@
 """Measure a trained model's errors on held-out rows, and make intervals and sets of them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
+from skestim.analysis import novelty
+from skestim.analysis.background import Summary, as_matrix
 from skestim.analysis.conformal import Band, Rows, Scores, class_scores, class_sets
 from skestim.heads import SingleHead
 from skestim.inputs.arrays import evaluation_source, is_stream
 from skestim.inputs.batch import Batch
 from skestim.inputs.examples import Examples
-from skestim.inputs.nested import Key, leaves, map_leaves
+from skestim.inputs.nested import Key, Tree, leaves, map_leaves
+from skestim.inputs.parts import Dense
 from skestim.inputs.source import Source
 from skestim.model.inference import Inference, check_finite, over_source
 from skestim.model.model import Model
@@ -114,18 +117,22 @@ class Calibration:
         Whether the bands go by the features too, and not only by the prediction.
     digest : str
         Tells whether another fit has held out the same rows.
+    reached : float
+        How far those were beyond the dates that were trained on, as a share of their range.
     """
 
     bands: dict[Key, list[Band]]
     class_scores: dict[Key, Scores]
     reads_features: bool
     digest: str
+    reached: float = 0.0
 
     @classmethod
     def measure(
         cls,
         model: Model,
         held_out: Examples,
+        inputs: Tree,
         batch_size: int,
         trained: Examples | None = None,
     ) -> Self | None:
@@ -153,34 +160,80 @@ class Calibration:
             # A head of the user's may predict something other than its labels.
             elif responses.shape == labels.shape and weights.any(axis=0).all():
                 bands[key] = _bands(head, key, seen, learnt, groups)
-        return cls(bands, scores, reads, digest.hexdigest())
+        reached = novelty.mean_distance(held_out, inputs) if bands else 0.0
+        return cls(bands, scores, reads, digest.hexdigest(), reached)
 
-    def intervals(self, model: Model, source: Source, coverage: float) -> dict[Key, np.ndarray]:
+    def moved(self, places: np.ndarray) -> Self:
+        """Return the calibration for a model whose features have moved to these places."""
+        bands = {key: [band.moved(places) for band in own] for key, own in self.bands.items()}
+        return replace(self, bands=bands)
+
+    def is_as_wide_as(self, other: Self) -> bool:
+        """Tell whether no output's errors are smaller than they are in another calibration."""
+        ours, theirs = (
+            [*(band.scores for own in x.bands.values() for band in own), *x.class_scores.values()]
+            for x in (self, other)
+        )
+        return all(a.typical >= b.typical for a, b in zip(ours, theirs, strict=False))
+
+    def _doubt(
+        self, model: Model, examples: Examples, size: int, inputs: Tree, summary: Summary | None
+    ) -> novelty.Doubt:
+        """Ask how new each row is. The targets of all outputs are side by side."""
+        keys = list(self.bands)
+        if not novelty.can_be_novel(examples, inputs):
+            return novelty.Doubt(np.ones(1), np.zeros((1, sum(map(len, self.bands.values())))))
+        ends = np.cumsum([part.row_size for part in leaves(examples.features)])
+
+        def predict(table: np.ndarray) -> np.ndarray:
+            pieces = iter(np.split(table, ends[:-1], axis=1))
+            features = map_leaves(lambda part: _with_rows(part, next(pieces)), examples.features)
+            responses = observe(model, evaluation_source(Examples(features), size), keys).responses
+            return np.hstack([responses[key][:, 0] for key in keys])
+
+        table = as_matrix(examples.features)
+        return novelty.doubt_of(table, predict, inputs, summary, self.reached)
+
+    def intervals(
+        self,
+        model: Model,
+        examples: Examples,
+        batch_size: int,
+        coverage: float,
+        inputs: Tree,
+        summary: Summary | None,
+    ) -> dict[Key, np.ndarray]:
         """Return, by output, arrays shaped as its labels with a last axis of two ends."""
         keys, heads = list(self.bands), model.head.output_heads()
+        source = evaluation_source(examples, batch_size)
         seen = observe(model, source, keys, with_features=self.reads_features)
         members = observe(model, source, keys, by_member=True) if model.n_members > 1 else seen
-        result = {}
+        factor, variance = self._doubt(model, examples, batch_size, inputs, summary)
+        result, variances = {}, iter(variance.T)
         for key, bands in self.bands.items():
             spreads = members.responses[key].std(axis=1).T
             ends = [
-                band.around(seen.table(key, target), spreads[target], coverage)
-                for target, band in enumerate(bands)
+                band.around(seen.table(key, i), spreads[i], coverage, factor, next(variances))
+                for i, band in enumerate(bands)
             ]
-            for band, pair in zip(bands, ends, strict=True):
-                if band.is_nonnegative and heads[key].decodes:  # A square would rise again.
-                    pair.clip(min=0, out=pair)
             by_end = np.stack(ends, axis=-1).swapaxes(0, 1).reshape(2, -1, *heads[key].label_shape_)
             result[key] = np.sort(np.stack(list(map(heads[key].decode, by_end)), axis=-1), axis=-1)
         return result
 
-    def sets(self, model: Model, source: Source, coverage: float) -> dict[Key, np.ndarray]:
+    def sets(
+        self, model: Model, source: Source, coverage: float, *, by_class: bool
+    ) -> dict[Key, np.ndarray]:
         """Return, by output, booleans with a column for each class."""
         seen = observe(model, source, list(self.class_scores))
         return {
-            key: class_sets(seen.responses[key][:, 0], scores, coverage)
+            key: class_sets(seen.responses[key][:, 0], scores, coverage, by_class=by_class)
             for key, scores in self.class_scores.items()
         }
+
+
+def _with_rows(part: Dense, table: np.ndarray) -> Dense:
+    values = table.reshape(len(table), *part.shape).astype(to_numpy(part.values[:1]).dtype)
+    return replace(part, values=values, frame=None)
 
 
 def _classes(labels: np.ndarray) -> np.ndarray:
@@ -239,9 +292,12 @@ def _bands(
         ]
 
     labels = np.vstack([seen.labels[key] for seen in (held_out, trained) if seen is not None])
-    is_nonnegative = [head.keeps_sign and bool(low >= 0) for low in labels.min(axis=0)]
+    ranges = zip(labels.min(axis=0).tolist(), labels.max(axis=0).tolist(), strict=True)
+    signs = [
+        (low >= 0, low < 0 and high <= 0) if head.keeps_sign else (False,) for low, high in ranges
+    ]
     others = None if trained is None else by_target(trained)
     return [
-        Band.fit(rows, groups, others[i] if others else None, is_nonnegative=is_nonnegative[i])
+        Band.fit(rows, groups, others[i] if others else None, *signs[i])
         for i, rows in enumerate(by_target(held_out))
     ]

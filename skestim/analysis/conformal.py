@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +10,8 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import lasso_path
+
+from skestim.privacy import coarse
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +26,23 @@ class Scores:
         The share of all weight that lies at or before each value.
     n_rows : float
         How many independent rows of equal weight they are worth.
+    classes : ndarray or None
+        The true class that each value is of, for a classifier.
     """
 
     values: np.ndarray
     shares: np.ndarray
     n_rows: float
+    classes: np.ndarray | None = None
 
     @classmethod
-    def of(cls, scores: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> Self:
+    def of(
+        cls,
+        scores: np.ndarray,
+        weights: np.ndarray,
+        groups: np.ndarray,
+        classes: np.ndarray | None = None,
+    ) -> Self:
         order = np.flatnonzero(weights)[np.argsort(scores[weights > 0], kind="stable")]
         scores, weights, groups = scores[order], weights[order] / weights.sum(), groups[order]
         # Rows of a group count for less, as far as they have like scores: the design effect.
@@ -39,13 +50,37 @@ class Scores:
         terms = weights * (ranks - weights @ ranks)
         by_row, by_group = np.square(terms).sum(), np.square(np.bincount(groups, terms)).sum()
         effect = max(by_group / by_row, 1) if ranks[0] < ranks[-1] else 1
-        return cls(scores, np.cumsum(weights), float(1 / np.square(weights).sum() / effect))
+        n_rows = float(1 / np.square(weights).sum() / effect)
+        return cls(scores, np.cumsum(weights), n_rows, None if classes is None else classes[order])
+
+    @property
+    def typical(self) -> float:
+        """The upper quartile."""
+        return float(self.values.take(np.searchsorted(self.shares, 0.75), mode="clip"))
+
+    def bounds_by_class(self, coverage: float, n_classes: int) -> np.ndarray:
+        """Return each class's own bound. One with too few rows cannot be ruled out at all."""
+        if self.classes is None:
+            raise ValueError(
+                "This model is from an earlier release, and lacks the errors of each class. Give "
+                "rows that it has not trained on to conformalize(X, y)."
+            )
+        bounds, weights = np.full(n_classes, np.inf), np.diff(self.shares, prepend=0)
+        effect = 1 / np.square(weights).sum() / self.n_rows
+        for label in np.unique(self.classes[(self.classes < n_classes) & (weights > 0)]):
+            own = weights[is_own := self.classes == label] / weights[is_own].sum()
+            scores = Scores(self.values[is_own], own.cumsum(), 1 / np.square(own).sum() / effect)
+            if scores._level(coverage) <= 1:
+                bounds[label] = scores.bound(coverage)
+        return bounds
+
+    def _level(self, coverage: float) -> float:
+        # The new row counts as one more, and it may be the worst.
+        return coverage * (self.n_rows + 1) / self.n_rows - 1e-9
 
     def bound(self, coverage: float) -> float:
         """Return what a new row's score stays within, with a probability of `coverage`."""
-        # The new row counts as one more, and it may be the worst.
-        level = coverage * (self.n_rows + 1) / self.n_rows - 1e-9
-        if level > 1:
+        if (level := self._level(coverage)) > 1:
             n_rows = round(self.n_rows)
             worth = f", which by their weights and groups are worth {n_rows}"
             worth = "" if n_rows == len(self.values) else worth
@@ -95,6 +130,8 @@ class Noise:
         n_rows = min(_MAX_ROWS, _MAX_VALUES // (len(_KNOTS) * table.shape[1]))
         rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[:n_rows]
         knots = np.sort(table[rows], axis=0)[(_KNOTS * (len(rows) - 1)).round().astype(int)].T
+        means = table[rows].mean(axis=0)[:, None]
+        knots = means + coarse(knots - means)  # They are stored, and were the values of rows.
         columns, places = np.nonzero(np.diff(knots) > 0)
         low, high = knots[columns, places], knots[columns, places + 1]
         ramps = cls(columns, low, high, np.zeros(0))._ramps(table[rows])
@@ -173,18 +210,17 @@ class Band:
     ----------
     noise : Noise
     scores : Scores
-    is_nonnegative : bool
-        Whether no target was below zero, so that no interval need be.
+    is_nonnegative, is_nonpositive : bool
+        Whether no target was below zero, so that no interval need be; or above it.
     """
 
     noise: Noise
     scores: Scores
     is_nonnegative: bool
+    is_nonpositive: bool = False
 
     @classmethod
-    def fit(
-        cls, held_out: Rows, groups: np.ndarray, trained: Rows | None, *, is_nonnegative: bool
-    ) -> Self:
+    def fit(cls, held_out: Rows, groups: np.ndarray, trained: Rows | None, *signs: bool) -> Self:
         """Score the held-out rows. Some `trained` rows may help to show where the noise is."""
         table, errors, weights = held_out.table, held_out.errors, held_out.weights
         folds = np.unique(groups, return_inverse=True)[1] % _N_FOLDS
@@ -195,16 +231,31 @@ class Band:
             folds = np.append(folds, np.full(len(trained.table), -1))
         noise, sizes = Noise.fit(table, errors, weights, folds)
         scores = Scores.of((errors / sizes)[folds >= 0], held_out.weights, groups)
-        return cls(noise, scores, is_nonnegative)
+        return cls(noise, scores, *signs)
 
-    def around(self, table: np.ndarray, spread: np.ndarray, coverage: float) -> np.ndarray:
-        """Return the lower and upper ends. `spread` is the deviation of an ensemble's members."""
-        predicted, bound = table[:, 0], self.scores.bound(coverage)
-        reach = np.maximum(
-            bound * self.noise(table), _SPREAD_FACTOR * ndtri((1 + coverage) / 2) * spread
-        )
-        lowest = np.minimum(predicted, 0) if self.is_nonnegative else -np.inf
-        return np.column_stack([np.maximum(predicted - reach, lowest), predicted + reach])
+    def moved(self, places: np.ndarray) -> Self:
+        """Return the band for a table whose features have moved to these places."""
+        columns = np.append(0, 1 + places)[self.noise.columns]
+        return replace(self, noise=replace(self.noise, columns=columns))
+
+    def around(
+        self,
+        table: np.ndarray,
+        spread: np.ndarray,
+        coverage: float,
+        factor: np.ndarray | float = 1,
+        variance: np.ndarray | float = 0,
+    ) -> np.ndarray:
+        """Return the lower and upper ends. `spread` is the deviation of an ensemble's members.
+
+        The errors are taken to be greater by a `factor`, and by a further `variance`.
+        """
+        deviations, bound = ndtri((1 + coverage) / 2), self.scores.bound(coverage)
+        reach = np.maximum(bound * self.noise(table), _SPREAD_FACTOR * deviations * spread)
+        reach = np.hypot(factor * reach, deviations * np.sqrt(variance))
+        limits = 0 if self.is_nonnegative else -np.inf, 0 if self.is_nonpositive else np.inf
+        centre = table[:, 0].clip(*limits)
+        return np.column_stack([centre - reach, centre + reach]).clip(*limits)
 
 
 def class_scores(
@@ -213,11 +264,15 @@ def class_scores(
     """Score the true classes. One that the model does not know has the worst score."""
     scores = np.pad(_scores(probabilities), [(0, 0), (0, 1)], constant_values=np.inf)
     of_truth = scores[np.arange(len(scores)), classes.clip(max=scores.shape[1] - 1)]
-    return Scores.of(of_truth, weights, groups)
+    return Scores.of(of_truth, weights, groups, classes.astype(np.int32))
 
 
-def class_sets(probabilities: np.ndarray, scores: Scores, coverage: float) -> np.ndarray:
+def class_sets(
+    probabilities: np.ndarray, scores: Scores, coverage: float, *, by_class: bool
+) -> np.ndarray:
     """Mark the classes that are in each row's set."""
+    if by_class:
+        return _scores(probabilities) <= scores.bounds_by_class(coverage, probabilities.shape[1])
     return _scores(probabilities) <= scores.bound(coverage)
 
 

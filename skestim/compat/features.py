@@ -69,15 +69,16 @@ def fit_inputs(
     traits: Traits,
     *,
     partial: bool,
+    is_earlier: bool,
 ) -> Tree:
-    """Return an `Input` for each part of X."""
-    features = training.features
+    """Return an `Input` for each part of X. `is_earlier` is as for `KindInference`."""
+    features, design = training.features, {"partial": partial, "is_earlier": is_earlier}
     if isinstance(features, Unencoded):
         return fit_pretrained(encode, features, training.labels, traits)
     if traits.task is not None and not isinstance(training, DatasetRows):
         _check_encoded(features)
     if not isinstance(encode, dict):
-        inputs = _fit_tables(training, encode, core, recipe, partial=partial)
+        inputs = _fit_tables(training, encode, core, recipe, **design)
         return inputs if isinstance(encode, TableEncoder) else _as_in_warm_start(inputs, core)
     if not isinstance(features, dict) or not encode.keys() <= features.keys():
         raise ValueError(f"encode has entries for {list(encode)}, but X is {describe(features)}.")
@@ -87,9 +88,7 @@ def fit_inputs(
         if isinstance(part, Unencoded):
             inputs[key] = fit_pretrained(own, part, None, replace(traits, labels_tokens=False))
         else:
-            inputs[key] = _fit_tables(
-                replace(training, features=part), own, core, recipe, partial=partial
-            )
+            inputs[key] = _fit_tables(replace(training, features=part), own, core, recipe, **design)
     has_encoder = any(isinstance(own, TableEncoder) for own in encode.values())
     return inputs if has_encoder else _as_in_warm_start(inputs, core)
 
@@ -105,7 +104,13 @@ def _check_encoded(features: Tree) -> None:
 
 
 def _fit_tables(
-    training: Examples, encode: Any, core: Estimator, recipe: Recipe, *, partial: bool
+    training: Examples,
+    encode: Any,
+    core: Estimator,
+    recipe: Recipe,
+    *,
+    partial: bool,
+    is_earlier: bool,
 ) -> Tree:
     is_custom = isinstance(encode, TableEncoder)
     if not is_custom and encode not in ("auto", True, False):
@@ -116,22 +121,26 @@ def _fit_tables(
     features = training.features
     takes_texts = recipe.takes_texts or getattr(unwrapped(core.module), "accepts_sparse", False)
     if takes_texts and encode in ("auto", True) and holds_texts(features):
-        return TextInput.of(features, training.row_weights(), expects_more=partial)
+        weights = training.row_weights()
+        return TextInput.of(features, weights, expects_more=partial, keeps_marks=not is_earlier)
     has_table = any(isinstance(part, Dense) for part in leaves(features))
     if encode and not is_auto(encode) and not has_table:
         raise ValueError("encode would be ignored: X is sparse or ragged, and not a dense table.")
     encoder = copy.copy(encode) if is_custom else TableEncoder(keep_constant=partial)
     encoder.dtype = np.float64 if _is_float64(core) else np.float32
     always, weights = bool(unless_auto(encode, recipe.encode)), training.row_weights()
-    with_ids = recipe.takes_ids and _gets_schema(core)
-    with_ids &= core.batch_transform is None  # It might mix ids, or add noise to them.
+    design = {"with_ids": takes_ids(core, recipe), "is_earlier": is_earlier}
     inputs = map_leaves(
-        lambda part: Input.fit(
-            part, weights, encoder if encode else None, always, with_ids=with_ids
-        ),
+        lambda part: Input.fit(part, weights, encoder if encode else None, always, **design),
         features,
     )
     return _with_free_lengths(inputs)
+
+
+def takes_ids(core: Estimator, recipe: Recipe) -> bool:
+    """Tell whether the module gets the features that the default network does."""
+    # A transform might mix ids, or add noise to them.
+    return recipe.takes_ids and _gets_schema(core) and core.batch_transform is None
 
 
 def _gets_schema(core: Estimator) -> bool:

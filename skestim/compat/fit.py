@@ -3,19 +3,23 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from sklearn.model_selection import TimeSeriesSplit
 
 from skestim.analysis.background import Summary, summarise
 from skestim.analysis.calibration import Calibration
 from skestim.arguments import unwrapped
 from skestim.checks import check_choice, check_count, is_auto, is_same, unless_auto
-from skestim.compat.features import fit_inputs
+from skestim.compat import leaks
+from skestim.compat.copies import copies_of
+from skestim.compat.features import fit_inputs, takes_ids
 from skestim.compat.known import Known, may_turn_raw
 from skestim.compat.reader import encoded
+from skestim.compat.retraining import learn_new_features
 from skestim.compat.splitting import (
     FitSettings,
     Groups,
@@ -32,9 +36,11 @@ from skestim.core.estimator import (
     forked_rng,
     initialize,
     placed_model,
+    replace_state,
     reviewed,
     trained_state,
 )
+from skestim.core.replicas import Replicas
 from skestim.heads.base import LabelledOutput
 from skestim.heads.choosing import configured_head
 from skestim.hooks.protocol import Validate, as_list
@@ -50,10 +56,13 @@ from skestim.objects.user_code import is_ours
 from skestim.optim.options import needs_no_schedule
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import Purpose, derive, resolve_seed
-from skestim.storage.checkpoint_files import class_to_continue
+from skestim.storage.checkpoint_files import class_to_continue, is_from_earlier_format
+from skestim.tabular.recipe import TabularRecipe
 
 SuitModule = Callable[[Estimator, Tree, Tree, Estimator | None], None]
 """Changes a core's module, given X, how X is encoded, and the core that it goes on from."""
+
+_SHARE_FOR_NEWEST = 0.5  # Of the epochs of a fit that was validated on its newest rows.
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ class Fit:
             core_params["module"], trained and trained.module_, resumed_dir
         )
         self._suit_module, self._resume = suit_module, resume
+        self._is_earlier = is_from_earlier_format(resumed_dir, core_params["warm_start_from"])
         self._settings, self._previous, self._partial = settings, previous, partial
         self._examples, self._validation = examples, validation
         self._owner, self._known = owner, known
@@ -147,12 +157,14 @@ class Fit:
         stops = self._stops_early(steps)
         training, validation = self._split(split_seed, *given, stops=stops)
 
-        inputs = self._inputs(training)
+        inputs, is_by_time = self._inputs(training), False
         training = self._encoded(training, inputs)
         if self._validation is not None:
             validation = self._encoded(self._validation, inputs, "X_val")
+            leaks.warn_of_other_scale(self._examples.features, self._validation.features)
         elif validation is not None:
             validation = training.subset(validation.row_numbers())
+            is_by_time = self._check_split(training, validation, inputs)
 
         source = self._training_source(training, len(training), batch_size)
         source.encoding = [part.encoding.summary() for part in leaves(inputs) if part.encoding]
@@ -167,10 +179,66 @@ class Fit:
         with reviewed(self._core, self._known):
             self._core.train(source, **arguments, hooks=hooks, resume=self._resume)
 
+        if is_by_time and isinstance(self._recipe, TabularRecipe):
+            assert validation is not None
+            self._calibrate(training, validation)
+            training, validation = self._learn_from_newest(arguments["epochs"], batch_size), None
         if not self._partial and len(training):  # A dataset with no length may have no end.
-            self._finish(replace(training, rows=self._examples.rows))
+            every_row = replace(training, rows=self._examples.rows)
+            self.finish(lambda: [evaluation_source(every_row, size)], Replicas())
         if validation is not None and not is_stream(validation):  # A stream may be used up.
             self._calibrate(training, validation)
+
+    def _check_split(self, training: Examples, validation: Examples, inputs: Tree) -> bool:
+        """Warn if the split of these encoded rows is not honest. Tell whether it is by time."""
+        splitter, features = self._settings.validation_fraction, self._examples.features
+        if not is_splitter(splitter):
+            if training.groups is None and self._previous is None:
+                leaks.warn_of_repeated_ids(features, inputs)
+            return False
+        is_later = leaks.is_later(training, validation, inputs)
+        if isinstance(splitter, TimeSeriesSplit) and not is_later:
+            leaks.warn_if_unsorted(features, inputs)
+        return is_later or isinstance(splitter, TimeSeriesSplit)
+
+    def _learn_from_newest(self, n_epochs: int | None, batch_size: int | None) -> Examples:
+        """Train on with the validation rows too, unwatched. Return all the rows, encoded."""
+        core, examples = self._core, self._examples
+        unwatched = {"hooks": None, "model_dir": None, "checkpoint_steps": None, "verbose": 0}
+        twin = continued(
+            core, unwatched | {"schedule": "cosine", "schedule_params": None}, restarts=True
+        )
+        result = self._grown(self.result, twin, examples)
+        self._suit_module(twin, examples.features, result.inputs, twin)
+        examples = self._encoded(examples, result.inputs)
+        source = self._training_source(examples, len(examples), batch_size)
+        twin.train(source, epochs=math.ceil((n_epochs or len(core.history_)) * _SHARE_FOR_NEWEST))
+
+        # The history, the hooks and the best epoch stay those of the part that was validated.
+        before, after = trained_state(core), trained_state(twin)
+        history, best = before.progress.history, before.progress.best_epoch
+        progress = replace(
+            after.progress, history=history, best_epoch=best, epoch=before.progress.epoch
+        )
+        built_from = before.built_from | {"module_params": after.built_from["module_params"]}
+        replace_state(core, model=after.model, progress=progress, built_from=built_from)
+        core.module_params = twin.module_params
+        self.result = replace(result, summary=summarise(examples, result.inputs))
+        return examples
+
+    def _grown(self, fitted: Fitted, core: Estimator, examples: Examples) -> Fitted:
+        """Extend a fit by what is new in more rows, and with it the module of `core`."""
+        can_grow = takes_ids(core, self._recipe)
+        growth = learn_new_features(core, fitted.inputs, examples, self._owner, takes_ids=can_grow)
+        if growth is None:
+            return fitted
+        places, summary = growth.places(), fitted.summary
+        return replace(
+            fitted,
+            inputs=growth.inputs,
+            calibration=fitted.calibration and fitted.calibration.moved(places),
+            summary=summary and summary.moved(places, fitted.inputs, growth.inputs),
+        )
 
     def _has_nothing_to_learn(self) -> bool:
         """Tell whether this is a pretrained encoder with no loss, which is used as it is."""
@@ -210,14 +278,14 @@ class Fit:
             is_asked_for=any(isinstance(hook, Validate) for hook in as_list(self._core.hooks)),
         )
 
-    def _finish(self, examples: Examples) -> None:
+    def finish(self, sources: Callable[[], Iterable[Source]], replicas: Replicas) -> None:
         """Let the head see the trained module's outputs for all rows, if it asks for them."""
         core, model = self._core, placed_model(self._core)
 
         def rows_of(key: Key) -> Generator[LabelledOutput, None, None]:
-            source = evaluation_source(examples, self.result.batch_size)
             with forked_rng(core, derive(trained_state(core).progress.seed, Purpose.VALIDATION)):
-                yield from labelled_outputs(model, source, key)
+                for source in sources():
+                    yield from replicas.pooled(labelled_outputs(model, source, key))
 
         model.head.finish_fit(rows_of)
 
@@ -225,11 +293,15 @@ class Fit:
         is_split = self._validation is None
         model, size = placed_model(self._core), self.result.batch_size
         with forked_rng(self._core, 0):  # A module may draw numbers.
-            calibration = Calibration.measure(model, validation, size, training)
+            calibration = Calibration.measure(model, validation, self.result.inputs, size, training)
         if calibration is not None and is_split and self._previous is not None:
-            # An earlier fit may have trained on these rows, unless it held out the very same.
+            # An earlier fit may have trained on these rows, unless it held out the very same. So
+            # their errors can show that the model has got worse, and not that it has got better.
             before = self._previous.calibration
-            calibration = calibration if before and before.digest == calibration.digest else None
+            if before is None or (
+                before.digest != calibration.digest and not calibration.is_as_wide_as(before)
+            ):
+                calibration = before
         self.result = replace(self.result, calibration=calibration)
 
     def initialize(self) -> Source:
@@ -343,12 +415,16 @@ class Fit:
             y = classes if classes is not None else y if isinstance(examples.labels, Part) else None
             in_use = np.isin(np.arange(n_rows), rows)
             split = split_with(fraction, X, y, groups, in_use, seed, n_members)
-        elif groups is None:
+        elif (groups := groups or self._copies()) is None:
             split = split_rows(rows, fraction, seed, classes, n_members)
         else:
             split = split_groups(rows, fraction, seed, classes, n_members, groups)
         examples = replace(examples, groups=None if groups is None else groups.codes)
         return examples.subset(split.training), examples.subset(split.validation)
+
+    def _copies(self) -> Groups | None:
+        codes = None if self._is_earlier else copies_of(self._examples)
+        return None if codes is None else Groups(codes, codes)
 
     def _count_members(self) -> int:
         """Return the size of the ensemble. A module whose arguments do not tell is built once."""
@@ -363,13 +439,14 @@ class Fit:
         core, previous, encode = self._core, self._previous, self._settings.encode
         if previous is None:
             recipe, traits = self._recipe, self._known.traits
-            inputs = fit_inputs(training, encode, core, recipe, traits, partial=self._partial)
+            design = {"partial": self._partial, "is_earlier": self._is_earlier}
+            inputs = fit_inputs(training, encode, core, recipe, traits, **design)
         elif is_same(encode, previous.encode):
-            inputs = previous.inputs
+            self._previous = self._grown(previous, core, training)
+            inputs = self._previous.inputs
         else:
             raise ValueError("encode has changed, and a trained model cannot follow. Fit afresh.")
-        trained = None if previous is None else previous.core
-        self._suit_module(core, training.features, inputs, trained)
+        self._suit_module(core, training.features, inputs, None if previous is None else core)
         return inputs
 
     def _training_source(

@@ -124,9 +124,9 @@ class Supervised(Flat, LabelOptions):
         )
 
     def _suit_module(
-        self, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
+        self, y: Any, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
     ) -> None:
-        constrain(core, self.monotonic_cst, features, inputs, previous)
+        constrain(core, self.monotonic_cst, features, y, inputs, previous)
 
     def _head(self, labels: Tree = None, previous: heads.Head | None = None) -> heads.Head:
         if isinstance(self.loss, heads.Head) and self.loss.is_raw:

@@ -25,6 +25,7 @@ from skestim.compat.uncertainty import UncertaintyMixin
 from skestim.compat.unencoded import is_pretrained
 from skestim.core import docstrings
 from skestim.core.estimator import Estimator, placed_model
+from skestim.core.replicas import Replicas
 from skestim.heads import Head
 from skestim.heads.choosing import implied_labels
 from skestim.inputs.datasets import DatasetRows
@@ -210,7 +211,8 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
     ) -> Self:
         """Train for one more epoch on these rows, with the settings as they are now.
 
-        The first call fixes the classes, the encoding of X and the scaling of y.
+        The first call fixes the classes, and the scaling of X and y. The default network also learns
+        levels and columns that come later.
 
         Parameters
         ----------
@@ -324,7 +326,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         return None
 
     def _suit_module(
-        self, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
+        self, y: Any, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
     ) -> None:
         """Change the module of a core that is about to train, now that X's encoding is known."""
 
@@ -417,7 +419,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
             partial,
             classes,
             resume,
-            self._suit_module,
+            functools.partial(self._suit_module, y),
             known,
         )
 
@@ -481,8 +483,11 @@ class BlockFit:
         """Read and encode a block."""
         return self._encode(self._model._reader().labelled(X, y, sample_weight))
 
-    def train(self, source: Source, validation: Source | None, *, stops_early: bool) -> None:
-        """Train, and leave the model fitted."""
+    def train(
+        self, source: Source, validation: Source | None, replicas: Replicas, *, stops_early: bool
+    ) -> None:
+        """Train, and leave the model fitted. Each of the `replicas` has rows of its own."""
         arguments = self._fit.train_arguments(validation, self._n_rows, stops=stops_early)
         self._fit.result.core.train(source, **arguments)
+        self._fit.finish(lambda: filter(None, [source, validation]), replicas)
         self._model._keep(self._fit.result)

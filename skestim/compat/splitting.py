@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import TimeSeriesSplit
 
 from skestim.checks import check_choice, check_count, check_number, is_auto, listing, unless_auto
 from skestim.inputs.examples import Examples
@@ -136,8 +135,6 @@ def split_with(
     """
     if isinstance(splitter, type):
         raise ValueError(f"validation_fraction takes {splitter.__name__}(), and not the class.")
-    if isinstance(splitter, TimeSeriesSplit) and isinstance(X, pd.DataFrame):
-        _warn_if_unsorted(X)
     name = "validation_fraction"
     name += "" if isinstance(splitter, list | tuple) else f"={type(splitter).__name__}"
     try:
@@ -155,21 +152,6 @@ def split_with(
     for split in splits:
         _check(split, groups, name)
     return _by_member(list(islice(cycle(splits), n_members)) if splits[1:] else splits, seed)
-
-
-def _warn_if_unsorted(frame: pd.DataFrame) -> None:
-    """Warn if a frame has dates, and neither they nor any numbers are in ascending order."""
-    kinds = ["datetime", "datetimetz"]
-    if isinstance(frame.index, pd.DatetimeIndex):
-        frame = frame.reset_index(allow_duplicates=True)
-    columns = (column.dropna() for _, column in frame.select_dtypes([*kinds, "number"]).items())
-    dates = frame.select_dtypes(kinds).columns
-    if len(dates) and not any(x.is_monotonic_increasing and x.nunique() > 1 for x in columns):
-        warnings.warn(
-            f"TimeSeriesSplit validates on the last rows, and X is not sorted by {dates[0]!r} or "
-            f"any other column. Sort the rows by time, oldest first.",
-            stacklevel=7,
-        )
 
 
 def _splits(

@@ -31,7 +31,8 @@ class UncertaintyMixin(Predictor):
         """Return ranges that hold the true value for a share `coverage` of new rows.
 
         This is conformal prediction. It goes by the model's errors on its validation rows, or on
-        those of `conformalize`, and is wide where they were large.
+        those of `conformalize`, and is wide where they were large. It is wider for a row that is
+        later than the training rows, or has an unknown level.
 
         Parameters
         ----------
@@ -45,12 +46,16 @@ class UncertaintyMixin(Predictor):
             outputs a dict or tuple.
         """
         coverage, calibration = _checked(coverage), self._calibration("regressor")
-        model = self._model()
-        return model.head.join_outputs(calibration.intervals(model, self._source(X), coverage))
+        model, fitted = self._model(), self._fitted
+        examples = encoded(self._reader(fitted).unlabelled(X), fitted.inputs, type(self).__name__)
+        intervals = calibration.intervals(
+            model, examples, fitted.batch_size, coverage, fitted.inputs, fitted.summary
+        )
+        return model.head.join_outputs(intervals)
 
     @available_if(_has_output_of("classifier"))
     @on_one_model
-    def predict_set(self, X: Any, coverage: float = 0.9) -> Any:
+    def predict_set(self, X: Any, coverage: float = 0.9, *, by_class: bool = False) -> Any:
         """Return sets of classes that hold the true one for a share `coverage` of new rows.
 
         This is conformal prediction, as in `predict_interval`. Each set has the likeliest class,
@@ -60,6 +65,9 @@ class UncertaintyMixin(Predictor):
         ----------
         X : data as for `predict`
         coverage : float, default=0.9
+        by_class : bool, default=False
+            Cover that share of the rows of each class, however rare, and not just of all rows. A
+            class with too few held-out rows to tell is in every set.
 
         Returns
         -------
@@ -68,7 +76,8 @@ class UncertaintyMixin(Predictor):
         """
         coverage, calibration = _checked(coverage), self._calibration("classifier")
         model = self._model()
-        return model.head.join_outputs(calibration.sets(model, self._source(X), coverage))
+        sets = calibration.sets(model, self._source(X), coverage, by_class=by_class)
+        return model.head.join_outputs(sets)
 
     @available_if(_has_output_of("regressor", "classifier"))
     @with_torch_defaults
@@ -91,7 +100,7 @@ class UncertaintyMixin(Predictor):
         examples = self._reader(fitted).labelled(X, y, sample_weight)
         examples = encoded(examples, fitted.inputs, type(self).__name__)
         with forked_rng(fitted.core, 0):  # A module may draw numbers.
-            calibration = Calibration.measure(model, examples, fitted.batch_size)
+            calibration = Calibration.measure(model, examples, fitted.inputs, fitted.batch_size)
         self._fitted = replace(fitted, calibration=calibration)
         return self
 

@@ -416,6 +416,11 @@ def continued(core: Estimator, params: dict[str, Any], *, restarts: bool) -> Est
     return twin
 
 
+def replace_state(core: Estimator, **fields: Any) -> None:
+    """Give a trained estimator a `TrainedState` with some other fields."""
+    core._state = replace(core._trained(), **fields)
+
+
 def report(core: Estimator, input_fn: Any, metrics: goals.Watched) -> dict[str, Any]:
     """Return the loss, the step, these metrics, and those that the estimator always records."""
     metrics = goals.recorded_metrics(core.head_, core.metrics) | metrics

@@ -52,6 +52,12 @@ class Replicas:
         self._communicate(dist.all_gather_object, records, storage.dump(value), group=self._control)
         return list(map(storage.load, records))
 
+    def pooled(self, values: Generator[_Value, None, None]) -> Iterator[_Value]:
+        """Yield the values of all processes, in one order, while each has only one in memory."""
+        with closing(values):
+            while some := [x for x in self.gather(next(values, None)) if x is not None]:
+                yield from some
+
     def first(self, value: _Value) -> _Value:
         """Return the value of rank 0."""
         shared = self.gather(None if self.rank else value)[0]

@@ -23,10 +23,12 @@ from skestim.compat.skcompat import SKCompat
 from skestim.compat.unencoded import is_pretrained, read_unencoded
 from skestim.core.estimator import placed_model
 from skestim.core.params import EXPORTERS
+from skestim.export import strings, tables
 from skestim.export.ports import Arrays, Port, ports_of
 from skestim.inputs.arrays import array_input_fn
 from skestim.inputs.batch import Batch
 from skestim.inputs.nested import Key, Tree, children, leaves, map_leaves, matched
+from skestim.inputs.parts import Part
 from skestim.inputs.schema import without_keyword
 from skestim.layers import SparseLinear
 from skestim.model import inference
@@ -34,6 +36,7 @@ from skestim.model.inference import RESULT_NAMES
 from skestim.model.model import Model
 from skestim.runtime.torch_settings import with_torch_defaults
 from skestim.storage.files import write_whole
+from skestim.tables.columns import Column
 
 _EXAMPLE_ROWS = 3
 _CHECKED_ROWS = (1, 37)
@@ -54,6 +57,10 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
     if is_compat and X is not None:
         X = as_features(estimator, X)
     rng = np.random.default_rng(0)
+    if X is not None:
+        with _reading_quietly():
+            for port, part in _parts(ports, X, encode):
+                port.follow(part)
 
     def random_rows(n_rows: int) -> Tree:
         return map_leaves(lambda port: port.random_rows(n_rows, rng), ports)
@@ -67,17 +74,19 @@ def to_onnx(estimator: Any, path: Any, X: Any) -> None:
         source: Any = array_input_fn(rows)
         return next(inference.responses(placed_model(core), source, methods, lazily=False))
 
-    trials = list(map(random_rows, _CHECKED_ROWS)) if X is None else [X]
+    given, sizes = ([], [*_CHECKED_ROWS]) if X is None else ([X], [])
+    if columns := [column for port in leaves(ports) for column in port.categories.values()]:
+        sizes.append(max(len(tables.spellings(column, rng)) for column in columns))
+    made_up, results = list(map(random_rows, sizes)), list(map(expected, given))
     try:
-        with _reading_quietly(X is None):
-            results = list(map(expected, trials))
+        with _reading_quietly():
+            results += map(expected, made_up)
     except Exception as error:
-        if X is None:
-            error.add_note("These rows were made up to check the export. Pass real ones as X.")
+        error.add_note("These rows were made up to check the export. Pass real ones as X.")
         raise
-    with _reading_quietly(True):  # What there is to say of X has been said.
+    with _reading_quietly():  # What there is to say of X has been said.
         example = _arrays(ports, random_rows(_EXAMPLE_ROWS), encode)
-        feeds = [_arrays(ports, rows, encode) for rows in trials]
+        feeds = [_arrays(ports, rows, encode) for rows in given + made_up]
     content, served = _export_and_run(model, ports, example, feeds)
     for result, outputs in zip(results, served, strict=True):
         _compare(model, result, dict(zip(_output_names(model), outputs, strict=True)))
@@ -137,11 +146,10 @@ def _export_and_run(
 
 
 @contextmanager
-def _reading_quietly(quietly: bool) -> Iterator[None]:
+def _reading_quietly() -> Iterator[None]:
     """Hide the encoder's warnings: made-up rows have unknown and missing values on purpose."""
     with warnings.catch_warnings():
-        if quietly:
-            warnings.filterwarnings("ignore", module=r"skestim\.tables")
+        warnings.filterwarnings("ignore", module=r"skestim\.tables")
         yield
 
 
@@ -153,12 +161,15 @@ def _copy_for_export(model: Model) -> Model:
     return copied
 
 
-def _arrays(ports: Tree, X: Any, encode: Any) -> Arrays:
+def _parts(ports: Tree, X: Any, encode: Any) -> list[tuple[Port, Part]]:
     features = read_unencoded(X, encode, "X") if is_pretrained(encode) else read_features(X)
     if isinstance(ports, Port):
         features = without_keyword(features, ports.keyword)
-    parts = matched(features, ports, "X")
-    by_port = [port.arrays(part) for port, part in zip(leaves(ports), leaves(parts), strict=True)]
+    return list(zip(leaves(ports), leaves(matched(features, ports, "X")), strict=True))
+
+
+def _arrays(ports: Tree, X: Any, encode: Any) -> Arrays:
+    by_port = [port.arrays(part) for port, part in _parts(ports, X, encode)]
     arrays = {name: values for port_arrays in by_port for name, values in port_arrays.items()}
     if len(arrays) < sum(map(len, by_port)):
         raise ValueError(f"Two inputs would have the same name, among {list(arrays)}. Rename one.")
@@ -250,12 +261,13 @@ class _ExportedModule(nn.Module):
 def _onnx_model(model: Model, ports: Tree, example: Arrays) -> Any:
     """Return the ONNX model. `model` is a copy on the CPU, which may be changed."""
     all_ports: list[Port] = leaves(ports)
-    patterns = {name: regexes for port in all_ports for name, regexes in port.patterns.items()}
+    categories = {name: column for port in all_ports for name, column in port.categories.items()}
+    integers = {name: dtype for port in all_ports for name, dtype in port.integers.items()}
     steps = {name: axis for port in all_ports for name, axis in port.ragged_axes.items()}
     tensors = [
-        torch.zeros(len(x), len(patterns[name]), dtype=torch.bool)
-        if name in patterns
-        else torch.tensor(x)
+        torch.zeros(len(x), strings.width_of(categories[name]))
+        if name in categories
+        else torch.tensor(x.astype(np.float64) if name in integers else x)
         for name, x in example.items()
     ]
     axes = [{0: "rows"} | ({1: steps[name]} if name in steps else {}) for name in example]
@@ -265,9 +277,10 @@ def _onnx_model(model: Model, ports: Tree, example: Arrays) -> Any:
     served = _ExportedModule(model, ports, list(example)).eval()
     proto = _traced(served, tensors, list(inputs), list(outputs), axes)
     editor = _GraphEditor(proto.graph, {*inputs.values(), *outputs.values()})
-    for value in proto.graph.input:
-        name = inputs[value.name]
-        editor.add_input(value, name, patterns.get(name))
+    editor.add_inputs(inputs, categories, integers)
+    imported = {opset.domain for opset in proto.opset_import}
+    for domain in sorted(strings.OPSETS.keys() - imported) if categories else ():
+        proto.opset_import.add(domain=domain, version=strings.OPSETS[domain])
     heads = model.head.output_heads()
     for value, (key, method) in zip(proto.graph.output, _output_names(model).values(), strict=True):
         has_labels = method == "predict" and heads[key].estimator_type == "classifier"
@@ -318,21 +331,30 @@ class _GraphEditor:
             if constant.name in public_names:
                 constant.name = f"skestim.{constant.name}"
 
-    def add_input(self, value: Any, name: str, patterns: list[str] | None) -> None:
-        node, inner = self._onnx.helper.make_node, value.name
-        nodes = [node("Identity", [name], [inner])]
-        if patterns is not None:
-            matches = [f"{inner}.{index}" for index in range(len(patterns))]
-            axis = self.constant(f"{inner}.axis", np.array([1]))
-            nodes = [node("Unsqueeze", [name, axis], [f"{inner}.column"])]
-            for match, pattern in zip(matches, patterns, strict=True):
-                nodes.append(node("RegexFullMatch", [f"{inner}.column"], [match], pattern=pattern))
-            nodes.append(node("Concat", matches, [inner], axis=1))
-            value.type.tensor_type.elem_type = self._onnx.TensorProto.STRING
-            del value.type.tensor_type.shape.dim[1]
-        for added in reversed(nodes):
-            self._graph.node.insert(0, added)
-        value.name = name
+    def add_inputs(
+        self, names: dict[str, str], categories: dict[str, Column], integers: dict[str, str]
+    ) -> None:
+        """Give the inputs their `names`, and put before them what turns them into floats."""
+        op, sources, columns = strings.Nodes("skestim.read"), {}, {}
+        for value in self._graph.input:
+            inner, tensor = value.name, value.type.tensor_type
+            sources[inner] = value.name = name = names[inner]
+            if name in categories:
+                tensor.elem_type = self._onnx.TensorProto.STRING
+                del tensor.shape.dim[1]
+            if name in integers:
+                dtype = np.dtype(integers[name])
+                tensor.elem_type = self._onnx.helper.np_dtype_to_tensor_dtype(dtype)
+                sources[inner] = op.cast(name, object if name in categories else np.float64)
+            if name in categories:
+                columns[sources[inner]] = categories[name]
+        read = strings.read(op, columns)
+        for inner, source in sources.items():
+            op.nodes.append(
+                self._onnx.helper.make_node("Identity", [read.get(source, source)], [inner])
+            )
+        for node in reversed(op.nodes):
+            self._graph.node.insert(0, node)
 
     def add_output(self, value: Any, name: str, classifier: Any) -> None:
         node, inner = self._onnx.helper.make_node, value.name

@@ -10,15 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from skestim.export import tables
+from skestim.export import strings, tables
 from skestim.inputs.nested import Tree, children, from_children
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.reading import read_part
 from skestim.inputs.schema import Schema, conformed
 from skestim.integrations.protocols import WORD_STARTS
 from skestim.model.model import Model
-from skestim.tables.columns import Ignored
+from skestim.tables.cells import verbatim
+from skestim.tables.columns import Column, Date, Ignored, Number
 from skestim.tables.inputs import Input, TextInput
+from skestim.tables.numbers import integer_dtype
 from skestim.tables.pretrained import ImageInput, TokenizedInput
 from skestim.tables.table import Table
 from skestim.tensors import to_numpy
@@ -34,8 +36,10 @@ class Port(ABC):
 
     Attributes
     ----------
-    patterns : dict
-        For each input of strings, the regular expressions that make it one-hot for torch.
+    categories : dict
+        For each input that is looked up as strings, its column.
+    integers : dict
+        The dtype of each input of a table that takes integers or booleans.
     is_ragged : bool
     keyword : str or None
         As in `Schema`.
@@ -45,12 +49,16 @@ class Port(ABC):
 
     def __init__(self, name: str, dtype: torch.dtype, keyword: str | None) -> None:
         self.name, self.dtype, self.keyword = name, dtype, keyword
-        self.patterns: dict[str, list[str]] = {}
+        self.categories: dict[str, Column] = {}
+        self.integers: dict[str, str] = {}
 
     @property
     def ragged_axes(self) -> dict[str, str]:
         """The name of each input's second axis, if that may have any length."""
         return {self.name: f"{self.name}_steps"} if self.is_ragged else {}
+
+    def follow(self, part: Part) -> None:  # noqa: B027
+        """Take any dtypes that are free from the user's example."""
 
     @abstractmethod
     def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
@@ -176,33 +184,56 @@ class _Table(Port):
             raise ValueError(
                 f"No column of {name} reaches the model, so it has no input to export."
             )
-        for index, column in enumerate(columns):
-            if column.kind == "category":
-                self.patterns[self._names[index]] = tables.patterns(column)
+        for index, port in self._names.items():
+            column = columns[index]
+            if isinstance(column, Date) and len(column.offsets) > 1:
+                raise ValueError(
+                    f"The dates of {port!r} had several offsets from UTC, and an ONNX file gets "
+                    f"only instants. Fit on a column with a time zone, as tz_convert gives it."
+                )
+            if tables.has_levels(column):
+                self.categories[port], column = column, strings.category_of(column)
+            if dtype_in_fit := getattr(column, "dtype", None):
+                self.integers[self.name if self._is_matrix else port] = dtype_in_fit
+
+    def follow(self, part: Part) -> None:
+        assert isinstance(part, Dense)
+        if self._is_matrix:
+            dtypes = {self.name: integer_dtype(to_numpy(part.values)[:1])}
+        else:
+            table, dtypes = Table.of(part), {}
+            for index, place in self._places(part).items():
+                name = self._names[index]
+                if name in self.categories or isinstance(self._encoding.columns[index], Number):
+                    dtypes[name] = integer_dtype(table.arrays[place]) if place >= 0 else None
+        self.integers = {name: dtype for name, dtype in dtypes.items() if dtype}
+
+    def _places(self, part: Part) -> dict[int, int]:
+        places = self._layout.places(part, "The model", self._encoding.unused)
+        return {index: places[index] if places else index for index in self._names}
 
     def random_rows(self, n_rows: int, rng: np.random.Generator) -> Any:
-        width = math.prod(size or 1 for size in self._layout.shape)
-        columns = [tables.random_column(self._encoding, i, n_rows, rng) for i in range(width)]
+        width, columns = math.prod(size or 1 for size in self._layout.shape), []
+        for index in range(width):
+            dtype = self.integers.get(self.name if self._is_matrix else self._names.get(index, ""))
+            columns.append(tables.random_column(self._encoding, index, dtype, n_rows, rng))
         if self._is_matrix:
             return np.column_stack(columns).reshape(n_rows, *self._layout.shape)
-        frame = pd.DataFrame(dict(zip(self._layout.columns or range(width), columns, strict=True)))
-        for title, column in zip(frame, self._encoding.columns, strict=True):
-            if column.kind == "date":
-                frame[title] = frame[title].dt.tz_localize("UTC")
-        return frame
+        return pd.DataFrame(dict(zip(self._layout.columns or range(width), columns, strict=True)))
 
     def arrays(self, part: Part) -> Arrays:
-        places = self._layout.places(part, "The model", self._encoding.unused)
+        places = self._places(part)
         if self._is_matrix:
-            return {self.name: np.asarray(to_numpy(part.values), np.float64)}
+            dtype = self.integers.get(self.name, np.float64)
+            return {self.name: np.asarray(to_numpy(part.values), dtype)}
         assert isinstance(part, Dense)
         table, result = Table.of(part), {}
-        for index, name in self._names.items():
-            place = places[index] if places else index
-            if name in self.patterns:
-                result[name] = np.array(
-                    ["" if pd.isna(c) else str(c) for c in table.raw[place].array], object
-                )
+        for index, place in places.items():
+            if (name := self._names[index]) in self.integers:
+                result[name] = np.asarray(table.arrays[place], self.integers[name])
+            elif name in self.categories:
+                cells = table.arrays[place]
+                result[name] = np.array(["" if pd.isna(c) else verbatim(c) for c in cells], object)
             elif index in self._encoding.unused:
                 result[name] = np.zeros(len(table))
             else:
@@ -213,8 +244,8 @@ class _Table(Port):
         if self._is_matrix:
             numbers = [inputs[self.name].flatten(1)]
         else:
-            numbers = [inputs[n][:, None] for n in self._names.values() if n not in self.patterns]
-        categories = [inputs[name] for name in self.patterns]
+            numbers = [inputs[n][:, None] for n in self._names.values() if n not in self.categories]
+        categories = [inputs[name] for name in self.categories]
         return tables.encoded(self._encoding, numbers, categories).to(self.dtype), None
 
 

@@ -1,44 +1,49 @@
-"""A fitted `TableEncoder` as tensor operations, and its categories as regular expressions."""
+"""A fitted `TableEncoder` as tensor operations, and rows that put it to the test."""
 
-import math
-import re
 import unicodedata
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from skestim.export import strings
 from skestim.inputs.schema import CLIP
-from skestim.tables import cells
-from skestim.tables.blocks import FAR, Numbers
+from skestim.tables import dates
+from skestim.tables.blocks import Numbers
 from skestim.tables.columns import Category, Column, Date
 from skestim.tables.dates import SECONDS_A_DAY
 from skestim.tables.encoder import Encoding
-from skestim.tables.open_ended import SIGNS, SYLLABLES, OpenEnded
+from skestim.tables.open_ended import OpenEnded
+from skestim.tables.scaling import FAR
 
-_SPACE = r"[\s\p{Z}]"
-_BREAK, _NOTHING = rf"(?:[^\pL\pN{SYLLABLES}]|[{SIGNS}])", r"[^\s\S]"
 _DAYS_IN_400_YEARS = 146_097
 _DAYS_FROM_YEAR_1_TO_1970 = 719_162
+_CLOCK_YEARS = np.array(["1850", "2200"], "datetime64[s]")
+_MAX_CHECKED_LEVELS = 250
+
+
+def has_levels(column: Column) -> bool:
+    """Tell whether a column is looked up as strings."""
+    return isinstance(column, Category | OpenEnded)
 
 
 def encoded(encoding: Encoding, numbers: list[Tensor], categories: list[Tensor]) -> Tensor:
-    """Encode the columns of numbers or seconds, and the matches of each category's `patterns`."""
+    """Encode the columns of numbers or seconds, and what `strings.read` makes of the others."""
     blocks = []
     if numbers:
-        kinds = [column for column in encoding.columns if column.n_numbers]
+        kinds = [column for column in encoding.columns if column.numbers]
         if len(kinds) == len(numbers):
             numbers = [
-                _date_parts(x) if isinstance(kind, Date) else x
+                _date_parts(x, kind) if isinstance(kind, Date) else x
                 for kind, x in zip(kinds, numbers, strict=True)
             ]
         blocks += _number_features(encoding.numbers, torch.cat(numbers, dim=1))
-    columns = [column for column in encoding.columns if column.kind == "category"]
-    pairs = list(zip(columns, categories, strict=True))
-    blocks += [matches for column, matches in pairs if isinstance(column, Category)]
-    for column, matches in pairs:
+    pairs = list(zip(filter(has_levels, encoding.columns), categories, strict=True))
+    blocks += [_one_hot(x, len(kind.levels)) for kind, x in pairs if isinstance(kind, Category)]
+    for column, x in pairs:
         if isinstance(column, OpenEnded):
-            blocks += _open_ended(column, matches)
+            blocks += _open_ended(column, x[:, :1], x[:, 1:])
     return torch.cat([block.double() for block in blocks], dim=1)
 
 
@@ -53,86 +58,68 @@ def _number_features(numbers: Numbers, values: Tensor) -> list[Tensor]:
         blocks.append(torch.where(varying.isnan(), 0, clipped))
     if len(numbers.flagged):
         blocks.append(values[:, torch.tensor(numbers.flagged)].isnan())
-    for place, (repeated, _) in numbers.repeated.items():
-        value = varying[:, place, None]
-        compared = torch.where(value == value.floor(), value, value.float().double())
-        blocks.append(_position(compared == torch.tensor(repeated)))
+    for place, (known, _) in numbers.repeated.items():
+        matches = _hashes(varying[:, place, None]) == torch.tensor(known)
+        blocks.append((matches * torch.arange(1.0, len(known) + 1)).amax(dim=1, keepdim=True))
     return blocks
 
 
-def _position(matches: Tensor) -> Tensor:
-    """Return a column with the number, from 1, of each row's last match, or else 0."""
-    return (matches.float() * torch.arange(1.0, matches.shape[1] + 1)).amax(dim=1, keepdim=True)
+def _hashes(values: Tensor) -> Tensor:
+    """Return the hashes by which `ExactValues` knows numbers."""
+    values = torch.where(values == values.floor(), values, values.float().double())
+    values = torch.where(values == 0, 0, values)
+    high, low = (
+        torch.onnx.ops.symbolic(
+            f"{strings.RUNTIME}::MurmurHash3",
+            [values],
+            {"seed": seed, "positive": 0},
+            dtype=torch.int32,
+            shape=values.shape,
+            version=1,
+        ).long()
+        for seed in (0, 1)
+    )
+    return (high + (low < 0).long()) * 2**32 + low
 
 
-def _side(column: OpenEnded) -> int:
-    """Return the side of a square that holds the levels.
-
-    A level is found by its row and its column in that square, which takes far fewer patterns.
-    """
-    return math.ceil(math.sqrt(len(column.category.levels)))
+def _one_hot(ids: Tensor, n_levels: int) -> Tensor:
+    return ids == torch.arange(1.0, n_levels + 1)
 
 
-def _open_ended(column: OpenEnded, matches: Tensor) -> list[Tensor]:
-    blocks, side, grams = [], _side(column), column.grams
-    if side:
-        row, place = _position(matches[:, :side]), _position(matches[:, side : 2 * side])
-        ids = ((row - 1) * side + place).clamp(0, len(column.counts))
-        if column.n_hot:
-            blocks.append(ids == torch.arange(1.0, column.n_hot + 1))
-        if column.has_ids:
-            blocks += [torch.tensor(column.frequencies)[ids.long()], ids]
+def _open_ended(column: OpenEnded, ids: Tensor, presence: Tensor) -> list[Tensor]:
+    blocks, grams = [_one_hot(ids, column.n_hot)] if column.n_hot else [], column.grams
+    if column.has_ids:
+        blocks += [torch.tensor(column.frequencies)[ids.long()], ids]
     if grams is not None:
-        presence = (matches[:, 2 * side : -1] & ~matches[:, -1:]).float()
         lengths = (presence @ torch.tensor(grams.idf[:, None] ** 2)).clamp(min=1).sqrt()
-        blocks.append(
-            presence @ torch.tensor(grams.loadings) / lengths - torch.tensor(grams.centre)
-        )
+        used = presence.index_select(1, torch.tensor(np.flatnonzero(grams.idf)))
+        blocks.append(used @ torch.tensor(grams.loadings) / lengths - torch.tensor(grams.centre))
         if grams.n_slots:
             words = presence[:, : len(grams.word_counts)]
             blocks.append((words * torch.arange(1.0, words.shape[1] + 1)).topk(grams.n_slots)[0])
     return blocks
 
 
-def patterns(column: Column) -> list[str]:
-    """Return the regular expressions that a column of categories is matched against."""
-    if isinstance(column, Category):
-        return level_patterns(column)
-    assert isinstance(column, OpenEnded)
-    levels, side = level_patterns(column.category), _side(column)
-    rows = [levels[index * side : (index + 1) * side] or [_NOTHING] for index in range(side)]
-    groups = [*rows, *(levels[index::side] for index in range(side))]
-    result = list(map("|".join, groups))
-    if column.grams is not None:
-        # Marks of missing values, such as "none", hold no grams. They are told by the last pattern.
-        result += [*map(_gram_pattern, column.grams.grams), _missing_pattern()]
-    return result
+def _clock_changes(zone: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the instants at which a zone's offset changes, and by how much."""
+    first, last = _CLOCK_YEARS.astype(np.int64)
+    days = np.arange(first, last, SECONDS_A_DAY, np.float64)
+    offsets = dates.zone_offsets(days, zone)
+    changed = np.flatnonzero(np.diff(offsets))
+    before, after = days[changed], days[changed + 1]
+    while (after - before > 1).any():
+        middle = (before + after) // 2
+        is_before = dates.zone_offsets(middle, zone) == offsets[changed]
+        before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
+    return np.append(-np.inf, after), np.append(offsets[0], np.diff(offsets)[changed])
 
 
-def _missing_pattern() -> str:
-    return f"(?i){_SPACE}*(?:{'|'.join(_spellings(None, ()))}){_SPACE}*"
-
-
-def _gram_pattern(gram: str) -> str:
-    """Match a text that holds a gram. Its spaces stand for the ends of a word."""
-    if re.fullmatch(f" [{SIGNS}] ", gram):
-        return f"(?s).*{_literal(gram.strip())}.*"
-    before = f"(?:.*{_BREAK})?" if gram[0] == " " else ".*"
-    after = f"(?:{_BREAK}.*)?" if gram[-1] == " " else ".*"
-    text = gram.strip()
-    # An "s" at an open end may be half of a "ß".
-    forms = {text}
-    if gram[0] == "s":
-        forms.add("s" + text)
-    if gram[-1] == "s":
-        forms.add(text + "s")
-    return f"(?is){before}(?:{'|'.join(map(_literal, sorted(forms)))}){after}"
-
-
-def _date_parts(seconds: Tensor) -> Tensor:
+def _date_parts(instants: Tensor, column: Date) -> Tensor:
     def floor_div(values: Tensor, divisor: int) -> Tensor:
         return (values / torch.tensor(divisor, dtype=torch.float64)).floor()
 
+    changes, sizes = map(torch.tensor, _clock_changes(column.zone if column.is_local else "UTC"))
+    seconds = instants + ((instants >= changes) * sizes).sum(dim=1, keepdim=True)
     days = floor_div(seconds, SECONDS_A_DAY)
     # Subtract cycles of 400, 100, 4 and 1 years. A cycle's last century or year is a day longer.
     rest = days + _DAYS_FROM_YEAR_1_TO_1970
@@ -140,58 +127,38 @@ def _date_parts(seconds: Tensor) -> Tensor:
         cycles = floor_div(rest, length)
         rest = rest - length * (cycles if most is None else cycles.clamp(max=most))
     weekday = days + 3 - 7 * floor_div(days + 3, 7)
-    return torch.cat([seconds, rest, weekday, seconds - days * SECONDS_A_DAY], dim=1)
+    parts = [instants, rest, weekday, seconds - days * SECONDS_A_DAY]
+    if column.years:
+        n_cycles, phases = np.array(list(dates.WAVES.values())).T
+        speeds = torch.tensor(n_cycles * 2 * np.pi / dates.DAYS_A_YEAR)
+        parts.append((rest * speeds + torch.tensor(phases)).sin())
+    return torch.cat(parts, dim=1)
 
 
-def level_patterns(column: Category) -> list[str]:
-    """Return, in the syntax of RE2, the spellings that the encoder takes for each level."""
-    spellings: list[list[str]] = [[] for _ in column.levels]
-    for key, place in column.by_key.items():
-        spellings[place] += [f"(?i:{spelling})" for spelling in _spellings(key, column.exact)]
-    for text, place in column.by_text.items():
-        spellings[place].append("".join(rf"\x{{{ord(character):x}}}" for character in text))
-    return [f"{_SPACE}*(?:{'|'.join(forms)}){_SPACE}*" for forms in spellings]
-
-
-def _spellings(level: str | None, exact: tuple[str, ...]) -> list[str]:
-    if level is None:
-        return list(map(_literal, sorted(cells.MISSING - set(map(cells.folded, exact)))))
-    if number := re.fullmatch(r"(-?)(\d+)(?:\.(\d+))?", level, re.ASCII):
-        sign, whole, fraction = number.groups()
-        tail = rf"\.{fraction}0*" if fraction else r"(?:\.0*)?"
-        words = [word for word, value in cells.BOOLEANS.items() if value == level]
-        digits = whole.lstrip("0") or ("0?" if fraction else "0")
-        return [f"{sign or '[+]?'}0*{digits}{tail}", *words]
-    forms = dict.fromkeys([level, unicodedata.normalize("NFD", level)])
-    return list(map(_literal, forms))
-
-
-def _literal(text: str) -> str:
-    def escaped(character: str) -> str:
-        if character == " ":
-            return f"{_SPACE}+"
-        return character if character.isalnum() else rf"\x{{{ord(character):x}}}"
-
-    # Python's casefold turns "ß" into "ss", and RE2 does not.
-    return "(?:ss|ß)".join("".join(map(escaped, piece)) for piece in text.split("ss"))
+def spellings(column: Column, rng: np.random.Generator) -> list[str]:
+    """Return the levels that a model can name in several spellings, and some that it lacks."""
+    levels = [level for level in strings.category_of(column).levels if isinstance(level, str)]
+    texts = ["", "None", "never seen", *levels]
+    for level in rng.permutation(np.array(levels, object))[:_MAX_CHECKED_LEVELS]:
+        texts += [f" {level.upper()}\t", unicodedata.normalize("NFD", level.title())]
+    return texts
 
 
 def random_column(
-    encoding: Encoding, index: int, n_rows: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Return random cells that test a column's encoding: usual, missing and unknown ones."""
+    encoding: Encoding, index: int, dtype: str | None, n_rows: int, rng: np.random.Generator
+) -> pd.Series:
+    """Return cells that test a column's encoding, in an integer `dtype` if it is given."""
     column = encoding.columns[index]
-    texts = []
-    if isinstance(column, OpenEnded):
-        grams = [gram for gram in getattr(column.grams, "grams", ()) if gram.isascii()]
-        if grams:
-            texts = [",".join(rng.choice(grams, 5)).title() for _ in range(100)]
-        column = column.category
-    if isinstance(column, Category):
-        texts += [
-            level if level in column.exact else (level or "").upper() for level in column.levels
-        ]
-        return rng.choice(np.array([*texts, "never seen"], dtype=object), n_rows)
-    centre, scale = encoding.numbers.usual_range(index)
-    values = np.where(rng.random(n_rows) < 0.1, np.nan, rng.normal(centre, scale, n_rows))
-    return values.round().astype("datetime64[s]") if isinstance(column, Date) else values
+    if has_levels(column):
+        texts = spellings(column, rng)
+        if dtype is not None:
+            whole = [0, 1, *(int(text) for text in texts if text.lstrip("-").isdigit())]
+            return pd.Series(np.resize(np.array(whole, dtype), n_rows))
+        return pd.Series(np.resize(np.array(texts, object), n_rows))
+    values = rng.normal(*encoding.numbers.usual_range(index), n_rows)
+    if dtype is not None:
+        return pd.Series(values.round().astype(np.int64).astype(dtype))
+    values[rng.random(n_rows) < 0.1] = np.nan
+    if isinstance(column, Date):
+        return pd.Series(values.round().astype("datetime64[s]")).dt.tz_localize("UTC")
+    return pd.Series(values)

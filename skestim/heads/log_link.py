@@ -22,6 +22,7 @@ from skestim.heads.scaling import (
 from skestim.inputs.parts import Part
 from skestim.metrics.regression import best_likelihood
 from skestim.metrics.values import spread_over
+from skestim.privacy import coarse
 from skestim.runtime.accelerator import as_float64
 
 # In a loss, the exponential goes on in a straight line from here, so that float32 cannot overflow.
@@ -37,8 +38,8 @@ class LogLink(Numeric):
         For each target, what is added to the output so that the predictions for the rows of the
         last ``fit`` add up to their labels. Further training goes on from it.
     largest_ : ndarray or None
-        For each target of the default network, its largest label so far. Above that, predictions
-        rise in a straight line, since the network's trends would otherwise grow exponentially.
+        For each target of the default network, its largest label so far, rounded up. Above that,
+        predictions rise in a straight line, since its trends would otherwise grow exponentially.
     """
 
     power: float
@@ -58,7 +59,9 @@ class LogLink(Numeric):
         if complete and labels.shape == self.label_shape_:
             values, weights = self._by_target(labels, weights)
             largest = values.max(axis=0, where=weights > 0, initial=0)
-            self.largest_ = np.asarray(np.maximum(previous.largest_, largest))
+            self.largest_ = np.asarray(
+                np.where(largest > previous.largest_, coarse(largest, np.ceil), previous.largest_)
+            )
 
     @property
     def has_long_tail(self) -> bool:
@@ -72,7 +75,9 @@ class LogLink(Numeric):
 
     def limit_growth(self, y: np.ndarray) -> None:
         values = y.reshape(-1, *self._targets_shape)
-        self.largest_ = np.where(np.ptp(values, axis=0) > 0, values.max(axis=0), np.inf)
+        self.largest_ = np.where(
+            np.ptp(values, axis=0) > 0, coarse(values.max(axis=0), np.ceil), np.inf
+        )
 
     @property
     def _largest_output(self) -> np.ndarray:

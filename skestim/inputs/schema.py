@@ -12,6 +12,16 @@ CLIP = 3.0
 """An encoded number x is clipped smoothly, to x / sqrt(1 + (x / CLIP)²)."""
 
 
+def clipped(values: np.ndarray) -> np.ndarray:
+    """Clip scaled numbers smoothly."""
+    return np.asarray(values / np.sqrt(1 + np.square(values / CLIP)))
+
+
+def unclipped(values: np.ndarray) -> np.ndarray:
+    """Undo `clipped`."""
+    return np.asarray(values / np.sqrt(np.maximum(1 - np.square(values / CLIP), 1e-12)))
+
+
 @dataclass(frozen=True, eq=False)
 class Ids:
     """Adjacent columns of an encoded table that hold ids of one vocabulary, with 0 for none.
@@ -23,24 +33,54 @@ class Ids:
         How many rows had each id in `fit`.
     is_ordered : bool
         Whether the ids stand for the values of a number, in order.
+    is_text : bool
+        Whether they stand for the words of a text, for a layer that weighs them as TF-IDF does.
     """
 
     start: int
     width: int
     counts: np.ndarray
     is_ordered: bool = False
+    is_text: bool = False
 
     @property
     def columns(self) -> range:
         return range(self.start, self.start + self.width)
 
 
+@dataclass(frozen=True)
+class Dates:
+    """The columns of an encoded table that are made of one column of dates.
+
+    Attributes
+    ----------
+    time : int
+        The point in time.
+    cycles : tuple of int
+        The day of the week and the time of day, if they vary.
+    waves : tuple of int
+        Sines and cosines of the season, if the dates span over a year.
+    years : float
+        Their span in `fit`, if there are waves, and otherwise 0.
+    """
+
+    time: int
+    cycles: tuple[int, ...]
+    waves: tuple[int, ...]
+    years: float
+
+    def shifted(self, start: int) -> "Dates":
+        cycles, waves = (tuple(start + i for i in part) for part in (self.cycles, self.waves))
+        return Dates(start + self.time, cycles, waves, self.years)
+
+
 @dataclass(frozen=True, eq=False)
 class Encoded(Dense):
-    """A table after encoding, with its `Schema.knots` and `Schema.ids`."""
+    """A table after encoding, with the `knots`, `ids` and `dates` of its `Schema`."""
 
     knots: dict[int, np.ndarray] = field(default_factory=dict)
     ids: tuple[Ids, ...] = ()
+    dates: tuple[Dates, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +108,8 @@ class Schema:
         The dtype that the module gets, if a dataset has settled it.
     ids : tuple of Ids
         For a table that was encoded for the default network, its columns of ids.
+    dates : tuple of Dates
+        For such a table, its columns that are made of dates.
     magnitudes : ndarray or None
         For a sparse matrix, two rows: each column's largest absolute value, and its root mean
         square.
@@ -86,6 +128,7 @@ class Schema:
     ids: tuple[Ids, ...] = field(default=(), repr=False, compare=False)
     magnitudes: np.ndarray | None = field(default=None, repr=False, compare=False)
     keyword: str | None = field(default=None, repr=False, compare=False)
+    dates: tuple[Dates, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def n_features(self) -> int | None:
@@ -121,6 +164,7 @@ def schema_of(
         knots,
         labels_per_step,
         ids=ids,
+        dates=part.dates if isinstance(part, Encoded) else (),
         magnitudes=part.magnitudes(rows) if isinstance(part, Sparse) else None,
         keyword=part.keyword,
     )

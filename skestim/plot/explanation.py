@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import _safe_indexing
 
+from skestim.analysis.wrappers import explain, unwrap
 from skestim.checks import check_count, listing
 from skestim.inputs.containers import Inputs
 from skestim.inputs.nested import map_leaves
 from skestim.plot.figures import amount_format, bar_panel, cell_text, shortened
-from skestim.plot.reading import as_table, last_step, names_after, names_of, transformed, vector
+from skestim.plot.reading import as_table, names_of, vector
 
 
 class ImportanceDisplay:
@@ -40,10 +41,8 @@ class ImportanceDisplay:
         In a pipeline, the columns are those that the last step gets. The other arguments are
         those of `plot`.
         """
-        model, before = last_step(estimator, "feature_importances_")
-        names = getattr(model, "feature_names_in_", None)
-        names = names_after(before) if names is None else names
-        display = cls(model.feature_importances_, feature_names=names)
+        inner = unwrap(estimator, "feature_importances_")
+        display = cls(inner.model.feature_importances_, feature_names=inner.feature_names())
         return display.plot(ax, max_features=max_features)
 
     def plot(self, ax: Any = None, *, max_features: int = 20) -> Self:
@@ -146,14 +145,12 @@ class ExplanationDisplay:
         -------
         display : ExplanationDisplay
         """
-        model, before = last_step(estimator, "explain")
-        X = transformed(_one_row(X, row), before)
-        output, output_name = _named_output(model, X, output)
-        reasons = model.explain(X, output=output).iloc[0]
-        names = list(reasons.index[:-1])
-        values = None if isinstance(X, dict | tuple | Inputs) else _values(as_table(X), names)
-        if not hasattr(model, "feature_names_in_") and (given := names_after(before)) is not None:
-            names = list(given)
+        inner, X = unwrap(estimator, "explain"), _one_row(X, row)
+        cells = inner.features(X)
+        output, output_name = _named_output(inner.model, cells, output)
+        reasons = explain(estimator, X, output=output).iloc[0]
+        names, is_nested = list(reasons.index[:-1]), isinstance(cells, dict | tuple | Inputs)
+        values = None if is_nested else _values(as_table(cells), names)
         display = cls(
             reasons.to_numpy()[:-1],
             baseline=float(reasons.iloc[-1]),

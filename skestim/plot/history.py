@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from skestim.analysis.wrappers import unwrap
 from skestim.checks import check_choice, listing
 from skestim.plot.figures import panels
-from skestim.plot.reading import last_step
 
 
 class HistoryDisplay:
@@ -40,7 +40,7 @@ class HistoryDisplay:
 
         The other arguments are those of `plot`.
         """
-        estimator, _ = last_step(estimator, "history_")
+        estimator = unwrap(estimator, "history_").model
         return cls(estimator.history_, best_epoch=estimator.best_epoch_).plot(ax, metrics=metrics)
 
     def plot(self, ax: Any = None, *, metrics: str | Sequence[str] | None = None) -> Self:

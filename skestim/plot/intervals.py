@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from skestim.analysis.wrappers import predict_interval, unwrap
 from skestim.checks import check_choice
 from skestim.plot.figures import cell_text, shortened, show_dates, wide_panel, write_in_full
-from skestim.plot.reading import as_table, last_step, transformed, vector
+from skestim.plot.reading import as_table, vector
 
 _MAX_TICKS = 12
 
@@ -64,7 +65,7 @@ class IntervalDisplay:
         output: Any = None,
         ax: Any = None,
     ) -> Self:
-        """Draw the intervals of a fitted regressor, or of the one in a pipeline or a search.
+        """Draw the intervals of a fitted regressor, or of the one within any wrappers.
 
         Parameters
         ----------
@@ -83,13 +84,11 @@ class IntervalDisplay:
         -------
         display : IntervalDisplay
         """
-        model, before = last_step(estimator, "predict_interval")
+        head = unwrap(estimator, "predict_interval").model.estimator_.head_
         if x is not None and types.is_scalar(x):
             table = as_table(X)
             x = table[check_choice("x", x, table.columns)]
-        X = transformed(X, before)
-        intervals, y_pred = model.predict_interval(X, coverage=coverage), model.predict(X)
-        head = model.estimator_.head_
+        intervals, y_pred = predict_interval(estimator, X, coverage), estimator.predict(X)
         if isinstance(intervals, Mapping | tuple):
             keys = intervals if isinstance(intervals, Mapping) else range(len(intervals))
             key = check_choice("output", output, keys)

@@ -1,4 +1,4 @@
-"""Get at the model, the columns and the numbers that a display is to show."""
+"""Get at the columns and the numbers that a display is to show."""
 
 from typing import Any
 
@@ -6,39 +6,6 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import check_is_fitted
-
-
-def last_step(estimator: Any, needed: str) -> tuple[Any, list[Any]]:
-    """Return the model within any pipelines and searches, and the transformers before it."""
-    check_is_fitted(estimator)
-    before = []
-    while isinstance(estimator, Pipeline) or hasattr(estimator, "best_estimator_"):
-        if isinstance(estimator, Pipeline):
-            before += [step for _, step in estimator.steps[:-1] if hasattr(step, "transform")]
-        estimator = estimator[-1] if isinstance(estimator, Pipeline) else estimator.best_estimator_
-    # If the class has it and this model does not, the model is to say why.
-    if not (hasattr(type(estimator), needed) or hasattr(estimator, needed)):
-        raise TypeError(f"{type(estimator).__name__} has no {needed} to draw.")
-    return estimator, before
-
-
-def transformed(X: Any, transformers: list[Any]) -> Any:
-    """Return X as the model after these transformers gets it."""
-    for transformer in transformers:
-        X = transformer.transform(X)
-    return X
-
-
-def names_after(transformers: list[Any]) -> Any:
-    """Return the names of the columns that the transformers give, if they all can tell."""
-    names = None
-    for transformer in transformers:
-        if not hasattr(transformer, "get_feature_names_out"):
-            return None
-        names = transformer.get_feature_names_out(names)
-    return names
 
 
 def names_of(values: Any, names: Any) -> list[Any]:

@@ -76,7 +76,8 @@ class PartitionFit:
     def _fit(self, spill: Spill, context: BarrierTaskContext) -> tuple[SKCompat, pa.DataType]:
         files = {role: ParquetFiles(path, self.columns.names) for role, path in spill.paths.items()}
         local = ({role: f.n_rows for role, f in files.items()}, spill.class_totals, spill.samples())
-        counts, totals, samples = zip(*Replicas(dist.group.WORLD).gather(local), strict=True)
+        replicas = Replicas(dist.group.WORLD)
+        counts, totals, samples = zip(*replicas.gather(local), strict=True)
         table, model = pooled_sample(list(samples)), self.model
         core = core_settings(model)
         given = {"device": core.device, "distributed": False}
@@ -99,7 +100,7 @@ class PartitionFit:
         validation = source("validation") if any("validation" in c for c in counts) else None
         if validation is None and self.stops_early:
             raise ValueError("Early stopping has no row to validate on. Hold more rows out.")
-        fit.train(source("training"), validation, stops_early=self.stops_early)
+        fit.train(source("training"), validation, replicas, stops_early=self.stops_early)
         result_type = predicted(model, self.columns, table.slice(0, 1)).type
 
         for estimator in (core, model.estimator_):

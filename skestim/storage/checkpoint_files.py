@@ -174,6 +174,17 @@ def stored_modules(model_dir: str | os.PathLike[str]) -> set[str | None]:
     return {kind if kind in BY_NAME and kind.startswith("nn.") else None for kind in kinds}
 
 
+def is_from_earlier_format(resumed_dir: Any, donor: object) -> bool:
+    """Tell whether a fit goes on from a run or a checkpoint from before format 3."""
+    runs = {} if resumed_dir is None else read_runs(Path(resumed_dir))[0]
+    if not runs and isinstance(donor, str | os.PathLike):
+        path = Path(donor)
+        folder = path if path.is_dir() else path.parent
+        own = {f: run for f, run in read_runs(folder.parent)[0].items() if f == folder}
+        runs = own or (read_runs(folder)[0] if path.is_dir() else {})
+    return bool(runs) and all(run["version"] < 3 for run in runs.values())
+
+
 def class_to_continue(module: Any, trained: nn.Module | None, resumed_dir: Any) -> Any:
     """Return `module`, or the earlier design of it that a `trained` module or a run has."""
     if kind_of(module if isinstance(module, type) else object) != BY_NAME["nn.TabularNet"]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from skestim.arguments import signature_of
 from skestim.storage.kinds import KINDS, MODULE_FIELDS, RETIRED_FIELDS
+from skestim.storage.old_tables import hide_rare_values
 
 FORMAT_VERSION = 3
 
@@ -136,6 +137,8 @@ def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     if "flagged" in fields:  # A table encoder.
         fields.setdefault("missing_shares", np.ones(len(fields["flagged"])))
         fields.setdefault("repeated", {})
+        fields.setdefault("constants", {})
+    hide_rare_values(fields)
     # A fit that 0.2.0 continued from 0.1.0 is to name its module as the user does.
     module = fields.get("built_from", {}).get("module")
     if isinstance(module, type) and kind_of(module) == BY_NAME["nn.FirstTabularNet"]:

@@ -69,7 +69,7 @@ def _have_decimal_commas(texts: list[str | None]) -> bool:
 
 
 def check_unknown(
-    cells: Cells, is_unknown: np.ndarray, name: object, levels: Iterable[str | None], usual: float
+    cells: Cells, is_unknown: np.ndarray, name: object, levels: Iterable[object], usual: float
 ) -> None:
     """Warn if most values have no level, and the `usual` share of such rows cannot explain it.
 
@@ -82,11 +82,11 @@ def check_unknown(
     enough = n_unknown == n_given if usual > 0.5 else 2 * n_unknown > n_given
     if n_unknown and enough and _is_unlikely(n_unknown, n_given, usual):
         unknown = dict.fromkeys(verbatim(cells.values[i]) for i in np.flatnonzero(is_unknown))
-        known = [level for level in levels if level is not None]
+        known = [level for level in levels if isinstance(level, str)]
         extent = f"No value of {name} is" if n_unknown == n_given else f"Most of {name} is not"
         warnings.warn(
             f"{extent} known from fit, so the model gets nothing from it. It has "
-            f"{listing(unknown, limit=3)}, and had {listing(known, limit=3) or 'other words'}.",
+            f"{listing(unknown, limit=3)}, and had {listing(known, limit=3) or 'other values'}.",
             stacklevel=2,
         )
 

@@ -1,85 +1,21 @@
 """The blocks of features that stand side by side in an encoded table."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from skestim.inputs.schema import CLIP, Ids
+from skestim.inputs.schema import Dates, Ids
+from skestim.privacy import FEW_ROWS
 from skestim.tables import alerts
 from skestim.tables.columns import Category, Column, Date, Number
-from skestim.tables.dates import DATE_PARTS, SECONDS_A_DAY
+from skestim.tables.dates import DATE_PARTS, SECONDS_A_DAY, WAVES
 from skestim.tables.numbers import EXACT_INTEGERS
+from skestim.tables.repeats import ExactValues, Repeats, repeated_values
+from skestim.tables.scaling import Scaling
 from skestim.tables.table import Table
 
-FAR = 1e9  # Scaled values are cut off here first, so that their squares are finite.
-_N_KNOTS = 33
-_MAX_COLUMNS_WITH_KNOTS = 256
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """Subtracts the median, divides by the interquartile range, and clips smoothly.
-
-    `knots` has scaled quantiles by column, for those with more than two values.
-    """
-
-    centre: np.ndarray
-    scale: np.ndarray
-    knots: dict[int, np.ndarray]
-
-    @classmethod
-    def fit(
-        cls, values: np.ndarray, weights: np.ndarray, low: np.ndarray, high: np.ndarray
-    ) -> Self:
-        """Learn from a sample of rows, and from the extremes of all rows."""
-        lower, centre, upper = _weighted_quantiles(values, weights, [0.25, 0.5, 0.75])
-        many = ((values > low) & (values < high)).any(axis=0)
-        # Where most values are the same, the range is the only scale there is.
-        scale = np.where(upper > lower, upper - lower, (high - low) / (1 + many))
-        scale = np.where(scale > 0, scale, np.fmax(np.abs(centre), 1))
-        scaling = cls(np.nan_to_num(centre), scale, {})
-        if many.sum() <= _MAX_COLUMNS_WITH_KNOTS:
-            scaled = scaling.apply(values)
-            scaling.knots.update(
-                {int(i): _knots(scaled[:, i], weights) for i in np.flatnonzero(many)}
-            )
-        return scaling
-
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        """Scale values. Missing ones become 0, the median."""
-        with np.errstate(over="ignore"):
-            scaled = np.clip((values - self.centre) / self.scale, -FAR, FAR)
-        scaled /= np.sqrt(1 + np.square(scaled / CLIP))
-        scaled[np.isnan(scaled)] = 0
-        return np.asarray(scaled)
-
-
-def _knots(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return quantiles with half the mass on the rows, and half spread over the distinct values.
-
-    Otherwise one common value, such as zero, would take most of the knots.
-    """
-    distinct, codes = np.unique(values, return_inverse=True)
-    mass = np.bincount(codes, weights) / weights.sum() + 1 / len(distinct)
-    return _weighted_quantiles(distinct[:, None], mass, np.linspace(0, 1, _N_KNOTS).tolist())[:, 0]
-
-
-def _weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:
-    """Return weighted quantiles by column, ignoring NaN."""
-    order = np.argsort(values, axis=0)
-    ordered = np.take_along_axis(values, order, axis=0)
-    passed = np.cumsum(weights[order] * ~np.isnan(ordered), axis=0)
-    # The margin keeps rounding from choosing between two neighbours.
-    rows = [(passed < level * passed[-1] * (1 - 1e-10)).sum(axis=0) for level in levels]
-    return np.take_along_axis(ordered, np.array(rows), axis=0)
-
-
-_FEW_VALUES = 32  # The network's ramps tell this many apart.
-_MIN_ROWS = 3
-_MAX_VALUES, _MAX_COLUMNS = 4096, 16
 _SEASONAL_SPAN = 1.5 * 365 * SECONDS_A_DAY
 _CHUNK_VALUES = 1 << 18
 _EQUAL_AS_FLOATS = (
@@ -89,60 +25,6 @@ _EQUAL_AS_FLOATS = (
 _SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 20, 1000
 
 Places = Sequence[int]  # For each column of `fit`, where it is in the table at hand.
-
-
-def _rounded(values: np.ndarray) -> np.ndarray:
-    """Round fractions to float32, so that a column's dtype does not matter. Codes stay whole."""
-    with np.errstate(over="ignore"):
-        return np.where(values == np.floor(values), values, values.astype(np.float32))
-
-
-def _repeated_values(sample: np.ndarray, places: np.ndarray) -> dict[int, np.ndarray]:
-    """Return, for those columns at `places` that mostly repeat, a row of values and of counts."""
-    found = {}
-    for place in places.tolist():
-        column = _rounded(sample[:, place])
-        values, counts = np.unique(column[np.isfinite(column)], return_counts=True)
-        if len(values) <= _FEW_VALUES:
-            continue
-        kept = np.argsort(-counts, kind="stable")[: min((counts >= _MIN_ROWS).sum(), _MAX_VALUES)]
-        # The commonest value is left out of the count: it is often a zero among measurements.
-        if 2 * counts[kept[1:]].sum() > counts.sum() - counts.max():
-            found[place] = np.array([values, counts], np.float64)[:, np.sort(kept)]
-    chosen = sorted(found, key=lambda place: -found[place].shape[1])[:_MAX_COLUMNS]
-    return {place: found[place] for place in sorted(chosen)}
-
-
-class ExactValues:
-    """Looks up the ids of all columns of `_repeated_values` at once."""
-
-    def __init__(self, repeated: dict[int, np.ndarray]) -> None:
-        self.places, self._repeated = list(repeated), repeated
-        keys = [_keys(values, index) for index, (values, _) in enumerate(repeated.values())]
-        ids = np.concatenate([[0], *(1 + np.arange(len(part)) for part in keys)])
-        every = np.concatenate([[np.inf], *keys])
-        order = np.argsort(every)
-        self._keys, self._ids = every[order], ids[order]
-
-    def groups(self, start: int) -> list[Ids]:
-        """Describe the columns of ids, if the first is at `start`."""
-        return [
-            Ids(start + index, 1, np.append(0, counts), is_ordered=True)
-            for index, (_, counts) in enumerate(self._repeated.values())
-        ]
-
-    def ids(self, values: np.ndarray) -> np.ndarray:
-        """Return the ids in a matrix of all numbers, with 0 for other values."""
-        keys = _keys(values[:, self.places], np.arange(len(self.places)))
-        nearest = self._keys.searchsorted(keys)
-        return np.asarray(self._ids[nearest] * (self._keys[nearest] == keys))
-
-
-def _keys(values: np.ndarray, columns: np.ndarray | int) -> np.ndarray:
-    """Join each column and value in one complex number, which numpy sorts by both."""
-    # A missing value gets the column -1, and so matches nothing.
-    is_given = np.isfinite(values)
-    return np.where(is_given, columns, -1) + 1j * np.where(is_given, _rounded(values), 0)
 
 
 class Block(Protocol):
@@ -172,9 +54,9 @@ class Block(Protocol):
         """Fill in `out`, which holds zeros and has a column for each feature."""
 
 
-def _slots(columns: list[Column]) -> np.ndarray:
+def slots_of(columns: list[Column]) -> np.ndarray:
     """Return the column that each unscaled number comes from."""
-    return np.repeat(np.arange(len(columns)), [column.n_numbers for column in columns])
+    return np.repeat(np.arange(len(columns)), [len(column.numbers) for column in columns])
 
 
 def _chunks(table: Table, arrays: list[np.ndarray] | None, sources: Any) -> Iterator[Any]:
@@ -200,12 +82,41 @@ def _is_plain(table: Table, columns: list[Column]) -> bool:
     return table.is_matrix and not any(isinstance(column, Date) for column in columns)
 
 
-def _scan(table: Table, columns: list[Column], rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return each number's minimum, maximum and count of NaN; a sample of rows; and its mask."""
-    sources, arrays = _slots(columns), None
+class Scan(NamedTuple):
+    """For each unscaled number, its extremes and its count of NaN; and a sample of the rows."""
+
+    low: np.ndarray
+    high: np.ndarray
+    n_missing: np.ndarray
+    n_rows: int
+    sample: np.ndarray
+    weights: np.ndarray
+
+    def scaling(self, slots: np.ndarray, **options: Any) -> Scaling:
+        """Learn how to scale some of the numbers, with the `options` of `Scaling.fit`."""
+        low, high = self.low[slots], self.high[slots]
+        return Scaling.fit(self.sample[:, slots], self.weights, low, high, **options)
+
+    def flagged(self, columns: list[Column], *, even_if_empty: bool) -> np.ndarray:
+        """Return the numbers that need a flag. A date's parts are all missing together."""
+        is_first = np.diff(slots_of(columns), prepend=-1) > 0
+        has_values = even_if_empty | ~np.isnan(self.low)
+        return np.flatnonzero(is_first & (self.n_missing > 0) & has_values)
+
+    def constants(self) -> dict[int, float]:
+        """Return the value of each constant number, unless only a few rows among many have it."""
+        is_usual = self.n_rows - self.n_missing >= min(FEW_ROWS, self.n_rows)
+        slots = np.flatnonzero((self.low == self.high) & is_usual)
+        return dict(zip(slots.tolist(), self.low[slots].tolist(), strict=True))
+
+
+def scan(table: Table, columns: list[Column], weights: np.ndarray | None, *, keep: bool) -> Scan:
+    """Look at the numbers in the rows with some weight. With `keep`, they stay parsed."""
+    rows = np.arange(len(table)) if weights is None else np.flatnonzero(weights)
+    sources, arrays = slots_of(columns), None
     if not _is_plain(table, columns):
         pairs = zip(table.raw, columns, strict=True)
-        arrays = [x for raw, c in pairs if c.n_numbers for x in raw.read(c, keep=True)]
+        arrays = [x for raw, c in pairs if c.numbers for x in raw.read(c, keep=keep)]
     n_sampled = max(_SAMPLE_ROWS, _SAMPLE_VALUES // max(len(sources), 1))
     counted, sampled = np.zeros(len(table), bool), np.zeros(len(table), bool)
     counted[rows] = True
@@ -218,44 +129,37 @@ def _scan(table: Table, columns: list[Column], rows: np.ndarray) -> tuple[np.nda
         low = np.fmin(low, np.fmin.reduce(values, axis=0, initial=np.nan))
         high = np.fmax(high, np.fmax.reduce(values, axis=0, initial=np.nan))
         n_missing += np.isnan(values).sum(axis=0)
-    return low, high, n_missing, np.concatenate(sample), sampled
+    weights = np.ones(sampled.sum()) if weights is None else weights[sampled]
+    return Scan(low, high, n_missing, len(rows), np.concatenate(sample), weights)
 
 
 def fit_numbers(
     table: Table,
     columns: list[Column],
-    rows: np.ndarray,
-    weights: np.ndarray | None,
+    seen: Scan,
     *,
     keep_constant: bool,
     with_ids: bool,
-) -> tuple[np.ndarray, np.ndarray, Scaling, np.ndarray, dict[int, np.ndarray]]:
-    """Learn the arguments of `Numbers` from these rows."""
-    sources = _slots(columns)
-    low, high, n_missing, sample, sampled = _scan(table, columns, rows)
-    # A date's parts are all missing together, and need one flag.
-    is_first = np.diff(sources, prepend=-1) > 0
-    flagged = np.flatnonzero(is_first & (n_missing > 0) & (keep_constant | ~np.isnan(low)))
-    is_kept = high > low
+    blurs: bool,
+) -> tuple[np.ndarray, np.ndarray, Scaling, np.ndarray, Repeats]:
+    """Learn the arguments of `Numbers`."""
+    sources, low, high = slots_of(columns), seen.low, seen.high
+    flagged, is_kept = seen.flagged(columns, even_if_empty=keep_constant), high > low
     if not keep_constant:
         for slot in np.flatnonzero(~is_kept & (np.abs(low) >= EXACT_INTEGERS)):
             alerts.warn_of_dropped(table.column_name(sources[slot]), _EQUAL_AS_FLOATS)
-    if with_ids:
-        # Within about a year, the day of the year is the time again, until it falls back to zero.
-        for time in np.flatnonzero(is_first):
-            if isinstance(columns[sources[time]], Date) and high[time] - low[time] < _SEASONAL_SPAN:
-                is_kept[time + DATE_PARTS.index("day of year")] = False
-    varying = np.flatnonzero(is_kept | keep_constant)
-    values = sample[:, varying]
-    scaling = Scaling.fit(
-        values,
-        np.ones(sampled.sum()) if weights is None else weights[sampled],
-        low[varying],
-        high[varying],
-    )
+    is_kept |= keep_constant
+    for index, column in enumerate(columns if with_ids else ()):
+        # The day of the year repeats the time or the waves, and falls back to zero at New Year.
+        if isinstance(column, Date):
+            time = sources.searchsorted(index)
+            is_short = high[time] - low[time] < _SEASONAL_SPAN and not keep_constant
+            is_kept[time + DATE_PARTS.index("day of year")] &= not (is_short or column.years)
+    varying = np.flatnonzero(is_kept)
     are_numbers = [with_ids and isinstance(columns[index], Number) for index in sources[varying]]
-    repeated = _repeated_values(values, np.flatnonzero(are_numbers))
-    return varying, flagged, scaling, n_missing[flagged] / len(rows), repeated
+    repeated = repeated_values(seen.sample[:, varying], np.flatnonzero(are_numbers))
+    shares = seen.n_missing[flagged] / seen.n_rows
+    return varying, flagged, seen.scaling(varying, blurs=blurs), shares, repeated
 
 
 class Numbers:
@@ -272,9 +176,9 @@ class Numbers:
         flagged: np.ndarray,
         scaling: Scaling,
         missing_shares: np.ndarray,
-        repeated: dict[int, np.ndarray],
+        repeated: Repeats,
     ) -> None:
-        slots = _slots(columns)
+        slots = slots_of(columns)
         self.width = len(varying) + len(flagged) + len(repeated)
         self._exact = ExactValues(repeated)
         self.sources: list[int] = np.union1d(slots[varying], slots[flagged]).tolist()
@@ -295,7 +199,7 @@ class Numbers:
         names = [
             f"{titles[index]} {part}" if part else titles[index]
             for index in self.sources
-            for part in (DATE_PARTS if isinstance(self._columns[index], Date) else [""])
+            for part in self._columns[index].numbers
         ]
         flags = [f"{names[slot]} is missing" for slot in self._read_flagged]
         ids = [f"{names[slot]} id" for slot in self._read_varying[self._exact.places]]
@@ -309,6 +213,20 @@ class Numbers:
 
     def groups(self, start: int) -> list[Ids]:
         return self._exact.groups(start + len(self.varying) + len(self.flagged))
+
+    def dates(self) -> dict[int, Dates]:
+        """Describe the features of each column of dates whose time varies."""
+        slots, found = slots_of(self._columns), {}
+        for index, column in enumerate(self._columns):
+            if not isinstance(column, Date):
+                continue
+            own = np.flatnonzero(slots[self.varying] == index)
+            names = [column.numbers[i] for i in self.varying[own] - slots.searchsorted(index)]
+            parts = dict(zip(names, own.tolist(), strict=True))
+            if (time := parts.pop("time", None)) is not None:
+                waves = tuple(parts.pop(name) for name in WAVES if name in parts)
+                found[index] = Dates(time, tuple(parts.values()), waves, column.years)
+        return found
 
     def has_values(self, index: int) -> bool:
         """Tell whether the model gets more of a column than whether it is missing."""
@@ -370,11 +288,7 @@ class OneHot:
         self.width = sum(len(column.levels) for column in self._columns.values())
 
     def names(self, titles: list[str]) -> list[str]:
-        return [
-            f"{titles[index]} is missing" if level is None else f"{titles[index]}={level}"
-            for index, column in self._columns.items()
-            for level in column.levels
-        ]
+        return [titles[i] + name for i, column in self._columns.items() for name in column.names()]
 
     def origins(self) -> np.ndarray:
         return np.repeat(self.sources, [len(column.levels) for column in self._columns.values()])

@@ -1,26 +1,24 @@
 """The cells of one column as distinct texts, whatever its dtype, so that each is parsed once."""
 
-import datetime
 import decimal
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from skestim.tables.numbers import NUMBER, Quantities, parse_quantities
+from skestim.tables.numbers import Quantities, parse_quantities
 
 MISSING = {"", "?", "-", "--", "n/a", "#n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "none"}
 BOOLEANS = {"true": "1", "false": "0"}
 _YES, _NO = ("yes", "1", "y", "t"), ("no", "0", "n", "f")
-_CELL_TYPES = (
-    *(bytes, str, int, float, np.generic, decimal.Decimal, pd.Period, pd.Interval),
-    *(datetime.date, datetime.time, datetime.timedelta),
-)
-_WHOLE = re.compile(r"([+-]?\d+)(\.0*)?")
+# Numbers that have several spellings. With a longer exponent, "12e345" is a code.
+WHOLE = re.compile(r"([+-]?[0-9]+)(\.0*)?")
+FRACTION = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9][0-9]?)?")
+MAX_NUMBER_LENGTH = 30
 _FEW_ROWS = 16  # Among so few, finding the repeats takes longer than reading them again.
 
 
@@ -52,6 +50,11 @@ class Cells:
             if count:
                 tally[text] = tally.get(text, 0) + count
         return tally
+
+    def mark(self, index: int) -> str | None:
+        """Return the mark that a missing value is written as, such as ``none``, if it has one."""
+        value = self.values[index]
+        return folded(verbatim(value)) or None if isinstance(value, str | bytes) else None
 
     def quantities(self, decimal_mark: str) -> Quantities:
         """Read each value as a number with a unit."""
@@ -93,20 +96,30 @@ def _spelling(value: Any, name: object) -> str | None:
     if type(value) is not str:
         if value is None or value is pd.NA:
             return None
-        if not isinstance(value, _CELL_TYPES):
+        if not _is_one_value(value):
             raise TypeError(
                 f"In {name}, each cell of the argument must be a string, a date or a number, and "
                 f"one is a {type(value).__name__}. Pass sequences as inputs of their own, with "
                 f"Inputs."
             )
-        value = verbatim(value)
-    text = folded(value)
+    text = folded(verbatim(value))
     return None if text in MISSING else BOOLEANS.get(text, text)
 
 
+def _is_one_value(cell: object) -> bool:
+    """Tell whether a cell is no container, and has a text of its own, as a date or a UUID does."""
+    if isinstance(cell, str | bytes | int | float):
+        return True
+    return not isinstance(cell, Iterable) and type(cell).__str__ is not object.__str__
+
+
 def verbatim(value: Any) -> str:
-    """Return a value as text, with no change but that it is trimmed."""
-    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    """Return a value as text, trimmed, and with escapes in place of what is not Unicode."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace").strip()
+    # `str` refuses an integer of thousands of digits.
+    text = str(decimal.Decimal(value) if type(value) is int else value)
+    return (text if text.isascii() else text.encode(errors="backslashreplace").decode()).strip()
 
 
 def folded(text: str) -> str:
@@ -118,9 +131,9 @@ def folded(text: str) -> str:
 
 def category_key(text: str | None) -> str | None:
     """Give ``7``, ``7.0`` and ``"07"`` one key, so that a column's dtype does not matter."""
-    if text is None or len(text) > 30 or not NUMBER.fullmatch(text):
+    if text is None or len(text) > MAX_NUMBER_LENGTH or not FRACTION.fullmatch(text):
         return text
-    whole = _WHOLE.fullmatch(text)
+    whole = WHOLE.fullmatch(text)
     return str(int(whole[1])) if whole else f"{float(text):.7g}"
 
 
@@ -129,7 +142,7 @@ def yes_or_no(key: str) -> int | None:
     return 1 if key in _YES else -1 if key in _NO else None
 
 
-def synonyms(keys: Collection[str | None]) -> dict[str, str]:
+def synonyms(keys: Collection[object]) -> dict[str, str]:
     """If a column has a yes and a no among its keys, map each way to write them to its own."""
     # Beside other values, "n" may be north and "f" female.
     n_forms = None if all(key in (*_YES, *_NO, None) for key in keys) else 2

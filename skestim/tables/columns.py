@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skestim.checks import listing
+from skestim.privacy import Level, text_hash
 from skestim.tables import alerts, dates
 from skestim.tables.cells import Cells, category_key, synonyms, verbatim
 from skestim.tables.numbers import (
@@ -31,7 +32,11 @@ class Column:
     """What `fit` has settled about a column. Only its fields are stored."""
 
     kind: ClassVar[str]
-    n_numbers: ClassVar[int] = 0  # How many arrays of numbers `read` returns, for scaling.
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """What the arrays of numbers that `read` returns are called. They are to be scaled."""
+        return ()
 
     def describe(self) -> str:
         """Return the note for ``report_``."""
@@ -48,9 +53,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Ignored(Column):
-    """A column that the model does not get."""
+    """A column that the model does not get. A constant one has had this `level`."""
 
     reason: str
+    level: Level = None
     kind = "ignore"
 
     def describe(self) -> str:
@@ -65,14 +71,19 @@ class Number(Column):
     """A column of numbers. If `lenient`, text that is not a number is missing.
 
     `unit` is what the numbers were written with in `fit`, or `None` if that was not recorded.
+    `dtype` is the one that they had, if it was of integers or booleans.
     """
 
     decimal_mark: str = "."
     from_text: bool = False
     lenient: bool = False
     unit: str | None = None
+    dtype: str | None = None
     kind = "number"
-    n_numbers = 1
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        return ("",)
 
     def describe(self) -> str:
         mark = " with decimal commas" if self.decimal_mark == "," else ""
@@ -170,63 +181,105 @@ def _percentages(points: np.ndarray, centre: float, scale: float, raw: RawColumn
 
 @dataclass(frozen=True)
 class Date(Column):
-    """A column of dates or instants. Times without a time zone are taken to be in `zone`."""
+    """A column of dates or instants. Times without a time zone are taken to be in `zone`.
+
+    Attributes
+    ----------
+    first_year : int or None
+        The first of the hundred years that two digits stand for.
+    is_local : bool
+        Whether days and hours follow the local clock. Before format 3, they followed UTC.
+    offsets : tuple of float
+        The offsets from UTC that `fit` saw in text. If there are any, each text has its own clock.
+    years : float
+        The span of the dates in `fit`, if their season is given as waves, and otherwise 0.
+    """
 
     dayfirst: bool | None = None
     zone: str = "UTC"
     lenient: bool = False
     yearfirst: bool = False
+    first_year: int | None = None
+    is_local: bool = False
+    offsets: tuple[float, ...] = ()
+    years: float = 0.0
     kind = "date"
-    n_numbers = len(dates.DATE_PARTS)
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        return (*dates.DATE_PARTS, *dates.WAVES) if self.years else dates.DATE_PARTS
 
     def describe(self) -> str:
         order = {None: "", True: "day first", False: "month first"}[self.dayfirst]
-        return "year first" if self.yearfirst else order
+        notes = ["year first" if self.yearfirst else order]
+        if self.first_year is not None:
+            notes.append(f"years from {self.first_year} to {self.first_year + 99}")
+        return ", ".join(filter(None, notes))
 
     def read(self, raw: RawColumn, usual: FittedRange = None) -> list[np.ndarray]:
-        """Return an array for each of `DATE_PARTS`."""
+        """Return an array for each of `numbers`."""
+        seconds, written = self.instants(raw)
+        offsets = dates.zone_offsets(seconds, self.zone if self.is_local else "UTC")
+        if self.offsets:
+            offsets = np.where(np.isnan(written), offsets, written)
+        parts = dates.date_parts(seconds, offsets)
+        return [*parts, *dates.waves(parts[1])] if self.years else parts
+
+    def instants(self, raw: RawColumn) -> dates.Instants:
+        """Return each row's instant, and warn if many are lost."""
         if dates.is_native_date(raw.array):
-            return dates.date_parts(dates.native_dates(raw.array, self.zone))
+            seconds = dates.native_dates(raw.array, self.zone)
+            return dates.Instants(seconds, np.full(len(seconds), np.nan))
         cells = raw.cells()
         order = self.dayfirst, self.yearfirst
         if self.dayfirst is None:
             order = dates.date_order(cells.texts, raw, None)
-        seconds = dates.parse_dates(cells.texts, *order, self.zone)
+        seconds, offsets = dates.parse_dates(cells.texts, *order, self.zone, self.first_year)
         alerts.check_unparsed(cells, seconds, raw, self.kind, self.lenient)
-        return dates.date_parts(seconds[cells.codes])
+        return dates.Instants(seconds[cells.codes], offsets[cells.codes])
 
 
 @dataclass(frozen=True)
 class Category(Column):
-    """A column of categories. `None` among the `levels` stands for a missing value.
+    """A column of categories.
 
     The levels in `exact` differ from others only in spelling, and are matched letter for letter.
-    The shares are those of the rows of `fit` that had no level, and that were missing.
+    The shares are those of the rows of `fit` that had no level, and that were missing. If it
+    `hides_rare` levels, those that few rows had are hashes. `dtype` is as for `Number`.
     """
 
-    levels: tuple[str | None, ...]
+    levels: tuple[Level, ...]
     n_rare: int
-    exact: tuple[str, ...] = ()
+    exact: tuple[Level, ...] = ()
     rare_share: float = 0.0
     missing_share: float = 0.0
+    hides_rare: bool = False
+    dtype: str | None = None
     kind = "category"
 
     def describe(self) -> str:
         rare = f", and {self.n_rare} rare ones read as unknown" if self.n_rare else ""
         return f"{len(self.levels)} levels{rare}"
 
+    def names(self, n_levels: int | None = None) -> list[str]:
+        """Name the levels or the first of them, as they follow the column's name."""
+        return [
+            " is missing" if level is None else f"={level if isinstance(level, str) else f'#{i}'}"
+            for i, level in enumerate(self.levels[:n_levels])
+        ]
+
     @cached_property
-    def by_key(self) -> dict[str | None, int]:
-        """The position of the level that each `category_key` stands for."""
+    def by_key(self) -> dict[Level, int]:
+        """The position of the level that each `category_key`, or its hash, stands for."""
         exact = self.by_text
         places = {level: i for i, level in enumerate(self.levels) if level not in exact}
         return {form: places[key] for form, key in synonyms(places).items()} | places
 
     @cached_property
-    def by_text(self) -> dict[str, int]:
+    def by_text(self) -> dict[Level, int]:
         """The position of each of the `exact` levels."""
         exact = set(self.exact)
-        return {str(level): i for i, level in enumerate(self.levels) if level in exact}
+        return {level: i for i, level in enumerate(self.levels) if level in exact}
 
     def read(self, raw: RawColumn) -> np.ndarray:
         """Return each row's position among the levels, or -1."""
@@ -240,12 +293,15 @@ class Category(Column):
 
     def places(self, cells: Cells) -> list[int]:
         """Return each distinct value's position among the levels, or -1."""
-        by_key = self.by_key
-        places = [by_key.get(category_key(text), -1) for text in cells.texts]
-        if self.exact:
-            for index, (value, text) in enumerate(zip(cells.values, cells.texts, strict=True)):
-                if text is not None or isinstance(value, str):
-                    places[index] = self.by_text.get(verbatim(value), places[index])
+        by_key, places = self.by_key, []
+        for index, text in enumerate(cells.texts):
+            key = category_key(text)
+            if key is None and (mark := cells.mark(index)) in by_key:
+                key = mark
+            place = _place(by_key, key, -1)
+            if self.exact and (text is not None or isinstance(cells.values[index], str)):
+                place = _place(self.by_text, verbatim(cells.values[index]), place)
+            places.append(place)
         return places
 
     def check_known(
@@ -258,3 +314,9 @@ class Category(Column):
         is_missing = is_blank & ((places < 0) | (places == self.by_key.get(None, -1)))
         n_missing = cells.counts()[is_missing].sum()
         alerts.check_missing(n_missing, len(cells.codes), raw, self.missing_share)
+
+
+def _place(places: dict[Level, int], key: str | None, default: int) -> int:
+    if key in places or key is None:
+        return places.get(key, default)
+    return places.get(text_hash(key), default)

@@ -13,14 +13,14 @@ from skestim.checks import check_choice, check_count, listing
 from skestim.inputs.examples import Examples
 from skestim.inputs.parts import Dense
 from skestim.inputs.reading import read_table
-from skestim.inputs.schema import Encoded, Ids
+from skestim.inputs.schema import Dates, Encoded, Ids
 from skestim.storage import Stored
-from skestim.tables.blocks import Block, Numbers, OneHot, Places, fit_numbers
-from skestim.tables.columns import Column, Number
+from skestim.tables.blocks import Block, Numbers, OneHot, Places, fit_numbers, scan
+from skestim.tables.columns import Category, Column, Number
 from skestim.tables.kinds import KINDS, KindInference
 from skestim.tables.layout import Layout
-from skestim.tables.numbers import exceeds_float64
-from skestim.tables.open_ended import OpenEndedBlock
+from skestim.tables.numbers import exceeds_float64, integer_dtype
+from skestim.tables.open_ended import OpenEnded, OpenEndedBlock
 from skestim.tables.table import Table, check_columns_were_split, check_totals
 
 _LARGE = 1 << 24
@@ -36,13 +36,15 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     and so are row ids and free text, with a warning. `report_` shows how each column was read.
 
     The result has the numbers first, then the flags, then the categories. The encoder of a default
-    model adds ids of levels and of repeated numbers, and features of text.
+    model adds ids of levels and of repeated numbers, and features of text. A level that under ten
+    rows have, in a column of over twelve, is kept as a hash, and is named like ``email=#3``.
 
     Parameters
     ----------
     kinds : dict, optional
-        ``"number"``, ``"category"``, ``"date"`` or ``"ignore"`` for the columns whose kind should
-        not be inferred. In a column that is named here, what cannot be read counts as missing.
+        ``"number"``, ``"category"``, ``"date"``, ``"text"`` or ``"ignore"`` for the columns whose
+        kind should not be inferred. In a column that is named here, what cannot be read counts as
+        missing.
     max_categories : int, default=100
         The most frequent levels that are kept of each column. Other levels, and those first seen
         later, are all zeros. The default model tells the other levels apart by their ids.
@@ -137,17 +139,16 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the names of the result's columns."""
         check_is_fitted(self)
-        titles = self._layout.feature_names(input_features)
-        names = [name for block in self._encoding.blocks for name in block.names(titles)]
+        names = self._encoding.names(self._layout.feature_names(input_features))
         return np.array(names or ["nothing"], dtype=object)
 
     @property
     def report_(self) -> pd.DataFrame:
         rows = [(column.kind, column.describe()) for column in self._columns]
         for index, column in enumerate(self._columns):
-            if column.n_numbers and index in self._encoding.unused:
+            if column.numbers and index in self._encoding.unused:
                 rows[index] = ("ignore", "constant or empty")
-            elif column.n_numbers and not self._encoding.numbers.has_values(index):
+            elif column.numbers and not self._encoding.numbers.has_values(index):
                 rows[index] = (column.kind, "only whether it is missing")
         return pd.DataFrame(rows, index=self._layout.columns, columns=["kind", "note"])
 
@@ -157,36 +158,48 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
         return tags
 
-    def _fit(self, table: Table, weights: np.ndarray | None, *, with_ids: bool = False) -> Self:
-        rows = np.arange(len(table)) if weights is None else np.flatnonzero(weights)
+    def _fit(
+        self,
+        table: Table,
+        weights: np.ndarray | None,
+        *,
+        with_ids: bool = False,
+        is_earlier: bool = False,
+    ) -> Self:
+        rows = slice(None) if weights is None or weights.all() else np.flatnonzero(weights)
         layout = Layout.of(table)
-        columns = self._choose_columns(
-            table, slice(None) if len(rows) == len(table) else rows, with_ids
-        )
-        self._varying, self._flagged, self._scaling, self._missing_shares, self._repeated = (
-            fit_numbers(
-                table, columns, rows, weights, keep_constant=self.keep_constant, with_ids=with_ids
-            )
-        )
-        self._layout, self._columns = layout, columns
+        columns = self._choose_columns(table, rows, self._inference(with_ids, is_earlier))
+        seen = scan(table, columns, weights, keep=True)
+        options = {"keep_constant": self.keep_constant, "blurs": with_ids and not is_earlier}
+        self._learn(columns, *fit_numbers(table, columns, seen, with_ids=with_ids, **options))
+        self._layout, self._constants = layout, seen.constants()
         layout.annotate(self)
-        self._encoding = self._make_encoding()  # Now, so that `transform` changes nothing.
         return self
 
-    def _choose_columns(
-        self, table: Table, rows: np.ndarray | slice, with_ids: bool
-    ) -> list[Column]:
-        inference = KindInference(
+    def _learn(self, columns: list[Column], *numbers: Any) -> None:
+        """Keep the columns, and the other arguments of `Numbers`."""
+        self._columns = columns
+        self._varying, self._flagged, self._scaling, self._missing_shares, self._repeated = numbers
+        self._encoding = self._make_encoding()  # Now, so that `transform` changes nothing.
+
+    def _inference(self, with_ids: bool, is_earlier: bool = False) -> KindInference:
+        return KindInference(
             check_count("max_categories", self.max_categories),
             check_choice("dayfirst", self.dayfirst, [None, True, False]),
             check_choice("decimal", self.decimal, [None, ".", ","]),
             self.keep_constant,
             with_ids,
+            is_earlier,
         )
+
+    def _choose_columns(
+        self, table: Table, rows: np.ndarray | slice, inference: KindInference
+    ) -> list[Column]:
         # Integers that are too long for a float must be looked at column by column.
         has_int64 = table.is_matrix and table.values.dtype in (np.int64, np.uint64)
         if table.is_matrix and not self.kinds and not (has_int64 and exceeds_float64(table.values)):
-            return [Number(self.decimal or ".", unit="")] * table.row_size
+            dtype = integer_dtype(table.values[:1])
+            return [Number(self.decimal or ".", unit="", dtype=dtype)] * table.row_size
         titles, kinds = [raw.title for raw in table.raw], self.kinds or {}
         if unknown := [name for name in kinds if name not in titles]:
             raise ValueError(
@@ -221,11 +234,11 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
 
 
 def fitted_copy(
-    encoder: TableEncoder, table: Table, weights: np.ndarray | None, *, with_ids: bool
+    encoder: TableEncoder, table: Table, weights: np.ndarray | None, **design: bool
 ) -> TableEncoder:
-    """Fit a clone of `encoder`. `with_ids` adds ids of levels, and features of free text."""
+    """Fit a clone of `encoder`. `with_ids` and `is_earlier` are as for `KindInference`."""
     copy: TableEncoder = clone(encoder)
-    return copy._fit(table, weights, with_ids=with_ids)
+    return copy._fit(table, weights, **design)
 
 
 def encoding_of(encoder: TableEncoder) -> "Encoding":
@@ -250,6 +263,8 @@ class Encoding:
         The number of features. If that is 0, `encode` gives one column of zeros.
     ids : tuple of Ids
         The features that are ids, for an embedding to look up.
+    dates : dict of Dates
+        By column, the features that are made of dates.
     unused : set of int
         The columns that no feature depends on.
     """
@@ -257,6 +272,7 @@ class Encoding:
     def __init__(self, columns: list[Column], numbers: Numbers, dtype: Any) -> None:
         self.columns, self.numbers, self._dtype = columns, numbers, dtype
         self.one_hot = OneHot(columns)
+        self.dates: dict[int, Dates] = numbers.dates()
         blocks: list[Block] = [numbers, self.one_hot, OpenEndedBlock(columns)]
         self.blocks = [block for block in blocks if block.width]
         self.width = 0
@@ -267,9 +283,31 @@ class Encoding:
             self.width += block.width
             self.unused.difference_update(block.sources)
 
+    @cached_property
+    def described(self) -> dict[str, Any]:
+        """What a module's `Schema` says of the features."""
+        # A network on an encoder from before format 3 knows dates only as numbers.
+        dates = [x for i, x in self.dates.items() if getattr(self.columns[i], "is_local", False)]
+        return {"knots": self.numbers.scaling.knots, "ids": self.ids, "dates": tuple(dates)}
+
+    def names(self, titles: list[str]) -> list[str]:
+        """Name each feature, given the names of all columns."""
+        return [name for block in self.blocks for name in block.names(titles)]
+
     def origins(self) -> np.ndarray:
         """Return the column that each feature is made from."""
         return np.concatenate([block.origins() for block in self.blocks] or [np.zeros(1, int)])
+
+    def levels(self) -> list[tuple[Category, np.ndarray, np.ndarray]]:
+        """Return each category with its features, and those of them that an unknown level lacks."""
+        found, origins = [], self.origins()
+        for index, column in enumerate(self.columns):
+            if isinstance(column, Category):
+                found.append((column, features := np.flatnonzero(origins == index), features))
+            elif isinstance(column, OpenEnded) and column.category.levels:
+                features = np.flatnonzero(origins == index)
+                found.append((column.category, features, features[: column.n_level_features]))
+        return found
 
     def summary(self) -> list[Any]:
         """Return what tells apart two tables whose features are the same."""
@@ -279,15 +317,15 @@ class Encoding:
         self, table: Table, places: Places | None = None, *, lazily: bool = False
     ) -> Encoded:
         """Encode a table; `lazily`, a large array only as its rows are asked for."""
-        knots = self.numbers.scaling.knots
+        described = self.described
         if lazily and table.is_matrix and table.values.size > _LARGE:
-            return Encoded(table.name, _EncodedOnDemand(self, table), knots=knots, ids=self.ids)
+            return Encoded(table.name, _EncodedOnDemand(self, table), **described)
         result, start = np.zeros((len(table), max(self.width, 1)), self._dtype), 0
         for block in self.blocks:
             out = result[:, start : start + block.width]
             block.write(out, table, places or range(len(self.columns)))
             start += block.width
-        return Encoded(table.name, result, knots=knots, ids=self.ids)
+        return Encoded(table.name, result, **described)
 
 
 class _EncodedOnDemand:

@@ -1,5 +1,6 @@
 """What a fit has learnt of one input: its layout, and how it is encoded."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,8 +35,7 @@ class Input:
         weights: np.ndarray | None,
         encoder: TableEncoder | None,
         always: bool,
-        *,
-        with_ids: bool = False,
+        **design: bool,
     ) -> Self:
         """Fit a copy of `encoder` to a table: `always`, or only if it is not all numbers."""
         if isinstance(part, Texts):
@@ -43,12 +43,19 @@ class Input:
         layout = Layout.of(part)
         if encoder is None or not isinstance(part, Dense) or not (always or has_text(part)):
             return cls(layout, None)
-        return cls(layout, fitted_copy(encoder, Table.of(part), weights, with_ids=with_ids))
+        return cls(layout, fitted_copy(encoder, Table.of(part), weights, **design))
 
     @property
     def encoding(self) -> Encoding | None:
         """What the encoder has learnt, if there is one."""
         return None if self.encoder is None else encoding_of(self.encoder)
+
+    @property
+    def width(self) -> int:
+        """The number of features, if the input is a table."""
+        if (encoding := self.encoding) is not None:
+            return max(encoding.width, 1)
+        return math.prod(size or 1 for size in self.layout.shape)
 
     def prepare(self, part: Part, owner: str) -> Tree:
         if isinstance(part, Texts):
@@ -83,13 +90,13 @@ class TextInput(Input):
     ngrams: NgramEncoder
 
     @classmethod
-    def of(cls, part: Dense, weights: np.ndarray | None, *, expects_more: bool) -> Self:
+    def of(cls, part: Dense, weights: np.ndarray | None, **design: bool) -> Self:
         """Learn the n-grams of the rows that have some weight."""
         texts = as_strings(cells_of(part), part.name)
         used = texts if weights is None else [texts[row] for row in np.flatnonzero(weights)]
         if not any(map(str.strip, used)):
             raise ValueError(f"Every text in {part.name} is empty or missing.")
-        return cls(Layout.of(part), None, NgramEncoder.fit(used, expects_more=expects_more))
+        return cls(Layout.of(part), None, NgramEncoder.fit(used, **design))
 
     def prepare(self, part: Part, owner: str) -> Part:
         if part.columns is not None and self.layout.columns is not None:

@@ -1,41 +1,47 @@
 """Infer the kind of each column, or raise if it is ambiguous."""
 
+import datetime
 import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+import warnings
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from skestim.checks import listing
+from skestim.privacy import FEW_LEVELS, hidden
 from skestim.tables import alerts, dates
-from skestim.tables.cells import Cells, category_key, synonyms, verbatim
-from skestim.tables.columns import Category, Column, Date, Ignored, Number
+from skestim.tables.cells import category_key, verbatim
+from skestim.tables.columns import Column, Date, Ignored, Number
+from skestim.tables.grams import Grams
+from skestim.tables.levels import Levels
 from skestim.tables.numbers import (
     CLOCK,
     MEASURES,
     YES_NO,
     exceeds_float64,
+    integer_dtype,
     is_duration,
     is_symbol,
     native_numbers,
     parse_quantities,
     parse_quantity,
 )
-from skestim.tables.open_ended import WORD, Grams, OpenEnded
+from skestim.tables.open_ended import OpenEnded, Text
 from skestim.tables.table import RawColumn
+from skestim.tables.words import combining_marks, word_pattern
 
-KINDS = ("number", "category", "date", "ignore")
+KINDS = ("number", "category", "date", "text", "ignore")
 
 # A text column is read as numbers or dates if this share of its distinct values parse as such.
 _MOSTLY = 0.9
 _SAMPLED_TEXTS = 1000
-# With no more levels than this, even those that occur once are kept.
-_FEW_LEVELS = 12
+_SEASONAL_YEARS = 1.04  # Within a year, a season cannot be told from a trend.
 # For the default network: the most levels that get an id, the share of the rows at which one of
 # many is also one-hot, and the share of values seen once at which a column is also read as text.
-_MAX_LEVELS, _COMMON, _DIRTY = 30_000, 0.01, 0.02
+MAX_LEVELS, _COMMON, _DIRTY = 30_000, 0.01, 0.02
 _PADDED = re.compile(r"0\d{2,}|0\d\d\.\d+")
 _MIN_ROWS_TO_TELL_IDS = 20
 _ID_NAME = re.compile(
@@ -45,13 +51,18 @@ _ID_NAME = re.compile(
 
 @dataclass(frozen=True)
 class KindInference:
-    """Decides how each column is read, given the options of the encoder."""
+    """Decides how each column is read, given the options of the encoder.
+
+    `with_ids` adds what the default network takes. If it `is_earlier`, columns are read as they
+    were before format 3, which a run from then needs in order to go on.
+    """
 
     max_categories: int
     dayfirst: bool | None
     decimal: str | None
     keep_constant: bool
     with_ids: bool
+    is_earlier: bool = False
 
     def choose(self, raw: RawColumn, rows: np.ndarray | slice, kind: str | None) -> Column:
         """Return a column's reader, judged by `rows`. `kind` is the user's choice, if any."""
@@ -59,11 +70,15 @@ class KindInference:
         if kind == "ignore":
             return Ignored("as asked")
         if kind in (None, "date") and dates.is_native_date(array):
-            return Date(self.dayfirst, str(dates.as_datetimes(array).tz or "UTC"))
+            return self._with_clock(Date(self.dayfirst, dates.zone_name(array)), raw, rows)
         if kind in (None, "number") and (numbers := native_numbers(array)) is not None:
             unit = CLOCK if is_duration(array) else ""
-            number = Number(self.decimal or ".", lenient=forced, unit=unit)
+            number = Number(
+                self.decimal or ".", lenient=forced, unit=unit, dtype=integer_dtype(array)
+            )
             return self._as_labels(raw, rows, numbers[rows], forced) or number
+        if kind == "text":
+            return self._category(raw, rows, is_text=True)
         if kind == "category" or (not forced and isinstance(array, pd.Categorical)):
             return self._category(raw, rows)
 
@@ -74,11 +89,29 @@ class KindInference:
             return self._number(raw, rows, texts, forced)
         if kind == "date":
             dayfirst, yearfirst = dates.date_order(texts, raw, self.dayfirst)
-            parsed = (dates.parse_dates([text], dayfirst, yearfirst)[0] for text in texts)
+            parsed = (dates.parse_dates([text], dayfirst, yearfirst).seconds[0] for text in texts)
             if texts and all(map(np.isnan, parsed)):
                 raise _nothing_parsed(raw, "date", texts)
-            return Date(dayfirst, lenient=forced, yearfirst=yearfirst)
+            first = None if self.is_earlier else dates.first_year(texts, yearfirst, raw)
+            date = Date(dayfirst, lenient=forced, yearfirst=yearfirst, first_year=first)
+            return self._with_clock(date, raw, rows)
         return self._category(raw, rows)
+
+    def _with_clock(self, date: Date, raw: RawColumn, rows: np.ndarray | slice) -> Date:
+        """Note the offsets that the dates are written with, and whether they show a season."""
+        if self.is_earlier:
+            return date
+        with warnings.catch_warnings(action="ignore"):  # They come when the column is read.
+            seconds, offsets = (values[rows] for values in date.instants(raw))
+        date = replace(date, is_local=True)
+        if (is_written := ~np.isnan(offsets)).any():
+            latest = datetime.timedelta(seconds=offsets[is_written][seconds[is_written].argmax()])
+            written = tuple(np.unique(offsets[is_written]).tolist())
+            date = replace(date, zone=str(datetime.timezone(latest)), offsets=written)
+        seconds = seconds[~np.isnan(seconds)]
+        years = np.ptp(seconds) / dates.SECONDS_A_DAY / dates.DAYS_A_YEAR if len(seconds) else 0
+        is_seasonal = self.with_ids and years > _SEASONAL_YEARS
+        return replace(date, years=round(float(years), 2)) if is_seasonal else date
 
     def _number(
         self, raw: RawColumn, rows: np.ndarray | slice, texts: list[str], forced: bool
@@ -109,33 +142,32 @@ class KindInference:
                     f"Subtract an offset, or give the column the kind 'category'."
                 )
             return self._category(raw, rows)
-        is_id = not forced and _has_id_name(raw.title) and _are_ids(numbers)
+        is_id = not forced and has_id_name(raw.title) and _are_ids(numbers)
         return _dropped(raw, "a row id") if is_id else None
 
-    def _category(self, raw: RawColumn, rows: np.ndarray | slice) -> Column:
+    def _category(
+        self, raw: RawColumn, rows: np.ndarray | slice, *, is_text: bool = False
+    ) -> Column:
         cells = raw.cells()
         by_value = cells.counts(rows)
-        counts, exact = _level_counts(raw, by_value)
+        levels = Levels.of(raw, by_value, is_earlier=self.is_earlier)
+        counts = levels.counts
         if len(counts) == 1 and not self.keep_constant:
             spellings = {verbatim(cells.values[index]) for index in np.flatnonzero(by_value)}
             if len(spellings) > 1 and None not in counts:
                 return _dropped(raw, "one value in several spellings")
-            return Ignored("empty" if None in counts else "constant")
-        # A level that occurs once could only be memorised.
-        common = [
-            level for level, count in counts.items() if count > 1 or len(counts) <= _FEW_LEVELS
-        ]
-        common.sort(key=lambda level: (-counts[level], level or ""))
-        n_rows = counts.total()
+            return Ignored("empty") if None in counts else Ignored("constant", hidden(*counts))
+        common, n_rows = levels.common(), counts.total()
         is_cut_off, n_once = len(common) > self.max_categories, len(counts) - len(common)
+        is_varied = self.with_ids and (is_cut_off or n_once > max(FEW_LEVELS, _DIRTY * n_rows))
         grams = None
-        if self.with_ids and (is_cut_off or n_once > max(_FEW_LEVELS, _DIRTY * n_rows)):
-            tally = cells.tally(rows)
-            grams = Grams.fit(tally) if _are_words(tally, raw.title) else None
+        if is_text or (is_varied and _are_words(cells.tally(rows), raw.title)):
+            grams = Grams.fit(cells.tally(rows), is_earlier=self.is_earlier)
+        if grams is not None and not self.with_ids:
+            return Text(levels.category([]), 0, np.zeros(0, np.int64), replace(grams, n_slots=0))
         is_open = grams is not None or (self.with_ids and is_cut_off)
-        kept = common[: _MAX_LEVELS if is_open else self.max_categories]
-        levels = kept if is_open else sorted(kept, key=lambda level: level or "")
-        column = _category_of(levels, counts, exact)
+        kept = common[: MAX_LEVELS if is_open else self.max_categories]
+        column = levels.category(kept if is_open else sorted(kept, key=lambda level: level or ""))
         if grams is None and not kept:
             return _dropped(raw, "no value occurs twice, as with a row id or free text")
         if grams is None and column.rare_share > 0.5:
@@ -144,46 +176,17 @@ class KindInference:
             return column
         sizes = np.array([counts[level] for level in kept], np.int64)
         n_hot = min(int((sizes >= _COMMON * n_rows).sum()), self.max_categories)
-        return OpenEnded(column, n_hot, sizes, grams)
-
-
-def _category_of(
-    levels: list[str | None], counts: Counter[str | None], exact: set[str]
-) -> Category:
-    """Return the column that keeps these `levels` of all that were counted."""
-    n_rows, n_missing = counts.total(), counts[None]
-    n_known = sum(counts[level] for level in levels if level is not None)
-    return Category(
-        tuple(levels),
-        n_rare=len(counts) - len(levels),
-        exact=tuple(sorted(exact.intersection(levels))),
-        rare_share=1 - n_known / (n_rows - n_missing) if n_rows > n_missing else 0.0,
-        missing_share=n_missing / n_rows,
-    )
-
-
-def _level_counts(raw: RawColumn, by_value: np.ndarray) -> tuple[Counter[str | None], set[str]]:
-    """Count the rows of each level. Also return the levels that are matched letter for letter."""
-    keys = [category_key(text) for text in raw.cells().texts]
-    exact = _exact_levels(raw, keys, by_value)
-    counts: Counter[str | None] = Counter()
-    for index, (key, count) in enumerate(zip(keys, by_value.tolist(), strict=True)):
-        if count:
-            level = exact.get(index, key)
-            counts[level] = counts.get(level, 0) + count
-    if not isinstance(raw.array, pd.Categorical):
-        for form, level in synonyms(counts).items():
-            if form != level and form in counts:
-                counts[level] += counts.pop(form)
-    return counts, set(exact.values())
+        is_text = grams is not None and (is_text or column.rare_share > 0.5)
+        return (Text if is_text else OpenEnded)(column, n_hot, sizes, grams)
 
 
 def _are_words(tally: Counter[str | None], title: Any) -> bool:
     """Tell names and sentences, whose spelling means something, from serial numbers."""
     texts = sorted(text for text in tally if text)
     sample = "".join(texts[:: max(1, len(texts) // _SAMPLED_TEXTS)])
-    n_letters = sum(not sign.isdigit() for word in WORD.findall(sample) for sign in word)
-    if _has_id_name(title) or 2 * n_letters <= len(sample):
+    words = word_pattern(combining_marks()).findall(sample)
+    n_letters = sum(not sign.isdigit() for word in words for sign in word)
+    if has_id_name(title) or 2 * n_letters <= len(sample):
         return False
     has_repeats = any(tally[text] > 1 for text in texts)
     # Chinese and Japanese are written without spaces.
@@ -202,34 +205,7 @@ def _nothing_parsed(raw: RawColumn, kind: str, texts: list[str]) -> ValueError:
     )
 
 
-def _exact_levels(raw: RawColumn, keys: list[str | None], counts: np.ndarray) -> dict[int, str]:
-    """Return, by position, the values that must stay apart although they share a key.
-
-    These are declared categories, and codes such as ``"038.1"`` and ``"038.10"``.
-    """
-    cells, spellings = raw.cells(), defaultdict[str | None, set[str | None]](set)
-    used = np.flatnonzero(counts).tolist()
-    if isinstance(raw.array, pd.Categorical):
-        declared = Cells(raw.array.categories.array, raw)
-        for value, text in zip(declared.values, declared.texts, strict=True):
-            if value is not None:
-                spellings[category_key(text)].add(verbatim(value))
-        if any(cells.values[index] is None for index in used):
-            spellings[None].add(None)  # A declared "None" is not a missing value.
-        used = [index for index in used if cells.values[index] is not None]
-    else:
-        used = [i for i in used if isinstance(cells.values[i], str) and _is_code(keys[i])]
-        for index in used:
-            spellings[keys[index]].add(verbatim(cells.values[index]))
-    texts = {i: verbatim(cells.values[i]) for i in used if len(spellings[keys[i]]) > 1}
-    return {index: text for index, text in texts.items() if text}
-
-
-def _is_code(key: str | None) -> bool:
-    return key is not None and "." in key and key.replace(".", "", 1).isdigit()
-
-
-def _has_id_name(name: Any) -> bool:
+def has_id_name(name: Any) -> bool:
     return isinstance(name, str) and bool(_ID_NAME.fullmatch(name.strip()))
 
 
@@ -271,7 +247,7 @@ def _kind_of_text(texts: list[str], n_rows: int) -> str:
     if len(likely) >= enough:
         n_valid = 0
         for order in [(True, False), (False, False), (False, True)]:
-            failed = np.isnan(dates.parse_dates(likely, *order))
+            failed = np.isnan(dates.parse_dates(likely, *order).seconds)
             n_valid += np.sum(~failed)
             likely = [text for text, has_failed in zip(likely, failed, strict=True) if has_failed]
         if n_valid >= enough:
@@ -300,7 +276,7 @@ def _are_measures(quantities: dict[str, tuple[float, str]], n_rows: int) -> bool
     if any(number % 1 for number, _ in quantities.values()):
         return True
     # "36 months" and "60 months", again and again, are a choice among a few.
-    return len(quantities) > min(_FEW_LEVELS, n_rows // 2)
+    return len(quantities) > min(FEW_LEVELS, n_rows // 2)
 
 
 def _unit(units: Counter[str]) -> str:

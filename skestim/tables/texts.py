@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 
 from skestim.inputs.nested import Tree
 from skestim.inputs.parts import Dense
+from skestim.tables.words import combining_marks
 
 _SAMPLED_TEXTS = 1000
 
@@ -71,7 +72,8 @@ def as_strings(cells: Iterable[Any], name: str) -> list[str]:
     for row, cell in enumerate(cells):
         if not isinstance(cell, str | int | float | np.number) and not _is_missing(cell):
             raise ValueError(f"Row {row} of {name} is not a text, but {cell!r:.80}.")
-        texts.append(cell if isinstance(cell, str) else "" if _is_missing(cell) else str(cell))
+        text = cell if isinstance(cell, str) else "" if _is_missing(cell) else str(cell)
+        texts.append(text if text.isascii() else text.encode(errors="replace").decode())
     return texts
 
 
@@ -114,7 +116,6 @@ _SPARE_COLUMNS = 1 << 15
 
 # Stored models know n-grams by these hashes, so the settings must never change.
 _HASHING = {"n_features": 2**31 - 1, "alternate_sign": False, "norm": None, "dtype": np.float32}
-_WORDS = HashingVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", **_HASHING)
 _CHARACTERS = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 4), **_HASHING)
 
 
@@ -163,23 +164,30 @@ class Vocabulary:
 
 @dataclass(frozen=True, eq=False)
 class NgramEncoder:
-    """TF-IDF of words and pairs of words, beside that of two to four characters within words."""
+    """TF-IDF of words and pairs of words, beside that of two to four characters within words.
+
+    Unless it `keeps_marks`, a word ends at a combining mark, as it did before format 3.
+    """
 
     words: Vocabulary
     characters: Vocabulary
+    keeps_marks: bool = False
 
     @classmethod
-    def fit(cls, texts: Sequence[str], *, expects_more: bool) -> Self:
+    def fit(cls, texts: Sequence[str], *, expects_more: bool, keeps_marks: bool) -> Self:
         """Learn the n-grams. If it `expects_more` texts to train on, it keeps room for theirs."""
         n_spare = _SPARE_COLUMNS if expects_more else 0
-        return cls(*(Vocabulary.of(counts, n_spare) for counts in _counts(texts)))
+        words, characters = (Vocabulary.of(x, n_spare) for x in _counts(texts, keeps_marks))
+        return cls(words, characters, keeps_marks)
 
     def transform(self, texts: Sequence[str]) -> sparse.csr_array:
         """Return a row for each text."""
-        blocks = map(Vocabulary.weigh, (self.words, self.characters), _counts(texts))
+        counts = _counts(texts, self.keeps_marks)
+        blocks = map(Vocabulary.weigh, (self.words, self.characters), counts)
         return sparse.hstack(list(blocks), format="csr")
 
 
-def _counts(texts: Sequence[str]) -> Iterator[sparse.csr_matrix]:
-    yield _WORDS.transform(texts)
+def _counts(texts: Sequence[str], keeps_marks: bool) -> Iterator[sparse.csr_matrix]:
+    pattern = rf"[\w{combining_marks() if keeps_marks else ''}]+|[^\w\s]"
+    yield HashingVectorizer(ngram_range=(1, 2), token_pattern=pattern, **_HASHING).transform(texts)
     yield _CHARACTERS.transform(text[:_MAX_CHARACTERS] for text in texts)

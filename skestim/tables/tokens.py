@@ -14,8 +14,7 @@ from skestim.checks import check_count
 from skestim.inputs.frames import as_frame
 from skestim.layers import UNKNOWN
 from skestim.storage import Stored
-
-_WORD_OR_SIGN = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
+from skestim.tables.words import combining_marks
 
 
 class TokenEncoder(Stored, TransformerMixin, BaseEstimator):
@@ -51,6 +50,8 @@ class TokenEncoder(Stored, TransformerMixin, BaseEstimator):
     [3, 1, 4]
     """
 
+    _keeps_marks = False  # Before format 3, a word ended at a combining mark.
+
     def __init__(
         self,
         *,
@@ -80,6 +81,7 @@ class TokenEncoder(Stored, TransformerMixin, BaseEstimator):
         self
         """
         min_count = check_count("min_count", self.min_count)
+        self._keeps_marks = True
         counts = Counter(token for tokens in self._tokenised(X) for token in tokens)
         kept = [token for token, count in counts.items() if count >= min_count]
         if not kept:
@@ -107,9 +109,11 @@ class TokenEncoder(Stored, TransformerMixin, BaseEstimator):
 
     def _tokenised(self, X: Any) -> Iterator[list[str]]:
         limit = None if self.max_length is None else check_count("max_length", self.max_length)
+        letter = rf"[\w{combining_marks()}]" if self._keeps_marks else r"\w"
+        word_or_sign = re.compile(rf"{letter}+(?:'{letter}+)*|[^\w\s]")
         for index, row in enumerate(_rows(X)):
             if isinstance(row, str):
-                row = (self.tokenizer or _WORD_OR_SIGN.findall)(row)
+                row = (self.tokenizer or word_or_sign.findall)(row)
             elif pd.api.types.is_scalar(row) and pd.isna(row):
                 row = []
             if not np.iterable(row) or not all(isinstance(token, str) for token in row):

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
 from skestim.checks import is_same, listing
-from skestim.core.estimator import Estimator
-from skestim.inputs.nested import Tree
+from skestim.core.estimator import Estimator, trained_state
+from skestim.inputs.nested import Key, Tree
 from skestim.inputs.parts import Dense
 from skestim.model.warm_start import weights_of
 from skestim.tables.cells import yes_or_no
@@ -24,11 +25,16 @@ Signs = list[int | None]  # For each feature, as `MonotoneNet` takes them.
 
 
 def constrain(
-    core: Estimator, monotonic_cst: Any, features: Tree, inputs: Tree, previous: Estimator | None
+    core: Estimator,
+    monotonic_cst: Any,
+    features: Tree,
+    y: Any,
+    inputs: Tree,
+    previous: Estimator | None,
 ) -> None:
     """Give a core that is about to train the module that keeps to the constraints.
 
-    `features` are X as it was given, and `previous` is the core whose training it continues.
+    `features` and y are as they were given, and `previous` is the core whose training it continues.
     """
     signs = None
     if monotonic_cst is not None:
@@ -40,15 +46,37 @@ def constrain(
         signs = _by_feature([wanted.get(title, 0) for title in _titles(inputs)], inputs)
     if previous is not None and not is_same(signs, _signs_of(previous.module_)):
         raise ValueError(
-            "monotonic_cst has changed, and a trained model cannot follow. Fit afresh."
+            "monotonic_cst has changed, or names a column that has been constant so far. A trained "
+            "model cannot follow, so fit afresh."
         )
     if signs is None:
         return
     if previous is None and core.warm_start_from is not None:
         _check_donor(core.warm_start_from, signs)
-    of_classes = [head.picks_one_class for head in core.head.output_heads().values()]
+    heads = core.head.output_heads().items()
+    of_classes = [head.picks_one_class and _direction(_labels_of(y, key)) for key, head in heads]
+    if previous is not None and trained_state(previous).built_from:
+        of_classes = trained_state(previous).built_from["module_params"]["of_classes"]
     core.module = MonotoneNet
     core.module_params = {**(core.module_params or {}), "signs": signs, "of_classes": of_classes}
+
+
+def _labels_of(y: Any, key: Key) -> Any:
+    if key is not None:
+        return y[key]
+    return y.iloc[:, 0] if isinstance(y, pd.DataFrame) else y
+
+
+def _direction(labels: Any) -> int:
+    """Return -1 if the labels declare an order that is the reverse of that of ``classes_``."""
+    labels = nw.from_native(labels, series_only=True, pass_through=True)
+    if isinstance(labels, pd.Categorical):
+        labels = nw.from_native(pd.Series(labels), series_only=True)
+    if not isinstance(labels, nw.Series) or not nw.is_ordered_categorical(labels):
+        return 1
+    present = set(labels.drop_nulls().unique().to_list())
+    declared = [label for label in labels.cat.get_categories().to_list() if label in present]
+    return 1 if declared == sorted(declared) else -1
 
 
 def _check_supported(core: Estimator, features: Tree, inputs: Tree) -> None:
@@ -132,7 +160,7 @@ def _by_feature(by_column: list[int], fitted: Input) -> Signs | None:
 def _directions(encoding: Encoding, index: int, title: Any) -> dict[int, int | None]:
     """Tell of each feature that changes with a column if it rises, falls or does neither."""
     column = encoding.columns[index]
-    if column.n_numbers:
+    if column.numbers:
         # After the number, or a date's time, come its id or the date's seasons.
         features = encoding.numbers.features_of(index)
         return dict.fromkeys(features) | dict.fromkeys(features[:1], 1)

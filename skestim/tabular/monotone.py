@@ -106,8 +106,9 @@ class MonotoneNet(TabularNet):
     ----------
     signs : sequence of {-1, 0, 1, None}
         For each column. The network does not get those with `None`.
-    of_classes : sequence of bool
-        For each output, whether it holds the logits of classes. The first of them falls.
+    of_classes : sequence of {-1, 0, 1}
+        For each output, 0 unless it holds the logits of classes. With 1 the second of them rises,
+        and with -1 the first.
     """
 
     recipe = replace(
@@ -126,7 +127,7 @@ class MonotoneNet(TabularNet):
         n_outputs: Tree,
         *,
         signs: Sequence[int | None],
-        of_classes: Sequence[bool],
+        of_classes: Sequence[int],
         n_members: int = 8,
         schema: Any = None,
         **others: Any,
@@ -164,6 +165,15 @@ class MonotoneNet(TabularNet):
         self.register_buffer("constrained", constrained, persistent=False)
         self._add_signs("input_signs", [signs[column] for column in inputs])
 
+    @property
+    def n_predicted(self) -> int:
+        return self._sizes[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        ramps = self.ramps or self.embedding
+        return 0 if ramps is None else ramps.weight.shape[2]
+
     def _add_signs(self, name: str, signs: Sequence[Any]) -> None:
         self.register_buffer(name, self.skip.new_tensor(signs)[:, None], persistent=False)
 
@@ -197,13 +207,13 @@ def _constrained(signs: Sequence[int | None]) -> Tensor:
     return torch.tensor([column for column, sign in enumerate(signs) if sign])
 
 
-def _output_signs(sizes: list[int], of_classes: Sequence[bool]) -> list[int]:
+def _output_signs(sizes: list[int], of_classes: Sequence[int]) -> list[int]:
     signs = []
-    for size, are_logits in zip(sizes, of_classes, strict=True):
-        if are_logits and size > 2:
+    for size, direction in zip(sizes, of_classes, strict=True):
+        if direction and size > 2:
             raise ValueError(
                 f"monotonic_cst needs two classes, and y has {size}: their probabilities cannot "
                 f"all rise. Fit one class against the rest, or a regressor if they are ordered."
             )
-        signs += [-1, 1] if are_logits and size == 2 else [1] * size
+        signs += [-direction, +direction] if direction and size == 2 else [direction or 1] * size
     return signs

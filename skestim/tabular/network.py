@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from skestim.checks import check_count, check_number
 from skestim.inputs.nested import Tree, leaves
-from skestim.inputs.schema import Ids, Schema
+from skestim.inputs.schema import Dates, Ids, Schema
 from skestim.layers import (
     in_name_order,
     in_whole_vectors,
@@ -22,11 +22,13 @@ from skestim.layers import (
     split_outputs,
 )
 from skestim.storage.upgrades import upgrade_network
+from skestim.tabular.drift import Drift
 from skestim.tabular.members import IdEmbedding, MemberLinear, PiecewiseLinear
 from skestim.tabular.muon import Muon
 from skestim.tabular.recipe import TabularRecipe
-from skestim.tabular.shrinkage import Sample, log_scales, prior_strengths
+from skestim.tabular.shrinkage import Sample, date_scales, log_scales, prior_strengths, word_gains
 from skestim.tabular.trend import Trend
+from skestim.tabular.words import WordRule, Words
 from skestim.tensors import matrix_product
 
 # Wide tables get smaller embeddings, so that all of them together have no more values than this.
@@ -66,8 +68,16 @@ class TabularNet(nn.Module):
         constant_lr=0.01,
         betas=(0.9, 0.95),
         weight_decay=0.15,
-        without_decay=("embedding.*", "ids.*", "scales", "skip", "*.bias"),
-        update_rules={"layers.*.weight": Muon},
+        without_decay=(
+            "words.*.weight",
+            "embedding.*",
+            "ids.*",
+            "scales",
+            "skip",
+            "*.bias",
+            "drifts.*",
+        ),
+        update_rules={"layers.*.weight": Muon, "words.*.weight": WordRule},
         warmup=0.1,
         averaged_share=0.1,
         max_batch_size=512,
@@ -82,6 +92,7 @@ class TabularNet(nn.Module):
     )
     plain_columns: Tensor
     sources: Tensor
+    _dates: Sequence[Dates] = ()
 
     def __init__(
         self,
@@ -105,7 +116,7 @@ class TabularNet(nn.Module):
                 "TabularNet takes dense rows with one label each, or one for each output. For "
                 "sparse X use skestim.nn.MLP; give several columns of classes as a dict."
             )
-        knots, ids = _across_inputs(schemas)
+        knots, ids, self._dates = across_inputs(schemas)
         dim = min(
             check_count("embedding_dim", embedding_dim, minimum=0),
             _MAX_EMBEDDED_VALUES // max(len(knots), 1),
@@ -117,25 +128,48 @@ class TabularNet(nn.Module):
     ) -> None:
         n_members, (n_columns, *hidden, n_outputs) = self.n_members, widths
         plain = np.setdiff1d(np.arange(n_columns), [c for group in ids for c in group.columns])
+        texts, ids = [x for x in ids if x.is_text], [x for x in ids if not x.is_text]
+        drifting = {dates.time: dates for dates in self._dates if dates.years}
+        drifting = {time: dates for time, dates in drifting.items() if time in knots}
+        embedded = {column: knots[column] for column in knots if column not in drifting}
         # The column whose scale each input of the first layer has. Ids have none: the last.
-        sources = np.searchsorted(plain, [*np.repeat(list(knots), dim), *plain])
+        sources = np.searchsorted(plain, [*np.repeat(list(embedded), dim), *plain])
         sources = np.pad(sources, (0, _ID_DIM * len(ids)), constant_values=len(plain))
         self.register_buffer("plain_columns", torch.tensor(plain))
         self.register_buffer("sources", torch.tensor(sources))
         self.scales = nn.Parameter(torch.zeros(n_members, 1, len(plain)))
         self.skip = nn.Parameter(torch.zeros(n_members, n_outputs, len(plain)))
-        self.embedding = PiecewiseLinear.of(n_members, knots, dim, _EMBEDDING_GAIN)
+        self.embedding = PiecewiseLinear.of(n_members, embedded, dim, _EMBEDDING_GAIN)
         self.ids = IdEmbedding(n_members, ids, _ID_DIM) if ids else None
         pairs = pairwise([len(sources), *hidden])
         self.layers = nn.ModuleList(MemberLinear(n_members, *pair) for pair in pairs)
         # With a small start, what is linear is learnt first.
         self.output = MemberLinear(n_members, hidden[-1], n_outputs, gain=0.1)
+        if texts:
+            self.words = nn.ModuleList(Words(n_members, x, hidden[0], n_outputs) for x in texts)
+        if drifting:
+            self.drifts = nn.ModuleList(
+                Drift(n_members, n_outputs, dates, knots[time], plain)
+                for time, dates in drifting.items()
+            )
         self.trend = Trend(n_columns, knots) if knots else None
+        if self.trend is not None and drifting:
+            self.trend.probe_by_years({time: dates.years for time, dates in drifting.items()})
         self._id_groups = ids
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         upgrade_network(self)
+
+    @staticmethod
+    def mean_scale(scales: Tensor) -> Tensor:
+        """Return, by member, the value in `scales` that would leave a column as it is."""
+        gain = 2 * _SCALE_GAIN
+        return ((scales * gain).logsumexp(dim=2, keepdim=True) - math.log(scales.shape[2])) / gain
+
+    def _parts(self, name: str) -> list[Any]:
+        """Return the "drifts" or the "words", which only some networks have."""
+        return list(self._modules.get(name) or ())  # type: ignore[arg-type]
 
     def start_from(self, sample: Sample, baseline: np.ndarray, rng: np.random.Generator) -> None:
         """Start from the `baseline` outputs, and the columns and ids that the targets speak for."""
@@ -143,9 +177,16 @@ class TabularNet(nn.Module):
             self.output.bias.copy_(torch.tensor(baseline[..., None]))
         plain = self.plain_columns.cpu().numpy()
         scales = log_scales(sample._replace(features=sample.features[:, plain]), rng)
+        scales += date_scales(sample, self._dates, plain)
+        for drift in self._parts("drifts"):
+            drift.start_from(sample.features)
         self.scales.copy_(torch.tensor(scales / _SCALE_GAIN)[:, None])
         if self.ids is not None:
             self.ids.shrink(self._id_groups, prior_strengths(sample, self._id_groups, plain))
+        for words in self._parts("words"):
+            columns = slice(words.start, words.start + words.width)
+            gains = word_gains(sample, columns, len(words.idf), plain)[:, None]
+            words.gains.mul_(torch.tensor(gains).to(words.gains))
 
     def set_floors(self, floors: np.ndarray) -> None:
         """Add these to the probabilities of the classes, outside training."""
@@ -161,6 +202,9 @@ class TabularNet(nn.Module):
         for x in chunks:
             if x.shape[1] == len(self.trend.low):  # The first step refuses other rows.
                 self.trend.widen(x)
+        for drift in self._parts("drifts"):
+            time = int(drift.columns[0])
+            drift.widen(self.trend.low[time].item(), self.trend.high[time].item())
 
     def forward(self, /, *inputs: Tree, **named: Tree) -> Tree:
         x = side_by_side(inputs, named)
@@ -185,7 +229,9 @@ class TabularNet(nn.Module):
         """
         x = x.contiguous()
         parts = [] if self.embedding is None else [self.embedding(x)]
-        plain = x if self.ids is None else x.index_select(1, self.plain_columns)
+        plain = (
+            x if len(self.plain_columns) == x.shape[1] else x.index_select(1, self.plain_columns)
+        )
         parts.append(plain := plain.expand(self.n_members, -1, -1))
         parts += [] if self.ids is None else [self.ids(x)]
         # The scales have a mean square of 1, so that columns compete for them.
@@ -193,8 +239,14 @@ class TabularNet(nn.Module):
         scales = shares.add(math.log(max(plain.shape[1], 1))).mul(0.5).exp()
         first, *others = cast(list[MemberLinear], list(self.layers))
         weight = first.weight * F.pad(scales, (0, 1), value=1).index_select(2, self.sources)
-        x = matrix_product(weight, torch.cat(parts, dim=1) if parts[1:] else plain, first.bias)
-        return matrix_product(self.skip * scales, plain, self.output(self._hidden(x, others)))
+        sums = matrix_product(weight, torch.cat(parts, dim=1) if parts[1:] else plain, first.bias)
+        texts = [words(x) for words in self._parts("words")]
+        sums = sum((of_hidden for of_hidden, _ in texts), sums)
+        outputs = matrix_product(self.skip * scales, plain, self.output(self._hidden(sums, others)))
+        outputs = sum((of_outputs for _, of_outputs in texts), outputs)
+        for drift in self._parts("drifts"):
+            outputs = drift(x, plain, outputs)
+        return outputs
 
     def _hidden(self, x: Tensor, layers: Sequence[nn.Module]) -> Tensor:
         """Go on from the first layer's sums to what the output layer gets."""
@@ -206,12 +258,13 @@ class TabularNet(nn.Module):
         return x * (x * x).mean(dim=1, keepdim=True).add(1).rsqrt()
 
 
-def _across_inputs(schemas: list[Schema]) -> tuple[dict[int, np.ndarray], list[Ids]]:
-    """Return the knots by column and the groups of ids, with columns counted across all inputs."""
+def across_inputs(schemas: list[Schema]) -> tuple[dict[int, np.ndarray], list[Ids], list[Dates]]:
+    """Return the knots by column, the ids and the dates, with columns counted across all inputs."""
     knots: dict[int, np.ndarray] = {}
-    ids, start = [], 0
+    ids, dates, start = [], [], 0
     for schema in schemas:
         knots |= {start + column: values for column, values in schema.knots.items()}
         ids += [replace(group, start=start + group.start) for group in schema.ids]
+        dates += [group.shifted(start) for group in schema.dates]
         start += math.prod(size or 1 for size in schema.shape)
-    return knots, ids
+    return knots, ids, dates

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import softmax
 from torch import nn
 
 from skestim.heads import SingleHead
@@ -18,6 +17,8 @@ from skestim.tabular.shrinkage import Sample
 _MAX_ROWS, _MAX_VALUES = 50_000, 1 << 22
 _MAX_TARGETS = 16
 _HANDFUL, _RARE_SHARE = 4, 0.02
+# Rows too few to validate on are learnt by heart, and count as if this many more had said nothing.
+_DOUBTED_ROWS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,9 @@ class TabularRecipe(Recipe):
 
         (y, head), *others = outputs
         if head.has_class_logits and _are_classes(y, head) and not others:
-            floors = _floors(y[:, 0], baseline)
+            floors = _floors(y[:, 0], data.weights[rows], baseline.shape[1])
+            if len(data.member_rows) < network.n_members and len(used) < self.rows_to_validate:
+                floors += _DOUBTED_ROWS / len(used) / len(floors)
             if floors.any():
                 network.set_floors(floors)
 
@@ -101,15 +104,16 @@ def _are_classes(labels: np.ndarray, head: SingleHead) -> bool:
     return head.has_one_class_per_row and labels.shape[1] == 1  # Soft labels have more columns.
 
 
-def _floors(classes: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+def _floors(classes: np.ndarray, weights: np.ndarray, n_classes: int) -> np.ndarray:
     """Return the least probability of each class.
 
     A network learns a handful of rows by heart, and most members have none of them to validate on.
     So it would rule their class out everywhere else.
     """
-    counts = np.bincount(classes[classes >= 0], minlength=baseline.shape[1])
+    counts = np.bincount(classes[classes >= 0], minlength=n_classes)
+    shares = np.bincount(classes[classes >= 0], weights[classes >= 0], n_classes) / weights.sum()
     is_rare = (counts > 0) & (counts <= _HANDFUL) & (counts < _RARE_SHARE * len(classes))
-    return np.asarray(is_rare * softmax(baseline, axis=1).mean(axis=0) / np.maximum(counts, 1))
+    return np.asarray(is_rare * shares / np.maximum(counts, 1))
 
 
 def _standardised(labels: np.ndarray, head: SingleHead) -> np.ndarray:

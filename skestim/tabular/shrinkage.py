@@ -4,21 +4,27 @@ Each member of an ensemble is told only what its own training rows show, so that
 rows stay new to it. What it is told is a scale for each column, and never a value for a row.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 from sklearn.linear_model import ridge_regression
 from sklearn.tree import ExtraTreeRegressor
 
-from skestim.inputs.schema import Ids
+from skestim.inputs.schema import Dates, Ids
 
-_N_TREES, _MIN_ROWS, _TREE_ROWS = 64, 100, 2000
-# The columns' total variance at which trees begin to count, and count fully. A number has 0.5.
-_VARIANCES = (4, 128)
+_N_TREES, _MIN_ROWS, _TREE_ROWS = 64, 20, 2000
+# By the columns' total variance, the power of the trees' importances. A number has a variance of 0.5.
+_VARIANCES, _TREE_POWERS = (4, 32, 128), (0, 0.6, 1.5)
 _MAX_LINEAR_COLUMNS = 256
 _PRIOR_COUNTS = (2, 50)
 # In standard errors: how rough the target must be for a number's exact values to count.
 _SIGNIFICANT = 3
+# A squared z-score that chance hardly gives a word, and the mean excess in a text that tells much.
+_DECISIVE, _TELLING_TEXT = 20, 0.25
+# The p-value at which a part of a date counts, and its scale if it does not.
+_CLEARLY, _MUTED = 1e-7, 1e-3
 
 
 class Sample(NamedTuple):
@@ -36,10 +42,10 @@ def log_scales(sample: Sample, rng: np.random.Generator) -> np.ndarray:
     columns together vary, which is how much noise they could bring in.
     """
     variance = max(float(sample.features.var(axis=0).sum()), 1e-12)
-    tree_share = np.interp(np.log(variance), np.log(_VARIANCES), [0, 1])
-    if tree_share < 0.1 or len(sample.features) < _MIN_ROWS:
+    power = np.interp(np.log(variance), np.log(_VARIANCES), _TREE_POWERS)
+    if power < 0.1 or len(sample.features) < _MIN_ROWS:
         return np.zeros((len(sample.weights), sample.features.shape[1]))
-    return np.asarray(tree_share * np.log(_importances(sample, rng) + 1e-3))
+    return np.asarray(power * np.log(_importances(sample, rng) + 1e-3))
 
 
 def _importances(sample: Sample, rng: np.random.Generator) -> np.ndarray:
@@ -75,20 +81,37 @@ def prior_strengths(sample: Sample, ids: list[Ids], plain: np.ndarray) -> np.nda
     `plain` columns leaves unexplained.
     """
     result = np.empty((len(sample.weights), len(ids)))
-    for member, weights in enumerate(sample.weights):
-        rows = np.flatnonzero(weights)
-        features, weights = sample.features[rows], weights[rows] / weights[rows].mean()
-        x, y = (
-            values - np.average(values, axis=0, weights=weights)
-            for values in (features[:, plain[:_MAX_LINEAR_COLUMNS]], sample.targets[rows])
-        )
-        if x.size:
-            y -= x @ ridge_regression(x, y, 10, sample_weight=weights).reshape(-1, x.shape[1]).T
-        # A few outliers must not pass for effects.
-        y = np.clip(y / max(np.sqrt(np.square(y).sum(axis=1).mean()), 1e-12), -3, 3)
-        y = (y - y.mean(axis=0)) / max(np.sqrt(y.var(axis=0).sum()), 1e-12)
+    for member in range(len(result)):
+        features, y, weights, _ = _residuals(sample, member, plain)
         result[member] = [_prior_count(g, features[:, g.columns], y, weights) for g in ids]
     return result
+
+
+class _Residuals(NamedTuple):
+    """A member's rows, their standardised residuals, and the share of variance that those are."""
+
+    features: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray
+    share: float
+
+
+def _residuals(sample: Sample, member: int, columns: np.ndarray) -> _Residuals:
+    """Return what a linear model of some columns leaves of the targets."""
+    rows = np.flatnonzero(weights := sample.weights[member])
+    features, weights = sample.features[rows], weights[rows] / weights[rows].mean()
+    x, y = (
+        values - np.average(values, axis=0, weights=weights)
+        for values in (features[:, columns[:_MAX_LINEAR_COLUMNS]], sample.targets[rows])
+    )
+    total = max(np.square(y).sum(), 1e-12)
+    if x.size:
+        y -= x @ ridge_regression(x, y, 10, sample_weight=weights).reshape(-1, x.shape[1]).T
+    share = min(np.square(y).sum() / total, 1)
+    # A few outliers must not pass for effects.
+    y = np.clip(y / max(np.sqrt(np.square(y).sum(axis=1).mean()), 1e-12), -3, 3)
+    y = (y - y.mean(axis=0)) / max(np.sqrt(y.var(axis=0).sum()), 1e-12)
+    return _Residuals(features, y, weights, share)
 
 
 def _prior_count(
@@ -110,3 +133,65 @@ def _prior_count(
     if group.is_ordered and excess.sum() < _SIGNIFICANT * np.sqrt(4 * len(excess)):
         return np.inf
     return float(np.clip((effect / noise).sum() / max(excess.sum(), 1e-12), *_PRIOR_COUNTS))
+
+
+def date_scales(sample: Sample, dates: Sequence[Dates], plain: np.ndarray) -> np.ndarray:
+    """Return, by member, what to add to the logarithms of the scales of the features of dates.
+
+    A part of a date starts muted unless the targets clearly differ with it, since a network would
+    otherwise learn its noise by heart. Training brings back a part that matters in other ways.
+    """
+    result = np.zeros((len(sample.weights), len(plain)))
+    of_dates = [column for x in dates for column in (x.time, *x.cycles, *x.waves)]
+    for member in range(len(result) if dates else 0):
+        features, residuals, *_ = _residuals(sample, member, np.setdiff1d(plain, of_dates))
+        for group in dates:
+            for part in filter(None, [(group.time,), *zip(group.cycles), group.waves]):
+                chance = min(_chance(features[:, column], residuals) for column in part)
+                scale = 1 if chance < _CLEARLY else _MUTED
+                if group.years and part[0] == group.time:
+                    scale *= 0.3 if group.years < 2 else 0.03  # Its detail is left to the `Drift`.
+                # A season that came once may be that year's luck, so half the members doubt it.
+                if part == group.waves and group.years < 2 and member % 2:
+                    scale = _MUTED
+                result[member, plain.searchsorted(part)] = np.log(scale)
+    return result
+
+
+def _chance(values: np.ndarray, residuals: np.ndarray) -> float:
+    """Return the p-value of the residuals' differences between ranges of the values."""
+    chances = [1.0]
+    for n_bins in (2, 8, 32):
+        if (bins := _bins(values, n_bins)).any():
+            sums = np.array([np.bincount(bins, y) for y in residuals.T])
+            statistic = (np.square(sums) / np.bincount(bins)).sum()
+            chances.append(chdtrc(bins.max(), statistic))
+    return min(chances)
+
+
+def _bins(values: np.ndarray, n_bins: int) -> np.ndarray:
+    edges = np.quantile(values, np.arange(1, n_bins) / n_bins)
+    return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
+
+
+def word_gains(sample: Sample, columns: slice, n_words: int, plain: np.ndarray) -> np.ndarray:
+    """Return, by member, a factor on each word's weight, which acts on its rate as a square.
+
+    It follows what the text and the word tell of the targets, so that one word which decides a
+    long text is learnt first. Where the other columns tell much, all words are slow: they would
+    take what those have yet to learn, and learn it by heart.
+    """
+    result = np.empty((len(sample.weights), n_words))
+    for member in range(len(result)):
+        features, residuals, _, unexplained = _residuals(sample, member, plain)
+        rows, slots = np.nonzero(features[:, columns])
+        words = features[:, columns][rows, slots].astype(np.int64)
+        counts = np.bincount(words, minlength=n_words)
+        squares = sum(np.square(np.bincount(words, y[rows], n_words)) for y in residuals.T)
+        # A squared z-score, which is about 1 for a word that tells nothing.
+        scores = squares / np.maximum(counts * (1 - counts / len(features)), 1)
+        excess = (scores.clip(max=_DECISIVE) - 1)[counts > 1].sum() / max((counts > 1).sum(), 1)
+        usual = np.clip(excess / _TELLING_TEXT, 0.02, 1) * np.sqrt(1 + scores / 10)
+        decisive = np.maximum(scores - _DECISIVE, 0) / 10
+        result[member] = np.sqrt(usual * unexplained**8 + decisive)
+    return result

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from skestim.inputs.schema import CLIP
+from skestim.tables.scaling import blurred
 
 # In ranges of a column: each of the two stretches that show the trend, and how far it is followed.
 _STRETCH, _REACH = 0.25, 2.0
@@ -42,10 +43,20 @@ class Trend(nn.Module):
         for name, edge in zip(("low", "high"), edges.T, strict=True):
             self.register_buffer(name, torch.tensor(edge, dtype=torch.get_default_dtype()))
 
+    def probe_by_years(self, years: dict[int, float]) -> None:
+        """Make the stretches of dates with these spans a year long, if two such fit their range."""
+        stretches = torch.full_like(self.low, _STRETCH)
+        for column, span in years.items():
+            stretches[column] = min(max(1 / span, _STRETCH), 0.5)
+        self.register_buffer("stretches", stretches)
+
     def widen(self, x: Tensor) -> None:
         """Take more training rows into the range."""
-        torch.minimum(self.low, x.amin(dim=0).to(self.low), out=self.low)
-        torch.maximum(self.high, x.amax(dim=0).to(self.high), out=self.high)
+        extremes = torch.stack([x.amin(dim=0), x.amax(dim=0)]).double().numpy()
+        low, high = self.low.new_tensor(extremes)
+        lower, higher = self.low.new_tensor(blurred(extremes))
+        self.low.copy_(torch.where(low < self.low, lower, self.low))
+        self.high.copy_(torch.where(high > self.high, higher, self.high))
 
     def forward(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Apply `function`, which takes and returns a matrix with a row for each row of `x`."""
@@ -89,7 +100,7 @@ class Trend(nn.Module):
         return excess.clamp(-limit, limit)
 
     def _stretches(self, excess: Tensor) -> Tensor:
-        return excess / self._span().clamp(min=1e-6) / _STRETCH
+        return excess / self._span().clamp(min=1e-6) / self._buffers.get("stretches", _STRETCH)
 
     def _span(self) -> Tensor:
         return _unclipped(self.high) - _unclipped(self.low)
