@@ -128,7 +128,7 @@ class Recipe:
     without_decay: tuple[str, ...] = ()
     betas: tuple[float, float] | None = None
     eps: float | None = None
-    update_rules: Mapping[str, type[torch.optim.Optimizer]] = field(default_factory=dict)
+    update_rules: Mapping[str, Callable[..., torch.optim.Optimizer]] = field(default_factory=dict)
     clip_norm: float | None = None
     warmup: float = 0.05
     averaged_share: float | None = None

@@ -50,7 +50,8 @@ class Summary:
     def of(cls, table: np.ndarray, weights: np.ndarray | None, groups: Groups, n_rows: int) -> Self:
         """Summarise a table that stands for `n_rows` rows, of which there are at least two."""
         n_slices = min(max(_MAX_VALUES // table.shape[1], _MIN_SLICES), _N_ROWS)
-        n_slices = max(min(n_slices, n_rows // FEW_ROWS), 1)  # No slice is to be one person's.
+        # No slice is to be one person's. A power of two goes evenly into the rows that are drawn.
+        n_slices = min(n_slices, n_rows // 2, 1 << max((n_rows // FEW_ROWS).bit_length() - 1, 2))
         columns, is_plain = table.T.copy(), groups.size == table.shape[1]
         n_few = min(len(table), _SAMPLED_ROWS)
         few = np.arange(n_few) * len(table) // n_few
@@ -95,9 +96,9 @@ class Summary:
         slices = widened(self.slices, places, len(groups.of_column))
         return replace(self, slices=slices, centres=centres, factors=factors)
 
-    def rows(self, groups: Groups) -> np.ndarray:
+    def rows(self, groups: Groups, seed: int = 0) -> np.ndarray:
         """Draw synthetic rows, in which all slices are used equally often."""
-        repeats, rng = _N_ROWS // len(self.slices), np.random.default_rng(0)
+        repeats, rng = _N_ROWS // len(self.slices), np.random.default_rng(seed)
         n_rows = repeats * len(self.slices)
         # Orthogonal draws and their mirror images have the covariance with no error of sampling.
         draws = np.linalg.qr(rng.normal(size=(-(-n_rows // 2), len(self.factors))))[0]

@@ -92,7 +92,8 @@ def _steps_in_time(
 ) -> np.ndarray:
     """Move each row through the time that was trained on, and return its prediction's steps."""
     columns, probe, course = list(times), table.copy(), []
-    for moments in clipped(np.linspace(*np.transpose(list(times.values())), _N_STEPS + 1)):
+    first, last = np.transpose(list(times.values()))
+    for moments in clipped(np.linspace(first, last, _N_STEPS + 1)):
         probe[:, columns] = np.where(is_beyond, moments, table[:, columns])
         course.append(predict(probe))
     return np.diff(course, axis=0)

@@ -19,6 +19,7 @@ from skestim.compat.copies import copies_of
 from skestim.compat.features import fit_inputs, takes_ids
 from skestim.compat.known import Known, may_turn_raw
 from skestim.compat.reader import encoded
+from skestim.compat.rehearsal import with_rehearsed_rows
 from skestim.compat.retraining import learn_new_features
 from skestim.compat.splitting import (
     FitSettings,
@@ -166,12 +167,13 @@ class Fit:
             validation = training.subset(validation.row_numbers())
             is_by_time = self._check_split(training, validation, inputs)
 
-        source = self._training_source(training, len(training), batch_size)
+        taught = self._with_rehearsal(training, inputs)
+        source = self._training_source(taught, len(taught), batch_size)
         source.encoding = [part.encoding.summary() for part in leaves(inputs) if part.encoding]
-        size = source.rows_per_batch(len(training))
-        self.result = self._result(inputs, training, split_seed, size)
+        size = source.rows_per_batch(len(taught))
+        self.result = self._result(inputs, taught, split_seed, size)
         held_out = None if validation is None else evaluation_source(validation, size)
-        arguments = self.train_arguments(held_out, len(training), stops=stops, steps=steps)
+        arguments = self.train_arguments(held_out, len(taught), stops=stops, steps=steps)
         if not len(training) and steps is None and self._has_auto_schedule:
             self._core.schedule, self._core.schedule_params = "constant", None  # No end is known.
         if arguments["epochs"] != 1:
@@ -188,6 +190,13 @@ class Fit:
             self.finish(lambda: [evaluation_source(every_row, size)], Replicas())
         if validation is not None and not is_stream(validation):  # A stream may be used up.
             self._calibrate(training, validation)
+
+    def _with_rehearsal(self, training: Examples, inputs: Tree) -> Examples:
+        """Return the rows to train on. For the default network, a warm fit adds earlier ones."""
+        summary = None if self._previous is None or self._partial else self._previous.summary
+        if summary is None or not takes_ids(self._core, self._recipe):
+            return training
+        return with_rehearsed_rows(training, placed_model(self._core), inputs, summary)
 
     def _check_split(self, training: Examples, validation: Examples, inputs: Tree) -> bool:
         """Warn if the split of these encoded rows is not honest. Tell whether it is by time."""
@@ -341,7 +350,11 @@ class Fit:
     def _result(self, inputs: Tree, examples: Examples, split_seed: int, size: int) -> Fitted:
         summary = self._previous.summary if self._previous and self._partial else None
         if self._core.head.is_supervised:  # All rows count, also those held out.
-            summary = summarise(replace(examples, rows=self._examples.rows), inputs, summary)
+            rows = self._examples.rows
+            if rows is not None:  # Any rehearsed rows come after those that were given.
+                n_given, n_rows = (len(leaves(x.features)[0]) for x in (self._examples, examples))
+                rows = np.append(rows, np.arange(n_given, n_rows))
+            summary = summarise(replace(examples, rows=rows), inputs, summary)
         return Fitted(self._core, inputs, self._settings.encode, split_seed, size, summary=summary)
 
     def _encoded(self, examples: Examples, inputs: Tree, name: str = "X") -> Examples:

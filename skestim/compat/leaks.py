@@ -82,7 +82,7 @@ def warn_of_other_scale(features: Tree, validation: Tree) -> None:
             theirs = dict(zip(own, theirs.values(), strict=False))
         pairs = {x: [v[~np.isnan(v)] for v in (own[x], theirs[x])] for x in own if x in theirs}
         # A column that the rows are sorted by may well go on in X_val.
-        pairs = {x: (a, b) for x, (a, b) in pairs.items() if len(b) and _is_unsorted(a)}
+        pairs = {x: [a, b] for x, (a, b) in pairs.items() if len(b) and _is_unsorted(a)}
         apart = [x for x, (a, b) in pairs.items() if _is_outside(a, b) or _is_outside(b, a)]
         far = [x for x, (a, b) in pairs.items() if _is_outside(b, a, margin=_FAR)]
         if far or 2 * len(apart) > len(pairs):

@@ -35,7 +35,8 @@ class Growth(NamedTuple):
         """Return where each earlier feature is now, with the inputs side by side in this order."""
         places, start = [], 0
         for old, new in zip(order(self.before), order(self.inputs), strict=True):
-            assert old.encoding is not None and new.encoding is not None
+            assert old.encoding is not None
+            assert new.encoding is not None
             places.append(start + feature_places(old.encoding, new.encoding))
             start += new.width
         return np.concatenate(places)

@@ -211,8 +211,8 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
     ) -> Self:
         """Train for one more epoch on these rows, with the settings as they are now.
 
-        The first call fixes the classes, and the scaling of X and y. The default network also learns
-        levels and columns that come later.
+        The first call fixes the classes, and the scaling of X and y. The default network also
+        learns levels and columns that come later.
 
         Parameters
         ----------

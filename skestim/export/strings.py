@@ -145,7 +145,7 @@ def _folded(op: Nodes, x: str) -> str:
     """Do as `cells.folded` does."""
     characters = op.tokens(op.joined(op.translated(op.tokens(x), _decompositions())))
     # Unicode puts the accents of one letter in the order of their classes.
-    ranks = {x: rank for x in _characters() if (rank := unicodedata.combining(x))}
+    ranks = {x: unicodedata.combining(x) for x in filter(unicodedata.combining, _characters())}
     entries = {"keys_strings": list(ranks), "values_int64s": list(ranks.values())}
     rank = op("LabelEncoder", characters, **entries, default_int64=0)
     letter = op("CumSum", op.cast(op("Equal", rank, 0), "i8"), 1)
@@ -225,6 +225,7 @@ def _grams_of(column: Column) -> Grams | None:
 
 
 def category_of(column: Column) -> Category:
+    """Return the levels of a column that has some."""
     category = column.category if isinstance(column, OpenEnded) else column
     assert isinstance(category, Category)
     return category

@@ -103,7 +103,7 @@ def _open_ended(column: OpenEnded, ids: Tensor, presence: Tensor) -> list[Tensor
 def _clock_changes(zone: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the instants at which a zone's offset changes, and by how much."""
     first, last = _CLOCK_YEARS.astype(np.int64)
-    days = np.arange(first, last, SECONDS_A_DAY, np.float64)
+    days = np.arange(first, last, SECONDS_A_DAY, dtype=np.float64)
     offsets = dates.zone_offsets(days, zone)
     changed = np.flatnonzero(np.diff(offsets))
     before, after = days[changed], days[changed + 1]

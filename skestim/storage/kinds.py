@@ -57,7 +57,8 @@ KINDS = [
     (
         "features",
         "inputs.schema.Schema",
-        "shape integer n_ids sparse columns knots labels_per_step dtype magnitudes ids keyword dates",
+        "shape integer n_ids sparse columns knots labels_per_step dtype magnitudes ids keyword "
+        "dates",
     ),
     ("features.ids", "inputs.schema.Ids", "start width counts is_ordered is_text"),
     ("features.dates", "inputs.schema.Dates", "time cycles waves years"),

@@ -28,7 +28,7 @@ _VARIANCE = 0.5
 
 
 def _grams_of(text: str | None, is_earlier: bool, by_word: dict[str, set[str]]) -> set[str]:
-    """Return a text's words, stems, pairs and pieces of three characters. Spaces mark a word's ends."""
+    """Return a text's words, stems, pairs and pieces of three letters. Spaces mark word ends."""
     words = word_pattern(EARLIER_MARKS if is_earlier else combining_marks()).findall(text or "")
     for word in set(words).difference(by_word):
         padded = f" {word} "

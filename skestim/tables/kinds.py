@@ -156,7 +156,7 @@ class KindInference:
             spellings = {verbatim(cells.values[index]) for index in np.flatnonzero(by_value)}
             if len(spellings) > 1 and None not in counts:
                 return _dropped(raw, "one value in several spellings")
-            return Ignored("empty") if None in counts else Ignored("constant", hidden(*counts))
+            return Ignored("empty") if None in counts else Ignored("constant", hidden(min(counts)))
         common, n_rows = levels.common(), counts.total()
         is_cut_off, n_once = len(common) > self.max_categories, len(counts) - len(common)
         is_varied = self.with_ids and (is_cut_off or n_once > max(FEW_LEVELS, _DIRTY * n_rows))
@@ -206,6 +206,7 @@ def _nothing_parsed(raw: RawColumn, kind: str, texts: list[str]) -> ValueError:
 
 
 def has_id_name(name: Any) -> bool:
+    """Tell whether a column is called like ``id`` or ``customerID``."""
     return isinstance(name, str) and bool(_ID_NAME.fullmatch(name.strip()))
 
 

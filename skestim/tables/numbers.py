@@ -68,7 +68,7 @@ def parse_quantities(texts: Sequence[str | None], decimal_mark: str) -> Quantiti
 
 
 def parse_quantity(text: str, decimal_mark: str) -> tuple[float, str]:
-    """Read a number as in ``-1,200.5``, ``($346)``, ``$5.6M``, ``12 kg`` or ``19:12``; or give NaN."""
+    """Read a number as in ``-1,200.5``, ``($3.4M)``, ``12 kg`` or ``19:12``; or give NaN."""
     if decimal_mark == "." and NUMBER.fullmatch(text):
         return float(text), ""
     if text in _WORDS:
@@ -107,8 +107,7 @@ def exceeds_float64(numbers: np.ndarray) -> bool:
 
 def integer_dtype(array: Any) -> str | None:
     """Return the dtype of a column of integers or booleans that has no missing value."""
-    dtype = (array.categories if isinstance(array, pd.Categorical) else array).dtype
-    if dtype.kind not in "biu" or pd.isna(array).any():
+    if (dtype := array.dtype).kind not in "biu" or pd.isna(array).any():
         return None
     return str(np.dtype(getattr(dtype, "numpy_dtype", dtype)).name)
 

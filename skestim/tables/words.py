@@ -12,7 +12,7 @@ EARLIER_MARKS = "\u0900-\u0963\u0966-\u0eff"
 
 @cache
 def combining_marks() -> str:
-    """Return accents and vowel signs as the content of a character class. ``\\w`` lacks them."""
+    r"""Return accents and vowel signs as the content of a character class. ``\w`` lacks them."""
     codes = range(0x300, 0x1F000)  # Beyond are only variation selectors.
     marks = [code for code in codes if unicodedata.category(chr(code))[0] == "M"]
     marks = [code for code in marks if not 0xFE00 <= code <= 0xFE0F]

@@ -174,7 +174,7 @@ def _directions(encoding: Encoding, index: int, title: Any) -> dict[int, int | N
     if isinstance(column, Category):
         start = encoding.numbers.width + encoding.one_hot.start_of(index)
         levels = {at: key for at, key in enumerate(column.levels, start) if key is not None}
-        directions = {at: yes_or_no(key) for at, key in levels.items()}
+        directions = {at: yes_or_no(str(key)) for at, key in levels.items()}
         if None not in directions.values():
             return directions
     raise ValueError(

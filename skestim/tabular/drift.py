@@ -75,9 +75,10 @@ class Drift(nn.Module):
         functions = matrix_product(self.weight * self.gain, ramps, self.slopes * time)
         factor, effect, levels = functions.split([1, 1, outputs.shape[1]], dim=1)
         column = matrix_product(self.mix * self.others, plain)
-        return outputs * (1 + 0.5 * factor) + levels + effect * column
+        return outputs * (1 + 0.5 * factor) + levels + effect * column  # type: ignore[no-any-return]
 
 
 def _spread(low: float, high: float) -> np.ndarray:
     """Return a column of knots that are evenly spaced in time."""
-    return clipped(np.linspace(*unclipped(np.array([low, high])), _N_RAMPS + 1))[:, None]
+    first, last = unclipped(np.array([low, high]))
+    return clipped(np.linspace(first, last, _N_RAMPS + 1))[:, None]

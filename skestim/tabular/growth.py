@@ -47,9 +47,9 @@ def grow(network: TabularNet, schemas: list[Schema], places: np.ndarray) -> None
         network.ids.shrink(ids, np.column_stack([halves.get(x.start, usual) for x in ids]))
     # The scales are shares, so those of the earlier columns stay if a new one gets their mean.
     network.scales.copy_(network.mean_scale(old["scales"]))
-    first = network.layers[0].weight
+    first = network.get_parameter("layers.0.weight")
     start = 0 if network.embedding is None else dim * len(network.embedding.columns)
-    first[..., start : start + len(network.plain_columns)] = 0  # type: ignore[index]
+    first[..., start : start + len(network.plain_columns)] = 0
     for drift, earlier in zip(network._parts("drifts"), drifts, strict=False):
         drift.gain = earlier.gain
         drift.mix.zero_()

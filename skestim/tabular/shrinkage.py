@@ -15,7 +15,7 @@ from sklearn.tree import ExtraTreeRegressor
 from skestim.inputs.schema import Dates, Ids
 
 _N_TREES, _MIN_ROWS, _TREE_ROWS = 64, 20, 2000
-# By the columns' total variance, the power of the trees' importances. A number has a variance of 0.5.
+# By the columns' total variance, the power of the trees' importances. A number has 0.5.
 _VARIANCES, _TREE_POWERS = (4, 32, 128), (0, 0.6, 1.5)
 _MAX_LINEAR_COLUMNS = 256
 _PRIOR_COUNTS = (2, 50)

@@ -100,7 +100,7 @@ class Trend(nn.Module):
         return excess.clamp(-limit, limit)
 
     def _stretches(self, excess: Tensor) -> Tensor:
-        return excess / self._span().clamp(min=1e-6) / self._buffers.get("stretches", _STRETCH)
+        return excess / self._span().clamp(min=1e-6) / getattr(self, "stretches", _STRETCH)
 
     def _span(self) -> Tensor:
         return _unclipped(self.high) - _unclipped(self.low)

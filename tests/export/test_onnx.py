@@ -1,6 +1,7 @@
 """Exported models, served by onnxruntime."""
 
 import json
+import unicodedata
 
 import numpy as np
 import onnxruntime
@@ -10,7 +11,15 @@ import torch
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
 
-from skestim import Estimator, TorchClassifier, TorchRegressor, array_input_fn, heads, nn
+from skestim import (
+    Estimator,
+    TableEncoder,
+    TorchClassifier,
+    TorchRegressor,
+    array_input_fn,
+    heads,
+    nn,
+)
 from tests.support import Net, blobs, run_python, sequences
 
 X, Y = blobs()
@@ -231,3 +240,84 @@ def test_the_only_input_of_a_datasets_dicts_keeps_its_name(tmp_path):
     model.to_onnx(tmp_path / "model.onnx", {"image": X})
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert [port.name for port in session.get_inputs()] == ["image"]
+
+
+def as_fed(table):
+    return {name: column.to_numpy() for name, column in table.items()}
+
+
+@pytest.mark.filterwarnings("ignore:.*known from fit")
+def test_any_spelling_is_served_as_it_is_predicted(tmp_path):
+    towns = [
+        "İzmir",
+        "\u0131spir",
+        "Straße 1",
+        "ΟΔΟΣ",
+        "ガス",
+        "서울",
+        "Việt",
+        "ﬁne",
+        "ǅ",
+        "a b",
+        "किताब",
+    ]
+    codes = ["7", "-7", "0", "0.5", "1e3", "12E6", "0.33333334", "1" * 22, "071", "0071", "True"]
+    levels = [*towns, *codes, "None", "NA", None]
+    # In the second column, levels are rare and so are hashed.
+    table = pd.DataFrame(
+        {"a": np.resize(levels, 300), "b": np.resize([*levels, *map(str, range(99, 130))], 300)}
+    )
+    table["note"] = [
+        " ".join(np.roll(towns, i % 11)[: 2 + i % 3]) + f", no {i}" for i in range(300)
+    ]
+    model = TorchRegressor(max_epochs=3, random_state=0).fit(table, np.arange(300) % 25)
+    model.to_onnx(tmp_path / "model.onnx")
+
+    texts = [
+        *towns,
+        *codes,
+        "none",
+        "na",
+        "?",
+        "",
+        " ",
+        "+007.0",
+        "-0",
+        ".50",
+        "1000",
+        "\uff17",
+        "\u22127",
+    ]
+    texts += ["ｶﾞｽ", "Vie\u0302\u0323t", "Viê\u0323t", "a\u00a0\n b", "00" + "1" * 22, "1e999", "😀"]
+    texts += [unicodedata.normalize(form, x) for x in texts for form in ("NFD", "NFKD")]
+    texts += [change(x) for x in texts for change in (str.upper, str.title, "\u3000{}\t".format)]
+    rows = pd.DataFrame(dict.fromkeys(table, texts), dtype=object)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    differs = ~np.isclose(session.run(None, as_fed(rows))[0], model.predict(rows), atol=1e-4)
+    assert not rows["a"][differs].tolist()
+    blank = rows[rows["a"] == ""][:1]
+    np.testing.assert_allclose(session.run(None, as_fed(blank))[0], model.predict(blank), atol=1e-4)
+
+
+def test_integers_are_taken_as_they_are_unless_x_shows_floats(tmp_path):
+    rows = np.arange(120)
+    table = pd.DataFrame({"n": rows % 40, "small": (rows % 7).astype("u1"), "flag": rows % 2 == 0})
+    table["zip"] = rows % 5 * 1000
+    model = TorchRegressor(encode=TableEncoder(kinds={"zip": "category"}), max_epochs=3)
+    found = served(model.fit(table, X[:, 0]), tmp_path, **as_fed(table))
+    np.testing.assert_allclose(found["predictions"], model.predict(table), atol=1e-5)
+    table["n"] = np.where(rows % 9, table["n"], np.nan)
+    model.to_onnx(tmp_path / "model.onnx", table)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, as_fed(table))
+    np.testing.assert_allclose(found, model.predict(table), atol=1e-5)
+
+
+def test_the_local_clock_and_the_season_are_served(tmp_path):
+    times = pd.Series(pd.date_range("2021-01-01", "2024-01-01", freq="67h", tz="America/New_York"))
+    y = times.dt.hour + times.dt.month + times.dt.year
+    model = TorchRegressor(max_epochs=3, random_state=0).fit(times.to_frame("t"), y)
+    later = pd.Series(pd.date_range("2023-11-04", periods=400, freq="11h", tz="UTC"))
+    found = served(model, tmp_path, t=later.dt.as_unit("s").astype("int64").to_numpy(float))
+    np.testing.assert_allclose(found["predictions"], model.predict(later.to_frame("t")), atol=1e-3)
+    with pytest.raises(ValueError, match="several offsets from UTC"):
+        model.fit(times.astype(str).to_frame("t"), y).to_onnx(tmp_path / "model.onnx")

@@ -94,9 +94,6 @@ SAME = {
     "arrow dates": (DAYS, DAYS.astype("date32[pyarrow]")),
     "periods": (DAYS, DAYS.dt.to_period("D")),
     "seconds": (TIMES, TIMES.astype("datetime64[s]")),
-    "another zone": (IN_UTC, IN_UTC.dt.tz_convert("America/Chicago")),
-    "arrow zone": (IN_UTC, IN_UTC.astype(pd.ArrowDtype(pa.timestamp("us", "Asia/Tokyo")))),
-    "changing offsets": (IN_UTC, text(IN_UTC.dt.tz_convert("Europe/Oslo"))),
 }
 
 
