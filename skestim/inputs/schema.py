@@ -35,6 +35,8 @@ class Ids:
         Whether the ids stand for the values of a number, in order.
     is_text : bool
         Whether they stand for the words of a text, for a layer that weighs them as TF-IDF does.
+    may_cross : bool
+        Whether they are levels that may be paired with those of other categories.
     """
 
     start: int
@@ -42,6 +44,7 @@ class Ids:
     counts: np.ndarray
     is_ordered: bool = False
     is_text: bool = False
+    may_cross: bool = False
 
     @property
     def columns(self) -> range:

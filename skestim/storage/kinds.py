@@ -60,7 +60,7 @@ KINDS = [
         "shape integer n_ids sparse columns knots labels_per_step dtype magnitudes ids keyword "
         "dates",
     ),
-    ("features.ids", "inputs.schema.Ids", "start width counts is_ordered is_text"),
+    ("features.ids", "inputs.schema.Ids", "start width counts is_ordered is_text may_cross"),
     ("features.dates", "inputs.schema.Dates", "time cycles waves years"),
     (
         "TableEncoder",
@@ -80,7 +80,7 @@ KINDS = [
         "tables.columns.Category",
         "levels n_rare exact rare_share missing_share hides_rare dtype",
     ),
-    ("column.open_ended", "tables.open_ended.OpenEnded", "category n_hot counts grams"),
+    ("column.open_ended", "tables.open_ended.OpenEnded", "category n_hot counts grams may_cross"),
     ("column.text", "tables.open_ended.Text", ""),
     ("grams", "tables.grams.Grams", "grams word_counts idf loadings centre n_slots is_earlier"),
     ("scaling", "tables.scaling.Scaling", "centre scale knots"),
@@ -142,7 +142,8 @@ KINDS = [
     ("layer.piecewise_linear", "tabular.members.PiecewiseLinear", "gain"),
     ("layer.id_embedding", "tabular.members.IdEmbedding", ""),
     ("layer.drift", "tabular.drift.Drift", "gain"),
-    ("layer.words", "tabular.words.Words", "start width"),
+    ("layer.words", "tabular.words.Words", ""),
+    ("layer.crosses", "tabular.words.Crosses", ""),
     ("layer.trend", "tabular.trend.Trend", ""),
     ("layer.monotone_trend", "tabular.monotone.MonotoneTrend", ""),
     ("layer.positive_linear", "tabular.monotone.PositiveLinear", ""),

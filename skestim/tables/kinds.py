@@ -176,8 +176,9 @@ class KindInference:
             return column
         sizes = np.array([counts[level] for level in kept], np.int64)
         n_hot = min(int((sizes >= _COMMON * n_rows).sum()), self.max_categories)
-        is_text = grams is not None and (is_text or column.rare_share > 0.5)
-        return (Text if is_text else OpenEnded)(column, n_hot, sizes, grams)
+        if grams is not None and (is_text or column.rare_share > 0.5):
+            return Text(column, n_hot, sizes, grams)
+        return OpenEnded(column, n_hot, sizes, grams, may_cross=not self.is_earlier)
 
 
 def _are_words(tally: Counter[str | None], title: Any) -> bool:

@@ -23,6 +23,7 @@ class OpenEnded(Column):
     n_hot: int
     counts: np.ndarray = field(repr=False)
     grams: Grams | None = field(repr=False)
+    may_cross: bool = False  # As in `Ids`. Networks from before format 3 have no crosses.
     kind = "category"
 
     def describe(self) -> str:
@@ -59,7 +60,8 @@ class OpenEnded(Column):
         """Describe the features that are ids, if the first feature is at `start`."""
         groups, grams = [], self.grams
         if self.has_ids:
-            groups.append(Ids(start + self.n_hot + 1, 1, np.append(0, self.counts)))
+            counts = np.append(0, self.counts)
+            groups.append(Ids(start + self.n_hot + 1, 1, counts, may_cross=self.may_cross))
         if grams is not None and grams.n_slots:
             first = start + len(self.parts()) - grams.n_slots
             counts = np.append(0, grams.word_counts)

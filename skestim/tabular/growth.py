@@ -1,6 +1,7 @@
 """Give a trained default network the features that its encoder has gained."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from skestim.tabular.network import TabularNet, across_inputs
 
 # By tensor, an axis and what each position along it stands for.
 Labels = dict[str, tuple[int, list[Hashable]]]
+# These tensors say where columns are, and so come from the new schema.
+_OF_COLUMNS = ("columns", "sources", "offsets", "groups", "others", "column_signs")
 
 
 @torch.no_grad()
@@ -36,9 +39,10 @@ def grow(network: TabularNet, schemas: list[Schema], places: np.ndarray) -> None
     network._dates = [group for group in dates if group.time in times]
     drifts = network._parts("drifts")
 
-    # A column of text that was empty before gets its layer after the others'.
-    starts = [places[words.start] for words in network._parts("words")]
-    ids.sort(key=lambda group: group.is_text and group.start not in starts)
+    # Layers of words keep their order, and only those levels are crossed that were.
+    read = places[[i for words in network._parts("words") for i in words.columns.tolist()]]
+    ids = [replace(group, may_cross=group.may_cross and group.start in read) for group in ids]
+    ids.sort(key=lambda group: group.is_text and group.start not in read)
     network._build([n_columns, *hidden, n_outputs], knots, ids, dim)
     network.to(old["skip"])
     if network.ids is not None:
@@ -60,7 +64,7 @@ def grow(network: TabularNet, schemas: list[Schema], places: np.ndarray) -> None
             position = {label: index for index, label in enumerate(now)}
             moved = [position[label] for label in old_labels[name][1]]
             tensor.index_copy_(axis, torch.tensor(moved, device=tensor.device), old[name])
-        elif name in old and tensor.is_floating_point() and not name.endswith(("groups", "others")):
+        elif name in old and not name.endswith(_OF_COLUMNS):
             tensor.copy_(old[name])
 
 

@@ -26,9 +26,9 @@ from skestim.tabular.drift import Drift
 from skestim.tabular.members import IdEmbedding, MemberLinear, PiecewiseLinear
 from skestim.tabular.muon import Muon
 from skestim.tabular.recipe import TabularRecipe
-from skestim.tabular.shrinkage import Sample, date_scales, log_scales, prior_strengths, word_gains
+from skestim.tabular.shrinkage import Sample, date_scales, log_scales, prior_strengths
 from skestim.tabular.trend import Trend
-from skestim.tabular.words import WordRule, Words
+from skestim.tabular.words import WordRule, word_layers
 from skestim.tensors import matrix_product
 
 # Wide tables get smaller embeddings, so that all of them together have no more values than this.
@@ -128,7 +128,7 @@ class TabularNet(nn.Module):
     ) -> None:
         n_members, (n_columns, *hidden, n_outputs) = self.n_members, widths
         plain = np.setdiff1d(np.arange(n_columns), [c for group in ids for c in group.columns])
-        texts, ids = [x for x in ids if x.is_text], [x for x in ids if not x.is_text]
+        every_id, ids = ids, [group for group in ids if not group.is_text]
         drifting = {dates.time: dates for dates in self._dates if dates.years}
         drifting = {time: dates for time, dates in drifting.items() if time in knots}
         embedded = {column: knots[column] for column in knots if column not in drifting}
@@ -145,8 +145,8 @@ class TabularNet(nn.Module):
         self.layers = nn.ModuleList(MemberLinear(n_members, *pair) for pair in pairs)
         # With a small start, what is linear is learnt first.
         self.output = MemberLinear(n_members, hidden[-1], n_outputs, gain=0.1)
-        if texts:
-            self.words = nn.ModuleList(Words(n_members, x, hidden[0], n_outputs) for x in texts)
+        if words := word_layers(n_members, every_id, hidden[0], n_outputs):
+            self.words = nn.ModuleList(words)
         if drifting:
             self.drifts = nn.ModuleList(
                 Drift(n_members, n_outputs, dates, knots[time], plain)
@@ -184,9 +184,7 @@ class TabularNet(nn.Module):
         if self.ids is not None:
             self.ids.shrink(self._id_groups, prior_strengths(sample, self._id_groups, plain))
         for words in self._parts("words"):
-            columns = slice(words.start, words.start + words.width)
-            gains = word_gains(sample, columns, len(words.idf), plain)[:, None]
-            words.gains.mul_(torch.tensor(gains).to(words.gains))
+            words.start_from(sample, plain)
 
     def set_floors(self, floors: np.ndarray) -> None:
         """Add these to the probabilities of the classes, outside training."""

@@ -174,7 +174,7 @@ def _bins(values: np.ndarray, n_bins: int) -> np.ndarray:
     return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
 
 
-def word_gains(sample: Sample, columns: slice, n_words: int, plain: np.ndarray) -> np.ndarray:
+def word_gains(sample: Sample, ids: np.ndarray, n_words: int, plain: np.ndarray) -> np.ndarray:
     """Return, by member, a factor on each word's weight, which acts on its rate as a square.
 
     It follows what the text and the word tell of the targets, so that one word which decides a
@@ -183,13 +183,13 @@ def word_gains(sample: Sample, columns: slice, n_words: int, plain: np.ndarray) 
     """
     result = np.empty((len(sample.weights), n_words))
     for member in range(len(result)):
-        features, residuals, _, unexplained = _residuals(sample, member, plain)
-        rows, slots = np.nonzero(features[:, columns])
-        words = features[:, columns][rows, slots].astype(np.int64)
+        _, residuals, _, unexplained = _residuals(sample, member, plain)
+        own = ids[sample.weights[member] > 0]
+        rows, words = np.nonzero(own)[0], own[own > 0]
         counts = np.bincount(words, minlength=n_words)
         squares = sum(np.square(np.bincount(words, y[rows], n_words)) for y in residuals.T)
         # A squared z-score, which is about 1 for a word that tells nothing.
-        scores = squares / np.maximum(counts * (1 - counts / len(features)), 1)
+        scores = squares / np.maximum(counts * (1 - counts / len(own)), 1)
         excess = (scores.clip(max=_DECISIVE) - 1)[counts > 1].sum() / max((counts > 1).sum(), 1)
         usual = np.clip(excess / _TELLING_TEXT, 0.02, 1) * np.sqrt(1 + scores / 10)
         decisive = np.maximum(scores - _DECISIVE, 0) / 10

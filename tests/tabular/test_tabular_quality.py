@@ -253,3 +253,21 @@ def test_a_lone_column_of_names_that_repeat_is_a_table():
     model = TorchRegressor(module_params={"embedding_dim": 2}, max_epochs=1)
     model.fit(pd.DataFrame({"firm": names}), np.arange(400.0))
     assert model.encoder_.report_["kind"].tolist() == ["category"]
+
+
+def test_pairs_of_levels_are_learnt_among_many_large_categories(tmp_path):
+    rng = np.random.default_rng(0)
+    first, second = rng.integers(150, size=(2, 900))[:, pair := rng.integers(900, size=4000)]
+    others = rng.integers(150, size=(2, 4000))
+    X = pd.DataFrame(np.vstack([first, second, others]).T, columns=list("abcd")).astype("category")
+    y = (rng.random(900) < 0.5)[pair]
+    model = TorchClassifier(random_state=0, max_epochs=10).fit(X[:3000], y[:3000])
+    assert model.score(X[3000:], y[3000:]) > 0.85
+    model.to_onnx(tmp_path / "model.onnx", X[3000:3100])  # It checks the file against the model.
+
+
+def test_a_few_telling_columns_are_found_among_thousands_in_few_rows():
+    rng = np.random.default_rng(0)
+    y, X = np.arange(280) % 2, rng.normal(size=(280, 2000))
+    X[:, :5] += 1.5 * y[:, None]
+    assert TorchClassifier(random_state=0).fit(X[:80], y[:80]).score(X[80:], y[80:]) > 0.85
