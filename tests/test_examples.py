@@ -20,6 +20,11 @@ EXPECTED = {
         "90% intervals": (0.88, 0.93),
         "after loading": (0, 0),
     },
+    "demand": {
+        "April, inside the 90% intervals": (0.75, 1),
+        "May to July, at the new station": (0, 0.5),
+        "May to July, inside the 90% intervals": (0.8, 1),
+    },
     "text_classification": {"Accuracy": (0.95, 1)},
     "tagging": {"Accuracy per word": (0.98, 1)},
     "multilabel_images": {"all labels right": (0.75, 1)},

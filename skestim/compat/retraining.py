@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from skestim.analysis.novelty import time_features
 from skestim.checks import is_same, listing
 from skestim.core.estimator import Estimator, replace_state, trained_state
 from skestim.inputs.examples import Examples
@@ -17,8 +18,10 @@ from skestim.inputs.schema import Schema, without_keyword
 from skestim.layers import in_name_order
 from skestim.objects.copying import copy_whole
 from skestim.runtime.randomness import fork_rng
+from skestim.tables.dates import DAYS_A_YEAR, SECONDS_A_DAY
 from skestim.tables.growth import feature_places, grown
 from skestim.tables.inputs import Input
+from skestim.tables.kinds import SEASONAL_YEARS
 from skestim.tables.table import Table
 from skestim.tabular.growth import grow
 from skestim.tabular.monotone import MonotoneNet
@@ -71,6 +74,7 @@ def learn_new_features(
     if not can_grow:
         map_leaves(_warn_of_unused, inputs, new)
         return None
+    map_leaves(_warn_of_season, new)
     growth = Growth(inputs, new)
     _grow_network(core, growth)
     return growth
@@ -84,6 +88,20 @@ def _warn_of_unused(old: Input, new: Input) -> None:
             f"the first fit, and this module has no input for them. Fit afresh to learn from them.",
             stacklevel=2,
         )
+
+
+def _warn_of_season(fitted: Input) -> None:
+    assert fitted.encoding is not None
+    scaling, titles = fitted.encoding.numbers.scaling, fitted.layout.columns
+    for index, dates in fitted.encoding.dates.items():
+        span = np.ptp(time_features(fitted).get(dates.time, 0)) * scaling.scale[dates.time]
+        is_new = dates in fitted.encoding.described["dates"]
+        if is_new and not dates.years and span / SECONDS_A_DAY / DAYS_A_YEAR > SEASONAL_YEARS:
+            warnings.warn(
+                f"The dates in column {titles[index] if titles else index!r} now span over a year. "
+                f"They did not in the first fit, so the model has no season. Fit afresh for one.",
+                stacklevel=2,
+            )
 
 
 def _grow_network(core: Estimator, growth: Growth) -> None:

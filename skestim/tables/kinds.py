@@ -38,7 +38,7 @@ KINDS = ("number", "category", "date", "text", "ignore")
 # A text column is read as numbers or dates if this share of its distinct values parse as such.
 _MOSTLY = 0.9
 _SAMPLED_TEXTS = 1000
-_SEASONAL_YEARS = 1.04  # Within a year, a season cannot be told from a trend.
+SEASONAL_YEARS = 1.04  # Within a year, a season cannot be told from a trend.
 # For the default network: the most levels that get an id, the share of the rows at which one of
 # many is also one-hot, and the share of values seen once at which a column is also read as text.
 MAX_LEVELS, _COMMON, _DIRTY = 30_000, 0.01, 0.02
@@ -110,7 +110,7 @@ class KindInference:
             date = replace(date, zone=str(datetime.timezone(latest)), offsets=written)
         seconds = seconds[~np.isnan(seconds)]
         years = np.ptp(seconds) / dates.SECONDS_A_DAY / dates.DAYS_A_YEAR if len(seconds) else 0
-        is_seasonal = self.with_ids and years > _SEASONAL_YEARS
+        is_seasonal = self.with_ids and years > SEASONAL_YEARS
         return replace(date, years=round(float(years), 2)) if is_seasonal else date
 
     def _number(

@@ -152,6 +152,27 @@ def test_the_default_network_with_several_labels_and_a_share_held_out(data):
     assert np.abs([row["price"] for row in result.prediction] - TABLE.price).mean() < 300
 
 
+def test_totals_of_amounts_match_on_all_rows(spark, tmp_path):
+    table = pd.DataFrame(
+        {
+            "a": X[:, 0],
+            "day": pd.date_range("2020", periods=201, freq="4D"),
+            "email": [f"person{i % 67}@example.com" for i in range(201)],
+            "cost": np.exp(X[:, 0] / 2 + X[:, 1]),
+            "w": TABLE["w"],
+        }
+    )
+    model = TorchRegressor(loss="gamma", max_epochs=2, random_state=0)
+    columns = {"features": ["a", "day", "email"], "labels": "cost", "weight_col": "w"}
+    fitted = stage(model, **columns, num_workers=2).fit(spark.createDataFrame(table))
+    rows = fitted.transform(spark.createDataFrame(table)).toPandas()
+    assert rows["prediction"] @ rows["w"] == pytest.approx(table["cost"] @ table["w"], 1e-5)
+    assert fitted.estimator_.module_.drifts[0].seasons.any()  # It has seen a sample of the rows.
+    fitted.save(str(tmp_path / "model"))
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"person1" in path.read_bytes() for path in files)
+
+
 def test_named_inputs_and_an_output_for_each_label(data):
     model = TorchClassifier(skestim.nn.MLP, max_epochs=20, random_state=0)
     fitted = stage(model, {"one": "pair", "two": ["c", "d"]}, ["name", "y"]).fit(data)

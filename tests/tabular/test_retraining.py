@@ -135,3 +135,10 @@ def test_a_warm_fit_on_one_month_keeps_the_season_and_follows_the_level():
     retrained(model, X[~past & ~later], y[~past & ~later], "warm_start")
     assert rmse(y[later], model.predict(X[later])) < 9  # 15 without, and 14 with no season.
     assert model.predict_interval(X[later]).shape == (later.sum(), 2)
+
+
+def test_a_model_that_began_without_a_season_says_when_it_could_have_one():
+    X, y = pd.DataFrame({"date": pd.date_range("2022", periods=500)}), np.arange(500.0)
+    model = TorchRegressor(max_epochs=1).fit(X[:200], y[:200]).partial_fit(X[200:300], y[200:300])
+    with pytest.warns(UserWarning, match="'date' now span over a year"):
+        model.partial_fit(X[300:], y[300:])
