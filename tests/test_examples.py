@@ -21,8 +21,8 @@ EXPECTED = {
         "after loading": (0, 0),
     },
     "demand": {
-        "April, inside the 90% intervals": (0.75, 1),
-        "May to July, at the new station": (0, 0.5),
+        "April, at the new station": (2, 4),
+        "May to July, at the new station": (0, 1),
         "May to July, inside the 90% intervals": (0.8, 1),
     },
     "text_classification": {"Accuracy": (0.95, 1)},

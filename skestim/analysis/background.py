@@ -81,8 +81,8 @@ class Summary:
         weights = np.append(np.full(len(earlier), self.weight / len(earlier)), weights)
         return self.of(np.vstack([earlier, table]), weights, groups, self.n_rows + n_rows)
 
-    def moved(self, places: np.ndarray, before: Tree, inputs: Tree) -> Self:
-        """Return the summary for `inputs` that have grown. Their new features are zeros."""
+    def moved(self, places: np.ndarray, row: np.ndarray, before: Tree, inputs: Tree) -> Self:
+        """Return the summary for `inputs` that have grown. Their new features are as in `row`."""
         (groups, used), kept = groups_of(inputs), groups_of(before)[1]
 
         def widened(values: np.ndarray, places: np.ndarray, width: int) -> np.ndarray:
@@ -93,7 +93,7 @@ class Summary:
         centres, factors = (
             widened(x, used.searchsorted(kept), groups.size) for x in (self.centres, self.factors)
         )
-        slices = widened(self.slices, places, len(groups.of_column))
+        slices = widened(self.slices, places, len(row)) + row.astype(self.slices.dtype)
         return replace(self, slices=slices, centres=centres, factors=factors)
 
     def rows(self, groups: Groups, seed: int = 0) -> np.ndarray:

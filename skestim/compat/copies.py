@@ -73,6 +73,8 @@ def _some_columns(part: Part) -> Iterator[Any]:
 
 
 def _codes(values: Any) -> np.ndarray:
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return np.unique(values, return_inverse=True)[1]
     try:
         return np.asarray(pd.factorize(values, use_na_sentinel=False)[0])
     except (TypeError, NotImplementedError):  # Cells such as lists, which the encoder names.

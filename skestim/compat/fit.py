@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import TimeSeriesSplit
 
 from skestim.analysis.background import Summary, summarise
 from skestim.analysis.calibration import Calibration
@@ -20,7 +19,7 @@ from skestim.compat.features import fit_inputs, takes_ids
 from skestim.compat.known import Known, may_turn_raw
 from skestim.compat.reader import encoded
 from skestim.compat.rehearsal import with_rehearsed_rows
-from skestim.compat.retraining import learn_new_features
+from skestim.compat.retraining import learn_new_features, unwatched
 from skestim.compat.splitting import (
     FitSettings,
     Groups,
@@ -37,7 +36,6 @@ from skestim.core.estimator import (
     forked_rng,
     initialize,
     placed_model,
-    replace_state,
     reviewed,
     trained_state,
 )
@@ -165,7 +163,11 @@ class Fit:
             leaks.warn_of_other_scale(self._examples.features, self._validation.features)
         elif validation is not None:
             validation = training.subset(validation.row_numbers())
-            is_by_time = self._check_split(training, validation, inputs)
+            splitter, features = self._settings.validation_fraction, self._examples.features
+            if is_splitter(splitter):
+                is_by_time = leaks.is_by_time(splitter, features, training, validation, inputs)
+            elif training.groups is None and self._previous is None:
+                leaks.warn_of_repeated_ids(features, inputs)
 
         taught = self._with_rehearsal(training, inputs)
         source = self._training_source(taught, len(taught), batch_size)
@@ -198,41 +200,19 @@ class Fit:
             return training
         return with_rehearsed_rows(training, placed_model(self._core), inputs, summary)
 
-    def _check_split(self, training: Examples, validation: Examples, inputs: Tree) -> bool:
-        """Warn if the split of these encoded rows is not honest. Tell whether it is by time."""
-        splitter, features = self._settings.validation_fraction, self._examples.features
-        if not is_splitter(splitter):
-            if training.groups is None and self._previous is None:
-                leaks.warn_of_repeated_ids(features, inputs)
-            return False
-        is_later = leaks.is_later(training, validation, inputs)
-        if isinstance(splitter, TimeSeriesSplit) and not is_later:
-            leaks.warn_if_unsorted(features, inputs)
-        return is_later or isinstance(splitter, TimeSeriesSplit)
-
     def _learn_from_newest(self, n_epochs: int | None, batch_size: int | None) -> Examples:
-        """Train on with the validation rows too, unwatched. Return all the rows, encoded."""
-        core, examples = self._core, self._examples
-        unwatched = {"hooks": None, "model_dir": None, "checkpoint_steps": None, "verbose": 0}
-        twin = continued(
-            core, unwatched | {"schedule": "cosine", "schedule_params": None}, restarts=True
-        )
-        result = self._grown(self.result, twin, examples)
-        self._suit_module(twin, examples.features, result.inputs, twin)
-        examples = self._encoded(examples, result.inputs)
-        source = self._training_source(examples, len(examples), batch_size)
-        twin.train(source, epochs=math.ceil((n_epochs or len(core.history_)) * _SHARE_FOR_NEWEST))
-
-        # The history, the hooks and the best epoch stay those of the part that was validated.
-        before, after = trained_state(core), trained_state(twin)
-        history, best = before.progress.history, before.progress.best_epoch
-        progress = replace(
-            after.progress, history=history, best_epoch=best, epoch=before.progress.epoch
-        )
-        built_from = before.built_from | {"module_params": after.built_from["module_params"]}
-        replace_state(core, model=after.model, progress=progress, built_from=built_from)
-        core.module_params = twin.module_params
-        self.result = replace(result, summary=summarise(examples, result.inputs))
+        """Train on with the validation rows too. Return all the rows, encoded."""
+        examples, n_epochs = self._examples, n_epochs or len(self._core.history_)
+        with unwatched(self._core) as twin:
+            result = self._grown(self.result, twin, examples)
+            self._suit_module(twin, examples.features, result.inputs, twin)
+            examples = self._encoded(examples, result.inputs)
+            source = self._training_source(examples, len(examples), batch_size)
+            twin.train(source, epochs=math.ceil(n_epochs * _SHARE_FOR_NEWEST))
+        # The scores still hold, but no later fit can hold the same rows out.
+        calibration = result.calibration and replace(result.calibration, digest="")
+        summary = summarise(examples, result.inputs, result.summary if self._previous else None)
+        self.result = replace(result, calibration=calibration, summary=summary)
         return examples
 
     def _grown(self, fitted: Fitted, core: Estimator, examples: Examples) -> Fitted:
@@ -246,7 +226,8 @@ class Fit:
             fitted,
             inputs=growth.inputs,
             calibration=fitted.calibration and fitted.calibration.moved(places),
-            summary=summary and summary.moved(places, fitted.inputs, growth.inputs),
+            summary=summary
+            and summary.moved(places, growth.earlier_row(), fitted.inputs, growth.inputs),
         )
 
     def _has_nothing_to_learn(self) -> bool:
@@ -355,7 +336,9 @@ class Fit:
                 n_given, n_rows = (len(leaves(x.features)[0]) for x in (self._examples, examples))
                 rows = np.append(rows, np.arange(n_given, n_rows))
             summary = summarise(replace(examples, rows=rows), inputs, summary)
-        return Fitted(self._core, inputs, self._settings.encode, split_seed, size, summary=summary)
+        # A warm fit keeps the earlier scores, unless it measures some of its own.
+        scores = self._previous.calibration if self._previous and not self._partial else None
+        return Fitted(self._core, inputs, self._settings.encode, split_seed, size, scores, summary)
 
     def _encoded(self, examples: Examples, inputs: Tree, name: str = "X") -> Examples:
         return encoded(examples, inputs, self._owner, name, self._core.head.language_task)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import TimeSeriesSplit
 
 from skestim.analysis.novelty import time_features
 from skestim.checks import listing
@@ -42,7 +43,9 @@ def warn_of_repeated_ids(features: Tree, inputs: Tree) -> None:
         if len(part.shape) != 1 or not isinstance(fitted, Input):
             continue
         named = [x for x in part.columns or () if has_id_name(x)]
-        titles = [x for x in named if _repeats(_columns(part)[x])] or _fingerprint(part)
+        titles = [x for x in named if _repeats(_columns(part)[x])]
+        if not titles and not time_features(fitted):  # Beside dates, they are the day's weather.
+            titles = _fingerprint(part)
         confirmed = getattr(fitted.encoder, "kinds", None) or ()
         if titles := [title for title in titles if title not in confirmed]:
             warnings.warn(
@@ -64,7 +67,8 @@ def _fingerprint(part: Part) -> list[Any]:
     """Return columns of fractions that repeat in the very same rows, in unrelated orders."""
     by_rows: dict[bytes, dict[Any, np.ndarray]] = {}
     for title, values in _numbers(part, "f").items():
-        if (values % 1 > 0).any() and _repeats(pd.Series(values)):
+        is_wave = 0.99 < np.fmax.reduce(np.abs(values)) <= 1  # A sine or a cosine.
+        if (values % 1 > 0).any() and not is_wave and _repeats(pd.Series(values)):
             by_rows.setdefault(pd.factorize(values)[0].tobytes(), {})[title] = values
     for columns in by_rows.values():
         if len(columns) > 1 and pd.DataFrame(columns).corr("spearman").abs().min().min() < 0.9:
@@ -105,7 +109,18 @@ def _is_outside(values: np.ndarray, others: np.ndarray, margin: float = 0) -> bo
     return bool(np.ptp(others) and np.mean(distances > (0.5 + margin) * np.ptp(others)) > 0.7)
 
 
-def is_later(training: Examples, validation: Examples, inputs: Tree) -> bool:
+def is_by_time(
+    splitter: object, given: Tree, training: Examples, validation: Examples, inputs: Tree
+) -> bool:
+    """Tell whether encoded rows are split by time. Warn if the `given` X seems unfit for that."""
+    if _is_later(training, validation, inputs):
+        return True
+    if isinstance(splitter, TimeSeriesSplit):
+        _warn_if_unsorted(given, inputs)
+    return isinstance(splitter, TimeSeriesSplit)
+
+
+def _is_later(training: Examples, validation: Examples, inputs: Tree) -> bool:
     """Tell whether the validation rows come after the training rows, by some column of dates."""
     if not training.is_dense:
         return False
@@ -118,7 +133,7 @@ def is_later(training: Examples, validation: Examples, inputs: Tree) -> bool:
     return False
 
 
-def warn_if_unsorted(features: Tree, inputs: Tree) -> None:
+def _warn_if_unsorted(features: Tree, inputs: Tree) -> None:
     """Warn if a table has dates, and is not in the order of its index or of any number."""
     for part, fitted in zip(leaves(features), leaves(inputs), strict=False):
         if not isinstance(part, Dense) or (frame := part.frame) is None:

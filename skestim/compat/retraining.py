@@ -1,7 +1,8 @@
 """Let a fit that goes on from another learn what is new in its table."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,16 +11,17 @@ import torch
 
 from skestim.analysis.novelty import time_features
 from skestim.checks import is_same, listing
-from skestim.core.estimator import Estimator, replace_state, trained_state
+from skestim.core.estimator import Estimator, continued, replace_state, trained_state
 from skestim.inputs.examples import Examples
 from skestim.inputs.nested import Tree, leaves, map_leaves, matched
 from skestim.inputs.parts import Dense, Part
 from skestim.inputs.schema import Schema, without_keyword
 from skestim.layers import in_name_order
 from skestim.objects.copying import copy_whole
+from skestim.optim.options import needs_no_schedule
 from skestim.runtime.randomness import fork_rng
 from skestim.tables.dates import DAYS_A_YEAR, SECONDS_A_DAY
-from skestim.tables.growth import feature_places, grown
+from skestim.tables.growth import earlier_row, feature_places, grown
 from skestim.tables.inputs import Input
 from skestim.tables.kinds import SEASONAL_YEARS
 from skestim.tables.table import Table
@@ -43,6 +45,29 @@ class Growth(NamedTuple):
             places.append(start + feature_places(old.encoding, new.encoding))
             start += new.width
         return np.concatenate(places)
+
+    def earlier_row(self) -> np.ndarray:
+        """Return what the new features were in the earlier rows, and zeros for the others."""
+        pairs = zip(leaves(self.before), leaves(self.inputs), strict=True)
+        return np.concatenate([earlier_row(old.encoder, new.encoder) for old, new in pairs])
+
+
+@contextmanager
+def unwatched(core: Estimator) -> Iterator[Estimator]:
+    """Yield a twin to train on. The core takes its weights, and keeps its history and hooks."""
+    quiet = {"hooks": None, "model_dir": None, "checkpoint_steps": None, "verbose": 0}
+    schedule = "constant" if needs_no_schedule(core.optimizer) else "cosine"
+    twin = continued(core, quiet | {"schedule": schedule, "schedule_params": None}, restarts=True)
+    yield twin
+    before, after = trained_state(core), trained_state(twin)
+    kept = {name: getattr(before.progress, name) for name in ("history", "epoch", "best_epoch")}
+    core.module_params = twin.module_params  # A network that has grown may have others.
+    replace_state(
+        core,
+        model=after.model,
+        progress=replace(after.progress, **kept),
+        built_from=before.built_from | {"module_params": after.built_from["module_params"]},
+    )
 
 
 def learn_new_features(

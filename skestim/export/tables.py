@@ -157,7 +157,7 @@ def random_column(
         return pd.Series(np.resize(np.array(texts, object), n_rows))
     values = rng.normal(*encoding.numbers.usual_range(index), n_rows)
     if dtype is not None:
-        return pd.Series(values.round().astype(np.int64).astype(dtype))
+        return pd.Series(values.round().clip(-(2**62), 2**62).astype(np.int64).astype(dtype))
     values[rng.random(n_rows) < 0.1] = np.nan
     if isinstance(column, Date):
         return pd.Series(values.round().astype("datetime64[s]")).dt.tz_localize("UTC")

@@ -72,7 +72,8 @@ def class_numbers(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
         order = np.argsort(classes)
         numbers = order[np.searchsorted(classes, values, sorter=order).clip(max=len(classes) - 1)]
         return np.where(classes[numbers] == values, numbers, -1)
-    numbers = pd.Index(classes).get_indexer(values.ravel())
+    dtype = object if classes.dtype.kind in "OU" else None  # pandas' strings must be Unicode.
+    numbers = pd.Index(classes, dtype).get_indexer(pd.Index(values.ravel(), dtype))
     return np.asarray(numbers, np.int64).reshape(values.shape)
 
 

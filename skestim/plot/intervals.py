@@ -99,6 +99,9 @@ class IntervalDisplay:
             intervals, y_pred, y = _one_target(head, output, intervals, y_pred, y)
         elif output is not None:
             raise ValueError("output would be ignored: the model has a single target.")
+        if np.isinf(intervals).any():  # They reach as far as anything that is drawn.
+            drawn = np.append(intervals, [] if y is None else np.asarray(y, float))
+            intervals = intervals.clip(*np.sort(drawn[np.isfinite(drawn)])[[0, -1]])
         return cls(intervals, y_pred=y_pred, y_true=y, x=x, coverage=coverage).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:

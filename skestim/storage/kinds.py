@@ -69,7 +69,11 @@ KINDS = [
         "_missing_shares _repeated _constants",
     ),
     ("column.ignored", "tables.columns.Ignored", "reason level"),
-    ("column.number", "tables.columns.Number", "decimal_mark from_text lenient unit dtype"),
+    (
+        "column.number",
+        "tables.columns.Number",
+        "decimal_mark from_text lenient unit dtype multiplies",
+    ),
     (
         "column.date",
         "tables.columns.Date",

@@ -18,16 +18,17 @@ def hide_rare_values(fields: dict[str, Any]) -> None:
     for place, (values, counts) in fields.get("repeated", {}).items():
         if values.dtype.kind == "f":
             fields["repeated"][place] = np.array([number_hashes(values), counts.astype(np.int64)])
-    # An encoder on its own keeps its levels: a pipeline's next step may know them as its columns.
-    if (encoder := fields.get("encoder")) is not None:
-        columns = encoder._columns
-        for index, column in enumerate(columns):
-            if hasattr(column, "levels"):
-                columns[index] = _hidden(column, [0] * len(column.levels))
+
+
+def hide_rare_levels(columns: list[Any]) -> None:
+    """Upgrade an encoder's columns in place. It has not counted its levels, so all may be rare."""
+    for index, column in enumerate(columns):
+        if hasattr(column, "levels"):
+            columns[index] = _hidden(column, [0] * len(column.levels))
 
 
 def _hidden(category: Any, counts: Sequence[int]) -> Any:
-    if category.hides_rare or len(category.levels) + category.n_rare <= FEW_LEVELS:
+    if category.hides_rare or (len(category.levels) <= FEW_LEVELS and not category.rare_share):
         return category
     stored = {x: hidden(x, count) for x, count in zip(category.levels, counts, strict=True)}
     exact = tuple(stored[level] for level in category.exact)

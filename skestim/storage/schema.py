@@ -11,7 +11,7 @@ from torch import nn
 
 from skestim.arguments import signature_of
 from skestim.storage.kinds import KINDS, MODULE_FIELDS, RETIRED_FIELDS
-from skestim.storage.old_tables import hide_rare_values
+from skestim.storage.old_tables import hide_rare_levels, hide_rare_values
 
 FORMAT_VERSION = 3
 
@@ -139,6 +139,9 @@ def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         fields.setdefault("repeated", {})
         fields.setdefault("constants", {})
     hide_rare_values(fields)
+    # An encoder on its own keeps its levels: a pipeline's next step may know them as its columns.
+    if (encoder := fields.get("encoder")) is not None:
+        hide_rare_levels(take_apart(type(encoder), vars(encoder))["fields"]["columns"])
     # A fit that 0.2.0 continued from 0.1.0 is to name its module as the user does.
     module = fields.get("built_from", {}).get("module")
     if isinstance(module, type) and kind_of(module) == BY_NAME["nn.FirstTabularNet"]:

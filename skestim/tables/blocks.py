@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from skestim.inputs.schema import Dates, Ids
-from skestim.privacy import FEW_ROWS
+from skestim.privacy import FEW_ROWS, coarse
 from skestim.tables import alerts
 from skestim.tables.columns import Category, Column, Date, Number
 from skestim.tables.dates import DATE_PARTS, SECONDS_A_DAY, WAVES
@@ -103,10 +103,10 @@ class Scan(NamedTuple):
         has_values = even_if_empty | ~np.isnan(self.low)
         return np.flatnonzero(is_first & (self.n_missing > 0) & has_values)
 
-    def constants(self) -> dict[int, float]:
-        """Return the value of each constant number, unless only a few rows among many have it."""
-        is_usual = self.n_rows - self.n_missing >= min(FEW_ROWS, self.n_rows)
-        slots = np.flatnonzero((self.low == self.high) & is_usual)
+    def constants(self, varying: np.ndarray) -> dict[int, float]:
+        """Return the value of each number that is left out as constant, unless it is someone's."""
+        is_usual = (self.n_rows - self.n_missing >= FEW_ROWS) | (self.low == coarse(self.low))
+        slots = np.setdiff1d(np.flatnonzero((self.low == self.high) & is_usual), varying)
         return dict(zip(slots.tolist(), self.low[slots].tolist(), strict=True))
 
 
@@ -140,7 +140,7 @@ def fit_numbers(
     *,
     keep_constant: bool,
     with_ids: bool,
-    blurs: bool,
+    is_earlier: bool,
 ) -> tuple[np.ndarray, np.ndarray, Scaling, np.ndarray, Repeats]:
     """Learn the arguments of `Numbers`."""
     sources, low, high = slots_of(columns), seen.low, seen.high
@@ -159,7 +159,9 @@ def fit_numbers(
     are_numbers = [with_ids and isinstance(columns[index], Number) for index in sources[varying]]
     repeated = repeated_values(seen.sample[:, varying], np.flatnonzero(are_numbers))
     shares = seen.n_missing[flagged] / seen.n_rows
-    return varying, flagged, seen.scaling(varying, blurs=blurs), shares, repeated
+    # Other modules are promised the median itself.
+    blurs = {"blurs_knots": not is_earlier, "blurs_centre": with_ids and not is_earlier}
+    return varying, flagged, seen.scaling(varying, **blurs), shares, repeated
 
 
 class Numbers:

@@ -37,7 +37,7 @@ class Cells:
     def __init__(self, array: Any, name: object) -> None:
         self.values, self.codes = _distinct(array)
         self.texts = [_spelling(value, name) for value in self.values]
-        self._quantities: dict[str, Quantities] = {}
+        self._quantities: dict[tuple[str, bool], Quantities] = {}
 
     def counts(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return how many of the rows have each value."""
@@ -56,9 +56,9 @@ class Cells:
         value = self.values[index]
         return folded(verbatim(value)) or None if isinstance(value, str | bytes) else None
 
-    def quantities(self, decimal_mark: str) -> Quantities:
+    def quantities(self, decimal_mark: str, multiplies: bool = True) -> Quantities:
         """Read each value as a number with a unit."""
-        if decimal_mark not in self._quantities:
+        if (options := (decimal_mark, multiplies)) not in self._quantities:
             texts = self.texts
             if decimal_mark != ".":  # Python has written its own numbers with a point.
                 texts = [
@@ -67,8 +67,8 @@ class Cells:
                     else text
                     for text, value in zip(texts, self.values, strict=True)
                 ]
-            self._quantities[decimal_mark] = parse_quantities(texts, decimal_mark)
-        return self._quantities[decimal_mark]
+            self._quantities[options] = parse_quantities(texts, *options)
+        return self._quantities[options]
 
 
 def _distinct(array: Any) -> tuple[list[Any], np.ndarray]:

@@ -71,7 +71,8 @@ class Number(Column):
     """A column of numbers. If `lenient`, text that is not a number is missing.
 
     `unit` is what the numbers were written with in `fit`, or `None` if that was not recorded.
-    `dtype` is the one that they had, if it was of integers or booleans.
+    `dtype` is the one that they had, if it was of integers or booleans. `multiplies` is as for
+    `parse_quantity`, which did not before format 3.
     """
 
     decimal_mark: str = "."
@@ -79,6 +80,7 @@ class Number(Column):
     lenient: bool = False
     unit: str | None = None
     dtype: str | None = None
+    multiplies: bool = False
     kind = "number"
 
     @property
@@ -98,7 +100,7 @@ class Number(Column):
                 self._check_bare(values, np.empty(0), raw, usual)
             return [values]
         cells = raw.cells()
-        parsed = cells.quantities(self.decimal_mark)
+        parsed = cells.quantities(self.decimal_mark, self.multiplies)
         numbers, units = parsed.numbers, set(parsed.units)
         if foreign := units - {"", self.unit}:
             numbers = self._converted(parsed, sorted(foreign, key=str), raw, usual)

@@ -170,9 +170,9 @@ class TableEncoder(Stored, TransformerMixin, BaseEstimator):
         layout = Layout.of(table)
         columns = self._choose_columns(table, rows, self._inference(with_ids, is_earlier))
         seen = scan(table, columns, weights, keep=True)
-        options = {"keep_constant": self.keep_constant, "blurs": with_ids and not is_earlier}
+        options = {"keep_constant": self.keep_constant, "is_earlier": is_earlier}
         self._learn(columns, *fit_numbers(table, columns, seen, with_ids=with_ids, **options))
-        self._layout, self._constants = layout, seen.constants()
+        self._layout, self._constants = layout, seen.constants(self._varying)
         layout.annotate(self)
         return self
 

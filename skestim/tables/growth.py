@@ -6,11 +6,12 @@ No feature changes its meaning, so what a model has learnt of the earlier ones s
 import copy
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from skestim.privacy import FEW_LEVELS, FEW_ROWS, text_hash
+from skestim.privacy import FEW_LEVELS, FEW_ROWS, Level, hidden, text_hash
 from skestim.tables.blocks import Numbers, Places, Scan, scan, slots_of
 from skestim.tables.columns import Category, Column, Ignored
 from skestim.tables.encoder import Encoding, TableEncoder, encoding_of
@@ -47,9 +48,35 @@ def grown(
 
 def feature_places(old: Encoding, new: Encoding) -> np.ndarray:
     """Return where each feature of an encoding is in one that has grown from it."""
-    titles = [f"{index}:" for index in range(len(old.columns))]
-    place_of = {name: place for place, name in enumerate(new.names(titles))}
-    return np.array([place_of[name] for name in old.names(titles)], np.int64)
+    place_of = {key: place for place, key in enumerate(_keys(new))}
+    return np.array([place_of[key] for key in _keys(old)], np.int64)
+
+
+def _keys(encoding: Encoding) -> list[str]:
+    """Name the features by the positions of columns and levels, which never change."""
+
+    def numbered(column: Any) -> Any:
+        if isinstance(column, OpenEnded):
+            return replace(column, category=numbered(column.category))
+        is_category = isinstance(column, Category)
+        return replace(column, levels=(0,) * len(column.levels)) if is_category else column
+
+    columns = list(map(numbered, encoding.columns))
+    return Encoding(columns, encoding.numbers, None).names([f"{i}:" for i in range(len(columns))])
+
+
+def earlier_row(old: TableEncoder, new: TableEncoder) -> np.ndarray:
+    """Return what the features that an encoder has gained were in all earlier rows."""
+    before, now = encoding_of(old), encoding_of(new)
+    names, slots = [], slots_of(before.columns)
+    for index in before.unused - now.unused - set(slots[list(old._constants)].tolist()):
+        column, level = now.columns[index], getattr(before.columns[index], "level", None)
+        place = _place_of(level, column) if isinstance(column, Category) else None
+        if place is not None:
+            names.append(f"{index}:=#{place}")
+        elif column.numbers:
+            names.append(f"{index}: {column.numbers[0]}".strip() + " is missing")
+    return np.isin(_keys(now), names) * 1.0
 
 
 def _in_order(table: Table, places: Places | None) -> Table:
@@ -69,16 +96,20 @@ def _chosen_anew(
     if isinstance(column, Ignored) and column.reason not in ("constant", "empty"):
         return column
     earlier = getattr(column, "level", None)
-    chosen = replace(inference, keep_constant=earlier is not None).choose(raw, rows, kind)
-    if isinstance(chosen, Ignored) and chosen.level is not None and column.numbers:
-        chosen = replace(inference, keep_constant=True).choose(raw, rows, kind)  # It was empty.
-    if isinstance(chosen, Category) and earlier is not None:
-        known = [text_hash(x) if isinstance(x, str) else x for x in (*chosen.levels, earlier)]
-        if known[-1] not in known[:-1]:
-            return replace(chosen, levels=(*chosen.levels, earlier))
-        return column if len(chosen.levels) == 1 else chosen
-    is_empty = not raw.cells().tally(rows).keys() - {None}
-    return column if is_empty else chosen
+    if not raw.cells().tally(rows).keys() - {None}:
+        return column
+    chosen = replace(inference, keep_constant=True).choose(raw, rows, kind)
+    if not isinstance(chosen, Category):
+        return chosen
+    if _place_of(earlier, chosen) is None:  # What it has been is a level too, even if missing.
+        return replace(chosen, levels=(*chosen.levels, earlier), missing_share=0.5)
+    return column if len(chosen.levels) == 1 else chosen
+
+
+def _place_of(earlier: Level, category: Category) -> int | None:
+    """Find the level of a column that was constant, which is known by its hash."""
+    hashes = [text_hash(x) if isinstance(x, str) else x for x in (earlier, *category.levels)]
+    return hashes.index(hashes[0], 1) - 1 if hashes[0] in hashes[1:] else None
 
 
 def _with_levels(column: Column, raw: RawColumn, rows: Rows, inference: KindInference) -> Column:
@@ -95,6 +126,8 @@ def _with_levels(column: Column, raw: RawColumn, rows: Rows, inference: KindInfe
     if not (new := new[: max(MAX_LEVELS - n_known, 0)]):
         return column
     exact = levels.stored(sorted(levels.exact.intersection(new)), are_many=are_many)
+    if are_many and n_known + category.n_rare <= FEW_LEVELS:
+        category = _with_rare_hidden(category, cells.counts(rows), category.places(cells))
     known = category.levels + levels.stored(new, are_many=are_many)
     category = replace(category, levels=known, exact=category.exact + exact)
     counts = np.array([levels.counts[level] for level in new])
@@ -107,6 +140,14 @@ def _with_levels(column: Column, raw: RawColumn, rows: Rows, inference: KindInfe
     return OpenEnded(category, n_known, np.append(np.full(n_known, FEW_ROWS), counts), None)
 
 
+def _with_rare_hidden(category: Category, by_value: np.ndarray, places: list[int]) -> Category:
+    """Hash the levels of a list that has been short, unless these rows show them to be common."""
+    counts = np.bincount(np.add(places, 1), by_value, len(category.levels) + 1)[1:]
+    stored = {x: hidden(x, int(count)) for x, count in zip(category.levels, counts, strict=True)}
+    exact = tuple(stored[level] for level in category.exact)
+    return replace(category, levels=tuple(stored.values()), exact=exact)
+
+
 def _learn_numbers(encoder: TableEncoder, old: Numbers, columns: list[Column], seen: Scan) -> None:
     """Keep the scaling of the numbers that varied, and learn that of those that do now."""
     before, slots = slots_of(encoder._columns), slots_of(columns)
@@ -115,6 +156,7 @@ def _learn_numbers(encoder: TableEncoder, old: Numbers, columns: list[Column], s
     is_same = np.array([columns[i].kind == encoder._columns[i].kind for i in before], bool)
     constants = {int(moved[i]): x for i, x in encoder._constants.items() if is_same[i]}
     earlier = np.array([constants.get(slot, np.nan) for slot in range(len(slots))])
+    flagged = np.union1d(moved[old.flagged], seen.flagged(columns, even_if_empty=False))
     seen = seen._replace(low=np.fmin(seen.low, earlier), high=np.fmax(seen.high, earlier))
     is_new = (seen.high > seen.low) & ~np.isin(np.arange(len(slots)), moved[old.varying])
     parts = np.array([part for column in columns for part in column.numbers])
@@ -125,7 +167,7 @@ def _learn_numbers(encoder: TableEncoder, old: Numbers, columns: list[Column], s
     centre, scale = np.zeros((2, len(varying)))
     centre[kept], scale[kept] = old.scaling.centre, old.scaling.scale
     # A value that has been constant is to be encoded as zero, which the network does not feel.
-    fresh = seen.scaling(added, blurs=True, centre=earlier[added])
+    fresh = seen.scaling(added, centre=earlier[added])
     centre[places], scale[places] = fresh.centre, fresh.scale
     knots = {int(kept[i]): x for i, x in old.scaling.knots.items()}
     knots |= {int(places[i]): x for i, x in fresh.knots.items() if knots or not len(kept)}
@@ -134,14 +176,21 @@ def _learn_numbers(encoder: TableEncoder, old: Numbers, columns: list[Column], s
     for place in scaling.knots.keys() & np.flatnonzero(parts[varying] == "time").tolist():
         scaling.knots[place] = _widened(scaling.knots[place], extremes[:, place])
 
-    flagged = np.union1d(moved[old.flagged], seen.flagged(columns, even_if_empty=False))
-    shares = seen.n_missing[flagged] / seen.n_rows
+    # A column that was empty has been missing in all earlier rows.
+    unused = list(
+        set(slots[added].tolist()) - set(old.sources) - set(slots[list(constants)].tolist())
+    )
+    were_empty = slots.searchsorted(unused)
+    flagged = np.union1d(flagged, were_empty)
+    shares = np.where(np.isin(flagged, were_empty), 0.5, seen.n_missing[flagged] / seen.n_rows)
     shares[flagged.searchsorted(moved[old.flagged])] = encoder._missing_shares
     repeated = {
         int(kept[i]): with_values_of(known, seen.sample[:, varying[kept[i]]])
         for i, known in old.repeated.items()
     }
-    encoder._constants = {**seen.constants(), **constants}
+    encoder._constants = seen.constants(varying) | {
+        i: x for i, x in constants.items() if i not in varying
+    }
     encoder._learn(columns, varying, flagged, scaling, shares, repeated)
 
 

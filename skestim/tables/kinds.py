@@ -45,7 +45,8 @@ MAX_LEVELS, _COMMON, _DIRTY = 30_000, 0.01, 0.02
 _PADDED = re.compile(r"0\d{2,}|0\d\d\.\d+")
 _MIN_ROWS_TO_TELL_IDS = 20
 _ID_NAME = re.compile(
-    r"(?i:(.*[_ .-])?(id|idx|index|key|uid)|row[_ .]?(names?|num(ber)?|id)|unnamed: 0)|.*[a-z]I[dD]"
+    r"(?i:(.*[_ .-])?(id|idx|index|key|[gu]?uid)|row[_ .]?(names?|num(ber)?|id)|unnamed: 0)"
+    r"|.*[a-z]I[dD]"
 )
 
 
@@ -73,9 +74,8 @@ class KindInference:
             return self._with_clock(Date(self.dayfirst, dates.zone_name(array)), raw, rows)
         if kind in (None, "number") and (numbers := native_numbers(array)) is not None:
             unit = CLOCK if is_duration(array) else ""
-            number = Number(
-                self.decimal or ".", lenient=forced, unit=unit, dtype=integer_dtype(array)
-            )
+            number = Number(self.decimal or ".", lenient=forced, unit=unit)
+            number = replace(number, dtype=integer_dtype(array), multiplies=not self.is_earlier)
             return self._as_labels(raw, rows, numbers[rows], forced) or number
         if kind == "text":
             return self._category(raw, rows, is_text=True)
@@ -84,7 +84,7 @@ class KindInference:
 
         cells = raw.cells()
         texts = [text for text in cells.tally(rows) if text is not None]
-        kind = kind or _kind_of_text(texts, len(cells.codes[rows]))
+        kind = kind or _kind_of_text(texts, len(cells.codes[rows]), not self.is_earlier)
         if kind == "number":
             return self._number(raw, rows, texts, forced)
         if kind == "date":
@@ -117,7 +117,7 @@ class KindInference:
         self, raw: RawColumn, rows: np.ndarray | slice, texts: list[str], forced: bool
     ) -> Column:
         cells, mark = raw.cells(), self.decimal or _decimal_mark(texts, raw)
-        numbers, units = cells.quantities(mark)
+        numbers, units = cells.quantities(mark, not self.is_earlier)
         if labels := self._as_labels(raw, rows, numbers[cells.codes[rows]], forced):
             return labels
         is_number = (cells.counts(rows) > 0) & ~np.isnan(numbers)
@@ -129,7 +129,9 @@ class KindInference:
         )
         if unit == CLOCK:
             _check_clocks([str(text) for text in unit_of], raw)
-        return Number(mark, from_text=True, lenient=forced, unit=unit)
+        return Number(
+            mark, from_text=True, lenient=forced, unit=unit, multiplies=not self.is_earlier
+        )
 
     def _as_labels(
         self, raw: RawColumn, rows: np.ndarray | slice, numbers: np.ndarray, forced: bool
@@ -156,7 +158,11 @@ class KindInference:
             spellings = {verbatim(cells.values[index]) for index in np.flatnonzero(by_value)}
             if len(spellings) > 1 and None not in counts:
                 return _dropped(raw, "one value in several spellings")
-            return Ignored("empty") if None in counts else Ignored("constant", hidden(min(counts)))
+            return (
+                Ignored("empty")
+                if None in counts
+                else Ignored("constant", hidden(next(iter(counts))))
+            )
         common, n_rows = levels.common(), counts.total()
         is_cut_off, n_once = len(common) > self.max_categories, len(counts) - len(common)
         is_varied = self.with_ids and (is_cut_off or n_once > max(FEW_LEVELS, _DIRTY * n_rows))
@@ -227,7 +233,7 @@ def _are_too_long(raw: RawColumn, rows: np.ndarray | slice, numbers: np.ndarray)
     return len(np.unique(numbers.astype(np.float64))) < _MOSTLY * n_whole
 
 
-def _kind_of_text(texts: list[str], n_rows: int) -> str:
+def _kind_of_text(texts: list[str], n_rows: int, multiplies: bool) -> str:
     sample = sorted(texts)[:: max(1, len(texts) // _SAMPLED_TEXTS)]
     if not sample:
         return "number"  # An empty column is one of missing numbers, as `read_csv` has it.
@@ -235,7 +241,7 @@ def _kind_of_text(texts: list[str], n_rows: int) -> str:
     quantities = {}
     for text in sample:
         marks = ".," if "," in text else "."
-        readings = (parse_quantity(text, mark) for mark in marks)
+        readings = (parse_quantity(text, mark, multiplies) for mark in marks)
         if reading := next((r for r in readings if not np.isnan(r[0]) and r[1] != YES_NO), None):
             quantities[text] = reading
     units = Counter(unit for _, unit in quantities.values())

@@ -58,17 +58,22 @@ class Quantities(NamedTuple):
         return np.where(np.isnan(self.numbers), False, [each == unit for each in self.units])
 
 
-def parse_quantities(texts: Sequence[str | None], decimal_mark: str) -> Quantities:
+def parse_quantities(
+    texts: Sequence[str | None], decimal_mark: str, multiplies: bool = True
+) -> Quantities:
     """Apply `parse_quantity` to each text."""
     numbers, units = np.full(len(texts), np.nan), [""] * len(texts)
     for index, text in enumerate(texts):
         if text is not None:
-            numbers[index], units[index] = parse_quantity(text, decimal_mark)
+            numbers[index], units[index] = parse_quantity(text, decimal_mark, multiplies)
     return Quantities(numbers, units)
 
 
-def parse_quantity(text: str, decimal_mark: str) -> tuple[float, str]:
-    """Read a number as in ``-1,200.5``, ``($3.4M)``, ``12 kg`` or ``19:12``; or give NaN."""
+def parse_quantity(text: str, decimal_mark: str, multiplies: bool = True) -> tuple[float, str]:
+    """Read a number as in ``-1,200.5``, ``($346)``, ``12 kg`` or ``19:12``; or give NaN.
+
+    If it `multiplies`, an amount of money may be written as in ``$3.4M``.
+    """
     if decimal_mark == "." and NUMBER.fullmatch(text):
         return float(text), ""
     if text in _WORDS:
@@ -80,7 +85,7 @@ def parse_quantity(text: str, decimal_mark: str) -> tuple[float, str]:
     unit, factor = "", 1.0
     if symbol := _SYMBOL.search(text):
         unit, text = symbol[0], (text[: symbol.start()] + text[symbol.end() :]).strip()
-        if unit != "%" and (word := _MULTIPLIER.search(text)):
+        if multiplies and unit != "%" and (word := _MULTIPLIER.search(text)):
             factor, text = MULTIPLIERS[word[1]], text[: word.start()] + text[word.end() :]
     elif not NUMBER.fullmatch(text.replace(",", ".")) and (word := _WORD.search(text)):
         unit = word[1].removesuffix("s") if len(word[1]) > 2 and "/" not in word[1] else word[1]

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from skestim.inputs.schema import clipped, unclipped
-from skestim.privacy import coarse
+from skestim.privacy import FEW_ROWS, coarse
 
 FAR = 1e9  # Scaled values are cut off here first, so that their squares are finite.
 _N_KNOTS = 33
@@ -32,19 +32,21 @@ class Scaling:
         low: np.ndarray,
         high: np.ndarray,
         *,
-        blurs: bool,
+        blurs_knots: bool = True,
+        blurs_centre: bool = True,
         centre: np.ndarray | float = np.nan,
     ) -> Self:
         """Learn from a sample of rows, and from the extremes of all rows.
 
-        If it `blurs`, neither a centre nor a knot gives away the number of any one row. A
-        `centre` is used where it is not NaN.
+        What is blurred does not give away the number of any one row. A `centre` is used where it
+        is not NaN.
         """
-        levels = [0.25, 0.44, 0.5, 0.55, 0.75]
-        lower, below, middle, above, upper = _weighted_quantiles(values, weights, levels)
+        lower, middle, upper = _weighted_quantiles(values, weights, [0.25, 0.5, 0.75])
         many = ((values > low) & (values < high)).any(axis=0)
-        if blurs:
-            middle = np.where(many, middle + (below - middle) / 3 + (above - middle) / 3, middle)
+        if blurs_centre:
+            middle = np.where(many, middle + (lower - middle + upper - middle) / 10, middle)
+            if len(values) < FEW_ROWS:  # As in a first call of `partial_fit`.
+                middle = np.where(many, middle, coarse(middle))
         centre = np.where(np.isnan(centre), middle, centre)
         # Where most values are the same, the range is the only scale there is.
         scale = np.where(upper > lower, upper - lower, (high - low) / (1 + many))
@@ -54,7 +56,7 @@ class Scaling:
             scaled = scaling.apply(values)
             for column in np.flatnonzero(many).tolist():
                 knots = _knots(scaled[:, column], weights)
-                scaling.knots[column] = blurred(knots) if blurs else knots
+                scaling.knots[column] = blurred(knots) if blurs_knots else knots
         return scaling
 
     def apply(self, values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from skestim.inputs.frames import column_arrays, is_numeric
 from skestim.inputs.parts import Dense
-from skestim.tables.cells import Cells, verbatim
+from skestim.tables.cells import Cells
 from skestim.tables.numbers import native_numbers
 from skestim.tensors import to_numpy
 
@@ -93,7 +93,7 @@ def check_columns_were_split(frame: pd.DataFrame, name: str) -> None:
     """Refuse a table whose one column holds whole lines of a file."""
     if frame.shape[1] != 1:
         return
-    header, lines = str(frame.columns[0]), list(map(verbatim, frame.iloc[:100, 0].dropna()))
+    header, lines = str(frame.columns[0]), [x for x in frame.iloc[:100, 0] if isinstance(x, str)]
     # With decimal commas, pandas puts all but the end of each line into the index.
     spilt = not is_numeric(frame.index.dtype) or frame.index.nlevels > 1
     for separator, called in {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}.items():

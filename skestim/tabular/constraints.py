@@ -85,7 +85,7 @@ def _check_supported(core: Estimator, features: Tree, inputs: Tree) -> None:
             "monotonic_cst needs X to be one dense table: a frame or a 2D array. It is not for "
             "sparse matrices, texts, sequences or several inputs."
         )
-    if core.module is not TabularNet:
+    if core.module is not TabularNet and core.module is not MonotoneNet:
         raise ValueError(
             "monotonic_cst is built into the default network, and cannot be imposed on another "
             "module. Leave module unset, and size the network with module_params."

@@ -17,8 +17,8 @@ from skestim.tabular.shrinkage import Sample
 _MAX_ROWS, _MAX_VALUES = 50_000, 1 << 22
 _MAX_TARGETS = 16
 _HANDFUL, _RARE_SHARE = 4, 0.02
-# Rows too few to validate on are learnt by heart, and count as if this many more had said nothing.
-_DOUBTED_ROWS = 10
+# Rows too few to validate on are learnt by heart, so this share of a probability is spread evenly.
+_TINY, _SMOOTHING = 32, 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +76,8 @@ class TabularRecipe(Recipe):
         (y, head), *others = outputs
         if head.has_class_logits and _are_classes(y, head) and not others:
             floors = _floors(y[:, 0], data.weights[rows], baseline.shape[1])
-            if len(data.member_rows) < network.n_members and len(used) < self.rows_to_validate:
-                floors += _DOUBTED_ROWS / len(used) / len(floors)
+            if len(data.member_rows) == 1 and len(used) < _TINY:
+                floors += _SMOOTHING / (1 - _SMOOTHING) / len(floors)
             if floors.any():
                 network.set_floors(floors)
 

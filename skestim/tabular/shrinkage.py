@@ -43,7 +43,8 @@ def log_scales(sample: Sample, rng: np.random.Generator) -> np.ndarray:
     """
     variance = max(float(sample.features.var(axis=0).sum()), 1e-12)
     power = np.interp(np.log(variance), np.log(_VARIANCES), _TREE_POWERS)
-    if power < 0.1 or len(sample.features) < _MIN_ROWS:
+    # Copies count once, as a row with a weight does.
+    if power < 0.1 or len({row.tobytes() for row in sample.features}) < _MIN_ROWS:
         return np.zeros((len(sample.weights), sample.features.shape[1]))
     return np.asarray(power * np.log(_importances(sample, rng) + 1e-3))
 

@@ -102,8 +102,8 @@ class Crosses(Words):
         return keys * 2_654_435 % (2**31 - 1) % (_N_BUCKETS - 1) + 1
 
     def start_from(self, sample: Sample, plain: np.ndarray) -> None:
-        keys = self._keys(torch.tensor(sample.features.T[None]).to(self.columns.device))
-        keys, counts = np.unique(keys.cpu().numpy(), return_counts=True)
+        by_row = self._keys(torch.tensor(sample.features.T[None]).to(self.columns.device))
+        keys, counts = np.unique(by_row.cpu().numpy(), return_counts=True)
         order = np.argsort(-counts, kind="stable")[: (counts > 1).sum()]
         buckets = self._buckets(torch.tensor(keys[order])).numpy()
         buckets, commonest = np.unique(buckets, return_index=True)

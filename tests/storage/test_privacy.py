@@ -1,6 +1,7 @@
 """No stored form shows a text or a number that only a few rows have."""
 
 import pickle
+import warnings
 from pathlib import Path
 
 import joblib
@@ -100,3 +101,12 @@ def test_an_old_file_loses_its_words_when_it_is_saved_again(tmp_path):
     np.testing.assert_array_equal(
         skestim.load(tmp_path / "again").predict(features), model.predict(features)
     )
+
+
+@pytest.mark.parametrize("n_first", [1, 5])
+def test_the_rows_of_a_tiny_first_call_are_hidden_once_more_have_come(n_first):
+    X, y, secrets = customers(40)
+    X, model = X[["name", "ssn"]], TorchRegressor(random_state=0)
+    with warnings.catch_warnings(action="ignore"):
+        model.partial_fit(X[:n_first], y[:n_first] * 0).partial_fit(X, y * 0)
+    assert not shown(secrets, pickle.dumps(model))

@@ -158,3 +158,10 @@ def test_the_kind_text_reaches_a_users_module_as_topics():
     encoder = TableEncoder(kinds={"note": "text"}).fit(table)
     assert all("topic" in name for name in encoder.get_feature_names_out())
     assert len(np.unique(encoder.transform(table), axis=0)) == 100
+
+
+def test_labels_that_are_not_unicode_are_classes(tmp_path):
+    y = np.array(["a\ud800", "b"] * 20, object)
+    model = TorchClassifier(random_state=0).fit(X := np.arange(40)[:, None] % 2, y)
+    model.save(tmp_path / "model")
+    assert model.predict(X).tolist() == y.tolist()

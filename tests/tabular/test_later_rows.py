@@ -101,3 +101,9 @@ def test_a_split_by_time_of_unsorted_dates_in_text_is_named(form, module):
     model.fit(X, y)
     with pytest.warns(UserWarning, match="not sorted by 'date'"):
         model.fit(X.sample(frac=1, random_state=0), y)
+
+
+def test_a_split_by_time_keeps_to_constraints():
+    X, y, _ = series("2023-01-01", "2023-06-30", trend=50)
+    options = {"validation_fraction": TimeSeriesSplit(), "monotonic_cst": {"date": 1}}
+    assert (np.diff(TorchRegressor(**options, max_epochs=3).fit(X, y).predict(X)) >= 0).all()

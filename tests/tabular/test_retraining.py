@@ -142,3 +142,27 @@ def test_a_model_that_began_without_a_season_says_when_it_could_have_one():
     model = TorchRegressor(max_epochs=1).fit(X[:200], y[:200]).partial_fit(X[200:300], y[200:300])
     with pytest.warns(UserWarning, match="'date' now span over a year"):
         model.partial_fit(X[300:], y[300:])
+
+
+def test_a_change_of_level_outlasts_the_month_that_shows_it():
+    days, rng = pd.date_range("2021", periods=920), np.random.default_rng(1)
+    y = 100 + 20 * np.sin(days.day_of_year.to_numpy() / 58.1) + rng.normal(0, 3, 920)
+    X, y[800:] = pd.DataFrame({"date": days}), y[800:] + 25
+    model = TorchRegressor(warm_start=True, random_state=0).fit(X[:800], y[:800])
+    assert rmse(y[840:], model.fit(X[800:840], y[800:840]).predict(X[840:])) < 8
+
+
+@pytest.mark.parametrize("filled", [[2.0, 3.0, 5.0], ["a", "b", "c"]])
+def test_rows_are_still_predicted_in_which_a_column_is_as_empty_as_it_was(filled):
+    X, y = month(OLD)
+    model = TorchRegressor(warm_start=True, random_state=0).fit(X.assign(extra=np.nan), y)
+    which = np.arange(len(X)) % 3
+    model.fit(X.assign(extra=np.take(filled, which)), y + 30 * which)
+    assert rmse(y, model.predict(X.assign(extra=np.nan))) < 5
+
+
+@pytest.mark.parametrize("constant", [0.0, "web", np.nan])
+def test_a_column_that_the_model_does_not_use_may_be_absent(constant):
+    X, y = month(OLD)
+    model = TorchRegressor(warm_start=True, max_epochs=2).fit(X.assign(same=constant), y)
+    assert model.fit(X[:5], y[:5]).predict_interval(X).shape == (len(X), 2)
