@@ -148,11 +148,16 @@ class Grams:
     def _places(self) -> dict[int, int]:
         return _by_hash(self.grams)
 
+    @cached_property
+    def _all_loadings(self) -> np.ndarray:
+        loadings = np.zeros((len(self.grams), len(self.centre)), np.float32)
+        loadings[self.idf > 0] = self.loadings
+        return loadings
+
     def describe(self, texts: Sequence[str | None]) -> tuple[np.ndarray, np.ndarray]:
         """Return each text's topics and ids side by side, and whether it has any known gram."""
         presence = _presence(texts, self._places, self.is_earlier)
-        sums = presence[:, self.idf > 0] @ self.loadings
-        topics = sums / _lengths(presence, self.idf)[:, None] - self.centre
+        topics = presence @ self._all_loadings / _lengths(presence, self.idf)[:, None] - self.centre
         is_word = presence.indices < len(self.word_counts)
         rows = np.repeat(np.arange(len(texts)), np.diff(presence.indptr))[is_word]
         slots = np.searchsorted(rows, rows, side="right") - np.arange(len(rows)) - 1

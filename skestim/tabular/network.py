@@ -26,7 +26,7 @@ from skestim.tabular.drift import Drift
 from skestim.tabular.members import IdEmbedding, MemberLinear, PiecewiseLinear
 from skestim.tabular.muon import Muon
 from skestim.tabular.recipe import TabularRecipe
-from skestim.tabular.shrinkage import Sample, date_scales, log_scales, prior_strengths
+from skestim.tabular.shrinkage import Sample, date_scales, log_scales, prior_strengths, residuals_of
 from skestim.tabular.trend import Trend
 from skestim.tabular.words import WordRule, word_layers
 from skestim.tensors import matrix_product
@@ -177,14 +177,19 @@ class TabularNet(nn.Module):
             self.output.bias.copy_(torch.tensor(baseline[..., None]))
         plain = self.plain_columns.cpu().numpy()
         scales = log_scales(sample._replace(features=sample.features[:, plain]), rng)
-        scales += date_scales(sample, self._dates, plain)
+        if self._dates:
+            scales += date_scales(sample, self._dates, plain)
         for drift in self._parts("drifts"):
             drift.start_from(sample.features)
         self.scales.copy_(torch.tensor(scales / _SCALE_GAIN)[:, None])
+        if len(plain) == sample.features.shape[1]:
+            return
+        residuals = [residuals_of(sample, member, plain) for member in range(self.n_members)]
         if self.ids is not None:
-            self.ids.shrink(self._id_groups, prior_strengths(sample, self._id_groups, plain))
+            halves = [prior_strengths(sample.features, self._id_groups, own) for own in residuals]
+            self.ids.shrink(self._id_groups, np.array(halves))
         for words in self._parts("words"):
-            words.start_from(sample, plain)
+            words.start_from(self.skip.new_tensor(sample.features.T[None]), residuals)
 
     def set_floors(self, floors: np.ndarray) -> None:
         """Add these to the probabilities of the classes, outside training."""
@@ -227,9 +232,8 @@ class TabularNet(nn.Module):
         """
         x = x.contiguous()
         parts = [] if self.embedding is None else [self.embedding(x)]
-        plain = (
-            x if len(self.plain_columns) == x.shape[1] else x.index_select(1, self.plain_columns)
-        )
+        has_ids = len(self.plain_columns) < x.shape[1]
+        plain = x.index_select(1, self.plain_columns) if has_ids else x
         parts.append(plain := plain.expand(self.n_members, -1, -1))
         parts += [] if self.ids is None else [self.ids(x)]
         # The scales have a mean square of 1, so that columns compete for them.

@@ -1,4 +1,4 @@
-"""Starting scales for columns, from trees, and the empirical-Bayes shrinkage of id embeddings.
+"""Starting scales for columns, dates and words, and the empirical-Bayes shrinkage of id embeddings.
 
 Each member of an ensemble is told only what its own training rows show, so that its validation
 rows stay new to it. What it is told is a scale for each column, and never a value for a row.
@@ -75,35 +75,25 @@ def _importances(sample: Sample, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(totals / totals.mean(axis=1, keepdims=True))
 
 
-def prior_strengths(sample: Sample, ids: list[Ids], plain: np.ndarray) -> np.ndarray:
-    """Return, by member and group of ids, the rows at which an id's effect is shrunk by half.
-
-    That is the variance of rows over that of the ids' effects, in what a linear model of the
-    `plain` columns leaves unexplained.
-    """
-    result = np.empty((len(sample.weights), len(ids)))
-    for member in range(len(result)):
-        features, y, weights, _ = _residuals(sample, member, plain)
-        result[member] = [_prior_count(g, features[:, g.columns], y, weights) for g in ids]
-    return result
-
-
-class _Residuals(NamedTuple):
+class Residuals(NamedTuple):
     """A member's rows, their standardised residuals, and the share of variance that those are."""
 
-    features: np.ndarray
+    rows: np.ndarray
     values: np.ndarray
     weights: np.ndarray
     share: float
 
 
-def _residuals(sample: Sample, member: int, columns: np.ndarray) -> _Residuals:
+def residuals_of(sample: Sample, member: int, columns: np.ndarray) -> Residuals:
     """Return what a linear model of some columns leaves of the targets."""
     rows = np.flatnonzero(weights := sample.weights[member])
-    features, weights = sample.features[rows], weights[rows] / weights[rows].mean()
+    weights = weights[rows] / weights[rows].mean()
     x, y = (
         values - np.average(values, axis=0, weights=weights)
-        for values in (features[:, columns[:_MAX_LINEAR_COLUMNS]], sample.targets[rows])
+        for values in (
+            sample.features[rows][:, columns[:_MAX_LINEAR_COLUMNS]],
+            sample.targets[rows],
+        )
     )
     total = max(np.square(y).sum(), 1e-12)
     if x.size:
@@ -112,7 +102,16 @@ def _residuals(sample: Sample, member: int, columns: np.ndarray) -> _Residuals:
     # A few outliers must not pass for effects.
     y = np.clip(y / max(np.sqrt(np.square(y).sum(axis=1).mean()), 1e-12), -3, 3)
     y = (y - y.mean(axis=0)) / max(np.sqrt(y.var(axis=0).sum()), 1e-12)
-    return _Residuals(features, y, weights, share)
+    return Residuals(rows, y, weights, share)
+
+
+def prior_strengths(features: np.ndarray, ids: list[Ids], residuals: Residuals) -> list[float]:
+    """Return, by group of ids, the rows at which an id's effect is shrunk by half.
+
+    That is the variance of the residuals over that of the ids' effects on them.
+    """
+    rows, values, weights, _ = residuals
+    return [_prior_count(x, features[np.ix_(rows, x.columns)], values, weights) for x in ids]
 
 
 def _prior_count(
@@ -144,18 +143,16 @@ def date_scales(sample: Sample, dates: Sequence[Dates], plain: np.ndarray) -> np
     """
     result = np.zeros((len(sample.weights), len(plain)))
     of_dates = [column for x in dates for column in (x.time, *x.cycles, *x.waves)]
-    for member in range(len(result) if dates else 0):
-        features, residuals, *_ = _residuals(sample, member, np.setdiff1d(plain, of_dates))
-        for group in dates:
-            for part in filter(None, [(group.time,), *zip(group.cycles), group.waves]):
-                chance = min(_chance(features[:, column], residuals) for column in part)
-                scale = 1 if chance < _CLEARLY else _MUTED
-                if group.years and part[0] == group.time:
-                    scale *= 0.3 if group.years < 2 else 0.03  # Its detail is left to the `Drift`.
-                # A season that came once may be that year's luck, so half the members doubt it.
-                if part == group.waves and group.years < 2 and member % 2:
-                    scale = _MUTED
-                result[member, plain.searchsorted(part)] = np.log(scale)
+    # One member's rows decide for all. So clear a verdict tells nothing of any one row.
+    rows, residuals, *_ = residuals_of(sample, 0, np.setdiff1d(plain, of_dates))
+    for group in dates:
+        for part in filter(None, [(group.time,), *zip(group.cycles), group.waves]):
+            chance = min(_chance(sample.features[rows, column], residuals) for column in part)
+            result[:, plain.searchsorted(part)] = 0 if chance < _CLEARLY else np.log(_MUTED)
+        if group.years:  # The detail of time is left to the `Drift`.
+            result[:, plain.searchsorted(group.time)] += np.log(0.3 if group.years < 2 else 0.03)
+        if group.years < 2:  # A season that came once may be luck, so half the members doubt it.
+            result[1::2, plain.searchsorted(group.waves)] = np.log(_MUTED)
     return result
 
 
@@ -175,24 +172,20 @@ def _bins(values: np.ndarray, n_bins: int) -> np.ndarray:
     return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
 
 
-def word_gains(sample: Sample, ids: np.ndarray, n_words: int, plain: np.ndarray) -> np.ndarray:
-    """Return, by member, a factor on each word's weight, which acts on its rate as a square.
+def word_gains(ids: np.ndarray, n_words: int, residuals: Residuals) -> np.ndarray:
+    """Return a factor on each word's weight, which acts on its rate as a square.
 
     It follows what the text and the word tell of the targets, so that one word which decides a
     long text is learnt first. Where the other columns tell much, all words are slow: they would
     take what those have yet to learn, and learn it by heart.
     """
-    result = np.empty((len(sample.weights), n_words))
-    for member in range(len(result)):
-        _, residuals, _, unexplained = _residuals(sample, member, plain)
-        own = ids[sample.weights[member] > 0]
-        rows, words = np.nonzero(own)[0], own[own > 0]
-        counts = np.bincount(words, minlength=n_words)
-        squares = sum(np.square(np.bincount(words, y[rows], n_words)) for y in residuals.T)
-        # A squared z-score, which is about 1 for a word that tells nothing.
-        scores = squares / np.maximum(counts * (1 - counts / len(own)), 1)
-        excess = (scores.clip(max=_DECISIVE) - 1)[counts > 1].sum() / max((counts > 1).sum(), 1)
-        usual = np.clip(excess / _TELLING_TEXT, 0.02, 1) * np.sqrt(1 + scores / 10)
-        decisive = np.maximum(scores - _DECISIVE, 0) / 10
-        result[member] = np.sqrt(usual * unexplained**8 + decisive)
-    return result
+    ids = ids[residuals.rows]
+    rows, words = np.nonzero(ids)[0], ids[ids > 0]
+    counts = np.bincount(words, minlength=n_words)
+    squares = sum(np.square(np.bincount(words, y[rows], n_words)) for y in residuals.values.T)
+    # A squared z-score, which is about 1 for a word that tells nothing.
+    scores = squares / np.maximum(counts * (1 - counts / len(ids)), 1)
+    excess = (scores.clip(max=_DECISIVE) - 1)[counts > 1].sum() / max((counts > 1).sum(), 1)
+    usual = np.clip(excess / _TELLING_TEXT, 0.02, 1) * np.sqrt(1 + scores / 10)
+    decisive = np.maximum(scores - _DECISIVE, 0) / 10
+    return np.asarray(np.sqrt(usual * residuals.share**8 + decisive))

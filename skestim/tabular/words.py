@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from skestim.inputs.schema import Ids
-from skestim.tabular.shrinkage import Sample, word_gains
+from skestim.tabular.shrinkage import Residuals, word_gains
 from skestim.tensors import matrix_product
 
 # Far above a rare word's gradient, which Adam would otherwise blow up to a full step.
@@ -51,10 +51,10 @@ class Words(nn.Module):
         self.idf.copy_(torch.tensor(idf))
         self.gains.copy_(torch.tensor(_GAIN * idf * np.sqrt(np.minimum(_FREQUENT / shares, 1))))
 
-    def start_from(self, sample: Sample, plain: np.ndarray) -> None:
-        """Suit each word's rate to what it tells beyond the `plain` columns."""
-        words = self._ids(torch.tensor(sample.features.T[None]).to(self.columns.device))[0].T
-        gains = word_gains(sample, words.cpu().numpy(), len(self.idf), plain)
+    def start_from(self, x: Tensor, residuals: list[Residuals]) -> None:
+        """Suit each word's rate to what it tells of each member's residuals in the rows `x`."""
+        words = self._ids(x)[0].T.cpu().numpy()
+        gains = np.array([word_gains(words, len(self.idf), own) for own in residuals])
         self.gains.mul_(self.gains.new_tensor(gains)[:, None])
 
     def _ids(self, x: Tensor) -> Tensor:
@@ -101,15 +101,14 @@ class Crosses(Words):
     def _buckets(keys: Tensor) -> Tensor:
         return keys * 2_654_435 % (2**31 - 1) % (_N_BUCKETS - 1) + 1
 
-    def start_from(self, sample: Sample, plain: np.ndarray) -> None:
-        by_row = self._keys(torch.tensor(sample.features.T[None]).to(self.columns.device))
-        keys, counts = np.unique(by_row.cpu().numpy(), return_counts=True)
+    def start_from(self, x: Tensor, residuals: list[Residuals]) -> None:
+        keys, counts = np.unique(self._keys(x).cpu().numpy(), return_counts=True)
         order = np.argsort(-counts, kind="stable")[: (counts > 1).sum()]
         buckets = self._buckets(torch.tensor(keys[order])).numpy()
         buckets, commonest = np.unique(buckets, return_index=True)
         self.owners[buckets] = self.owners.new_tensor(keys[order[commonest]])
         self._weigh(np.bincount(buckets, counts[order[commonest]], _N_BUCKETS))
-        super().start_from(sample, plain)
+        super().start_from(x, residuals)
 
     def _ids(self, x: Tensor) -> Tensor:
         buckets = self._buckets(keys := self._keys(x))
