@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from skestim.checks import listing
-from skestim.privacy import FEW_LEVELS, hidden
+from skestim.privacy import FEW_LEVELS, FEW_ROWS, hidden
 from skestim.tables import alerts, dates
 from skestim.tables.cells import category_key, verbatim
 from skestim.tables.columns import Column, Date, Ignored, Number
@@ -39,9 +39,11 @@ KINDS = ("number", "category", "date", "text", "ignore")
 _MOSTLY = 0.9
 _SAMPLED_TEXTS = 1000
 SEASONAL_YEARS = 1.04  # Within a year, a season cannot be told from a trend.
-# For the default network: the most levels that get an id, the share of the rows at which one of
-# many is also one-hot, and the share of values seen once at which a column is also read as text.
-MAX_LEVELS, _COMMON, _DIRTY = 30_000, 0.01, 0.02
+# For the default network: the most levels that get an id, and the share of the rows at which one of
+# many is also one-hot.
+MAX_LEVELS, _COMMON = 30_000, 0.01
+# The shares of rows whose level occurs once, or seldom, at which a column is also read as text.
+_DIRTY, _THIN = 0.02, 0.2
 _PADDED = re.compile(r"0\d{2,}|0\d\d\.\d+")
 _MIN_ROWS_TO_TELL_IDS = 20
 _ID_NAME = re.compile(
@@ -165,9 +167,12 @@ class KindInference:
             )
         common, n_rows = levels.common(), counts.total()
         is_cut_off, n_once = len(common) > self.max_categories, len(counts) - len(common)
-        is_varied = self.with_ids and (is_cut_off or n_once > max(FEW_LEVELS, _DIRTY * n_rows))
+        # Where nearly all rows have a well-known level, its spelling would only add noise.
+        is_thin = sum(n for n in counts.values() if n < FEW_ROWS) > _THIN * n_rows
+        is_varied = is_cut_off and (is_thin or self.is_earlier)
+        is_varied |= n_once > max(FEW_LEVELS, _DIRTY * n_rows)
         grams = None
-        if is_text or (is_varied and _are_words(cells.tally(rows), raw.title)):
+        if is_text or (self.with_ids and is_varied and _are_words(cells.tally(rows), raw.title)):
             grams = Grams.fit(cells.tally(rows), is_earlier=self.is_earlier)
         if grams is not None and not self.with_ids:
             return Text(levels.category([]), 0, np.zeros(0, np.int64), replace(grams, n_slots=0))
