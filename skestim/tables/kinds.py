@@ -44,6 +44,7 @@ SEASONAL_YEARS = 1.04  # Within a year, a season cannot be told from a trend.
 MAX_LEVELS, _COMMON = 30_000, 0.01
 # The shares of rows whose level occurs once, or seldom, at which a column is also read as text.
 _DIRTY, _THIN = 0.02, 0.2
+_LONG = 32  # With more ids of words than this, even texts that recur are no names of levels.
 _PADDED = re.compile(r"0\d{2,}|0\d\d\.\d+")
 _MIN_ROWS_TO_TELL_IDS = 20
 _ID_NAME = re.compile(
@@ -187,7 +188,9 @@ class KindInference:
             return column
         sizes = np.array([counts[level] for level in kept], np.int64)
         n_hot = min(int((sizes >= _COMMON * n_rows).sum()), self.max_categories)
-        if grams is not None and (is_text or column.rare_share > 0.5):
+        if grams is not None and not self.is_earlier:
+            is_text |= column.rare_share > 0.5 or grams.n_slots > _LONG
+        if grams is not None and is_text:
             return Text(column, n_hot, sizes, grams)
         return OpenEnded(column, n_hot, sizes, grams, may_cross=not self.is_earlier)
 

@@ -65,7 +65,7 @@ class OpenEnded(Column):
         if grams is not None and grams.n_slots:
             first = start + len(self.parts()) - grams.n_slots
             counts = np.append(0, grams.word_counts)
-            groups.append(Ids(first, grams.n_slots, counts, is_text=not grams.is_earlier))
+            groups.append(Ids(first, grams.n_slots, counts, is_text=self.kind == "text"))
         return groups
 
     def read(self, raw: RawColumn) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

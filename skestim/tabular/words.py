@@ -72,7 +72,7 @@ class Words(nn.Module):
         return matrix_product(self.to_hidden, scores), matrix_product(self.to_outputs, scores)
 
 
-_MIN_CROSSED, _MAX_CROSSED = 4, 8
+_MIN_CROSSED, _MAX_CROSSED = 5, 8
 _N_BUCKETS, _MAX_ID = 1 << 15, 1 << 15
 
 

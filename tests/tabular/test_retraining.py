@@ -77,7 +77,7 @@ def wide_table(seed, shift, n_rows=900):
             "nearly_many": rng.integers(98 + 9 * shift, size=n_rows).astype(str).astype(object)
             + "x",
             "many": pd.Categorical(rng.integers(150 + 9 * shift, size=n_rows)),
-            **{f"more{i}": pd.Categorical(rng.integers(110, size=n_rows)) for i in range(3)},
+            **{f"more{i}": pd.Categorical(rng.integers(110, size=n_rows)) for i in range(4)},
             "code": rng.integers(50 + 9 * shift, size=n_rows),
             "size": np.where(rng.random(n_rows) < 0.1 * shift, np.nan, rng.normal(size=n_rows)),
             "day": pd.Timestamp("2020") + pd.to_timedelta(rng.integers(900, size=n_rows), "D"),

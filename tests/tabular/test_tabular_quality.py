@@ -258,8 +258,8 @@ def test_a_lone_column_of_names_that_repeat_is_a_table():
 def test_pairs_of_levels_are_learnt_among_many_large_categories(tmp_path):
     rng = np.random.default_rng(0)
     first, second = rng.integers(150, size=(2, 900))[:, pair := rng.integers(900, size=4000)]
-    others = rng.integers(150, size=(2, 4000))
-    X = pd.DataFrame(np.vstack([first, second, others]).T, columns=list("abcd")).astype("category")
+    others = rng.integers(150, size=(3, 4000))
+    X = pd.DataFrame(np.vstack([first, second, others]).T, columns=list("abcde")).astype("category")
     y = (rng.random(900) < 0.5)[pair]
     model = TorchClassifier(random_state=0, max_epochs=10).fit(X[:3000], y[:3000])
     assert model.score(X[3000:], y[3000:]) > 0.85
