@@ -111,7 +111,7 @@ def prior_strengths(features: np.ndarray, ids: list[Ids], residuals: Residuals) 
     That is the variance of the residuals over that of the ids' effects on them.
     """
     rows, values, weights, _ = residuals
-    return [_prior_count(x, features[np.ix_(rows, x.columns)], values, weights) for x in ids]
+    return [_prior_count(x, features[:, x.columns][rows], values, weights) for x in ids]
 
 
 def _prior_count(

@@ -99,7 +99,8 @@ class Crosses(Words):
 
     @staticmethod
     def _buckets(keys: Tensor) -> Tensor:
-        return keys * 2_654_435 % (2**31 - 1) % (_N_BUCKETS - 1) + 1
+        prime, n_buckets = (keys.new_full((), n) for n in (2**31 - 1, _N_BUCKETS - 1))
+        return keys * 2_654_435 % prime % n_buckets + 1
 
     def start_from(self, x: Tensor, residuals: list[Residuals]) -> None:
         keys, counts = np.unique(self._keys(x).cpu().numpy(), return_counts=True)

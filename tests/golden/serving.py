@@ -3,13 +3,14 @@
 import json
 
 import numpy as np
+import pandas as pd
 import torch
 
-from skestim import TorchClassifier, TorchRegressor, heads, hooks, nn, storage
-from tests.golden.write import FIT, ROOT, X, small
+from skestim import TableEncoder, TorchClassifier, TorchRegressor, heads, hooks, nn, storage
+from tests.golden.write import FIT, ROOT, TEXTS, TINY, X, small
 
 SHARES = np.exp(X[:, :3]) / np.exp(X[:, :3]).sum(axis=1, keepdims=True)
-NAMES = ("raw", "soft", "texts", "language")
+NAMES = ("raw", "soft", "table", "texts", "language")
 
 
 def case(name):
@@ -19,6 +20,14 @@ def case(name):
         return small(TorchRegressor, nn.MLP, sizes, loss=head), X, SHARES.astype("f4")
     if name == "soft":
         return small(TorchClassifier, nn.MLP, {"hidden": 3}, hooks=hooks.Validate(2)), X, SHARES
+
+    if name == "table":
+        rows = np.arange(60)
+        table = pd.DataFrame({"code": pd.Categorical(rows % 29)})
+        table["day"] = pd.date_range("2020", periods=60, freq="13D", tz="Europe/Oslo")
+        table["note"] = [f"{TEXTS[row % 24]} no. {row}" for row in rows]
+        encode = TableEncoder(max_categories=3)
+        return small(TorchRegressor, None, TINY, encode=encode), table, np.sin(rows / 5) + rows / 20
 
     from tests.integrations import tiny
 
