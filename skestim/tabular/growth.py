@@ -103,7 +103,7 @@ def _shrinkage(network: TabularNet, places: np.ndarray) -> dict[int, np.ndarray]
     if network.ids is None:
         return {}
     groups: list[Ids] = network._id_groups
-    gains, halves, start = network.ids.gains[:, 0].double().cpu().numpy(), {}, 0
+    gains, halves, start = network.ids.gains[:, 0].cpu().double().numpy(), {}, 0
     for group in groups:
         own, start = gains[:, start : start + len(group.counts)], start + len(group.counts)
         shares = 2 * own.max(axis=1)
