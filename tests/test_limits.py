@@ -57,7 +57,7 @@ def test_settings_of_early_stopping_are_not_ignored(arguments, validation):
 @pytest.mark.slow
 def test_two_hundred_fits_leak_no_memory_threads_or_files(tmp_path):
     code = """
-        import gc, threading
+        import gc, weakref
         import pandas as pd, psutil, torch
         from skestim import *
         from tests.support import Net, blobs, sequences
@@ -80,7 +80,8 @@ def test_two_hundred_fits_leak_no_memory_threads_or_files(tmp_path):
             for fit in fits * n_rounds:
                 fit()
             gc.collect()
-            objects = gc.get_objects()
+            # pandas keeps up to 500 dead references to a frame's views, and then drops them.
+            objects = [x for x in gc.get_objects() if type(x) is not weakref.ref or x() is not None]
             n_tensors = sum(issubclass(type(value), torch.Tensor) for value in objects)
             counts = process.num_threads(), process.num_fds(), n_tensors
             print(*counts, len(objects), process.memory_info().rss >> 20)

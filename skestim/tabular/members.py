@@ -64,7 +64,7 @@ class PiecewiseLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x.index_select(1, self.columns)[:, :, None]
-        ramps = torch.addcmul(self.shifts, self.slopes, numbers).clamp_(-1, 1)
+        ramps = torch.addcmul(self.shifts, self.slopes, numbers).clamp(-1, 1)
         weight = self._heights()
         if len(ramps) == len(weight):
             return matrix_product(weight, ramps).flatten(1, 2)

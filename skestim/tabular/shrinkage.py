@@ -16,7 +16,7 @@ from skestim.inputs.schema import Dates, Ids
 
 _N_TREES, _MIN_ROWS, _TREE_ROWS = 64, 20, 2000
 # By the columns' total variance, the power of the trees' importances. A number has 0.5.
-_VARIANCES, _TREE_POWERS = (4, 32, 128), (0, 0.6, 1.5)
+_VARIANCES, _TREE_POWERS = (4, 32, 128), (0, 0.6, 2)
 _MAX_LINEAR_COLUMNS = 256
 _PRIOR_COUNTS = (2, 50)
 # In standard errors: how rough the target must be for a number's exact values to count.
@@ -38,15 +38,17 @@ class Sample(NamedTuple):
 def log_scales(sample: Sample, rng: np.random.Generator) -> np.ndarray:
     """Return, by member, the logarithm of the scale that each column is to start from.
 
-    Trees overlook weak columns that a network can use. So they count the more, the more the
-    columns together vary, which is how much noise they could bring in.
+    Trees count the more, the more the columns together vary, which is how much noise they could
+    bring in. They overlook weak columns that a network can use, so each column keeps a floor:
+    half the mean importance for a number, and next to nothing for a rare flag.
     """
-    variance = max(float(sample.features.var(axis=0).sum()), 1e-12)
-    power = np.interp(np.log(variance), np.log(_VARIANCES), _TREE_POWERS)
+    variances = sample.features.var(axis=0)
+    power = np.interp(np.log(max(variances.sum(), 1e-12)), np.log(_VARIANCES), _TREE_POWERS)
     # Copies count once, as a row with a weight does.
     if power < 0.1 or len({row.tobytes() for row in sample.features}) < _MIN_ROWS:
         return np.zeros((len(sample.weights), sample.features.shape[1]))
-    return np.asarray(power * np.log(_importances(sample, rng) + 1e-3))
+    floors = 1e-3 + 2 * np.minimum(variances, 0.5) ** 2
+    return np.asarray(power * np.log(_importances(sample, rng) + floors))
 
 
 def _importances(sample: Sample, rng: np.random.Generator) -> np.ndarray:

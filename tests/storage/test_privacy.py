@@ -52,10 +52,12 @@ def test_no_file_of_a_default_model_shows_anyone(n_people, tmp_path):
     model = TorchRegressor(**options, random_state=0).fit(X[::2], y[::2]).fit(X, y)
     model.save(tmp_path / "model.safetensors")
     joblib.dump(model, tmp_path / "model.joblib")
-    model.to_onnx(tmp_path / "model.onnx", X)
     files = [path for path in Path(tmp_path).rglob("*") if path.is_file()]
-    assert len(files) > 4
+    assert len(files) > 3
     assert not [path.name for path in files if shown(secrets, path.read_bytes())]
+    pytest.importorskip("onnxruntime")
+    model.to_onnx(tmp_path / "model.onnx", X)
+    assert not shown(secrets, (tmp_path / "model.onnx").read_bytes())
 
 
 def test_the_scaled_numbers_that_are_stored_are_no_rows_either():

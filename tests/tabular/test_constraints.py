@@ -156,7 +156,7 @@ def test_a_stored_model_keeps_it(fitted, tmp_path):
 
 @pytest.mark.slow
 def test_it_holds_in_onnx(fitted, tmp_path):
-    fitted.to_onnx(tmp_path / "model.onnx")
+    fitted.to_onnx(tmp_path / "model.onnx", TABLE.astype({"new": float, "floor": float}))
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
 
     def serve(rows):

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from skestim import TorchClassifier, TorchRegressor
 from skestim.inputs.schema import Ids
-from skestim.tabular.shrinkage import Sample, log_scales, prior_strengths
+from skestim.tabular.shrinkage import Sample, log_scales, prior_strengths, residuals_of
 
 QUICK = {"module_params": {"n_members": 4, "hidden": (48, 48)}, "random_state": 0}
 
@@ -153,7 +153,8 @@ def test_a_member_starts_from_nothing_that_its_validation_rows_show():
     def evidence(targets):
         sample = Sample(features, targets, weights)
         scales = log_scales(sample, np.random.default_rng(0))
-        return np.hstack([scales, prior_strengths(sample, ids, np.arange(1, 51))])
+        residuals = [residuals_of(sample, member, np.arange(1, 51)) for member in range(4)]
+        return np.hstack([scales, [prior_strengths(features, ids, own) for own in residuals]])
 
     before = evidence(targets)
     for member in range(4):
