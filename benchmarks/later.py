@@ -25,7 +25,9 @@ from sklearn.preprocessing import FunctionTransformer
 
 def with_calendar(X):
     when = X["when"].dt
-    return X.assign(month=when.month, weekday=when.day_of_week, day=when.day_of_year, hour=when.hour)
+    return X.assign(
+        month=when.month, weekday=when.day_of_week, day=when.day_of_year, hour=when.hour
+    )
 
 
 def as_categories(X):
