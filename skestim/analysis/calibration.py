@@ -180,9 +180,9 @@ class Calibration:
         self, model: Model, examples: Examples, size: int, inputs: Tree, summary: Summary | None
     ) -> novelty.Doubt:
         """Ask how new each row is. The targets of all outputs are side by side."""
-        keys = list(self.bands)
+        keys, n_targets = list(self.bands), sum(map(len, self.bands.values()))
         if not novelty.can_be_novel(examples, inputs):
-            return novelty.Doubt(np.ones(1), np.zeros((1, sum(map(len, self.bands.values())))))
+            return novelty.Doubt(np.ones(1), np.zeros((1, n_targets)))
         ends = np.cumsum([part.row_size for part in leaves(examples.features)])
 
         def predict(table: np.ndarray) -> np.ndarray:
@@ -192,7 +192,7 @@ class Calibration:
             return np.hstack([responses[key][:, 0] for key in keys])
 
         table = as_matrix(examples.features)
-        return novelty.doubt_of(table, predict, inputs, summary, self.reached)
+        return novelty.doubt_of(table, predict, n_targets, inputs, summary, self.reached)
 
     def intervals(
         self,
@@ -292,12 +292,15 @@ def _bands(
         ]
 
     labels = np.vstack([seen.labels[key] for seen in (held_out, trained) if seen is not None])
-    ranges = zip(labels.min(axis=0).tolist(), labels.max(axis=0).tolist(), strict=True)
-    signs = [
-        (low >= 0, low < 0 and high <= 0) if head.keeps_sign else (False,) for low, high in ranges
-    ]
+    lows, highs = labels.min(axis=0).tolist(), labels.max(axis=0).tolist()
     others = None if trained is None else by_target(trained)
     return [
-        Band.fit(rows, groups, others[i] if others else None, *signs[i])
+        Band.fit(
+            rows,
+            groups,
+            others[i] if others else None,
+            is_nonnegative=head.keeps_sign and lows[i] >= 0,
+            is_nonpositive=head.keeps_sign and lows[i] < 0 and highs[i] <= 0,
+        )
         for i, rows in enumerate(by_target(held_out))
     ]

@@ -220,7 +220,15 @@ class Band:
     is_nonpositive: bool = False
 
     @classmethod
-    def fit(cls, held_out: Rows, groups: np.ndarray, trained: Rows | None, *signs: bool) -> Self:
+    def fit(
+        cls,
+        held_out: Rows,
+        groups: np.ndarray,
+        trained: Rows | None,
+        *,
+        is_nonnegative: bool,
+        is_nonpositive: bool,
+    ) -> Self:
         """Score the held-out rows. Some `trained` rows may help to show where the noise is."""
         table, errors, weights = held_out.table, held_out.errors, held_out.weights
         folds = np.unique(groups, return_inverse=True)[1] % _N_FOLDS
@@ -231,7 +239,7 @@ class Band:
             folds = np.append(folds, np.full(len(trained.table), -1))
         noise, sizes = Noise.fit(table, errors, weights, folds)
         scores = Scores.of((errors / sizes)[folds >= 0], held_out.weights, groups)
-        return cls(noise, scores, *signs)
+        return cls(noise, scores, is_nonnegative, is_nonpositive)
 
     def moved(self, places: np.ndarray) -> Self:
         """Return the band for a table whose features have moved to these places."""

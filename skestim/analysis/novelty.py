@@ -68,21 +68,27 @@ def mean_distance(examples: Examples, inputs: Tree) -> float:
 
 
 def doubt_of(
-    table: np.ndarray, predict: Predict, inputs: Tree, summary: Summary | None, reached: float
+    table: np.ndarray,
+    predict: Predict,
+    n_targets: int,
+    inputs: Tree,
+    summary: Summary | None,
+    reached: float,
 ) -> Doubt:
     """Probe the model. The held-out rows have `reached` that mean distance in time."""
-    factor, variance = np.ones(len(table)), np.zeros((len(table), predict(table[:1]).shape[1]))
+    factor, variance = np.ones(len(table)), np.zeros((len(table), n_targets))
     distances = _distances(table, times := _times(inputs))
     if (rows := np.flatnonzero(distances.any(axis=1))).size:
         steps = _steps_in_time(table[rows], distances[rows] > 0, times, predict)
         distance = distances[rows].max(axis=1, keepdims=True)
         variance[rows] = np.maximum(_drift(steps, distance) - _drift(steps, reached), 0)
         factor[rows] += _LATER * np.maximum(_onset(distance[:, 0]) - _onset(reached), 0)
-    for fitted, start in with_starts(inputs) if summary else ():
+    if summary is None:
+        return Doubt(factor, variance)
+    for fitted, start in with_starts(inputs):
         for category, features, marks in fitted.encoding.levels() if fitted.encoding else ():
             rows = np.flatnonzero(~table[:, start + marks].any(axis=1))
             if category.rare_share < _SELDOM and rows.size:
-                assert summary is not None
                 variance[rows] += _over_levels(table[rows], start + features, summary, predict)
     return Doubt(factor, variance)
 

@@ -58,8 +58,8 @@ from skestim.runtime.randomness import Purpose, derive, resolve_seed
 from skestim.storage.checkpoint_files import class_to_continue, is_from_earlier_format
 from skestim.tabular.recipe import TabularRecipe
 
-SuitModule = Callable[[Estimator, Tree, Tree, Estimator | None], None]
-"""Changes a core's module, given X, how X is encoded, and the core that it goes on from."""
+SuitModule = Callable[[Estimator, Tree, Tree, bool], None]
+"""Changes a core's module, given X, how X is encoded, and whether it is trained already."""
 
 _SHARE_FOR_NEWEST = 0.5  # Of the epochs of a fit that was validated on its newest rows.
 
@@ -205,7 +205,7 @@ class Fit:
         examples, n_epochs = self._examples, n_epochs or len(self._core.history_)
         with unwatched(self._core) as twin:
             result = self._grown(self.result, twin, examples)
-            self._suit_module(twin, examples.features, result.inputs, twin)
+            self._suit_module(twin, examples.features, result.inputs, True)
             examples = self._encoded(examples, result.inputs)
             source = self._training_source(examples, len(examples), batch_size)
             twin.train(source, epochs=math.ceil(n_epochs * _SHARE_FOR_NEWEST))
@@ -442,7 +442,7 @@ class Fit:
             inputs = self._previous.inputs
         else:
             raise ValueError("encode has changed, and a trained model cannot follow. Fit afresh.")
-        self._suit_module(core, training.features, inputs, None if previous is None else core)
+        self._suit_module(core, training.features, inputs, previous is not None)
         return inputs
 
     def _training_source(

@@ -124,9 +124,9 @@ class Supervised(Flat, LabelOptions):
         )
 
     def _suit_module(
-        self, y: Any, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
+        self, y: Any, core: Estimator, features: Tree, inputs: Tree, is_trained: bool
     ) -> None:
-        constrain(core, self.monotonic_cst, features, y, inputs, previous)
+        constrain(core, self.monotonic_cst, features, y, inputs, is_trained)
 
     def _head(self, labels: Tree = None, previous: heads.Head | None = None) -> heads.Head:
         if isinstance(self.loss, heads.Head) and self.loss.is_raw:

@@ -125,8 +125,10 @@ def _is_later(training: Examples, validation: Examples, inputs: Tree) -> bool:
     if not training.is_dense:
         return False
     for part, fitted in zip(leaves(training.features), leaves(inputs), strict=False):
-        for feature in time_features(fitted):
-            past, future = (part.values[x.row_numbers().ravel()] for x in (training, validation))
+        if not (times := time_features(fitted)):
+            continue
+        past, future = (part.values[x.row_numbers().ravel()] for x in (training, validation))
+        for feature in times:
             # Not the extremes, since a missing date counts as the median.
             if np.quantile(past[:, feature], 0.98) <= np.quantile(future[:, feature], 0.3):
                 return True

@@ -54,15 +54,15 @@ def with_rehearsed_rows(new: Examples, model: Model, inputs: Input, summary: Sum
         if known.any():
             expected = head.decode(predict(table[known])[:, 0])
             answers[::2] = _corrected(answers[::2], expected, labels.values[used[known]])
-    table = earlier
     weights, rows = new.weights, new.row_numbers()
     if weights is not None:
-        usual = np.full(len(table), weights.values[rows].mean())
+        usual = np.full(len(earlier), weights.values[rows].mean())
         weights = weights.with_values(np.append(weights.values, usual))
-    added = np.broadcast_to(len(features) + np.arange(len(table)), (*rows.shape[:-1], len(table)))
+    added = len(features) + np.arange(len(earlier))
+    added = np.broadcast_to(added, (*rows.shape[:-1], len(earlier)))
     return replace(
         new,
-        features=features.with_values(np.vstack([features.values, table])),
+        features=features.with_values(np.vstack([features.values, earlier])),
         labels=labels.with_values(np.append(labels.values, answers)),
         weights=weights,
         rows=np.hstack([rows, added]),

@@ -326,7 +326,7 @@ class SKCompat(CallbackSupportMixin, UncertaintyMixin, Explainer):
         return None
 
     def _suit_module(
-        self, y: Any, core: Estimator, features: Tree, inputs: Tree, previous: Estimator | None
+        self, y: Any, core: Estimator, features: Tree, inputs: Tree, is_trained: bool
     ) -> None:
         """Change the module of a core that is about to train, now that X's encoding is known."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skestim.privacy import FEW_LEVELS, hidden, number_hashes, text_hash
+from skestim.privacy import FEW_LEVELS, number_hashes, text_hash
 
 
 def hide_rare_values(fields: dict[str, Any]) -> None:
@@ -30,6 +30,4 @@ def hide_rare_levels(columns: list[Any]) -> None:
 def _hidden(category: Any, counts: Sequence[int]) -> Any:
     if category.hides_rare or (len(category.levels) <= FEW_LEVELS and not category.rare_share):
         return category
-    stored = {x: hidden(x, count) for x, count in zip(category.levels, counts, strict=True)}
-    exact = tuple(stored[level] for level in category.exact)
-    return replace(category, levels=tuple(stored.values()), exact=exact, hides_rare=True)
+    return replace(category.with_rare_hidden(counts), hides_rare=True)

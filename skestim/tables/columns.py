@@ -1,15 +1,15 @@
 """How one column is read, once its kind is settled."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from skestim.checks import listing
-from skestim.privacy import Level, text_hash
+from skestim.privacy import Level, hidden, text_hash
 from skestim.tables import alerts, dates
 from skestim.tables.cells import Cells, category_key, synonyms, verbatim
 from skestim.tables.numbers import (
@@ -269,6 +269,12 @@ class Category(Column):
             " is missing" if level is None else f"={level if isinstance(level, str) else f'#{i}'}"
             for i, level in enumerate(self.levels[:n_levels])
         ]
+
+    def with_rare_hidden(self, counts: Iterable[int]) -> Self:
+        """Hash the levels that few rows have, given the rows of each."""
+        stored = {x: hidden(x, int(n)) for x, n in zip(self.levels, counts, strict=True)}
+        exact = tuple(stored[level] for level in self.exact)
+        return replace(self, levels=tuple(stored.values()), exact=exact)
 
     @cached_property
     def by_key(self) -> dict[Level, int]:

@@ -43,10 +43,12 @@ def _is_word(gram: str) -> bool:
     return gram[0] == gram[-1] == " "
 
 
-def _shared(tally: Counter[str | None], is_earlier: bool) -> tuple[Counter[str], Counter[str]]:
+def _shared(
+    texts: list[str], tally: Counter[str | None], is_earlier: bool
+) -> tuple[Counter[str], Counter[str]]:
     """Count the texts and the rows that have each gram. Keep those that recur, commonest first."""
     n_texts, n_rows, by_word = Counter[str](), Counter[str](), dict[str, set[str]]()
-    for text in _sampled(tally):
+    for text in texts:
         found = _grams_of(text, is_earlier, by_word)
         n_texts.update(found)
         n_rows.update(found if tally[text] == 1 else dict.fromkeys(found, tally[text]))
@@ -107,7 +109,8 @@ class Grams:
     @classmethod
     def fit(cls, tally: Counter[str | None], *, is_earlier: bool) -> Self | None:
         """Learn from distinct texts and their counts. Return `None` if they share no gram."""
-        texts, (n_texts, n_rows) = _sampled(tally), _shared(tally, is_earlier)
+        texts = _sampled(tally)
+        n_texts, n_rows = _shared(texts, tally, is_earlier)
         words = list(filter(_is_word, n_rows))[: _EARLIER_MAX_WORDS if is_earlier else _MAX_WORDS]
         pieces = [gram for gram in n_rows if not _is_word(gram)][:_MAX_PIECES]
         if not (grams := (*words, *pieces)):
@@ -133,7 +136,8 @@ class Grams:
 
     def with_words_of(self, tally: Counter[str | None]) -> Self:
         """Give ids to the new words of more texts. The topics stay as they are."""
-        n_rows, n_words = _shared(tally, self.is_earlier)[1], len(self.word_counts)
+        n_rows = _shared(_sampled(tally), tally, self.is_earlier)[1]
+        n_words = len(self.word_counts)
         words = [x for x in filter(_is_word, n_rows) if text_hash(x) not in self._places]
         if not self.n_slots or not (words := words[: max(_MAX_WORDS - n_words, 0)]):
             return self

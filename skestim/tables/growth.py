@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skestim.privacy import FEW_LEVELS, FEW_ROWS, Level, hidden, text_hash
+from skestim.privacy import FEW_LEVELS, FEW_ROWS, Level, text_hash
 from skestim.tables.blocks import Numbers, Places, Scan, scan, slots_of
 from skestim.tables.columns import Category, Column, Ignored
 from skestim.tables.encoder import Encoding, TableEncoder, encoding_of
@@ -119,7 +119,8 @@ def _with_levels(column: Column, raw: RawColumn, rows: Rows, inference: KindInfe
     if not isinstance(category, Category):
         return column
     cells, n_known = raw.cells(), len(category.levels)
-    levels = Levels.of(raw, cells.counts(rows) * np.less(category.places(cells), 0))
+    by_value, places = cells.counts(rows), np.array(category.places(cells))
+    levels = Levels.of(raw, by_value * (places < 0))
     are_many = n_known + category.n_rare + len(levels.counts) > FEW_LEVELS
     # Where levels have been left out as rare, so is a new one that comes once.
     new = [x for x in levels.common() if levels.counts[x] > 1 or not category.n_rare]
@@ -127,7 +128,8 @@ def _with_levels(column: Column, raw: RawColumn, rows: Rows, inference: KindInfe
         return column
     exact = levels.stored(sorted(levels.exact.intersection(new)), are_many=are_many)
     if are_many and n_known + category.n_rare <= FEW_LEVELS:
-        category = _with_rare_hidden(category, cells.counts(rows), category.places(cells))
+        # The list has been short, so its levels are readable. Only these rows can show them common.
+        category = category.with_rare_hidden(np.bincount(places + 1, by_value, n_known + 1)[1:])
     known = category.levels + levels.stored(new, are_many=are_many)
     category = replace(category, levels=known, exact=category.exact + exact)
     counts = np.array([levels.counts[level] for level in new])
@@ -138,14 +140,6 @@ def _with_levels(column: Column, raw: RawColumn, rows: Rows, inference: KindInfe
     if len(known) <= inference.max_categories:
         return category
     return OpenEnded(category, n_known, np.append(np.full(n_known, FEW_ROWS), counts), None)
-
-
-def _with_rare_hidden(category: Category, by_value: np.ndarray, places: list[int]) -> Category:
-    """Hash the levels of a list that has been short, unless these rows show them to be common."""
-    counts = np.bincount(np.add(places, 1), by_value, len(category.levels) + 1)[1:]
-    stored = {x: hidden(x, int(count)) for x, count in zip(category.levels, counts, strict=True)}
-    exact = tuple(stored[level] for level in category.exact)
-    return replace(category, levels=tuple(stored.values()), exact=exact)
 
 
 def _learn_numbers(encoder: TableEncoder, old: Numbers, columns: list[Column], seen: Scan) -> None:

@@ -173,8 +173,10 @@ class KindInference:
         is_varied = is_cut_off and (is_thin or self.is_earlier)
         is_varied |= n_once > max(FEW_LEVELS, _DIRTY * n_rows)
         grams = None
-        if is_text or (self.with_ids and is_varied and _are_words(cells.tally(rows), raw.title)):
-            grams = Grams.fit(cells.tally(rows), is_earlier=self.is_earlier)
+        if is_text or (self.with_ids and is_varied):
+            tally = cells.tally(rows)
+            if is_text or _are_words(tally, raw.title):
+                grams = Grams.fit(tally, is_earlier=self.is_earlier)
         if grams is not None and not self.with_ids:
             return Text(levels.category([]), 0, np.zeros(0, np.int64), replace(grams, n_slots=0))
         is_open = grams is not None or (self.with_ids and is_cut_off)

@@ -30,33 +30,33 @@ def constrain(
     features: Tree,
     y: Any,
     inputs: Tree,
-    previous: Estimator | None,
+    is_trained: bool,
 ) -> None:
     """Give a core that is about to train the module that keeps to the constraints.
 
-    `features` and y are as they were given, and `previous` is the core whose training it continues.
+    `features` and y are as they were given. If the core `is_trained`, it goes on from its module.
     """
     signs = None
     if monotonic_cst is not None:
         _check_supported(core, features, inputs)
         columns = inputs.layout.columns
         # Positions count as in the first fit. Only `warm_start_from` brings another order.
-        order = features.columns if previous is None and columns is not None else columns
+        order = features.columns if not is_trained and columns is not None else columns
         wanted = _by_column(monotonic_cst, order, inputs.layout.shape[0])
         signs = _by_feature([wanted.get(title, 0) for title in _titles(inputs)], inputs)
-    if previous is not None and not is_same(signs, _signs_of(previous.module_)):
+    if is_trained and not is_same(signs, _signs_of(core.module_)):
         raise ValueError(
             "monotonic_cst has changed, or names a column that has been constant so far. A trained "
             "model cannot follow, so fit afresh."
         )
     if signs is None:
         return
-    if previous is None and core.warm_start_from is not None:
+    if not is_trained and core.warm_start_from is not None:
         _check_donor(core.warm_start_from, signs)
     heads = core.head.output_heads().items()
     of_classes = [head.picks_one_class and _direction(_labels_of(y, key)) for key, head in heads]
-    if previous is not None and trained_state(previous).built_from:
-        of_classes = trained_state(previous).built_from["module_params"]["of_classes"]
+    if is_trained and (built_from := trained_state(core).built_from):
+        of_classes = built_from["module_params"]["of_classes"]
     core.module = MonotoneNet
     core.module_params = {**(core.module_params or {}), "signs": signs, "of_classes": of_classes}
 
