@@ -95,6 +95,9 @@ class Recipe:
     max_epochs : int, default=500
         A cap on `min_steps`, for tiny data.
     patience : int, default=10
+    late_patience : float, optional
+        In its second half, a fit also stops once no validation has been better for this share of
+        its steps.
     validation_fraction : float, default=0.1
     rows_to_validate : int, default=1000
         With fewer rows, none are held out for early stopping.
@@ -139,6 +142,7 @@ class Recipe:
     max_steps: int = 50_000
     max_epochs: int = 500
     patience: int = 10
+    late_patience: float | None = None
     validation_fraction: float = 0.1
     rows_to_validate: int = 1000
     class_rows_to_validate: int = 1

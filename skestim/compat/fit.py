@@ -324,7 +324,7 @@ class Fit:
             "epochs": self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
             "steps": steps,
             "eval_input_fn": validation,
-            "patience": unless_auto(settings.patience, self._recipe.patience) if stops else None,
+            "patience": settings.patience if stops else None,
             "monitor": unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
         }
 

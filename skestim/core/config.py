@@ -78,8 +78,8 @@ class TrainConfig(TrainingOptions, LabelOptions):
 
     `builds` is `module`, or the earlier design of it that an old model or checkpoint has.
     `call_hooks` are the ``hooks`` of ``train``, and `reads_users_data` says whether its inputs run
-    code of the user's. "auto" is resolved in `schedule` and `clip_norm`, and in `optimizer` and
-    `average_decay` unless the recipe has something special for them.
+    code of the user's. "auto" is resolved in `schedule`, `clip_norm` and `patience`, and in
+    `optimizer` and `average_decay` unless the recipe has something special for them.
     """
 
     module: ModuleArgument
@@ -90,6 +90,7 @@ class TrainConfig(TrainingOptions, LabelOptions):
     steps: int | None = None
     max_steps: int | None = None
     patience: int | None = None
+    late_patience: float | None = None
     monitor: Any = "loss"
     call_hooks: AnyHook | Sequence[AnyHook] | None = None
     resume: bool | str = False
@@ -106,6 +107,9 @@ class TrainConfig(TrainingOptions, LabelOptions):
         self.names_optimizer = not is_auto(self.optimizer)
         resolved["schedule"] = unless_auto(self.schedule, "constant")
         resolved["clip_norm"] = unless_auto(self.clip_norm, self.recipe.clip_norm)
+        if is_auto(self.patience):
+            resolved["patience"] = self.recipe.patience
+            resolved["late_patience"] = self.recipe.late_patience
         # A recipe's update rules need not have AdamW's options, which these three may set.
         is_steered = self.optimizer_params or self.train_step or isinstance(self.schedule, type)
         if is_steered or not self.recipe.update_rules:

@@ -168,7 +168,7 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
         steps: int | None = None,
         max_steps: int | None = None,
         eval_input_fn: Any = None,
-        patience: int | None = None,
+        patience: int | str | None = None,
         monitor: Any = "loss",
         hooks: Any = None,
         resume: bool | str = False,
@@ -190,8 +190,9 @@ class Estimator(Parametrised, LabelOptions, TrainingOptions):
             Like `steps`, but a total over all calls. Once it is reached, nothing happens.
         eval_input_fn : callable, optional
             What to validate on after each epoch.
-        patience : int, optional
+        patience : int or "auto", optional
             Stop after this many epochs with no better validation, and restore the best weights.
+            "auto" goes by the module's `Recipe`.
         monitor : metric or "loss", default="loss"
             What `patience`, the "plateau" schedule and ``ReduceLROnPlateau`` watch.
         hooks : Hook, function or list, optional

@@ -72,7 +72,7 @@ class Loop:
             self._validation = Validation(model, plan.validation, config, plan, progress.seed)
         if config.patience is not None:
             self._stopping = EarlyStopping(
-                model, config.recipe, config.patience, progress.best, plan.validates_members
+                model, config, budget, progress.best, plan.validates_members
             )
         self._transform = config.batch_transform and BatchTransform(model, config, plan)
         self._norms = None
@@ -336,7 +336,7 @@ class Loop:
         if stopping is not None and stopping.is_out_of_patience:
             watched = " and ".join(f"val_{name}" for name in self.plan.goal.metrics or ["loss"])
             unit = "epochs" if self.plan.validation_steps is None else "validations"
-            reason = f"{watched} has not improved for {self.config.patience} {unit}"
+            reason = f"{watched} has not improved for {stopping.waited} {unit}"
         elif any(isinstance(hook, TimeLimit) and hook.has_expired for hook in self.plan.hooks):
             reason = "max_time is up"
         elif self._run.is_stopped:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from skestim.checks import check_count
-from skestim.core.config import TrainConfig
+from skestim.core.config import Budget, TrainConfig
 from skestim.core.evaluation import Evaluation
 from skestim.core.plan import Plan
 from skestim.core.replicas import check_same_pass
@@ -20,7 +20,6 @@ from skestim.inputs.source import Feed
 from skestim.model.inference import Inference, over_feed, predictions_of
 from skestim.model.model import Model
 from skestim.model.modules import copy_weights, named_tensors, put_weights
-from skestim.recipe import Recipe
 from skestim.runtime.randomness import Purpose, derive, fork_rng
 from skestim.runtime.transfer import ReadQueue
 
@@ -32,20 +31,39 @@ class EarlyStopping:
     """
 
     def __init__(
-        self, model: Model, recipe: Recipe, patience: int, state: dict[str, Any], by_member: bool
+        self,
+        model: Model,
+        config: TrainConfig,
+        budget: Budget,
+        state: dict[str, Any],
+        by_member: bool,
     ) -> None:
-        self._recipe, self._state = recipe, state
+        self._recipe, self._state = config.recipe, state
+        self._late_patience, self._budget = config.late_patience, budget
         self._by_member = by_member and bool(
-            recipe.member_weights(model.module, named_tensors(model.module), 0)
+            self._recipe.member_weights(model.module, named_tensors(model.module), 0)
         )
         # A loss that learns belongs to none of the members.
         self._module = model.module if self._by_member else model.trainable
-        self._patience = check_count("patience", patience)
+        self._patience = check_count("patience", config.patience)
         self._cut_short: tuple[list[float], int, int, list[float] | None] | None = None
 
     @property
+    def waited(self) -> int:
+        """The validations since any member was last better."""
+        return int(min(self._state.get("waited", [0])))
+
+    @property
     def is_out_of_patience(self) -> bool:
-        return bool(min(self._state.get("waited", [0])) >= self._patience)
+        return self.waited >= self._patience or self._is_out_of_late_patience()
+
+    def _is_out_of_late_patience(self) -> bool:
+        n_steps, last_step = self._budget.n_steps, self._budget.last_step
+        best = self._state.get("step")
+        if self._late_patience is None or n_steps is None or last_step is None or best is None:
+            return False
+        now = self._state["latest_step"]
+        return bool(last_step - now <= n_steps / 2 and now - best >= self._late_patience * n_steps)
 
     @property
     def has_best(self) -> bool:

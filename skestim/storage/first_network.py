@@ -25,6 +25,7 @@ class FirstTabularNet(TabularNet):
         update_rules={},
         averaged_share=None,
         epochs=170,
+        late_patience=None,
         rows_to_validate=64,
         rows_to_trust=0,
         takes_ids=False,

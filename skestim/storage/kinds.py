@@ -207,7 +207,7 @@ KINDS = [
         "recipe.Recipe",
         "lr constant_lr weight_decay without_decay betas eps update_rules clip_norm warmup "
         "averaged_share max_batch_size epochs min_steps max_steps max_epochs patience "
-        "balances_batches epochs_to_validate "
+        "balances_batches epochs_to_validate late_patience "
         "validation_fraction rows_to_validate class_rows_to_validate encode takes_ids "
         "takes_texts",
     ),

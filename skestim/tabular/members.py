@@ -42,7 +42,8 @@ class PiecewiseLinear(nn.Module):
         super().__init__()
         edges, self.gain = np.array(knots), gain
         n_bins = min(_BINS_PER_VALUE * dim, edges.shape[1] - 1)
-        edges = edges[:, np.linspace(0, edges.shape[1] - 1, n_bins + 1).round().astype(int)]
+        chosen = np.linspace(0, edges.shape[1] - 1, n_bins + 1).round().astype(int)
+        edges = edges.take(chosen, axis=1)  # In C order, which the ramps then have too.
         spans = np.diff(edges)
         # Between repeated knots there is no ramp.
         slopes = np.divide(2, spans, out=np.zeros_like(spans), where=spans > 1e-6)
@@ -63,8 +64,9 @@ class PiecewiseLinear(nn.Module):
         return PiecewiseLinear(n_members, list(knots), list(knots.values()), dim, gain)
 
     def forward(self, x: Tensor) -> Tensor:
-        numbers = x.index_select(1, self.columns)[:, :, None]
-        ramps = torch.addcmul(self.shifts, self.slopes, numbers).clamp(-1, 1)
+        numbers = x.index_select(1, self.columns).unsqueeze(2)
+        # One `addcmul` would take three times as long: it is not vectorised for such shapes.
+        ramps = (numbers * self.slopes).add_(self.shifts).clamp_(-1, 1)
         weight = self._heights()
         if len(ramps) == len(weight):
             return matrix_product(weight, ramps).flatten(1, 2)

@@ -82,8 +82,9 @@ class TabularNet(nn.Module):
         averaged_share=0.1,
         max_batch_size=512,
         epochs=100,
-        # The schedule's last epochs are often the best, so members are stopped late.
+        # An interaction may be found after a long plateau, but seldom in the second half.
         patience=60,
+        late_patience=1 / 6,
         validation_fraction=1 / 12,
         rows_to_validate=16,
         rows_to_trust=50,
