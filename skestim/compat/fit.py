@@ -56,6 +56,8 @@ from skestim.optim.options import needs_no_schedule
 from skestim.recipe import recipe_of
 from skestim.runtime.randomness import Purpose, derive, resolve_seed
 from skestim.storage.checkpoint_files import class_to_continue, is_from_earlier_format
+from skestim.storage.first_network import SECOND_RECIPE
+from skestim.tabular.network import TabularNet
 from skestim.tabular.recipe import TabularRecipe
 
 SuitModule = Callable[[Estimator, Tree, Tree, bool], None]
@@ -127,6 +129,8 @@ class Fit:
         self._examples, self._validation = examples, validation
         self._owner, self._known = owner, known
         self._recipe = recipe_of(self._builds, known.traits)
+        if self._is_earlier and self._recipe is TabularNet.recipe:
+            self._recipe = SECOND_RECIPE
         self._core = self._make_core(core_params, classes)
         self._first_step = 0 if previous is None else previous.core.global_step_
         self.goes_on = previous is not None

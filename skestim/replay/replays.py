@@ -70,7 +70,7 @@ def _is_close(eager: Tensor, replayed: Tensor, *repeats: Tensor) -> Tensor:
 
 
 # A larger step is dominated by arithmetic, so a replay would save less than recording it costs.
-_MAX_BYTES_CPU = 1 << 25
+_MAX_BYTES_CPU = 1 << 26
 _SHARE_OF_GPU = 0.1
 # A GPU's results can vary in their last bits, and several runs show by how much.
 _TRIALS_ON_GPU = 3

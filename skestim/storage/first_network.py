@@ -1,4 +1,4 @@
-"""The default network of 0.1.0, for its stored models and its checkpoints."""
+"""The default network of 0.1.0 and the recipe of 0.2.0, for their models and checkpoints."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,12 +14,15 @@ from skestim.inputs.schema import Ids
 from skestim.tabular.members import MemberLinear, PiecewiseLinear
 from skestim.tabular.network import TabularNet
 
+# A run is known by its batches, and its schedule by its length.
+SECOND_RECIPE = replace(TabularNet.recipe, max_batch_size=512, max_rows_seen=None)
+
 
 class FirstTabularNet(TabularNet):
     """Only the embedding and the layers, of which the last is the output."""
 
     recipe = replace(
-        TabularNet.recipe,
+        SECOND_RECIPE,
         lr=0.05,
         weight_decay=0.05,
         update_rules={},

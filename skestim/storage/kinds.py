@@ -211,7 +211,7 @@ KINDS = [
         "validation_fraction rows_to_validate class_rows_to_validate encode takes_ids "
         "takes_texts",
     ),
-    ("recipe.tabular", "tabular.recipe.TabularRecipe", "rows_to_trust"),
+    ("recipe.tabular", "tabular.recipe.TabularRecipe", "rows_to_trust max_rows_seen"),
     ("recipe.sparse", "tabular.sparse.SparseRecipe", ""),
     ("recipe.text", "nn.sequences.TextRecipe", ""),
     ("optim.Muon", "tabular.muon.Muon", ""),

@@ -14,9 +14,9 @@ from torch.optim.optimizer import ParamsT
 from skestim.tensors import matrix_product
 
 _MOMENTUM = 0.9
-# Two odd quintics, each the minimax fit to a constant (Amsel et al., 2025). In turn, they take
-# singular values from [0.03, 1] to [0.5, 1.2].
-_QUINTICS = ((7.2994, -20.1711, 14.4541), (2.5149, -1.8486, 0.3947))
+# A quintic that takes singular values to about 1 in few steps, from Jordan et al. (2024).
+_A, _B, _C = 3.4445, -4.775, 2.0315
+_N_STEPS = 3
 # This makes the update of one weight about as large as Adam's, so that both can have one rate.
 _SIZE = 0.3
 
@@ -27,10 +27,29 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x.mT if is_tall else x
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).add(1e-7)
-    for a, b, c in _QUINTICS:
-        gram = matrix_product(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    if x.shape[2] >= 2 * x.shape[1]:
+        x = matrix_product(_all_steps(matrix_product(x, x.mT)), x)
+    else:
+        for _ in range(_N_STEPS):
+            x = matrix_product(_one_step(matrix_product(x, x.mT)), x)
     return (x.mT if is_tall else x).reshape(matrices.shape)
+
+
+def _one_step(gram: Tensor) -> Tensor:
+    """Return the factor by which a Newton-Schulz step multiplies a matrix, from its Gram matrix."""
+    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    factor.diagonal(dim1=1, dim2=2).add_(_A)
+    return factor
+
+
+def _all_steps(gram: Tensor) -> Tensor:
+    """Return the product of all steps' factors, which takes no product with a wide matrix."""
+    product = factor = _one_step(gram)
+    for _ in range(_N_STEPS - 1):
+        gram = matrix_product(matrix_product(factor, gram), factor)
+        factor = _one_step(gram)
+        product = matrix_product(factor, product)
+    return product
 
 
 class Muon(torch.optim.Optimizer):

@@ -16,6 +16,7 @@ from skestim.tabular.shrinkage import Sample
 
 _MAX_ROWS, _MAX_VALUES = 50_000, 1 << 22
 _MAX_TARGETS = 16
+_FEW_EPOCHS = 6
 _HANDFUL, _RARE_SHARE = 4, 0.02
 # Rows too few to validate on are learnt by heart, so this share of a probability is spread evenly.
 _TINY, _SMOOTHING = 32, 0.4
@@ -29,9 +30,12 @@ class TabularRecipe(Recipe):
     ----------
     rows_to_trust : int
         A member with this many validation rows goes half by its own score, half by all members'.
+    max_rows_seen : int, optional
+        A fit has no more epochs than it takes to see this many rows, or else six.
     """
 
     rows_to_trust: int = 0
+    max_rows_seen: int | None = None
 
     def batch_size(self, n_rows: int) -> int:
         # Batches of equal size: at this learning rate, a last one of a few rows would do harm.
@@ -39,7 +43,10 @@ class TabularRecipe(Recipe):
         return math.ceil(n_rows / max(round(n_rows / target), 1))
 
     def n_epochs(self, n_rows: int, steps_per_epoch: int) -> int:
-        return math.ceil(self.epochs / math.pow(max(n_rows, 30), 1 / 6))
+        epochs = math.ceil(self.epochs / math.pow(max(n_rows, 30), 1 / 6))
+        if self.max_rows_seen is None:
+            return epochs
+        return min(epochs, max(round(self.max_rows_seen / max(n_rows, 1)), _FEW_EPOCHS))
 
     def member_scores(self, scores: list[float], n_rows: float) -> list[float]:
         mean = sum(scores) / len(scores)
