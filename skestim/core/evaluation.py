@@ -107,7 +107,7 @@ class Evaluation:
             elif not any(head.scores_with_labels for head in heads):
                 outputs = self._inference.outputs(batch.copy(), name)  # What it predicts unaided.
         method = model.module if self._goal is None else model.training_method
-        returned = self._inference.run(model.bind(method, batch))
+        returned = self._inference.run(model.bind(method, batch), batch)
         if outputs is None and any(head.response_methods for head in heads):
             check_rows(model.head.pick_outputs(returned), batch)
         # A loss that has the module may differentiate it, for a penalty on its slopes.

@@ -28,6 +28,7 @@ from skestim.replay.tape import Tape
 from skestim.replay.tracing import untraced
 from skestim.runtime.accelerator import widest_float
 from skestim.runtime.devices import autocast
+from skestim.runtime.products import fast_products
 from skestim.runtime.randomness import Purpose, derive, fork_rng, seed_python_rngs
 from skestim.runtime.transfer import Failures
 
@@ -173,6 +174,8 @@ class Step(StepRunner):
         self._gradient_sum = GradientSum(plan.replicas, optimizer.parameters)
         method = model.training_method
         self._method = torch.compile(method) if config.uses_torch_compile else method
+        has_own_products = config.uses_torch_compile or self._dtype is not None
+        self._work_per_row = 0 if has_own_products else model.work_per_row / model.n_members
         self._is_first = True
         self._latest: Tensor | None = None
         self._replayed_gradients: Tree = None
@@ -201,11 +204,12 @@ class Step(StepRunner):
         uncounted: list[Losses] = []
         parts: list[dict[str, Tensor]] = []
         for batch, batch_weights in zip(batches, weights, strict=True):
-            forward = self._forward(batch, is_first=is_first)
-            loss, losses = objective(forward, batch, batch_weights, job.n_rows)
-            if is_first:
-                self._check_first_loss(loss, forward, batch)
-            self._backward(loss if optimizer.scale is None else loss * optimizer.scale.factor)
+            with fast_products(batch.size * self._work_per_row):
+                forward = self._forward(batch, is_first=is_first)
+                loss, losses = objective(forward, batch, batch_weights, job.n_rows)
+                if is_first:
+                    self._check_first_loss(loss, forward, batch)
+                self._backward(loss if optimizer.scale is None else loss * optimizer.scale.factor)
 
             total = loss.detach() if total is None else total + loss.detach()
             if self._has_metrics:

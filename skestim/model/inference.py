@@ -28,6 +28,7 @@ from skestim.objects.references import holds_foreign_code
 from skestim.runtime.accelerator import has_float64
 from skestim.runtime.devices import device_advice
 from skestim.runtime.interrupts import interruptibly
+from skestim.runtime.products import fast_products
 from skestim.runtime.randomness import fork_rng
 from skestim.runtime.transfer import to_device
 from skestim.tensors import to_numpy
@@ -55,16 +56,17 @@ class Inference:
     def __call__(self, batch: Batch, method: str = "forward") -> Any:
         model = self.model
         if method == "forward":
-            return self.run(model.call.bind(model.module, batch))
+            return self.run(model.call.bind(model.module, batch), batch)
         if method == "embed":
-            return self.run(model.embedding(model.module, batch))
+            return self.run(model.embedding(model.module, batch), batch)
         function = getattr(model.module, method)
         call = Call(function, model.schema, computes_loss=model.computes_loss)
-        return self.run(call.bind(function, batch))
+        return self.run(call.bind(function, batch), batch)
 
-    def run(self, bound: Callable[[], Any]) -> Any:
-        """Call a method of the module's that has been bound to a batch."""
-        return self.model.draw_guard(partial(with_checked_ids, self.model, bound))
+    def run(self, bound: Callable[[], Any], batch: Batch) -> Any:
+        """Call a method of the module's that has been bound to `batch`."""
+        with fast_products(batch.size * self.model.work_per_row):
+            return self.model.draw_guard(partial(with_checked_ids, self.model, bound))
 
     def outputs(self, batch: Batch, method: str = "forward") -> dict[Key, Tensor]:
         """Return each head's tensor."""
@@ -261,7 +263,8 @@ def generated(model: Model, source: Source) -> list[np.ndarray]:
         )
 
     def compute(batch: Batch) -> np.ndarray:
-        rows = inference.run(model.call.bind(partial(library.generate, model.module), batch))
+        generate = model.call.bind(partial(library.generate, model.module), batch)
+        rows = inference.run(generate, batch)
         return np.fromiter((np.array(row, np.int64) for row in rows), object, batch.size)
 
     return list(_joined(list(_pieces(model, source, compute)), False))

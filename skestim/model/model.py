@@ -27,6 +27,7 @@ from skestim.model.calling import Call
 from skestim.model.modules import build_module, members_of
 from skestim.objects.copying import copy_whole
 from skestim.runtime.accelerator import has_float64
+from skestim.runtime.products import work_per_row
 from skestim.runtime.randomness import DrawGuard
 
 LOSS_PREFIX = "loss_"
@@ -201,6 +202,10 @@ class Model:
     @cached_property
     def draw_guard(self) -> DrawGuard:
         return DrawGuard(self.device)
+
+    @cached_property
+    def work_per_row(self) -> float:
+        return work_per_row(self.module)
 
     @cached_property
     def has_embeddings(self) -> bool:

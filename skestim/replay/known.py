@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend
 _PYTHON_MODULES = (
     *("skestim", "abc", "collections", "contextlib", "enum", "functools", "typing"),
     *("weakref", "_weakrefset"),  # Their callbacks run whenever a tensor is freed.
-    "numpy._core",
+    *("numpy._core", "threadpoolctl"),
     *(f"torch.nn.{name}" for name in ("attention", "functional", "init", "modules", "utils")),
     *(f"torch.autograd.{name}" for name in ("function", "grad_mode", "graph", "variable")),
     *(f"torch.{name}" for name in ("amp", "distributions", "functional", "overrides")),
@@ -224,7 +224,7 @@ def check_plain(tensor: Tensor) -> None:
 def check_replayable(operator: Any, args: Any) -> None:
     """Refuse a kernel that would not do the same again on other values."""
     name = operator.overloadpacket.__name__
-    if operator.namespace != "aten":
+    if operator.namespace not in ("aten", "skestim"):
         raise CannotCaptureError(f"it calls {operator}, which is not a kernel of torch's")
     if name == "mkldnn_rnn_layer":
         raise CannotCaptureError("its LSTM keeps what the backward pass needs only under autograd")

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from skestim.inputs.nested import Tree, leaves, map_leaves
 from skestim.replay.tape import Kernel, Place, Tape, bound
+from skestim.runtime.products import PRODUCT, bound_product
 from skestim.tensors import flattened
 
 _COPIES = {"clone", "_to_copy"}
@@ -48,6 +49,8 @@ class Program:
         kwargs, name = self._bound(kernel.kwargs), _name(kernel)
         if name in _BOUND_IN_PLACE:
             return partial(getattr(torch, name), *args, **kwargs)
+        if kernel.operator is PRODUCT:
+            return bound_product(*args)
         if name == "add_":
             return partial(Tensor.add_, *args, **kwargs)
         if kernel.in_place:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from skestim.runtime.products import fast_products
 from skestim.tensors import matrix_product
 
 _MOMENTUM = 0.9
@@ -100,6 +101,8 @@ def _update(group: dict[str, Any], momenta: list[Tensor], lr: Tensor, skip: Tens
             gradient = torch.where(skip.bool(), momentum, gradient)
         momentum.lerp_(gradient, 1 - _MOMENTUM)
         size = _SIZE * max(parameter.shape[-2:]) ** 0.5
-        update = orthogonalized(gradient.lerp(momentum, _MOMENTUM))
+        work = parameter.numel() * min(parameter.shape[-2:]) if parameter.is_cpu else 0
+        with fast_products(work):
+            update = orthogonalized(gradient.lerp(momentum, _MOMENTUM))
         decay = group["weight_decay"] / size
         parameter.addcmul_(update.add(parameter, alpha=decay), lr, value=-size)

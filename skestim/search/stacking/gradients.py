@@ -19,6 +19,7 @@ from skestim.inputs.nested import Key, Tree
 from skestim.model.model import Model
 from skestim.replay.known import CannotCaptureError
 from skestim.runtime.modes import all_keywords
+from skestim.runtime.products import fast_products
 from skestim.tensors import matrix_product
 
 
@@ -77,6 +78,7 @@ class StackedGradients:
             )
         self._forward, self._backward = _Forward(self.model), Backward(model.device, model.dtype)
         self._tensors, self._trained, self._written = tensors, trained, written
+        self._work_per_row = model.work_per_row
 
     def __call__(self, inputs: Tree, start: int, end: int, size: int) -> StackedResults:
         """Run the fits from `start` to `end`, each on a batch of `size` rows."""
@@ -85,10 +87,11 @@ class StackedGradients:
             name: tensor.clone() for name, tensor in tensors.items() if name in self._written
         }
         trained = [tensors[name].requires_grad_() for name in self._trained]
-        totals, losses, weights, outputs = torch.vmap(
-            self._loss_of_one_fit, (0, 0, None), randomness="different"
-        )(list((tensors | written).values()), inputs, size)
-        self._backward(totals.sum())
+        losses_of_all = torch.vmap(self._loss_of_one_fit, (0, 0, None), randomness="different")
+        with fast_products((end - start) * size * self._work_per_row):
+            values = list((tensors | written).values())
+            totals, losses, weights, outputs = losses_of_all(values, inputs, size)
+            self._backward(totals.sum())
         # Accumulating gives each gradient memory of its own, in the layout of its weight.
         gradients: Any = tuple([weight.grad for weight in trained])
         return StackedResults(losses, weights, outputs, written, gradients)
