@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
+from sklearn import config_context
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import lasso_path
 
@@ -98,6 +99,8 @@ _MAX_RAMPS, _MAX_ROWS, _MAX_VALUES = 64, 4000, 1 << 22
 _PENALTY = 0.4  # As a share of the lasso's penalty that would keep all pure noise out.
 # Below 1, bands follow the noise a little less than fully, which makes them narrower on average.
 _POWER = 0.9
+# The lasso's result does not depend on it. Making one for each call would take as long as solving.
+_SEEDED = np.random.RandomState(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +117,13 @@ class Noise:
     offset: float = 0.0
 
     def __call__(self, table: np.ndarray) -> np.ndarray:
-        return np.asarray(np.exp(self._ramps(table) @ self.heights + self.offset))
+        return np.asarray(np.exp(self.heights @ self._ramps(table) + self.offset))
 
     def _ramps(self, table: np.ndarray) -> np.ndarray:
-        return np.asarray(((table[:, self.columns] - self.low) / (self.high - self.low)).clip(0, 1))
+        """Return a matrix with a row for each ramp, and a column for each row of the table."""
+        ramps = table.T[self.columns] - self.low[:, None]
+        ramps /= (self.high - self.low)[:, None]
+        return np.asarray(ramps.clip(0, 1, out=ramps))
 
     @classmethod
     def fit(
@@ -134,17 +140,16 @@ class Noise:
         knots = means + coarse(knots - means)  # They are stored, and were the values of rows.
         columns, places = np.nonzero(np.diff(knots) > 0)
         low, high = knots[columns, places], knots[columns, places + 1]
-        ramps = cls(columns, low, high, np.zeros(0))._ramps(table[rows])
-        centres = ramps.mean(axis=0)
+        ramps = cls(columns, low, high, np.zeros(0))._ramps(table[rows]).astype(np.float32)
+        centres = ramps.mean(axis=1)
+        ramps -= centres[:, None]
         # Errors follow the prediction more often than any one feature, and rare values seldom.
-        gains = np.where(columns == 0, 2, 1) / (ramps.std(axis=0) + 0.1)
-        ramps = ((ramps - centres) * gains).astype(np.float32)
+        gains = np.where(columns == 0, 2, 1) / (np.sqrt(np.vecdot(ramps, ramps) / len(rows)) + 0.1)
+        ramps *= gains.astype(np.float32)[:, None]
 
         def without(fold: int | None) -> "Noise":
-            used = folds[rows] != fold
-            heights = (
-                _POWER * gains * _heights(ramps[used], errors[rows[used]], weights[rows[used]])
-            )
+            used_weights = weights[rows] * (folds[rows] != fold)
+            heights = _POWER * gains * _heights(ramps, errors[rows], used_weights)
             kept = np.flatnonzero(heights)
             return cls(
                 columns[kept], low[kept], high[kept], heights[kept], -float(centres @ heights)
@@ -158,28 +163,39 @@ class Noise:
 
 def _heights(ramps: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Fit the errors' logarithms, which is robust. Then take a Newton step towards their mean."""
-    if len(errors) < 20 or not ramps.size or not errors.any():
-        return np.zeros(ramps.shape[1])
+    counts = (errors > 0) & (weights > 0)
+    if np.count_nonzero(weights) < 20 or not ramps.size or not counts.any():
+        return np.zeros(len(ramps))
     weights = weights / weights.sum()
-    logs = np.log(errors + 0.3 * np.median(errors[errors > 0]))
-    fitted = ramps @ _lasso(ramps, logs, weights, _PENALTY / 2)
+    logs = np.log(errors + 0.3 * np.median(errors[counts]))
+    fitted = _lasso(ramps, logs, weights, _PENALTY / 2) @ ramps
     ratios = errors / np.exp(fitted)
-    ratios /= weights @ ratios.clip(max=np.quantile(ratios[ratios > 0], 0.98))
+    ratios /= weights @ ratios.clip(max=np.quantile(ratios[counts], 0.98))
     return _lasso(ramps, fitted + ratios.clip(max=5), weights, _PENALTY)
 
 
-def _lasso(x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
+def _lasso(ramps: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
     y = y - weights @ y
-    alpha = penalty * np.sqrt((weights @ y**2) * 2 * np.log(x.shape[1] + 1) * (weights @ weights))
-    result, slopes = np.zeros(x.shape[1], np.float32), np.abs((weights * y).astype(x.dtype) @ x)
+    alpha = penalty * np.sqrt((weights @ y**2) * 2 * np.log(len(ramps) + 1) * (weights @ weights))
+    result, slopes = np.zeros(len(ramps), np.float32), np.abs(ramps @ (weights * y).astype(np.float32))
     chosen = np.argsort(-slopes, kind="stable")[:_MAX_RAMPS]
     if slopes.max() > alpha > 0:
-        roots = np.sqrt(weights * len(y))
-        x = np.asfortranarray(x[:, chosen] * roots[:, None])
+        roots = np.sqrt(weights * len(y), dtype=np.float32)
+        x, y = ramps[chosen] * roots, y.astype(np.float32) * roots
         # Any heights give valid intervals, so a rough solution will do.
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            config_context(skip_parameter_validation=True),
+        ):
             path = lasso_path(
-                x, y * roots, alphas=[alpha], tol=1e-3, check_input=False, random_state=0
+                x.T,
+                y,
+                alphas=[alpha],
+                precompute=x @ x.T,
+                Xy=x @ y,
+                tol=1e-3,
+                check_input=False,
+                random_state=_SEEDED,
             )
         result[chosen] = path[1][:, 0]
     return result

@@ -58,17 +58,20 @@ def warn_of_repeated_ids(features: Tree, inputs: Tree) -> None:
             )
 
 
-def _repeats(column: pd.Series) -> bool:
-    n_ids, (least, most) = column.nunique(), _ROWS_PER_ID
-    return bool(n_ids >= _MIN_IDS and least <= column.count() / n_ids <= most)
+def _repeats(column: pd.Series | np.ndarray) -> bool:
+    present = column[pd.notna(column)]
+    n_ids, (least, most) = len(pd.unique(present)), _ROWS_PER_ID
+    return n_ids >= _MIN_IDS and least <= len(present) / n_ids <= most
 
 
 def _fingerprint(part: Part) -> list[Any]:
     """Return columns of fractions that repeat in the very same rows, in unrelated orders."""
     by_rows: dict[bytes, dict[Any, np.ndarray]] = {}
     for title, values in _numbers(part, "f").items():
+        if not _repeats(values):
+            continue
         is_wave = 0.99 < np.fmax.reduce(np.abs(values)) <= 1  # A sine or a cosine.
-        if (values % 1 > 0).any() and not is_wave and _repeats(pd.Series(values)):
+        if (values % 1 > 0).any() and not is_wave:
             by_rows.setdefault(pd.factorize(values)[0].tobytes(), {})[title] = values
     for columns in by_rows.values():
         if len(columns) > 1 and pd.DataFrame(columns).corr("spearman").abs().min().min() < 0.9:

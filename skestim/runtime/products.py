@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _AVX512_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 # In multiplications: the least product that gains, and the least work that pays for the mode's
 # cost in the ten or so kernels that go with a weight.
-_MIN_PRODUCT, _MIN_WORK = 1 << 19, 1 << 21
+_MIN_PRODUCT, _MIN_WORK = 500_000, 1_500_000
 
 
 @cache
