@@ -54,12 +54,15 @@ docs: $(VENV)/.docs
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
 bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/limit.py
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/loaders.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/predict.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/later.py
 	$(BIN)/python benchmarks/text.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/intervals.py

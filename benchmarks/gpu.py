@@ -48,8 +48,8 @@ def main():
     # Each has a share of the time, and whatever those before it have left.
     parts = {
         "Tests": (0.45, ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", *workers]),
-        "Fits": (0.55, ["benchmarks/speed.py", "small", "medium", *options]),
-        "Search": (1, ["benchmarks/search.py", "small", "--jobs", "1", *options]),
+        "Fits": (0.55, ["benchmarks/speed.py", "small", "medium", "--rounds", "3", *options]),
+        "Search": (1, ["benchmarks/search.py", "small", "--jobs", "1", "--rounds", "1", *options]),
     }
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     start, failed = time.monotonic(), []

@@ -17,10 +17,8 @@ import data
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from quality import catboost, class_errors, number_errors, ours
+from quality import catboost, class_errors, lightgbm, number_errors, ours
 from scipy.stats import gmean
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
 
 
 def with_calendar(X):
@@ -28,19 +26,6 @@ def with_calendar(X):
     return X.assign(
         month=when.month, weekday=when.day_of_week, day=when.day_of_year, hour=when.hour
     )
-
-
-def as_categories(X):
-    X = X.assign(when=X["when"].dt.as_unit("s").astype("int64"))
-    return X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
-
-
-def lightgbm(has_classes, seed, X):
-    from lightgbm import LGBMClassifier, LGBMRegressor
-
-    kind = LGBMClassifier if has_classes else LGBMRegressor
-    model = kind(random_state=seed, n_jobs=1, verbose=-1)
-    return make_pipeline(FunctionTransformer(as_categories), model)
 
 
 MODELS = {"skestim": ours, "CatBoost": catboost, "LightGBM": lightgbm}

@@ -113,11 +113,9 @@ def main():
     rows = []
     for name, work in workloads().items():
         runs = {run: partial(run, *work) for run in (plain_loop, with_skestim)}
-        plain, ours = common.best_times(runs, 5).values()
         n_steps = work[-1] * len(work[1]) / BATCH
-        times = (f"{seconds / n_steps * 1e6:,.0f}" for seconds in (plain, ours))
-        rows.append([name, *times, f"{ours / plain:.2f}x"])
-    common.print_table(["Microseconds a step", "Plain loop", "skestim", "Ratio"], rows)
+        rows.append([name, *common.column(common.times(runs, 5), 1e-6 * n_steps).values()])
+    common.print_table(["Microseconds a step", "Plain loop", "skestim"], rows)
 
 
 if __name__ == "__main__":

@@ -51,15 +51,8 @@ def one_row_of_a_frame(n_calls=100):
         "CatBoost": lambda: [models["CatBoost"].predict(row, thread_count=1) for row in rows],
         "skestim's encoder alone": lambda: list(map(models["skestim"].encoder_.transform, rows)),
     }
-    seconds = common.best_times(runs, 15)
     print("`predict` of one row of a mixed frame, at the defaults:\n")
-    common.print_table(
-        ["", "Microseconds", "Against CatBoost"],
-        [
-            [name, f"{own / n_calls * 1e6:,.0f}", f"{own / seconds['CatBoost']:.2f}x"]
-            for name, own in seconds.items()
-        ],
-    )
+    common.print_columns({"Microseconds": common.column(common.times(runs, 15), 1e-6 * n_calls)})
 
 
 def main():
@@ -67,14 +60,12 @@ def main():
     work = speed.WORKLOADS["small"]._replace(rows=100_000, epochs=1)
     X, y = speed.make_data(work)
     models = {name: make(work, "cpu").fit(X[:8192], y[:8192]) for name, make in MODELS.items()}
-    rows = {name: [name] for name in models}
+    columns = {}
     for n_rows, n_calls, rounds in [(1, 200, 25), (100_000, 1, 7)]:
         runs = {name: partial(predict, m, X[:n_rows], n_calls) for name, m in models.items()}
-        seconds = common.best_times(runs, rounds)
-        for name, own in seconds.items():
-            rows[name].append(f"{own / n_calls * 1e6:,.0f} ({own / seconds['skestim']:.2f}x)")
-    print("Microseconds a call, and the multiple of skestim's:\n")
-    common.print_table(["", "1 row", "100,000 rows"], rows.values())
+        columns[f"{n_rows:,}"] = common.column(common.times(runs, rounds), 1e-6 * n_calls)
+    print("Microseconds a call by the number of rows, and the multiple of skestim's:\n")
+    common.print_columns(columns)
     one_row_of_a_frame()
 
 

@@ -1,10 +1,10 @@
-"""The default model beside CatBoost, on real tables, with no tuning of either.
+"""The default model beside CatBoost and LightGBM, on real tables, with no tuning of either.
 
 Each table is split with train_test_split(test_size=0.25, random_state=0), stratified for classes,
 and the first 8,000 training rows are used. Error is TabArena's: 1 - AUC for two classes, log loss
 for more, and RMSE over the target's deviation. Calibration is the expected calibration error over
-15 bins of confidence. Seconds are CPU seconds of the fit, on one thread. CatBoost is told which
-columns are categories. See data.py for the tables.
+15 bins of confidence. Seconds are those of the fit. The peers are told which columns are
+categories. See data.py for the tables.
 """
 
 import common  # isort: skip
@@ -17,6 +17,7 @@ from itertools import product
 import data
 import numpy as np
 import pandas as pd
+import torch
 from data import MAX_ROWS
 from joblib import Parallel, delayed
 from scipy.stats import gmean
@@ -44,11 +45,25 @@ def catboost(has_classes, seed, X):
     model = (CatBoostClassifier if has_classes else CatBoostRegressor)(
         cat_features=list(for_trees(X).select_dtypes(exclude="number")),
         random_seed=seed,
-        thread_count=1,
+        thread_count=torch.get_num_threads(),
         verbose=False,
         allow_writing_files=False,
     )
     return make_pipeline(FunctionTransformer(for_trees), model)
+
+
+def with_categories(X):
+    """LightGBM takes the dtype "category", and refuses some characters in the names of columns."""
+    X = for_trees(X).set_axis(range(X.shape[1]), axis=1).add_prefix("x")
+    return X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
+
+
+def lightgbm(has_classes, seed, X):
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    kind = LGBMClassifier if has_classes else LGBMRegressor
+    model = kind(random_state=seed, n_jobs=torch.get_num_threads(), verbose=-1)
+    return make_pipeline(FunctionTransformer(with_categories), model)
 
 
 def boosting(has_classes, seed, X):
@@ -72,7 +87,7 @@ def ours(has_classes, seed, X):
     return (TorchClassifier if has_classes else TorchRegressor)(device="cpu", random_state=seed)
 
 
-MODELS = {"skestim": ours, "CatBoost": catboost, "boosting": boosting}
+MODELS = {"skestim": ours, "CatBoost": catboost, "LightGBM": lightgbm, "boosting": boosting}
 
 
 def run(model_name, table, seed):
@@ -83,9 +98,9 @@ def run(model_name, table, seed):
     )
     model = MODELS[model_name](has_classes, seed, X[:MAX_ROWS])
     with warnings.catch_warnings(action="ignore"):
-        start = time.process_time()
+        start = time.perf_counter()
         model.fit(X[:MAX_ROWS], y[:MAX_ROWS])
-        result = {"table": name, "model": model_name, "seconds": time.process_time() - start}
+        result = {"table": name, "model": model_name, "seconds": time.perf_counter() - start}
         predicted = model.predict_proba(X_test) if has_classes else model.predict(X_test)
         return result | (class_errors if has_classes else number_errors)(y_test, predicted)
 
@@ -132,7 +147,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    common.print_machine(*["catboost"] * ("CatBoost" in arguments.models))
+    common.print_machine(*(x.lower() for x in ("CatBoost", "LightGBM") if x in arguments.models))
     tables = data.chosen_tables(arguments)
     cases = product(range(arguments.seeds), tables, arguments.models)
     report(

@@ -9,11 +9,11 @@ import common  # isort: skip
 
 import argparse
 import warnings
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import NamedTuple
 
+import limit
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -36,8 +36,13 @@ class Workload(NamedTuple):
     batch: int
     epochs: int
 
+    @property
+    def n_steps(self):
+        return self.epochs * self.rows // self.batch
+
 
 WORKLOADS = {
+    "tiny": Workload(512, 20, 64, 32, epochs=3),
     "small": Workload(8192, 20, 64, 32, epochs=10),
     "medium": Workload(32768, 54, 256, 256, epochs=5),
     "large": Workload(32768, 256, 1024, 1024, epochs=2),
@@ -149,19 +154,17 @@ def present(contenders, device):
     return {name: own for name, own in contenders.items() if not name.startswith(tuple(absent))}
 
 
+@cache
+def products_of(widths, n_rows, device):
+    return limit.fastest_products(widths, n_rows, device)
+
+
 def products_alone(work, X, y, device):
-    """The matrix products of the forward and backward passes: the floor."""
-    layers = [
-        [torch.randn(shape, device=device) for shape in [(work.batch, m), (n, m), (work.batch, n)]]
-        for m, n in pairwise([work.features, work.hidden, work.hidden, N_CLASSES])
-    ]
-    for _ in range(work.epochs * work.rows // work.batch):
-        for depth, (inputs, weight, gradient) in enumerate(layers):
-            torch.mm(inputs, weight.T)
-            last = torch.mm(gradient.T, inputs)
-            if depth:
-                torch.mm(gradient, weight)
-    last.sum().item()
+    calls = products_of((work.features, work.hidden, work.hidden, N_CLASSES), work.batch, device)
+    for _ in range(work.n_steps):
+        for call in calls:
+            call()
+    torch.ones((), device=device).item()  # This waits for a GPU.
 
 
 class Tracker(Hook):
@@ -180,35 +183,33 @@ CONTENDERS = {
     "skorch": fitting(skorch_model),
     "scikit-learn MLP": fitting(sklearn_model),
     "plain torch loop": fitting(PlainLoop),
-    "matrix products alone": products_alone,
+    "the limit": products_alone,
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5, help="ten times that for tiny")
     parser.add_argument("--epochs", type=int, help="in place of each workload's own")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     common.print_machine(*PEERS, device=arguments.device)
 
     contenders = present(CONTENDERS, arguments.device)
-    rows = {name: [name] for name in contenders}
-    for work in map(WORKLOADS.get, arguments.workloads):
-        work = work._replace(epochs=arguments.epochs or work.epochs)
+    columns = {}
+    for size in arguments.workloads:
+        work = WORKLOADS[size]._replace(epochs=arguments.epochs or WORKLOADS[size].epochs)
         X, y = make_data(work)
         for fit in contenders.values():  # First calls import and allocate.
             fit(work._replace(rows=1024, epochs=1), X[:1024], y[:1024], arguments.device)
         fits = {
             name: partial(fit, work, X, y, arguments.device) for name, fit in contenders.items()
         }
-        seconds = common.best_times(fits, arguments.rounds)
-        for name, own in seconds.items():
-            per_step = own / (work.epochs * work.rows / work.batch) * 1e6
-            rows[name].append(f"{per_step:,.0f} ({own / seconds['skestim']:.2f}x)")
+        seconds = common.times(fits, arguments.rounds * (10 if size == "tiny" else 1))
+        columns[size] = common.column(seconds, 1e-6 * work.n_steps)
     print("Microseconds per step of a whole fit, and its time as a multiple of skestim's:\n")
-    common.print_table(["", *arguments.workloads], rows.values())
+    common.print_columns(columns)
 
 
 if __name__ == "__main__":

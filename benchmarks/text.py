@@ -133,7 +133,7 @@ def bucketing(texts, labels, tokens, tags):
         "Tagger": lambda: tagger(**settings).fit(words, codes),
         "Tagger padded": lambda: tagger(**settings).fit(*matrices[1:], sample_weight=mask),
     }
-    seconds = common.best_times(fits, rounds=2)
+    seconds = {name: np.median(own) for name, own in common.times(fits, rounds=3).items()}
     pairs = {name: (seconds[name], seconds[f"{name} padded"]) for name in ("TextCNN", "Tagger")}
     return [[name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.1f}x"] for name, (a, b) in pairs.items()]
 

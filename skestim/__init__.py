@@ -19,7 +19,7 @@ from skestim.tables.encoder import TableEncoder
 from skestim.tables.tokens import TokenEncoder
 from skestim.tabular.space import search_space
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchedGridSearchCV",

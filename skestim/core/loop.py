@@ -357,7 +357,7 @@ class Loop:
         self.optimizer = self.rates.new_optimizer(self.model)
         arguments = self.model, self.optimizer, self.progress, self.config, self.plan
         if self.config.train_step is None:
-            self.step = Step(*arguments, self._users_code_every())
+            self.step = Step(*arguments, self._users_code_every(), self._budget.n_steps)
         else:
             self.step = UsersStep(*arguments)
         self._run.attach(self.optimizer, self.step)

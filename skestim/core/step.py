@@ -163,6 +163,7 @@ class Step(StepRunner):
         config: TrainConfig,
         plan: Plan,
         users_code_every: int | None,
+        n_steps: int | None,
     ) -> None:
         self._model, self._optimizer, self._progress = model, optimizer, progress
         self._replicas, self._failures, self._device = plan.replicas, plan.failures, model.device
@@ -180,7 +181,7 @@ class Step(StepRunner):
         self._latest: Tensor | None = None
         self._replayed_gradients: Tree = None
         self._on_gradients: OnGradients = None
-        self.replayer = _replayer(model, progress, config, plan.replicas.rank)
+        self.replayer = _replayer(model, progress, config, plan.replicas.rank, n_steps)
         if not optimizer.keeps_memory:
             self.replayer.stay_eager("its optimizer is not one of torch's")
         if model.own_training is not None:
@@ -378,7 +379,9 @@ class Step(StepRunner):
         return int(sum(sizes))
 
 
-def _replayer(model: Model, progress: Progress, config: TrainConfig, rank: int) -> Replayer:
+def _replayer(
+    model: Model, progress: Progress, config: TrainConfig, rank: int, n_steps: int | None
+) -> Replayer:
     seeds_python, first_seed = config.seeds_python, derive(progress.seed, Purpose.STEPS, rank)
 
     # Not a method of the step, which would then be part of a cycle and be freed late.
@@ -388,7 +391,14 @@ def _replayer(model: Model, progress: Progress, config: TrainConfig, rank: int) 
 
     why_eager = None if isinstance(config.compile, str) else f"compile={config.compile}"
     replays = config.replays_on(model.device)
-    return Replayer(model.device, why_eager, users_objects(model), before_eager, replays=replays)
+    return Replayer(
+        model.device,
+        why_eager,
+        users_objects(model),
+        before_eager,
+        replays=replays,
+        n_calls=n_steps,
+    )
 
 
 def users_objects(model: Model) -> list[Any]:

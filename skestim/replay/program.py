@@ -54,7 +54,7 @@ class Program:
         if name == "add_":
             return partial(Tensor.add_, *args, **kwargs)
         if kernel.in_place:
-            return partial(kernel.operator, *args, **kwargs)
+            return partial(kernel.operator._op, *args, **kwargs)
         if name in _COPIES:
             return partial(results[0].copy_, args[0])
         if name == "relu":  # Its own variant with `out` computes into a temporary.
@@ -66,7 +66,7 @@ class Program:
         writer, out_names = _writing_variant(kernel.operator)
         if writer is None or len(out_names) != len(results) or not _can_be_written(kernel):
             return partial(_copy_results, partial(kernel.operator, *args, **kwargs), results)
-        return partial(writer, *args, **kwargs, **dict(zip(out_names, results, strict=True)))
+        return partial(writer._op, *args, **kwargs, **dict(zip(out_names, results, strict=True)))
 
 
 def _name(kernel: Kernel) -> str:

@@ -123,6 +123,8 @@ class Replayer:
         It is called before each eager call.
     replays : bool
         If not, every call is eager, and a proof is made only after `prove_now`, for a stack's sake.
+    n_calls : int, optional
+        How many calls are planned. With many, the first shape is not kept waiting to recur.
 
     Attributes
     ----------
@@ -142,7 +144,9 @@ class Replayer:
         before_eager: Callable[[], None] = lambda: None,
         *,
         replays: bool,
+        n_calls: int | None = None,
     ) -> None:
+        self._is_long = n_calls is not None and n_calls >= 2 * _CALLS_TO_PAY_OFF
         self.replays = self._proves = replays
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.why_eager = why_eager or (
@@ -206,9 +210,7 @@ class Replayer:
         tensors = leaves(inputs)
         key = (constants, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         if (shape := self._shapes.get(key)) is None:
-            shape = self._shapes[key] = _Shape(
-                0 if self._n_proved_at_once > 0 else _CALLS_BEFORE_PROOF
-            )
+            shape = self._shapes[key] = _Shape(self._wait_of_new_shape())
         if shape.checked_at != self.n_outside_runs:
             shape.checked_at = self.n_outside_runs
             if shape.proof is not None and shape.proof.holds and not shape.proof.is_current():
@@ -227,6 +229,12 @@ class Replayer:
         except CannotCaptureError as error:
             self.stay_eager(str(error))
             return self(function, inputs, constants)
+
+    def _wait_of_new_shape(self) -> int:
+        if self._n_proved_at_once > 0:
+            return 0
+        # The very first call sets much up, so it is no part of a proof.
+        return 1 if self._is_long and not self._shapes else _CALLS_BEFORE_PROOF
 
     def _count_replays(self) -> int:
         return sum(shape.replay is not None for shape in self._shapes.values())

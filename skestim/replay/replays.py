@@ -113,7 +113,7 @@ class Replay:
     def __call__(self, inputs: list[Tensor]) -> Tree:
         if self._host is not None and self._host.have_changed():
             raise CannotCaptureError("it reads a tensor on the CPU that changes")
-        with torch.inference_mode():
+        with torch._C._InferenceMode(True):
             self._load(inputs)
             self._run()
         result, stashed = self._run.outputs

@@ -9,7 +9,7 @@ from tests.support import assert_same_weights, plane
 TINY = {"module_params": {"n_members": 2, "hidden": 4}, "max_epochs": 6, "random_state": 0}
 
 
-@pytest.mark.parametrize("shape", [(6, 10), (10, 6)])
+@pytest.mark.parametrize("shape", [(6, 10), (10, 6), (6, 40), (40, 6)])
 def test_each_matrix_of_a_stack_moves_as_under_torchs_muon(shape):
     torch.manual_seed(0)
     ours = torch.nn.Parameter(torch.randn(3, *shape))

@@ -11,7 +11,14 @@ import torch
 from torch import nn
 
 import skestim
-from skestim import Estimator, Recipe, SKCompat, TorchClassifier, TorchRegressor, heads
+from skestim import (
+    Estimator,
+    Recipe,
+    SKCompat,
+    TorchClassifier,
+    TorchRegressor,
+    heads,
+)
 from skestim.nn import SparseNet, TabularNet
 from tests.support import Net, assert_same_weights, plane
 
@@ -156,3 +163,28 @@ def test_a_factory_must_show_its_ensemble_to_take_a_dataset(early_stopping):
     showing = carrying(Bag.recipe, lambda n_members=3: Bag(4, 1, n_members))
     model = TorchRegressor(showing, early_stopping=early_stopping, **QUICK).fit(dataset)
     assert model.score(dataset) > 0.5
+
+
+def test_a_fit_that_only_gets_worse_ends_halfway_with_the_weights_of_a_whole_one():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(300, 20)), rng.normal(size=300)
+    stopped = TorchRegressor(max_epochs=20, random_state=0).fit(X, y)
+    whole = TorchRegressor(max_epochs=20, patience=60, random_state=0).fit(X, y)
+    assert (len(stopped.history_), len(whole.history_)) == (10, 20)
+    np.testing.assert_array_equal(stopped.predict(X), whole.predict(X))
+
+
+def test_an_interaction_is_still_found_after_a_long_plateau():
+    bits = np.random.default_rng(0).integers(2, size=(1500, 10))
+    y = bits[:, :4].sum(axis=1) % 2
+    model = TorchClassifier(random_state=0).fit(bits[:1000], y[:1000])
+    assert model.score(bits[1000:], y[1000:]) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "batch_size", "n_epochs"),
+    [(10_000, 323, 22), (100_000, 1011, 15), (200_000, 1429, 9), (1_000_000, 2050, 6)],
+)
+def test_large_tables_get_larger_batches_and_fewer_epochs(n_rows, batch_size, n_epochs):
+    assert TabularNet.recipe.batch_size(n_rows) == batch_size
+    assert TabularNet.recipe.n_epochs(n_rows, n_rows // batch_size) == n_epochs
