@@ -55,7 +55,7 @@ def cell(values, reference=None, digits=0):
     if len(values) > 1:
         text += f" ± {(high - low) / 2 / median:.0%}"
     if reference is not None and reference is not values:
-        text += f" ({np.median(values / reference):.2f}×)"
+        text += f" ({np.median(values / reference):.2f}x)"
     return text
 
 

@@ -52,7 +52,7 @@ def main():
     columns = {}
     for m, k, n in [(32, 64, 64), (256, 256, 256), (1024, 1024, 1024)]:
         found = speeds(torch.randn(m, k), torch.randn(k, n))
-        columns[f"{m} × {k} × {n}"] = {name: common.cell(x) for name, x in found.items()}
+        columns[f"{m} x {k} x {n}"] = {name: common.cell(x) for name, x in found.items()}
     print("GFLOP/s:\n")
     common.print_columns(columns)
 

@@ -97,7 +97,7 @@ class Recipe:
     patience : int, default=10
     late_patience : float, optional
         In its second half, a fit also stops once no validation has been better for this share of
-        its steps.
+        its steps. This holds while ``patience`` and ``max_epochs`` are both "auto".
     validation_fraction : float, default=0.1
     rows_to_validate : int, default=1000
         With fewer rows, none are held out for early stopping.

@@ -324,11 +324,15 @@ class Fit:
         settings = self._settings
         # On one member's few rows, a metric such as F1 is too coarse to pick an epoch by.
         by_loss = settings.scoring is None or (validation is not None and validation.by_member)
+        patience = settings.patience
+        if not is_auto(settings.max_epochs) or steps is not None:
+            # The recipe's `late_patience` is not to shorten a fit whose length the user has set.
+            patience = unless_auto(patience, self._recipe.patience)
         return {
             "epochs": self._n_epochs(n_rows, self.result.batch_size) if steps is None else None,
             "steps": steps,
             "eval_input_fn": validation,
-            "patience": settings.patience if stops else None,
+            "patience": patience if stops else None,
             "monitor": unless_auto(settings.monitor, "loss" if by_loss else settings.scoring),
         }
 

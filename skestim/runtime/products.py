@@ -29,7 +29,7 @@ _MIN_PRODUCT, _MIN_WORK = 500_000, 1_500_000
 def _faster_libraries() -> list[LibController]:
     """Return the BLAS libraries that are loaded, if they all multiply faster than torch does."""
     is_amd = torch.cpu.get_capabilities().get("sse4a")  # No processor of Intel's has it.
-    if not (is_amd and torch.backends.mkl.is_available()):  # type: ignore[no-untyped-call]
+    if not (is_amd and torch.backends.mkl.is_available()):
         return []
     libraries: list[LibController] = ThreadpoolController().select(user_api="blas").lib_controllers
     kernels = {library.info().get("architecture") for library in libraries}
@@ -57,7 +57,9 @@ def work_per_row(module: nn.Module) -> float:
 
 def fast_products(work: float) -> AbstractContextManager[Any]:
     """Return the context for code that makes about `work` multiplications with each weight."""
-    return _NumpyProducts() if work >= _MIN_WORK and is_numpy_faster() else nullcontext()
+    if work >= _MIN_WORK and is_numpy_faster():
+        return _NumpyProducts()  # type: ignore[no-untyped-call]
+    return nullcontext()
 
 
 def bound_product(

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from skestim.inputs.schema import Ids
 from skestim.tensors import matrix_product
@@ -66,7 +67,7 @@ class PiecewiseLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         numbers = x.index_select(1, self.columns).unsqueeze(2)
         # One `addcmul` would take three times as long: it is not vectorised for such shapes.
-        ramps = (numbers * self.slopes).add_(self.shifts).clamp_(-1, 1)
+        ramps = F.hardtanh_((numbers * self.slopes).add_(self.shifts))
         weight = self._heights()
         if len(ramps) == len(weight):
             return matrix_product(weight, ramps).flatten(1, 2)

@@ -168,10 +168,12 @@ def test_a_factory_must_show_its_ensemble_to_take_a_dataset(early_stopping):
 def test_a_fit_that_only_gets_worse_ends_halfway_with_the_weights_of_a_whole_one():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(300, 20)), rng.normal(size=300)
-    stopped = TorchRegressor(max_epochs=20, random_state=0).fit(X, y)
-    whole = TorchRegressor(max_epochs=20, patience=60, random_state=0).fit(X, y)
-    assert (len(stopped.history_), len(whole.history_)) == (10, 20)
-    np.testing.assert_array_equal(stopped.predict(X), whole.predict(X))
+    stopped = TorchRegressor(random_state=0).fit(X, y)
+    assert len(stopped.history_) == 20
+    for setting in ({"max_epochs": 40}, {"patience": 60}):
+        whole = TorchRegressor(**setting, random_state=0).fit(X, y)
+        assert len(whole.history_) == 40
+        np.testing.assert_array_equal(stopped.predict(X), whole.predict(X))
 
 
 def test_an_interaction_is_still_found_after_a_long_plateau():
