@@ -14,7 +14,7 @@ def candidates(left, right):
     """Return calls that work out ``left @ right``, by library."""
     out = left @ right
     calls = {"torch": partial(torch.mm, left, right, out=out)}
-    if left.is_cpu:
+    if left.is_cpu and torch.get_num_threads() == 1:  # Its threads would fight with torch's.
         calls["numpy"] = partial(np.matmul, left.numpy(), right.numpy(), out.numpy())
     if left.is_cpu and torch.backends.mkldnn.is_available():
         calls["oneDNN"] = partial(F.linear, left.to_mkldnn(), right.T.to_mkldnn())

@@ -53,7 +53,7 @@ class Program:
             return bound_product(*args)
         if name == "add_":
             return partial(Tensor.add_, *args, **kwargs)
-        if kernel.in_place:
+        if kernel.in_place:  # `_op` is the compiled operator, without a Python call around it.
             return partial(kernel.operator._op, *args, **kwargs)
         if name in _COPIES:
             return partial(results[0].copy_, args[0])

@@ -124,10 +124,12 @@ class Replayer:
     replays : bool
         If not, every call is eager, and a proof is made only after `prove_now`, for a stack's sake.
     n_calls : int, optional
-        How many calls are planned. With many, the first shape is not kept waiting to recur.
+        How many calls are planned.
 
     Attributes
     ----------
+    proves_early : bool
+        Whether the first shape is proved without waiting for it to recur, as it is for many calls.
     why_unproved : str
         Why there is no replay yet.
     proof : Proof or None
@@ -146,8 +148,8 @@ class Replayer:
         replays: bool,
         n_calls: int | None = None,
     ) -> None:
-        self._is_long = n_calls is not None and n_calls >= 2 * _CALLS_TO_PAY_OFF
         self.replays = self._proves = replays
+        self.proves_early = n_calls is not None and n_calls >= 2 * _CALLS_TO_PAY_OFF
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.why_eager = why_eager or (
             "it runs on meta" if device.type == "meta" else running_tool()
@@ -234,7 +236,7 @@ class Replayer:
         if self._n_proved_at_once > 0:
             return 0
         # The very first call sets much up, so it is no part of a proof.
-        return 1 if self._is_long and not self._shapes else _CALLS_BEFORE_PROOF
+        return 1 if self.proves_early and not self._shapes else _CALLS_BEFORE_PROOF
 
     def _count_replays(self) -> int:
         return sum(shape.replay is not None for shape in self._shapes.values())

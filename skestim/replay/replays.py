@@ -70,7 +70,8 @@ def _is_close(eager: Tensor, replayed: Tensor, *repeats: Tensor) -> Tensor:
 
 
 # A larger step is dominated by arithmetic, so a replay would save less than recording it costs.
-_MAX_BYTES_CPU = 1 << 26
+# It saves more where the same memory is spread over many kernels.
+_BYTES_CPU, _BYTES_PER_KERNEL, _MAX_BYTES_CPU = 1 << 25, 1 << 18, 1 << 26
 _SHARE_OF_GPU = 0.1
 # A GPU's results can vary in their last bits, and several runs show by how much.
 _TRIALS_ON_GPU = 3
@@ -78,7 +79,12 @@ _TRIALS_ON_GPU = 3
 
 def record(call: Callable[[], Tree], device: torch.device, *, fixed_noise: bool = False) -> Tape:
     """Record a dry run of `call`, which leaves tensors and random generators as they were."""
-    limit = _MAX_BYTES_CPU if device.type == "cpu" else int(_SHARE_OF_GPU * free_bytes(device))
+    on_gpu = None if device.type == "cpu" else _SHARE_OF_GPU * free_bytes(device)
+
+    def limit(n_kernels: int) -> float:
+        on_cpu = min(_BYTES_CPU + _BYTES_PER_KERNEL * n_kernels, _MAX_BYTES_CPU)
+        return on_cpu if on_gpu is None else on_gpu
+
     states = get_rng_states(device)
     try:
         return Tape(call, device, limit, fixed_noise=fixed_noise)
@@ -113,7 +119,7 @@ class Replay:
     def __call__(self, inputs: list[Tensor]) -> Tree:
         if self._host is not None and self._host.have_changed():
             raise CannotCaptureError("it reads a tensor on the CPU that changes")
-        with torch._C._InferenceMode(True):
+        with torch._C._InferenceMode(True):  # The public wrapper costs as much as two kernels.
             self._load(inputs)
             self._run()
         result, stashed = self._run.outputs

@@ -4,8 +4,8 @@ A graph holds only the GPU's kernels, so whatever the CPU has worked out is froz
 is right if it depends on nothing but constants, such as a loss's class weights or a range of
 positions that is sent over in each step.
 
-torch has no public name for dispatch modes or for an operator's schema. They are used in this
-package only, and a failure of either leaves the step to run eagerly.
+torch has no public name for dispatch modes or for an operator's schema. Here, a failure of
+either leaves the step to run eagerly.
 """
 
 import weakref
@@ -137,6 +137,7 @@ class Tape(TorchDispatchMode):
     """Records the kernels of a dry run of `call`, and then restores all tensors that it changed.
 
     With `fixed_noise`, every random draw is replaced by a constant, so that runs can be compared.
+    `max_bytes` gives the memory that so many kernels may touch.
 
     Attributes
     ----------
@@ -160,7 +161,7 @@ class Tape(TorchDispatchMode):
         self,
         call: Callable[[], Tree],
         device: torch.device,
-        max_bytes: int,
+        max_bytes: Callable[[int], float],
         *,
         fixed_noise: bool = False,
     ) -> None:
@@ -171,7 +172,7 @@ class Tape(TorchDispatchMode):
         self.outside: dict[int, UntypedStorage] = {}
         self.host, self.host_blocks = HostConstants(), set[int]()
         self._has_host = device.type != "cpu"
-        self._spare_bytes, self._fixed_noise = max_bytes, fixed_noise
+        self._n_bytes, self._max_bytes, self._fixed_noise = 0, max_bytes, fixed_noise
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         # For each outside block that the call could change: its memory, and a copy from before.
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -250,8 +251,8 @@ class Tape(TorchDispatchMode):
         return Place(block, *layout_of(tensor))
 
     def _charge_bytes(self, storage: UntypedStorage) -> None:
-        self._spare_bytes -= storage.nbytes()
-        if self._spare_bytes < 0:
+        self._n_bytes += storage.nbytes()
+        if self._n_bytes > self._max_bytes(len(self.kernels)):
             raise CannotCaptureError("it is too large to gain from a replay")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -185,6 +185,7 @@ class PausedFit:
         assert isinstance(self.loop.step, Step)
         self.loop.step = self.step = StackedStep(self.loop.step, self.loop.plan.failures)
         replayer, structure = self.step.own.replayer, None
+        replayer.proves_early = False
         with self._running_alone():
             self._advance_to_step(None)
             while isinstance(self.request, list):
