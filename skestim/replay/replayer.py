@@ -129,7 +129,7 @@ class Replayer:
     Attributes
     ----------
     proves_early : bool
-        Whether the first shape is proved without waiting for it to recur, as it is for many calls.
+        Whether the first shape is proved before it has recurred, as it is for many calls on a CPU.
     why_unproved : str
         Why there is no replay yet.
     proof : Proof or None
@@ -149,7 +149,7 @@ class Replayer:
         n_calls: int | None = None,
     ) -> None:
         self.replays = self._proves = replays
-        self.proves_early = n_calls is not None and n_calls >= 2 * _CALLS_TO_PAY_OFF
+        self.proves_early = device.type == "cpu" and (n_calls or 0) >= 2 * _CALLS_TO_PAY_OFF
         self._device, self._roots, self._before_eager = device, list(roots), before_eager
         self.why_eager = why_eager or (
             "it runs on meta" if device.type == "meta" else running_tool()
