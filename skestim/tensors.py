@@ -26,6 +26,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [item for item in flattened(value) if isinstance(item, torch.Tensor)]
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is a strided view of one storage, and of no special class."""
+    is_torchs = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_torchs and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def sparse_tensor(
     indices: torch.Tensor, values: torch.Tensor, shape: Any, *, is_coalesced: bool = False
 ) -> torch.Tensor:

@@ -177,10 +177,8 @@ def _heights(ramps: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.n
 def _lasso(ramps: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
     y = y - weights @ y
     alpha = penalty * np.sqrt((weights @ y**2) * 2 * np.log(len(ramps) + 1) * (weights @ weights))
-    result, slopes = (
-        np.zeros(len(ramps), np.float32),
-        np.abs(ramps @ (weights * y).astype(np.float32)),
-    )
+    result = np.zeros(len(ramps), np.float32)
+    slopes = np.abs(ramps @ (weights * y).astype(np.float32))
     chosen = np.argsort(-slopes, kind="stable")[:_MAX_RAMPS]
     if slopes.max() > alpha > 0:
         roots = np.sqrt(weights * len(y), dtype=np.float32)

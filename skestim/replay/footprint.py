@@ -24,13 +24,13 @@ from types import (
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from skestim.objects.references import GRADIENT_HOOKS, REGISTRIES
 from skestim.replay import known
 from skestim.replay.snapshot import Origin, Snapshot
 from skestim.replay.tracing import Line, Trace, located
+from skestim.tensors import is_plain
 
 # The state is compared again and again, so there must not be much of it.
 _MAX_ITEMS = 50_000
@@ -208,8 +208,7 @@ class Footprint(Snapshot):
         self.tensors.append(tensor)
         self.outline.append((tensor.dtype, tensor.device, tensor.requires_grad))
         # A tape refuses the other kinds of tensor.
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-        if is_plain and not tensor.is_nested:
+        if is_plain(tensor):
             self.watch_tensor(tensor, origin)
             self.outline.append((tensor.shape, tensor.stride()))
         tables = (getattr(tensor, name) for name in GRADIENT_HOOKS)

@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from skestim.tensors import is_plain
+
 _PYTHON_MODULES = (
     *("skestim", "abc", "collections", "contextlib", "enum", "functools", "typing"),
     *("weakref", "_weakrefset"),  # Their callbacks run whenever a tensor is freed.
@@ -216,8 +218,7 @@ class CannotCaptureError(Exception):
 
 def check_plain(tensor: Tensor) -> None:
     """Refuse a tensor that is not a plain strided view of one storage, such as a sparse one."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_complex() or tensor.is_quantized:
+    if not is_plain(tensor) or tensor.is_complex() or tensor.is_quantized:
         raise CannotCaptureError("it has tensors that are not plain and dense")
 
 

@@ -19,6 +19,8 @@ from threadpoolctl import LibController, ThreadpoolController
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from skestim.tensors import is_plain
+
 _AVX512_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 # In multiplications: the least product that gains, and the least work that pays for the mode's
 # cost in the ten or so kernels that go with a weight.
@@ -50,7 +52,7 @@ def work_per_row(module: nn.Module) -> float:
         # These mark the layers that look rows up, as embeddings do, and convolutions.
         multiplies = not (hasattr(layer, "sparse") or hasattr(layer, "kernel_size"))
         for weight in layer.parameters(recurse=False):
-            counts = multiplies and _is_plain(weight) and weight.ndim > 1
+            counts = multiplies and _suits_numpy(weight) and weight.ndim > 1
             sizes.append(weight.numel() if counts else 0)
     return sum(sizes) / max(len(sizes), 1)
 
@@ -124,7 +126,7 @@ class _NumpyProducts(TorchDispatchMode):
 def _shape(n_axes: int, *tensors: Tensor) -> tuple[int, ...] | None:
     """Return the shape of a product that is for numpy. A wrong one is left to torch's errors."""
     left, right = tensors[-2:]
-    if not (all(map(_is_plain, tensors)) and left.ndim == right.ndim == n_axes):
+    if not (all(map(_suits_numpy, tensors)) and left.ndim == right.ndim == n_axes):
         return None
     *stack, n_rows, inner = left.shape
     n_columns = right.shape[-1]
@@ -133,9 +135,8 @@ def _shape(n_axes: int, *tensors: Tensor) -> tuple[int, ...] | None:
     return (*stack, n_rows, n_columns) if _suits_blas(left) and _suits_blas(right) else None
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_nested and tensor.is_cpu and tensor.dtype == torch.float32
+def _suits_numpy(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _suits_blas(matrices: Tensor) -> bool:

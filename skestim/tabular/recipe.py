@@ -24,7 +24,7 @@ _TINY, _SMOOTHING = 32, 0.4
 
 @dataclass(frozen=True, kw_only=True)
 class TabularRecipe(Recipe):
-    """Batch size and epochs follow the data: ten times the rows take seven times the work.
+    """Batch size and epochs follow the data: more rows get larger batches and fewer epochs.
 
     Parameters
     ----------
